@@ -1,0 +1,68 @@
+"""Compiles kernels to C functions, cached on disk, and packs their arguments."""
+
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_type_hints
+
+import numba
+from numba import types
+
+from ekiden_engine.backends.cpu.target import INSTRUCTION_SET
+
+# The types of a kernel's arguments. A pointer is an address in Python, and can be indexed in a kernel.
+Int = Annotated[int, types.int64]
+Float = Annotated[float, types.float32]
+Floats = Annotated[Any, types.CPointer(types.float32)]
+Halves = Annotated[Any, types.CPointer(types.uint16)]  # float16, which numba has no type for.
+Ints = Annotated[Any, types.CPointer(types.int32)]
+Longs = Annotated[Any, types.CPointer(types.int64)]
+Weights = Annotated[Any, None]  # Its element type is chosen when the kernel is compiled.
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+# For functions that kernels call.
+helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+class Kernel:
+    """Wraps `function(arguments, task, scratch)`, where `arguments[0]` is a `fields` tuple.
+
+    A launch calls the function once for each task, in any order and on any thread.
+    """
+
+    def __init__(self, function: Callable[..., None], fields: type, weight_type: Any = None) -> None:
+        hints = get_type_hints(fields, include_extras=True).values()
+        field_types = [hint.__metadata__[0] or types.CPointer(weight_type) for hint in hints]
+        arguments = types.CPointer(types.BaseTuple.from_types(field_types, fields))
+        self._compiled = compile_cached(function, types.void(arguments, types.int64, types.CPointer(types.float32)))
+        self._layout = struct.Struct("".join("f" if each == types.float32 else "q" for each in field_types) + "0q")
+        self.address: int = self._compiled.address
+
+    def pack(self, arguments: tuple[Any, ...]) -> bytes:
+        return self._layout.pack(*arguments)
+
+
+def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
+    folder = _cache_folder()
+    original, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = original
+
+
+@functools.cache
+def _cache_folder() -> Path | None:
+    """One folder for each version of this package, because numba does not notice a change in a helper's file."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
+    folder = home / "ekiden" / "kernels" / f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None

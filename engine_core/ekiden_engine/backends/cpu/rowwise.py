@@ -1,0 +1,102 @@
+"""The kernels whose task is one token: norm, rotary with the KV write, and row copies."""
+
+import math
+from typing import Any, NamedTuple
+
+from numba import float32
+
+from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, helper
+from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES
+from ekiden_engine.backends.cpu.vectors import advance, fma, is_null, lane_sum, load_before, splat, to_half
+
+
+@helper
+def _rms_norm(x: Floats, y: Floats, weight: Floats, width: int, eps: float) -> None:
+    """Each lane adds its squares in index order, then the lanes are folded."""
+    squares = splat(0)
+    for index in range(0, width, LANES):
+        values = load_before(x, index, width, 0)
+        squares = fma(values, values, squares)
+    scale = float32(1) / float32(math.sqrt(lane_sum(squares) / float32(width) + eps))
+    for index in range(width):
+        y[index] = x[index] * scale * weight[index]
+
+
+class NormArguments(NamedTuple):
+    residual: Floats
+    residual_stride: Int
+    update: Floats
+    update_stride: Int
+    y: Floats
+    y_stride: Int
+    weight: Floats
+    width: Int
+    eps: Float
+
+
+def add_rms_norm(arguments: Any, token: int, scratch: Floats) -> None:
+    a = arguments[0]
+    residual, update = advance(a.residual, token * a.residual_stride), advance(a.update, token * a.update_stride)
+    if not is_null(a.update):
+        for index in range(a.width):
+            residual[index] += update[index]
+    _rms_norm(residual, advance(a.y, token * a.y_stride), a.weight, a.width, a.eps)
+
+
+class RotaryArguments(NamedTuple):
+    qkv: Floats
+    qkv_stride: Int
+    kv: Halves  # A block of one head is its keys as [dim, BLOCK_SIZE], then its values as [BLOCK_SIZE, value_stride].
+    kv_head_stride: Int
+    value_stride: Int
+    positions: Ints
+    token_rows: Ints
+    block_tables: Ints
+    table_stride: Int
+    rope: Floats
+    num_query_heads: Int
+    num_kv_heads: Int
+    dim: Int
+    query_norm: Floats
+    key_norm: Floats
+    eps: Float
+
+
+def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
+    a = arguments[0]
+    qkv, position, half = advance(a.qkv, token * a.qkv_stride), a.positions[token], a.dim // 2
+    cos, sin = advance(a.rope, position * a.dim), advance(a.rope, position * a.dim + half)
+    for head in range(a.num_query_heads + a.num_kv_heads):
+        x = advance(qkv, head * a.dim)
+        if not is_null(a.query_norm):
+            _rms_norm(x, x, a.query_norm if head < a.num_query_heads else a.key_norm, a.dim, a.eps)
+        for index in range(half):
+            low, high = x[index], x[half + index]
+            x[index] = low * cos[index] - high * sin[index]
+            x[half + index] = high * cos[index] + low * sin[index]
+
+    block_id = a.block_tables[a.token_rows[token] * a.table_stride + position // BLOCK_SIZE]
+    slot = position % BLOCK_SIZE
+    for head in range(a.num_kv_heads):
+        block = advance(a.kv, head * a.kv_head_stride + block_id * BLOCK_SIZE * (a.dim + a.value_stride))
+        key = advance(qkv, (a.num_query_heads + head) * a.dim)
+        value = advance(key, a.num_kv_heads * a.dim)
+        for index in range(a.dim):
+            block[index * BLOCK_SIZE + slot] = to_half(key[index])
+        for index in range(a.dim):
+            block[a.dim * BLOCK_SIZE + slot * a.value_stride + index] = to_half(value[index])
+
+
+class TakeArguments(NamedTuple):
+    x: Floats
+    x_stride: Int
+    y: Floats
+    y_stride: Int
+    rows: Ints
+    width: Int
+
+
+def take_row(arguments: Any, row: int, scratch: Floats) -> None:
+    a = arguments[0]
+    for index in range(a.width):
+        a.y[row * a.y_stride + index] = a.x[a.rows[row] * a.x_stride + index]

@@ -1,0 +1,169 @@
+"""The kernels that choose a token and report logprobs. A task is one choice, and each lane sums in token order."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import float32, uint64
+
+from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints, Longs, helper
+from ekiden_engine.backends.cpu.target import LANES
+from ekiden_engine.backends.cpu.vectors import (
+    advance,
+    exp_nonpositive,
+    lane_max,
+    lane_sum,
+    largest,
+    load,
+    load_before,
+    splat,
+    store,
+    where_at_least,
+)
+from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE
+
+_STRIDE = np.uint64(NOISE_STRIDE)
+_ROUNDS = tuple((np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in NOISE_ROUNDS)
+_BITS_OF_ONE = 0x3F800000
+
+
+class SampleArguments(NamedTuple):
+    logits: Floats
+    logit_stride: Int
+    vocab_size: Int
+    logit_rows: Ints
+    settings: Floats
+    top_k: Ints
+    noise_keys: Longs
+    edit_starts: Ints
+    edit_token_ids: Ints
+    edits: Floats
+    token_ids: Ints
+
+
+@helper
+def _copy_padded(logits: Floats, vocab_size: int, target: Floats) -> bool:
+    """Copy to whole vectors, padded with minus infinity. Return whether every logit is finite."""
+    check = splat(0)
+    for index in range(0, vocab_size, LANES):
+        check = check + load_before(logits, index, vocab_size, 0) * splat(0)
+        store(target, index, load_before(logits, index, vocab_size, -math.inf))
+    return lane_sum(check) == 0
+
+
+@helper
+def _find(values: Floats, size: int, wanted: float) -> int:
+    """The first index of the largest value."""
+    for start in range(0, size, LANES):
+        if lane_max(load(values, start)) == wanted:
+            for index in range(start, start + LANES):
+                if values[index] == wanted:
+                    return index
+    return 0
+
+
+@helper
+def _measure(weights: Floats, size: int, floor: float, by_count: bool) -> float:
+    """The number, or the sum, of the weights that reach `floor`."""
+    total = splat(0)
+    for index in range(0, size, LANES):
+        values = load(weights, index)
+        total = total + where_at_least(values, splat(floor), splat(1) if by_count else values, splat(0))
+    return lane_sum(total)
+
+
+@helper
+def _raise_floor(weights: Floats, size: int, floor: float, needed: float, by_count: bool) -> float:
+    """The highest floor that keeps `needed`. Bisecting the bits of a float in [0, 1] is exact, and needs no sort."""
+    low, high = np.int64(np.float32(floor).view(np.int32)), _BITS_OF_ONE
+    while low < high:
+        middle = (low + high + 1) // 2
+        if _measure(weights, size, np.int32(middle).view(np.float32), by_count) >= needed:
+            low = middle
+        else:
+            high = middle - 1
+    return np.int32(low).view(np.float32)
+
+
+@helper
+def _race(weights: Floats, vocab_size: int, floor: float, key: int) -> int:
+    """Gumbel-max, as the largest weight / -log(1 - u). As u <= -log(1 - u), few tokens need the logarithm."""
+    winner, best = 0, 0.0
+    for token_id in range(vocab_size):
+        if weights[token_id] >= floor:
+            bits = uint64(key) + uint64(token_id) * _STRIDE
+            for shift, multiplier in _ROUNDS:
+                bits = (bits ^ (bits >> shift)) * multiplier
+            uniform = (np.int64(bits >> uint64(12)) + 0.5) * 2.0**-52
+            if weights[token_id] > best * uniform:
+                score = weights[token_id] / -math.log1p(-uniform)
+                if score > best:
+                    winner, best = token_id, score
+    return winner
+
+
+def sample(arguments: Any, choice: int, scratch: Floats) -> None:
+    a = arguments[0]
+    size = a.vocab_size + -a.vocab_size % LANES
+    is_finite = _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
+    for edit in range(a.edit_starts[choice], a.edit_starts[choice + 1]):
+        token_id, repetition = a.edit_token_ids[edit], a.edits[3 * edit + 1]
+        biased = scratch[token_id] + a.edits[3 * edit]
+        scratch[token_id] = (biased / repetition if biased > 0 else biased * repetition) - a.edits[3 * edit + 2]
+    peak = largest(scratch, 0, size)
+    temperature, floor, top_p = a.settings[3 * choice], a.settings[3 * choice + 1], a.settings[3 * choice + 2]
+
+    if not (is_finite and math.isfinite(peak)):
+        a.token_ids[choice] = -1
+    elif temperature == 0:
+        a.token_ids[choice] = _find(scratch, size, peak)
+    else:
+        for index in range(0, size, LANES):
+            store(scratch, index, exp_nonpositive((load(scratch, index) - splat(peak)) / splat(temperature)))
+        if a.top_k[choice] > 0:
+            floor = _raise_floor(scratch, size, floor, float32(a.top_k[choice]), True)
+        if top_p < 1:
+            floor = _raise_floor(scratch, size, floor, top_p * _measure(scratch, size, floor, False), False)
+        a.token_ids[choice] = _race(scratch, a.vocab_size, floor, a.noise_keys[choice])
+
+
+class ScoreArguments(NamedTuple):
+    logits: Floats
+    logit_stride: Int
+    vocab_size: Int
+    logit_rows: Ints
+    token_ids: Ints
+    k: Int
+    logprobs: Floats
+    ranks: Ints
+    top_token_ids: Ints
+    top_logprobs: Floats
+
+
+def score(arguments: Any, choice: int, scratch: Floats) -> None:
+    a = arguments[0]
+    size = a.vocab_size + -a.vocab_size % LANES
+    _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
+    peak, own = largest(scratch, 0, size), scratch[a.token_ids[choice]]
+    total, likelier = splat(0), splat(0)
+    for index in range(0, size, LANES):
+        logits = load(scratch, index)
+        total = total + exp_nonpositive(logits - splat(peak))
+        likelier = likelier + where_at_least(splat(own), logits, splat(0), splat(1))
+    log_total = float32(math.log(np.float64(lane_sum(total))))
+    a.logprobs[choice] = own - peak - log_total
+    a.ranks[choice] = 1 + int(lane_sum(likelier))
+
+    top_ids, top = advance(a.top_token_ids, choice * a.k), advance(a.top_logprobs, choice * a.k)
+    for place in range(a.k):
+        top_ids[place], top[place] = 0, -math.inf
+    for token_id in range(a.vocab_size if a.k else 0):
+        place = a.k
+        while place > 0 and scratch[token_id] > top[place - 1]:
+            place -= 1
+        if place < a.k:
+            for later in range(a.k - 1, place, -1):
+                top_ids[later], top[later] = top_ids[later - 1], top[later - 1]
+            top_ids[place], top[place] = token_id, scratch[token_id]
+    for place in range(a.k):
+        top[place] = top[place] - peak - log_total

@@ -1,0 +1,102 @@
+"""The register tile, which does every multiply-add in the matmuls and in attention.
+
+A tile computes up to TILE_ROWS rows of one panel of outputs. Vectors run along the outputs, and each output adds
+its products in index order, so its bits depend on neither the tile's height nor its other rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES, PANEL, TILE_ROWS
+from ekiden_engine.backends.cpu.vectors import (
+    FLOATS,
+    I32,
+    INTS,
+    emit_load,
+    emit_math,
+    emit_prefetch,
+    emit_splat,
+    emit_store,
+    emitted,
+)
+
+_I64 = ir.IntType(64)
+# Every tile starts with: number of rows, x, its stride, y, its stride, and the length of the sums.
+_OPERANDS = (types.int64, None, types.int64, None, types.int64, types.int64)
+
+
+def _emit_tile(b: Any, operands: tuple[Any, ...], load_step: Callable[[Any], list[Any]]) -> None:
+    """y[row, :PANEL] = the sum over k of x[row, k] * load_step(k), with a loop of its own for each height."""
+    num_rows, x, x_stride, y, y_stride, depth = operands
+    done = b.append_basic_block()
+    switch = b.switch(num_rows, done)
+    for height in range(1, TILE_ROWS + 1):
+        switch.add_case(height, case := b.append_basic_block())
+        b.position_at_end(case)
+        rows = [b.gep(x, [b.mul(x_stride, _I64(row))]) for row in range(height)]
+        sums = [[cgutils.alloca_once_value(b, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in rows]
+        with cgutils.for_range(b, depth) as k:
+            vectors = load_step(k.index)
+            for row, totals in zip(rows, sums, strict=True):
+                value = emit_splat(b, b.load(b.gep(row, [k.index])))
+                for vector, total in zip(vectors, totals, strict=True):
+                    b.store(emit_math(b, "fma", value, vector, b.load(total)), total)
+        for row, totals in enumerate(sums):
+            for half, total in enumerate(totals):
+                emit_store(b, y, b.add(b.mul(y_stride, _I64(row)), _I64(half * LANES)), b.load(total))
+        b.branch(done)
+    b.position_at_end(done)
+
+
+def _emit_pair(b: Any, values: Any, offset: Any) -> list[Any]:
+    return [emit_load(b, values, b.add(offset, _I64(half * LANES))) for half in range(2)]
+
+
+def _emit_weights(b: Any, panel: Any, k: Any) -> list[Any]:
+    """A panel's weights for input k. In bfloat16, each 32-bit lane holds one weight of each vector."""
+    if panel.type.pointee != I32:
+        return _emit_pair(b, panel, b.mul(k, _I64(PANEL)))
+    pairs = b.load(b.gep(b.bitcast(panel, INTS.as_pointer()), [k]), align=4)
+    halves = b.shl(pairs, INTS([16] * LANES)), b.and_(pairs, INTS([-65536] * LANES))
+    return [b.bitcast(half, FLOATS) for half in halves]
+
+
+@emitted(None, None, types.int64)
+def advance_bytes(b: Any, pointer: Any, count: Any) -> Any:
+    return b.bitcast(b.gep(b.bitcast(pointer, ir.IntType(8).as_pointer()), [count]), pointer.type)
+
+
+@emitted(types.void, None, types.int64, None)
+def unpack_weights(b: Any, panel: Any, k: Any, target: Any) -> None:
+    for half, vector in enumerate(_emit_weights(b, panel, k)):
+        emit_store(b, target, _I64(half * LANES), vector)
+
+
+@emitted(types.void, *_OPERANDS, None, None, types.int64)
+def weight_tile(b: Any, *values: Any) -> None:
+    """Multiply by a panel of weights, while prefetching from `ahead` at `ahead_step` bytes for each input."""
+    panel, ahead, ahead_step = values[6:]
+    ahead = b.bitcast(ahead, ir.IntType(8).as_pointer())
+
+    def load_step(k: Any) -> list[Any]:
+        emit_prefetch(b, b.gep(ahead, [b.mul(k, ahead_step)]))
+        return _emit_weights(b, panel, k)
+
+    _emit_tile(b, values[:6], load_step)
+
+
+@emitted(types.void, *_OPERANDS, None, None)
+def key_tile(b: Any, *values: Any) -> None:
+    """Multiply by the keys of PANEL positions: two vectors, each within a block stored as [dim, BLOCK_SIZE]."""
+    _emit_tile(b, values[:6], lambda k: [emit_load(b, keys, b.mul(k, _I64(BLOCK_SIZE))) for keys in values[6:]])
+
+
+@emitted(types.void, *_OPERANDS, None, None)
+def value_tile(b: Any, *values: Any) -> None:
+    """Multiply by PANEL dimensions of the values. Those of position k start at `cache[offsets[k]]`."""
+    cache, offsets = values[6:]
+    _emit_tile(b, values[:6], lambda k: _emit_pair(b, cache, b.load(b.gep(offsets, [k]))))

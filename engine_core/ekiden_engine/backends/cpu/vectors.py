@@ -1,0 +1,189 @@
+"""A numba type for LANES float32 values, with the operations that kernels need. Each rounds as IEEE 754 says."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import float32, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from ekiden_engine.backends.cpu.compiler import helper
+from ekiden_engine.backends.cpu.target import LANES
+
+Vector = Any
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(I32, LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_FLOAT16_MAX = 65504.0
+
+_vector = type("VectorType", (types.Type,), {})(f"float32x{LANES}")
+
+
+@register_model(type(_vector))
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOATS)
+
+
+def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Turn `emit(builder, *values)` into a function for kernels. A parameter of None takes its argument's type."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def define(typing: Any, *given: Any) -> Any:
+            resolved = [parameter or argument for parameter, argument in zip(parameters, given, strict=True)]
+
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                pairs = zip(cgutils.unpack_tuple(builder, values[0]), given, resolved, strict=True)
+                value = emit(builder, *(context.cast(builder, *pair) for pair in pairs))
+                return context.get_dummy_value() if result == types.void else value
+
+            return (result or resolved[0])(types.StarArgTuple.from_types(given)), generate
+
+        define.__name__ = emit.__name__
+        return intrinsic(define)
+
+    return decorate
+
+
+def emit_call(b: Any, name: str, result: Any, *values: Any) -> Any:
+    function_type = ir.FunctionType(result, [value.type for value in values])
+    return b.call(cgutils.get_or_insert_function(b.module, function_type, name), values)
+
+
+def emit_math(b: Any, name: str, *values: Any) -> Any:
+    return emit_call(b, f"llvm.{name}.v{LANES}f32", FLOATS, *values)
+
+
+def emit_splat(b: Any, scalar: Any) -> Any:
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, INTS([0] * LANES))
+
+
+def emit_load(b: Any, pointer: Any, offset: Any) -> Any:
+    """Load float32 values, or widen float16 ones."""
+    address = b.gep(pointer, [offset])
+    if pointer.type.pointee == ir.IntType(16):
+        return b.fpext(b.load(b.bitcast(address, _HALVES.as_pointer()), align=2), FLOATS)
+    return b.load(b.bitcast(address, FLOATS.as_pointer()), align=4)
+
+
+def emit_store(b: Any, pointer: Any, offset: Any, value: Any) -> None:
+    b.store(value, b.bitcast(b.gep(pointer, [offset]), FLOATS.as_pointer()), align=4)
+
+
+def emit_prefetch(b: Any, address: Any) -> None:
+    """Start reading a cache line into L2. Any address is safe."""
+    line = b.bitcast(address, ir.IntType(8).as_pointer())
+    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+
+
+def _emit_fold(b: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combine the upper half of the lanes with the lower, until one lane is left."""
+    width = LANES // 2
+    while width:
+        value = combine(value, b.shuffle_vector(value, value, INTS([(lane + width) % LANES for lane in range(LANES)])))
+        width //= 2
+    return b.extract_element(value, I32(0))
+
+
+def _emit_larger(b: Any, x: Any, y: Any) -> Any:
+    return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+load = emitted(_vector, None, types.int64)(emit_load)
+store = emitted(types.void, None, types.int64, _vector)(emit_store)
+splat = emitted(_vector, float32)(emit_splat)
+prefetch = emitted(types.void, None)(emit_prefetch)
+maximum = emitted(_vector, _vector, _vector)(_emit_larger)
+
+
+@emitted(None, None, types.int64)
+def advance(b: Any, pointer: Any, count: Any) -> Any:
+    return b.gep(pointer, [count])
+
+
+@emitted(types.boolean, None)
+def is_null(b: Any, pointer: Any) -> Any:
+    return cgutils.is_null(b, pointer)
+
+
+@emitted(_vector, None, types.int64, types.int64, float32)
+def load_before(b: Any, pointer: Any, offset: Any, end: Any, filler: Any) -> Any:
+    """Like `load`, with `filler` in place of the values from `end` on. Those are read, so they must be mapped."""
+    count = emit_splat(b, b.trunc(b.sub(end, offset), I32))
+    inside = b.icmp_signed("<", INTS(list(range(LANES))), count)
+    return b.select(inside, emit_load(b, pointer, offset), emit_splat(b, filler))
+
+
+@emitted(types.uint16, float32)
+def to_half(b: Any, x: Any) -> Any:
+    """Saturates: an infinity in the cache would reach even the rows that give it no weight."""
+    for name, bound in (("minnum", _FLOAT16_MAX), ("maxnum", -_FLOAT16_MAX)):
+        x = emit_call(b, f"llvm.{name}.f32", x.type, x, x.type(bound))
+    return b.bitcast(b.fptrunc(x, ir.HalfType()), ir.IntType(16))
+
+
+@emitted(_vector, _vector, _vector, _vector)
+def fma(b: Any, x: Any, y: Any, addend: Any) -> Any:
+    return emit_math(b, "fma", x, y, addend)
+
+
+@emitted(_vector, _vector, _vector, _vector, _vector)
+def where_at_least(b: Any, x: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    return b.select(b.fcmp_ordered(">=", x, bound), then, otherwise)
+
+
+@emitted(float32, _vector)
+def lane_sum(b: Any, x: Any) -> Any:
+    return _emit_fold(b, x, b.fadd)
+
+
+@emitted(float32, _vector)
+def lane_max(b: Any, x: Any) -> Any:
+    return _emit_fold(b, x, lambda left, right: _emit_larger(b, left, right))
+
+
+@emitted(_vector, _vector)
+def exp_nonpositive(b: Any, x: Any) -> Any:
+    """e**x for x <= 0, to about 2e-7. Under -70 it is 0, so that no product with a float16 is subnormal and slow."""
+
+    def constant(value: float) -> Any:
+        return FLOATS([value] * LANES)
+
+    rounder = constant(1.5 * 2**23 + 127)  # Leaves round(x / ln 2) + 127 in the low bits of the sum.
+    shifted = emit_math(b, "fma", x, constant(1 / math.log(2)), rounder)
+    power, rest = b.fsub(shifted, rounder), x
+    for part_of_ln2 in (355 / 512, math.log(2) - 355 / 512):
+        rest = emit_math(b, "fma", power, constant(-part_of_ln2), rest)
+    series = constant(1 / math.factorial(6))
+    for degree in reversed(range(6)):
+        series = emit_math(b, "fma", series, rest, constant(1 / math.factorial(degree)))
+    scale = b.bitcast(b.shl(b.bitcast(shifted, INTS), INTS([23] * LANES)), FLOATS)
+    tiny = b.fcmp_ordered("<", x, constant(-70.0))
+    return b.fmul(b.select(tiny, constant(0.0), series), b.select(tiny, constant(0.0), scale))
+
+
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    apply = emitted(_vector, _vector, _vector)(lambda b, x, y: getattr(b, instruction)(x, y))
+    overload(python_operator, jit_options={"forceinline": True})(
+        lambda x, y: (lambda x, y: apply(x, y)) if x == y == _vector else None
+    )
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@helper
+def largest(values: Any, start: int, end: int) -> float:
+    """The maximum of a range of whole vectors."""
+    best = splat(-math.inf)
+    for index in range(start, end, LANES):
+        best = maximum(load(values, index), best)
+    return lane_max(best)

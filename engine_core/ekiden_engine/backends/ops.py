@@ -1,0 +1,140 @@
+"""The interface between models and hardware.
+
+A backend that serves must be batch-invariant: a token's result may depend on its own inputs and absolute position,
+never on the other rows, the chunk boundaries or the thread count.
+
+Shapes use T for the step's tokens, R for its rows and S for the choices that sample.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A weight matrix and its bias, in the layout of the backend that prepared them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    num_inputs: int
+    num_outputs: int
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class Heads:
+    num_query: int
+    num_kv: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens, row after row. All are int32."""
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    token_rows: Tensor  # [T]: the row that each token is in.
+    row_starts: Tensor  # [R + 1]
+    block_tables: Tensor  # [R, blocks]: entries past a row's last position are stale.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How each of S choices samples.
+
+    Edits are applied first: add `bias`, shrink by `repetition`, subtract `penalty`. Then come temperature, min-p,
+    top-k and top-p; tokens that tie at a cut-off are all kept. The winner is the token with the largest
+    `log(p) - log(-log(1 - u))`, where `u` is in (0, 1) and hashes `noise_keys + token id * NOISE_STRIDE`.
+    """
+
+    logit_rows: Tensor  # [S] int32
+    settings: Tensor  # [S, 3] float32: temperature (0 is greedy), min_p, top_p.
+    top_k: Tensor  # [S] int32: 0 is off.
+    noise_keys: Tensor  # [S] int64
+    edit_starts: Tensor  # [S + 1] int32
+    edit_token_ids: Tensor  # [edits] int32, distinct within a choice.
+    edits: Tensor  # [edits, 3] float32: bias, repetition, penalty.
+
+
+# The constants of the SplitMix64 generator. `u` is the top 52 bits of its output, plus a half, over 2**52.
+NOISE_STRIDE = 0x9E3779B97F4A7C15
+NOISE_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # (shift, multiplier)
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # [S] float32
+    ranks: Tensor  # [S] int32: 1 + the number of likelier tokens.
+    top_token_ids: Tensor  # [S, k] int32, likeliest first, and lowest id first among equals.
+    top_logprobs: Tensor  # [S, k] float32
+
+
+class Ops(ABC):
+    name: str
+
+    @abstractmethod
+    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """`weight` is [outputs, inputs]."""
+
+    @abstractmethod
+    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
+        """A layer that computes silu(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
+        """The size of one block in one layer."""
+
+    @abstractmethod
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> Tensor:
+        """[layers, KV heads, blocks, block_size, ...]. The order of the values within a block is the backend's own."""
+
+    @abstractmethod
+    def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
+        """Rows of the table's weight, so that a tied output layer is stored once."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+
+    @abstractmethod
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum normalised."""
+
+    @abstractmethod
+    def rotate_and_cache(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        """Normalise and rotate the queries and keys, write keys and values to one layer's `kv`, return the queries.
+
+        `rope` is [positions, dim], cosines then sines. `qkv` may be overwritten.
+        """
+
+    @abstractmethod
+    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
+        """Causal attention over the cache. With a window, a token sees that many positions, its own included."""
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """[S] int32 token ids, with -1 where the logits have no finite maximum. `logits` is left as it is."""
+
+    @abstractmethod
+    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores: ...
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a faster way to call `compute` again, on new values in the same input tensors.
+
+        `compute` may only call these operations. A result is valid until any captured function is next called.
+        """
+        return compute

@@ -1,0 +1,119 @@
+"""Every operation in plain float32 torch. Tests hold the other backends to it; it is neither fast nor invariant."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Batch, Heads, Linear, Norm, Ops, Sampling, Scores
+
+
+class ReferenceOps(Ops):
+    name = "reference"
+
+    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return Linear(weight.float(), None if bias is None else bias.float(), weight.shape[1], weight.shape[0])
+
+    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
+        bias = None if biases is None else torch.cat(biases).float()
+        return Linear(torch.cat([gate, up]).float(), bias, gate.shape[1], gate.shape[0], gated=True)
+
+    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
+        return heads.num_kv * block_size * 2 * heads.dim * 4
+
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> Tensor:
+        return torch.empty(num_layers, heads.num_kv, num_blocks, block_size, 2 * heads.dim)
+
+    def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
+        return table.weight[token_ids]
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        y = functional.linear(x, layer.weight, layer.bias)
+        if layer.gated:
+            gate, up = y.chunk(2, dim=-1)
+            return functional.silu(gate) * up
+        return y
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, norm)
+
+    def rotate_and_cache(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        queries, keys, values = qkv.unflatten(1, (-1, heads.dim)).split(
+            [heads.num_query, heads.num_kv, heads.num_kv], dim=1
+        )
+        if norms is not None:
+            queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
+        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
+        block_size = kv.shape[2]
+        blocks = batch.block_tables[batch.token_rows, batch.positions // block_size]
+        kv[:, blocks, batch.positions % block_size] = torch.cat([_rotate(keys, cos, sin), values], -1).transpose(0, 1)
+        return _rotate(queries, cos, sin).flatten(1)
+
+    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
+        outputs = []
+        block_size = kv.shape[2]
+        for table, start, end in zip(batch.block_tables, batch.row_starts, batch.row_starts[1:], strict=False):
+            positions = batch.positions[start:end]
+            context = torch.arange(int(positions[-1]) + 1)
+            keys, values = kv[:, table[context // block_size], context % block_size].chunk(2, dim=-1)
+            distance = positions[:, None] - context
+            visible = (distance >= 0) & (distance < (window or len(context)))
+            by_head = queries[start:end].unflatten(1, (-1, heads.dim)).transpose(0, 1)
+            output = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        rows = enumerate(logits[sampling.logit_rows])
+        return torch.tensor([_sample(row, sampling, index) for index, row in rows], dtype=torch.int32)
+
+    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
+        rows, columns = logits[logit_rows], token_ids.long()[:, None]
+        logprobs = rows.log_softmax(-1)
+        top = rows.argsort(dim=-1, descending=True, stable=True)[:, :k]
+        ranks = 1 + (rows > rows.gather(1, columns)).sum(-1)
+        return Scores(logprobs.gather(1, columns)[:, 0], ranks.int(), top.int(), logprobs.gather(1, top))
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
+def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
+    edited = slice(int(sampling.edit_starts[index]), int(sampling.edit_starts[index + 1]))
+    token_ids = sampling.edit_token_ids[edited]
+    bias, repetition, penalty = sampling.edits[edited].T
+    biased = logits[token_ids] + bias
+    logits[token_ids] = torch.where(biased > 0, biased / repetition, biased * repetition) - penalty
+    if not logits.max().isfinite():
+        return -1
+    temperature, min_p, top_p = sampling.settings[index].tolist()
+    if temperature == 0:
+        return int(logits.argmax())
+
+    weights = ((logits - logits.max()).double() / temperature).exp()
+    weights[weights < min_p] = 0
+    if 0 < (top_k := int(sampling.top_k[index])) < len(weights):
+        weights[weights < weights.topk(top_k).values[-1]] = 0
+    if top_p < 1:
+        descending = weights.sort(descending=True).values
+        weights[weights < descending[int((descending.cumsum(0) < top_p * weights.sum()).sum())]] = 0
+
+    bits = np.arange(len(weights), dtype=np.uint64) * np.uint64(NOISE_STRIDE)
+    bits += np.uint64(int(sampling.noise_keys[index]) % 2**64)
+    for shift, multiplier in NOISE_ROUNDS:
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
+    uniform = torch.from_numpy(((bits >> np.uint64(12)) + 0.5) / 2**52)
+    return int((weights.log() - (-(-uniform).log1p()).log()).argmax())

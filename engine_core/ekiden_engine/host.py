@@ -1,0 +1,49 @@
+"""How many cores and how much memory this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """The affinity mask, cut to the tightest cgroup quota. That rounds down: a throttled thread stalls the others."""
+    cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders(root, "cpu"):
+        limit = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if limit and limit[0] > 0:
+            cores = min(cores, limit[0] / limit[1])
+    return max(1, math.floor(cores))
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    available: int = psutil.virtual_memory().available
+    for folder in _cgroup_folders(root, "memory"):
+        if limit := _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
+            # The cgroup's own usage would count file caches, which give way.
+            available = min(available, limit[0] - psutil.Process().memory_info().rss)
+    return max(0, available)
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in version 1 or 2. A container may see only the topmost."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            relative = Path(path.lstrip("/"))
+            for each in (relative, *relative.parents):
+                yield root / "sys/fs/cgroup" / (controller if controllers else "") / each
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The files' numbers, or none if a file is missing or says `max`."""
+    try:
+        return [int(word) for path in paths for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []

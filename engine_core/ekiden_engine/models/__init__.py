@@ -1,0 +1,1 @@
+"""Finding, reading and computing models. Only `decoder`, `rope` and `weights` need torch."""

@@ -1,0 +1,57 @@
+"""The table of rotary angles, with the scalings that stretch a model's context."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ekiden_engine.models.config import RopeConfig
+
+_POSITIONS_AT_ONCE = 4096
+
+
+def rope_table(rope: RopeConfig, dim: int, num_positions: int) -> Tensor:
+    """[positions, dim] float32: the cosines of each position's angles, then their sines."""
+    frequencies = 1 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
+    if rope.rope_type != "default" and rope.factor is not None:
+        slowed = _share_slowed(rope, frequencies, dim)
+        frequencies = frequencies / rope.factor * slowed + frequencies * (1 - slowed)
+    magnitude = _magnitude(rope)
+    table = np.empty((num_positions, dim), np.float32)
+    for start in range(0, num_positions, _POSITIONS_AT_ONCE):
+        # Angles round to float32, as in training. Their cosines are then exact enough not to depend on the library.
+        positions = np.arange(start, min(num_positions, start + _POSITIONS_AT_ONCE), dtype=np.float32)
+        angles = np.outer(positions, frequencies.numpy()).astype(np.float64)
+        table[start : start + len(angles)] = np.hstack([np.cos(angles), np.sin(angles)]) * magnitude
+    return torch.from_numpy(table)
+
+
+def _share_slowed(rope: RopeConfig, frequencies: Tensor, dim: int) -> Tensor:
+    """From 0 to 1 for each frequency. Those that turn often within the original context are left alone."""
+    context = rope.original_max_position_embeddings
+    if rope.rope_type == "llama3":
+        turns = frequencies * context / math.tau
+        return ((rope.high_freq_factor - turns) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)).clamp(0, 1)
+    if rope.rope_type == "yarn":
+        first, last = (
+            dim / 2 * math.log(context / (turns * math.tau), rope.rope_theta)
+            for turns in (rope.beta_fast, rope.beta_slow)
+        )
+        if rope.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, dim - 1)
+        return ((torch.arange(dim // 2) - first) / (last - first or 0.001)).clamp(0, 1)
+    return torch.ones_like(frequencies)
+
+
+def _magnitude(rope: RopeConfig) -> float:
+    """YaRN also sharpens attention, by lengthening queries and keys."""
+    if rope.rope_type != "yarn":
+        return 1.0
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(rope.factor or 1, 1))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth

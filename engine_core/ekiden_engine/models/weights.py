@@ -1,0 +1,35 @@
+"""Reads a checkpoint's tensors one at a time, checking each against the shape that the config implies."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ekiden_engine.models.files import weight_files
+from ekiden_transport.errors import StartupError
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    self._paths |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"cannot read {path}; download it again ({error})") from None
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The tensor maps its file, whose pages stay resident until it is dropped: copy it, and let it go."""
+        if name not in self._paths:
+            raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for")
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        if tensor.dtype not in _DTYPES:
+            raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}")
+        return tensor

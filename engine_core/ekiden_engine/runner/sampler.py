@@ -1,0 +1,72 @@
+"""Describes to the backend how each choice samples. Everything is derived from the request and its tokens so far."""
+
+import hashlib
+import itertools
+import struct
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ekiden_engine.backends.ops import Sampling
+from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.messages import SamplingParams
+
+_GREEDY_BELOW = 1e-5
+_NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
+
+
+def int_tensor(values: Iterable[int]) -> Tensor:
+    return torch.from_numpy(np.fromiter(values, np.int32))
+
+
+def describe_sampling(sequences: list[Sequence], logit_rows: Tensor) -> Sampling:
+    params = [sequence.request.sampling for sequence in sequences]
+    token_ids, edits = zip(*map(_edits, sequences), strict=True)
+    return Sampling(
+        logit_rows=logit_rows,
+        settings=torch.from_numpy(np.array([_settings(each) for each in params], np.float32)),
+        top_k=int_tensor(max(each.top_k, 0) for each in params),
+        noise_keys=torch.from_numpy(np.fromiter(map(_noise_key, sequences), np.int64)),
+        edit_starts=int_tensor(itertools.accumulate(map(len, token_ids), initial=0)),
+        edit_token_ids=torch.from_numpy(np.concatenate(token_ids)),
+        edits=torch.from_numpy(np.concatenate(edits)),
+    )
+
+
+def _settings(params: SamplingParams) -> tuple[float, float, float]:
+    is_greedy = params.temperature < _GREEDY_BELOW or params.top_p == 0
+    return 0 if is_greedy else params.temperature, abs(params.min_p), params.top_p  # abs: -0.0 passes validation.
+
+
+def _noise_key(sequence: Sequence) -> int:
+    """Noise depends on the seed, the choice and the position alone, so a sequence has no random state to carry."""
+    seed = sequence.request.sampling.seed
+    assert seed is not None
+    key = struct.pack("<QQQ", seed % 2**64, sequence.choice, len(sequence.token_ids))
+    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
+
+
+def _edits(sequence: Sequence) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """The tokens whose logits change, and a (bias, repetition, penalty) for each."""
+    params = sequence.request.sampling
+    biases = params.logit_bias
+    if sequence.num_generated < params.min_tokens:
+        biases = biases | dict.fromkeys(sequence.stop_token_ids, -np.inf)
+    is_counted = params.presence_penalty != 0 or params.frequency_penalty != 0
+    if not biases and not is_counted and params.repetition_penalty == 1:
+        return _NO_EDITS
+
+    biased = np.fromiter(biases, np.int32)
+    # The repetition penalty covers the prompt too; the other two only the output.
+    seen = np.array(sequence.token_ids if params.repetition_penalty != 1 else [], np.int32)
+    output = np.array(sequence.token_ids[sequence.prompt_len :] if is_counted else [], np.int32)
+    generated, counts = np.unique(output, return_counts=True)
+    token_ids = np.unique(np.concatenate([biased, seen, generated]))
+    edits = np.tile(np.array([0, 1, 0], np.float32), (len(token_ids), 1))
+    edits[token_ids.searchsorted(biased), 0] = list(biases.values())
+    edits[token_ids.searchsorted(seen), 1] = params.repetition_penalty
+    edits[token_ids.searchsorted(generated), 2] = params.frequency_penalty * counts + params.presence_penalty
+    return token_ids, edits

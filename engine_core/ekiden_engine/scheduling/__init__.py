@@ -1,0 +1,1 @@
+"""What to compute in each step, and which KV blocks hold it. Plain objects with no tensors, sockets or clocks."""

@@ -1,0 +1,31 @@
+"""What the scheduler asks of the runner for one step, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.messages import TokenLogprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """Compute positions [start, end) of a sequence. Prefill chunks and decodes are both rows."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    scored: range  # Positions that report the logprobs of the prompt token after them.
+    samplers: tuple[Sequence, ...]  # Choices that each draw a token from the last position.
+
+
+@dataclass(slots=True)
+class StepPlan:
+    rows: list[Row] = field(default_factory=list)
+    block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
+
+
+@dataclass(slots=True)
+class RowResult:
+    token_ids: list[int] = field(default_factory=list)  # One for each sampler.
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # The same, if the request asks for them.
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # One for each scored position.
+    error: str | None = None

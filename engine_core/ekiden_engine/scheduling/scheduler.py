@@ -1,0 +1,274 @@
+"""Continuous batching: `plan` chooses a step's rows, and `commit` turns their results into outputs.
+
+Every decision follows one order, `Sequence.rank`. A sequence is only ever preempted for a more urgent one, and no
+sequence outgrows the pool, so the most urgent one always advances.
+"""
+
+import bisect
+import heapq
+import itertools
+from dataclasses import asdict, dataclass
+
+from ekiden_engine.scheduling.blocks import BlockPool
+from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
+from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenOutput
+from ekiden_transport.validation import check_queue_room
+
+
+@dataclass
+class _Counters:
+    steps: int = 0
+    prefill_tokens: int = 0
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+
+
+class Scheduler:
+    def __init__(self, info: EngineInfo) -> None:
+        self.pool = BlockPool(info.kv_tokens // info.block_size)
+        self.running: list[Sequence] = []  # Those that hold blocks. Both lists are sorted by rank.
+        self.waiting: list[Sequence] = []
+        self.requests: dict[str, dict[int, Sequence]] = {}  # The unfinished choices, by request id.
+        self._info = info
+        self._arrivals = itertools.count()
+        self._counters = _Counters()
+
+    def add(self, request: Submit) -> None:
+        if request.request_id in self.requests:
+            raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
+        check_queue_room(len(self.requests), 1, self._info)
+        arrival = next(self._arrivals)
+        choices = [Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n)]
+        self.requests[request.request_id] = dict(enumerate(choices))
+        choices[0].lead(choices[1:])
+        bisect.insort(self.waiting, choices[0])
+
+    def abort(self, request_id: str, choice: int | None = None) -> list[TokenOutput]:
+        """End one choice or all, and return their last outputs."""
+        sequences = [each for each in self.requests.get(request_id, {}).values() if choice in (None, each.choice)]
+        for sequence in reversed(sequences):  # Forks first, so that none takes over only to be aborted.
+            self._finish(sequence)
+        return [TokenOutput(request_id, sequence.choice, [], finish_reason="abort") for sequence in sequences]
+
+    def reset(self) -> None:
+        self.pool.clear_cache()
+        self._counters = _Counters()
+
+    def metrics(self) -> EngineMetrics:
+        return EngineMetrics(
+            running=_count_choices(self.running),
+            waiting=_count_choices(self.waiting),
+            held_blocks=self.pool.num_blocks - self.pool.num_free,
+            total_blocks=self.pool.num_blocks,
+            **asdict(self._counters),
+        )
+
+    def plan(self) -> StepPlan:
+        plan = StepPlan()
+        self._yield_to_higher_priority()
+        can_admit = self._plan_decodes(plan)
+        self._plan_prefills(plan, can_admit)
+        return plan
+
+    def commit(self, plan: StepPlan, results: list[RowResult]) -> Outputs:
+        outputs = Outputs()
+        self._counters.steps += 1
+        for row, result in zip(plan.rows, results, strict=True):
+            request_id = row.sequence.request.request_id
+            if request_id not in self.requests:  # Another of its choices failed in this step.
+                continue
+            if result.error is None:
+                outputs.tokens.extend(self._commit_row(row, result))
+            else:
+                self.abort(request_id)
+                outputs.failures.append(Failure(request_id, "failed", result.error))
+        return outputs
+
+    def _yield_to_higher_priority(self) -> None:
+        """Preempt for the first waiting sequence, if that lets it in at the cost of lower priorities alone."""
+        if not self.waiting:
+            return
+        head = self.waiting[0]
+        while self.running and self.running[-1].request.priority > head.request.priority:
+            if self._has_room(head, self._cached_blocks(head)):
+                return
+            kept = [each for each in self.running if each.request.priority <= head.request.priority]
+            kept_blocks = {block_id for each in kept for block_id in each.block_ids}
+            num_needed = self._num_blocks(head) - len(kept_blocks.intersection(self._cached_blocks(head)))
+            if len(kept_blocks) + num_needed > self.pool.num_blocks or not self._has_slots([*kept, head]):
+                return
+            self._preempt_least_urgent()
+
+    def _plan_decodes(self, plan: StepPlan) -> bool:
+        """Give each decoding sequence its row. Return False if blocks ran out."""
+        num_running = len(self.running)
+        for sequence in self.running:  # Preemption shortens the list from its end.
+            if len(plan.rows) == self._info.max_num_batched_tokens:
+                break
+            if sequence.is_decoding and self._make_last_block_writable(sequence, plan):
+                plan.rows.append(_next_row(sequence, 1))
+        return len(self.running) == num_running
+
+    def _make_last_block_writable(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Return False if the sequence itself had to be preempted."""
+        blocks, index = sequence.block_ids, sequence.num_computed // self._info.block_size
+        while index == len(blocks) or self.pool.num_holders(blocks[index]) > 1:
+            if self.pool.num_free == 0:
+                if self._preempt_least_urgent() is sequence:
+                    return False
+            elif index == len(blocks):
+                blocks.append(self.pool.allocate())
+            else:  # Choices share the prompt's partial block until they write to it.
+                shared, blocks[index] = blocks[index], self.pool.allocate()
+                plan.block_copies.append((shared, blocks[index]))
+                self.pool.release([shared])
+        return True
+
+    def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
+        budget = self._info.max_num_batched_tokens - len(plan.rows)
+        unfinished = [sequence for sequence in self.running if not sequence.is_decoding]
+        prefills: list[Row] = []
+        admitted: list[Sequence] = []
+        for sequence in heapq.merge(unfinished, itertools.takewhile(lambda _: can_admit, self.waiting)):
+            if budget == 0:
+                break
+            if not sequence.block_ids:
+                cached = self._cached_blocks(sequence)
+                if not can_admit or self._awaits_prefix(sequence, len(cached), prefills):
+                    continue
+                # Nothing overtakes a sequence that lacks room, or a long prompt could starve.
+                can_admit = self._has_room(sequence, cached)
+                if not can_admit:
+                    continue
+                self._admit(sequence, cached)
+                admitted.append(sequence)
+            prefills.append(row := _next_row(sequence, budget))
+            budget -= row.end - row.start
+        for sequence in admitted:
+            _discard(self.waiting, sequence)
+        plan.rows += prefills
+
+    def _num_blocks(self, sequence: Sequence) -> int:
+        return -(-len(sequence.token_ids) // self._info.block_size)
+
+    def _num_reusable_blocks(self, sequence: Sequence) -> int:
+        """A position whose logits are needed must be computed, so the cache can serve only what comes before."""
+        if not self._info.enable_prefix_caching:
+            return 0
+        unscored = sequence.unscored_positions
+        return (unscored.start if unscored else len(sequence.token_ids) - 1) // self._info.block_size
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        return self.pool.match(map(sequence.block_hash, range(self._num_reusable_blocks(sequence))))
+
+    def _awaits_prefix(self, sequence: Sequence, index: int, prefills: list[Row]) -> bool:
+        """Whether this step will publish the first block that the sequence lacks."""
+        return index < self._num_reusable_blocks(sequence) and any(
+            row.start < (index + 1) * self._info.block_size <= row.end
+            and row.sequence.block_hash(index) == sequence.block_hash(index)
+            for row in prefills
+        )
+
+    def _has_slots(self, sequences: list[Sequence]) -> bool:
+        return _count_choices(sequences) <= self._info.max_num_seqs
+
+    def _has_room(self, sequence: Sequence, cached: list[int]) -> bool:
+        already_held = sum(self.pool.num_holders(block_id) > 0 for block_id in cached)
+        has_blocks = self._num_blocks(sequence) - already_held <= self.pool.num_free
+        return has_blocks and self._has_slots([*self.running, sequence])
+
+    def _admit(self, sequence: Sequence, cached: list[int]) -> None:
+        """Take blocks for the tokens that the sequence has now, and none for those that it may generate."""
+        self.pool.share(cached)
+        sequence.block_ids = cached + [self.pool.allocate() for _ in range(self._num_blocks(sequence) - len(cached))]
+        sequence.num_computed = len(cached) * self._info.block_size
+        bisect.insort(self.running, sequence)
+        if sequence.num_generated == 0 and sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed
+            if self._info.enable_prefix_caching:
+                self._counters.prefix_cache_queries += sequence.prompt_len
+                self._counters.prefix_cache_hits += sequence.num_computed
+
+    def _preempt_least_urgent(self) -> Sequence:
+        sequence = self.running.pop()
+        self._release_blocks(sequence)
+        bisect.insort(self.waiting, sequence)
+        self._counters.preemptions += 1
+        return sequence
+
+    def _release_blocks(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.block_ids)
+        sequence.block_ids = []
+        sequence.num_computed = 0
+
+    def _commit_row(self, row: Row, result: RowResult) -> list[TokenOutput]:
+        sequence, size = row.sequence, self._info.block_size
+        if not sequence.is_decoding:
+            self._counters.prefill_tokens += row.end - row.start
+        sequence.num_computed = row.end
+        if self._info.enable_prefix_caching:
+            for index in range(row.start // size, row.end // size):
+                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += result.prompt_logprobs
+        if row.end < len(sequence.token_ids):
+            return []
+
+        choices, sequence.forks = [sequence, *sequence.forks], []
+        for fork in choices[1:]:
+            fork.inherit(sequence)
+            self.pool.share(fork.block_ids)
+            bisect.insort(self.running, fork)
+        return [self._extend(each, result, index) for index, each in enumerate(choices)]
+
+    def _extend(self, sequence: Sequence, result: RowResult, index: int) -> TokenOutput:
+        token_ids = result.token_ids[index : index + 1]  # Empty if max_tokens is 0.
+        sequence.token_ids += token_ids
+        self._counters.generation_tokens += len(token_ids)
+        output = TokenOutput(
+            sequence.request.request_id,
+            sequence.choice,
+            token_ids,
+            result.logprobs[index : index + 1] or None,
+            sequence.finish_reason,
+            sequence.prompt_logprobs,
+            sequence.num_cached_tokens or 0,
+        )
+        sequence.prompt_logprobs = sequence.num_cached_tokens = None
+        if output.finish_reason is not None:
+            self._finish(sequence)
+        return output
+
+    def _finish(self, sequence: Sequence) -> None:
+        choices = self.requests[sequence.request.request_id]
+        del choices[sequence.choice]
+        if not choices:
+            del self.requests[sequence.request.request_id]
+        if not sequence.token_ids:
+            next(iter(choices.values())).forks.remove(sequence)
+            return
+        _discard(self.running if sequence.block_ids else self.waiting, sequence)
+        self._release_blocks(sequence)
+        if sequence.forks:
+            sequence.forks[0].lead(sequence.forks[1:])
+            bisect.insort(self.waiting, sequence.forks[0])
+
+
+def _next_row(sequence: Sequence, budget: int) -> Row:
+    start, length = sequence.num_computed, len(sequence.token_ids)
+    end = min(length, start + budget)
+    unscored = sequence.unscored_positions
+    samplers = (sequence, *sequence.forks) if end == length < sequence.max_len else ()
+    return Row(sequence, start, end, range(max(start, unscored.start), min(end, unscored.stop)), samplers)
+
+
+def _count_choices(sequences: list[Sequence]) -> int:
+    return sum(1 + len(sequence.forks) for sequence in sequences)
+
+
+def _discard(ordered: list[Sequence], sequence: Sequence) -> None:
+    del ordered[bisect.bisect_left(ordered, sequence)]

@@ -1,0 +1,75 @@
+"""One choice of a request: its tokens, how many of them have KV, and when it must stop."""
+
+from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash
+from ekiden_transport.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
+
+
+class Sequence:
+    def __init__(self, request: Submit, choice: int, arrival: int, info: EngineInfo) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.choice = choice
+        self.rank = (request.priority, arrival, choice)  # Lower is more urgent.
+        self.prompt_len = len(request.prompt_token_ids)
+        self.token_ids: list[int] = []  # Empty while this is a fork, so that n does not multiply a waiting prompt.
+        self.stop_token_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else info.eos_token_ids)}
+        self.max_len = info.max_sequence_len
+        if sampling.max_tokens is not None:
+            self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
+
+        self.num_computed = 0
+        self.block_ids: list[int] = []
+        # The request's other choices, until this one has computed the prompt for them all.
+        self.forks: list[Sequence] = []
+        # Both are reported with the first output.
+        self.num_cached_tokens: int | None = None
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
+
+        self._block_size = info.block_size
+        self._block_hashes: list[BlockHash] = []
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.rank < other.rank
+
+    @property
+    def num_generated(self) -> int:
+        return max(0, len(self.token_ids) - self.prompt_len)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_generated > 0 and self.num_computed == len(self.token_ids) - 1
+
+    @property
+    def unscored_positions(self) -> range:
+        """The prompt positions whose logits are still needed, each to score the token after it."""
+        if self.prompt_logprobs is None:
+            return range(0)
+        return range(len(self.prompt_logprobs), self.prompt_len - 1)
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if self.num_generated > 0 and self.token_ids[-1] in self.stop_token_ids:
+            return "stop"
+        return "length" if len(self.token_ids) >= self.max_len else None
+
+    def lead(self, forks: list["Sequence"]) -> None:
+        """Become the choice that computes the prompt."""
+        self.token_ids = list(self.request.prompt_token_ids)
+        self.forks = forks
+        if self.request.sampling.prompt_logprobs is not None:
+            self.prompt_logprobs = []
+
+    def inherit(self, other: "Sequence") -> None:
+        """Start from the tokens and blocks of another choice. The caller accounts for the blocks."""
+        self.token_ids = other.token_ids.copy()
+        self.num_computed = other.num_computed
+        self.block_ids = other.block_ids.copy()
+        self._block_hashes = other._block_hashes.copy()
+
+    def block_hash(self, index: int) -> BlockHash:
+        """The key of a full block: it covers the salt and every token up to the block's end."""
+        hashes, size = self._block_hashes, self._block_size
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
+            hashes.append(chain_hash(parent, self.token_ids[len(hashes) * size : (len(hashes) + 1) * size]))
+        return hashes[index]

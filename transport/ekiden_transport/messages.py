@@ -1,0 +1,180 @@
+"""The messages between an engine and its clients.
+
+Fields travel by name and unknown ones are ignored, so a field with a default can be added without a new version.
+"""
+
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from ekiden_transport.errors import EkidenError, EngineUnavailableError, InvalidRequestError, RequestFailedError
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class _Value(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class _Message(_Value, tag=True, frozen=True):
+    pass
+
+
+class SamplingParams(_Value, frozen=True):
+    """How to choose tokens and when to stop. The defaults change nothing; `validation` holds the ranges."""
+
+    n: int = 1
+    max_tokens: int | None = None  # None runs to the end of the context.
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # The number of alternatives; 0 still reports the chosen token.
+    prompt_logprobs: int | None = None
+
+
+class TokenLogprobs(_Value, frozen=True):
+    """The model's own distribution at one position, before temperature, bias and penalties."""
+
+    token_id: int
+    logprob: float
+    rank: int  # 1 for the likeliest token.
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first.
+
+
+class Submit(_Message, frozen=True):
+    """Start a request. Each of its choices ends with a finish reason, unless a `Failure` ends them all."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    sampling: SamplingParams = SamplingParams()
+    priority: int = 0  # Lower runs first.
+    cache_salt: str | None = None
+
+
+class Abort(_Message, frozen=True):
+    """End one choice of a request, or all of them. An unknown request is ignored."""
+
+    request_id: str
+    choice: int | None = None
+
+
+class GetInfo(_Message, frozen=True):
+    call_id: int
+
+
+class GetMetrics(_Message, frozen=True):
+    call_id: int
+
+
+class GetTokenizer(_Message, frozen=True):
+    call_id: int
+
+
+class Reset(_Message, frozen=True):
+    """Abort every client's requests, and clear the prefix cache and the counters."""
+
+    call_id: int
+
+
+class TokenOutput(_Value, frozen=True):
+    """What one step added to one choice."""
+
+    request_id: str
+    choice: int
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    # These two are set only in a request's first output. The first prompt token has no logprobs.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    num_cached_tokens: int = 0
+
+
+class Failure(_Value, frozen=True):
+    """The end of a request that did not succeed."""
+
+    request_id: str
+    kind: Literal["invalid", "unavailable", "failed"]
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def from_error(cls, request_id: str, error: Exception) -> Self:
+        if isinstance(error, InvalidRequestError):
+            return cls(request_id, "invalid", str(error), error.param)
+        return cls(request_id, "unavailable" if isinstance(error, EngineUnavailableError) else "failed", str(error))
+
+    def to_error(self) -> EkidenError:
+        if self.kind == "invalid":
+            return InvalidRequestError(self.message, self.param)
+        return (EngineUnavailableError if self.kind == "unavailable" else RequestFailedError)(self.message)
+
+
+class Outputs(_Message, frozen=True):
+    """One client's share of a step. Failures come after the tokens."""
+
+    tokens: list[TokenOutput] = []
+    failures: list[Failure] = []
+
+
+class EngineInfo(_Message, frozen=True):
+    """An engine's configuration with every inferred value filled in."""
+
+    model: str
+    backend: str
+    threads: int
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_num_queued_reqs: int
+    block_size: int
+    kv_tokens: int
+    enable_prefix_caching: bool
+    eos_token_ids: tuple[int, ...]
+    generation_defaults: SamplingParams
+
+    @property
+    def max_sequence_len(self) -> int:
+        """The length at which a sequence must end: it has filled the context, or the whole KV pool."""
+        return min(self.max_model_len, self.kv_tokens)
+
+
+class EngineMetrics(_Message, frozen=True):
+    """Current gauges, then counters since the start or the last reset."""
+
+    running: int  # Sequences: a request has one for each choice.
+    waiting: int
+    held_blocks: int  # Not counting cached blocks, which can be evicted.
+    total_blocks: int
+    steps: int
+    prefill_tokens: int  # Computed, so without cache hits and with recomputation after a preemption.
+    generation_tokens: int
+    preemptions: int
+    prefix_cache_queries: int  # In tokens, as are the hits.
+    prefix_cache_hits: int
+    malformed_messages: int = 0
+
+
+class TokenizerFiles(_Message, frozen=True):
+    """The model's tokenizer and chat template, as file contents by name."""
+
+    files: dict[str, bytes]
+
+
+class Reply(_Message, frozen=True):
+    call_id: int
+    value: EngineInfo | EngineMetrics | TokenizerFiles | None = None
+
+
+Call = GetInfo | GetMetrics | GetTokenizer | Reset
+ToEngine = Submit | Abort | Call
+FromEngine = Outputs | Reply

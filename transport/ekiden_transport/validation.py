@@ -1,0 +1,99 @@
+"""The limits on a request. Clients check them before sending, and the engine checks them again."""
+
+import secrets
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
+from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
+
+MAX_LOGPROBS = 20
+MAX_STOP_TOKEN_IDS = 128
+MAX_CACHE_SALT_CHARS = 128
+
+_INT32_MAX = 2**31 - 1
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, 2**63 - 1),
+    "min_tokens": (0, _INT32_MAX),
+    "temperature": (0, 1e30),
+    "top_p": (0, 1),
+    "top_k": (-1, _INT32_MAX),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+def accept_request(request: Submit, info: EngineInfo) -> Submit:
+    """Return the request with a seed, so that any rerun gives the same tokens, or raise `InvalidRequestError`."""
+    sampling = request.sampling
+    check_sampling(sampling, info.vocab_size)
+    check_range("n", sampling.n, 1, info.max_num_seqs)
+    check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
+    _check_cache_salt(request.cache_salt)
+    _check_length(len(request.prompt_token_ids), sampling, info)
+    _check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
+    if sampling.seed in (None, -1):
+        return replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
+    return request
+
+
+def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
+    for name, (low, high) in _RANGES.items():
+        if (value := getattr(sampling, name)) is not None:
+            check_range(name, value, low, high)
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequestError(f"min_tokens is above max_tokens ({sampling.max_tokens})", "min_tokens")
+    if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
+        raise InvalidRequestError(f"stop_token_ids has more than {MAX_STOP_TOKEN_IDS} entries", "stop_token_ids")
+    _check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    _check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    for bias in sampling.logit_bias.values():
+        check_range("logit_bias", bias, -100, 100)
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # Also true of NaN.
+        raise InvalidRequestError(f"{name} must be between {low} and {high}, not {value}", name)
+
+
+def check_queue_room(num_open: int, num_new: int, info: EngineInfo) -> None:
+    if num_open + num_new > info.max_num_queued_reqs:
+        raise EngineUnavailableError(f"the engine is at its limit of {info.max_num_queued_reqs} requests; retry later")
+
+
+def prompt_too_long(detail: str) -> InvalidRequestError:
+    # LangChain recognises an overflow by these two phrases.
+    return InvalidRequestError(f"prompt is too long (context_length_exceeded): {detail}", "prompt")
+
+
+def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -> None:
+    if prompt_len == 0:
+        raise InvalidRequestError("prompt has no tokens", "prompt")
+    output_len = 1 if sampling.max_tokens is None else sampling.max_tokens
+    if prompt_len + output_len > info.max_model_len:
+        raise prompt_too_long(
+            f"it has {prompt_len} tokens, and with {output_len} to generate (max_tokens) "
+            f"that exceeds the maximum context length of {info.max_model_len}"
+        )
+    if prompt_len + min(output_len, 1) > info.kv_tokens:
+        raise prompt_too_long(f"it has {prompt_len} tokens, and the KV pool (--kv-tokens) holds {info.kv_tokens}")
+
+
+def _check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < vocab_size:
+            raise InvalidRequestError(f"{name} has token id {token_id}, outside the vocabulary of {vocab_size}", name)
+
+
+def _check_cache_salt(salt: str | None) -> None:
+    if salt is not None and (not 0 < len(salt) <= MAX_CACHE_SALT_CHARS or any(char in salt for char in "@/\\\0")):
+        raise InvalidRequestError(
+            f"cache_salt must be 1 to {MAX_CACHE_SALT_CHARS} characters, with no @, slash, backslash or NUL",
+            "cache_salt",
+        )
