@@ -8,6 +8,7 @@ from ekiden_engine.models.config import ModelConfig
 from ekiden_transport.errors import StartupError
 
 Device = Literal["auto", "cpu", "cuda"]
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK_SIZE = 16
 
 

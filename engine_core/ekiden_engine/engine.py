@@ -41,6 +41,9 @@ class Engine:
     def is_empty(self) -> bool:
         return not self._scheduler.requests
 
+    def is_open(self, request_id: str) -> bool:
+        return request_id in self._scheduler.requests
+
     def reset(self) -> None:
         """Abort everything, and clear the prefix cache and the counters."""
         self.abort_all()

@@ -179,8 +179,8 @@ class EngineConnection:
 
     async def _watch_for_disconnect(self) -> None:
         await self._monitor.recv_multipart()
-        while self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
-            await asyncio.sleep(0)  # What the engine sent before it went still counts.
+        while await self._socket.poll(0):  # noqa: ASYNC110 (what the engine sent before it went still counts)
+            await asyncio.sleep(0)
         await asyncio.sleep(0)
         self.close(f"the engine at {self._address} has stopped")
 

@@ -36,7 +36,7 @@ def listen(address: str | None) -> Iterator[tuple[zmq.Socket[bytes], str]]:
         try:
             router.bind(address)
         except zmq.ZMQError as error:
-            raise StartupError(f"cannot listen on {address}: {zmq.strerror(error.errno)}") from None
+            raise StartupError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
         finally:
             os.umask(umask)
         try:

@@ -43,6 +43,14 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     return request
 
 
+def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: EngineInfo) -> SamplingParams:
+    """A limit that the caller did not choose gives way to `min_tokens` and to the context length."""
+    if sampling.max_tokens is None:
+        return sampling
+    room = max(1, info.max_model_len - prompt_len)
+    return replace(sampling, max_tokens=min(max(sampling.max_tokens, sampling.min_tokens), room))
+
+
 def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
     for name, (low, high) in _RANGES.items():
         if (value := getattr(sampling, name)) is not None:

@@ -42,9 +42,8 @@ class ReferenceOps(Ops):
     def rotate_and_cache(
         self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        queries, keys, values = qkv.unflatten(1, (-1, heads.dim)).split(
-            [heads.num_query, heads.num_kv, heads.num_kv], dim=1
-        )
+        by_head = torch.unflatten(qkv, 1, (-1, heads.dim))
+        queries, keys, values = torch.split(by_head, [heads.num_query, heads.num_kv, heads.num_kv], dim=1)
         if norms is not None:
             queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
         cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
@@ -62,7 +61,7 @@ class ReferenceOps(Ops):
             keys, values = kv[:, table[context // block_size], context % block_size].chunk(2, dim=-1)
             distance = positions[:, None] - context
             visible = (distance >= 0) & (distance < (window or len(context)))
-            by_head = queries[start:end].unflatten(1, (-1, heads.dim)).transpose(0, 1)
+            by_head = torch.unflatten(queries[start:end], 1, (-1, heads.dim)).transpose(0, 1)
             output = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)

@@ -207,10 +207,10 @@ def _windows(file: _ConfigFile, family: _Family) -> tuple[int | None, ...]:
     if file.layer_types is not None:
         known = {"full_attention", "sliding_attention"}
         chosen = [kind == "sliding_attention" for kind in file.layer_types]
-        may_differ = family.window_on_chosen_layers or chosen == sliding or not any(chosen) and not file.sliding_window
-        if not known.issuperset(file.layer_types) or len(chosen) != len(layers) or not may_differ:
+        is_honoured = family.window_on_chosen_layers or not file.sliding_window or chosen == sliding
+        if not known.issuperset(file.layer_types) or len(chosen) != len(layers) or not is_honoured:
             raise StartupError(f"unsupported config option: layer_types = {sorted(set(file.layer_types))}")
-        sliding = chosen
+        sliding = chosen if family.window_on_chosen_layers else sliding
     if any(sliding) and file.sliding_window is not None and file.sliding_window < 1:
         raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}")
     return tuple(file.sliding_window if is_sliding else None for is_sliding in sliding)
@@ -233,7 +233,7 @@ def _eos_token_ids(folder: Path, file: _ConfigFile, generation: dict[str, Any]) 
     """Chat models often name their end-of-turn token in only one of the three files that can."""
     declared = generation.get("eos_token_id")
     declared = _convert(declared, int | list[int] | None, folder / "generation_config.json")
-    token_ids = set()
+    token_ids: set[int] = set()
     for each in (file.eos_token_id, declared):
         token_ids.update([each] if isinstance(each, int) else each or [])
     if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():

@@ -5,8 +5,8 @@ sequence outgrows the pool, so the most urgent one always advances.
 """
 
 import bisect
-import heapq
 import itertools
+from collections import deque
 from dataclasses import asdict, dataclass
 
 from ekiden_engine.scheduling.blocks import BlockPool
@@ -130,24 +130,31 @@ class Scheduler:
 
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
         budget = self._info.max_num_batched_tokens - len(plan.rows)
-        unfinished = [sequence for sequence in self.running if not sequence.is_decoding]
+        unfinished = deque(sequence for sequence in self.running if not sequence.is_decoding)
         prefills: list[Row] = []
-        admitted: list[Sequence] = []
-        for sequence in heapq.merge(unfinished, itertools.takewhile(lambda _: can_admit, self.waiting)):
+
+        def add_row(sequence: Sequence) -> None:
+            nonlocal budget
+            if budget > 0:
+                prefills.append(row := _next_row(sequence, budget))
+                budget -= row.end - row.start
+
+        admitted = []
+        for sequence in self.waiting if can_admit else ():
+            while unfinished and unfinished[0] < sequence:
+                add_row(unfinished.popleft())
             if budget == 0:
                 break
-            if not sequence.block_ids:
-                cached = self._cached_blocks(sequence)
-                if not can_admit or self._awaits_prefix(sequence, len(cached), prefills):
-                    continue
-                # Nothing overtakes a sequence that lacks room, or a long prompt could starve.
-                can_admit = self._has_room(sequence, cached)
-                if not can_admit:
-                    continue
-                self._admit(sequence, cached)
-                admitted.append(sequence)
-            prefills.append(row := _next_row(sequence, budget))
-            budget -= row.end - row.start
+            cached = self._cached_blocks(sequence)
+            if self._awaits_prefix(sequence, len(cached), prefills):
+                continue
+            if not self._has_room(sequence, cached):
+                break  # Nothing overtakes it, or a long prompt could starve.
+            self._admit(sequence, cached)
+            admitted.append(sequence)
+            add_row(sequence)
+        for sequence in unfinished:
+            add_row(sequence)
         for sequence in admitted:
             _discard(self.waiting, sequence)
         plan.rows += prefills

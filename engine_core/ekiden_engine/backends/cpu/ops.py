@@ -21,7 +21,7 @@ from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops, Sampling
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
 _NO_WINDOW = 1 << 40
 
-_kernel = functools.cache(Kernel)
+_kernel: Callable[..., Kernel] = functools.cache(Kernel)
 
 
 class CpuOps(Ops):
@@ -173,7 +173,8 @@ class CpuOps(Ops):
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         eager_activations, self.activations = self.activations, self._captured_activations
-        self._recording = launches = []
+        launches: list[bytes] = []
+        self._recording = launches
         try:
             result = compute()
         finally:
@@ -230,4 +231,6 @@ def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
     """LANES rows of gate, then the same rows of up, and so on."""
-    return torch.stack([_pad_rows(each, LANES).unflatten(0, (-1, LANES)) for each in (gate, up)], 1).flatten(0, 2)
+    return torch.stack([torch.unflatten(_pad_rows(each, LANES), 0, (-1, LANES)) for each in (gate, up)], 1).flatten(
+        0, 2
+    )

@@ -75,14 +75,15 @@ def _measure(weights: Floats, size: int, floor: float, by_count: bool) -> float:
 @helper
 def _raise_floor(weights: Floats, size: int, floor: float, needed: float, by_count: bool) -> float:
     """The highest floor that keeps `needed`. Bisecting the bits of a float in [0, 1] is exact, and needs no sort."""
-    low, high = np.int64(np.float32(floor).view(np.int32)), _BITS_OF_ONE
+    low: Any = np.int64(np.float32(floor).view(np.int32))
+    high: Any = _BITS_OF_ONE
     while low < high:
         middle = (low + high + 1) // 2
         if _measure(weights, size, np.int32(middle).view(np.float32), by_count) >= needed:
             low = middle
         else:
             high = middle - 1
-    return np.int32(low).view(np.float32)
+    return float32(np.int32(low).view(np.float32))
 
 
 @helper

@@ -1,0 +1,132 @@
+"""POST /v1/completions"""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ekiden_frontend.api.job import Job, Json
+from ekiden_frontend.api.logprobs import completion_logprobs, vllm_prompt_logprobs
+from ekiden_frontend.api.options import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.parsing import read_body
+from ekiden_frontend.generation import Output
+from ekiden_frontend.service import Service
+from ekiden_frontend.text.detokenizer import Detokenizer
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.messages import SamplingParams, Submit, TokenLogprobs
+from ekiden_transport.validation import MAX_LOGPROBS, check_range
+
+MAX_CHOICES = 2048
+_DEFAULT_MAX_TOKENS = 16
+_UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class _Echo(NamedTuple):
+    text: str
+    offsets: list[int]
+
+
+async def create_completion(service: Service, request: Request) -> Response:
+    body = await read_body(request, CompletionBody, _UNSUPPORTED)
+    service.check_model(body.model)
+    body.check()
+    info, base_id, options = service.engine.info, body.base_id(request), body.text_options(follows_text=True)
+    sampling = _sampling(body, body.sampling(info, body.logprobs))
+    prompts = _split_prompts(body.prompt)
+    if len(prompts) > (most := min(MAX_CHOICES // max(1, sampling.n), info.max_num_queued_reqs)) and len(prompts) > 1:
+        raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {most} with this n", "prompt")
+
+    requests, echoes = [], []
+    for index, prompt in enumerate(prompts):
+        token_ids = prompt
+        if isinstance(token_ids, str):
+            token_ids = await service.tokenizer.encode(token_ids, body.add_special_tokens, info.max_model_len)
+        requests.append(body.engine_request(f"cmpl-{base_id}-{index}", token_ids, sampling, info))
+        echoes.append(await _echo(service.tokenizer, prompt, body) if body.echo else _Echo("", []))
+        if len(prompts) > 1:
+            await asyncio.sleep(0)  # A large batch must not hold up other streams.
+    format = _CompletionFormat(service.tokenizer, body, requests, echoes)
+    return await Job(service, base_id, requests, options).respond(request, format, body.streaming)
+
+
+def _sampling(body: CompletionBody, sampling: SamplingParams) -> SamplingParams:
+    if body.debug_config is None:  # MLC's clients expect the rest of the context.
+        sampling = replace(sampling, max_tokens=_DEFAULT_MAX_TOKENS)
+    if body.echo and body.logprobs is not None:
+        check_range("logprobs", body.logprobs, 0, MAX_LOGPROBS)
+        sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
+    return sampling
+
+
+def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
+    kinds = set(map(type, prompt)) if isinstance(prompt, list) else {int}
+    if kinds <= {int}:
+        return [prompt]
+    if len(kinds) > 1:
+        raise InvalidRequestError("prompt must be a string, strings, token ids or lists of token ids", "prompt")
+    return list(prompt)
+
+
+async def _echo(tokenizer: Tokenizer, prompt: str | list[int], body: CompletionBody) -> _Echo:
+    if isinstance(prompt, str):
+        return _Echo(prompt, [] if body.logprobs is None else await tokenizer.offsets(prompt, body.add_special_tokens))
+    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False, follows_text=False)
+    offsets, pieces = zip(*((detokenizer.offset, detokenizer.push(token_id)) for token_id in prompt), strict=True)
+    return _Echo("".join(pieces) + detokenizer.flush(), list(offsets))
+
+
+@dataclass(frozen=True)
+class _CompletionFormat:
+    tokenizer: Tokenizer
+    body: CompletionBody
+    requests: list[Submit]
+    echoes: list[_Echo]
+
+    id_prefix = "cmpl-"
+    reply_object = chunk_object = "text_completion"
+
+    def reply_fields(self, outputs: list[Output]) -> Json:
+        return {"choices": [self._choice(output, is_first=True) for output in outputs]}
+
+    def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
+        return [{"choices": [self._choice(output, is_first)]}]
+
+    def _choice(self, output: Output, is_first: bool) -> Json:
+        body, prompt_index = self.body, output.index // self.requests[0].sampling.n
+        prompt, echo = self.requests[prompt_index].prompt_token_ids, self.echoes[prompt_index]
+        choice: Json = {
+            "index": output.index,
+            "text": echo.text + output.text if is_first else output.text,
+            "logprobs": None if output.logprobs is None else self._logprobs(output, prompt, echo),
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+        }
+        if body.prompt_logprobs is not None and output.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = vllm_prompt_logprobs(
+                self.tokenizer, output.prompt_logprobs, body.prompt_logprobs
+            )
+        if body.return_token_ids:
+            choice |= {"token_ids": output.token_ids, "prompt_token_ids": prompt if is_first else None}
+        return choice
+
+    def _logprobs(self, output: Output, prompt: list[int], echo: _Echo) -> Json:
+        token_ids, offsets = output.token_ids, [len(echo.text) + offset for offset in output.text_offsets]
+        logprobs: list[TokenLogprobs | None] = [*(output.logprobs or ())]
+        if self.body.echo and output.prompt_logprobs is not None:
+            token_ids, offsets = prompt + token_ids, echo.offsets + offsets
+            logprobs[:0] = [
+                None,
+                *(replace(each, top=each.top[: self.body.logprobs]) for each in output.prompt_logprobs),
+            ]
+        return completion_logprobs(self.tokenizer, token_ids, logprobs, offsets)

@@ -1,0 +1,71 @@
+"""Reads a request's JSON body into a struct."""
+
+import json
+import math
+from typing import Any, TypeVar
+
+import orjson
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from ekiden_frontend.fields import convert_fields
+from ekiden_transport.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 32 << 20
+
+
+async def read_body(request: Request, kind: type[T], unsupported: dict[str, tuple[Any, ...]]) -> T:
+    """`unsupported` lists fields that would change the result if we honoured them, with their harmless values."""
+    values = _parse_object(await _read_bytes(request))
+    for name, harmless in unsupported.items():
+        if values.get(name) is not None and values[name] not in harmless:
+            raise InvalidRequestError(f"{name} is not supported", name)
+    return convert_fields(values, kind, str_keys=True)
+
+
+async def _read_bytes(request: Request) -> bytearray:
+    too_large = HTTPException(413, f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return body
+
+
+def _parse_object(body: bytearray) -> dict[str, Any]:
+    try:
+        values = orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        raise _blame_a_field(body) or InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return values
+
+
+def _blame_a_field(body: bytearray) -> InvalidRequestError | None:
+    """Python clients write NaN and lone surrogates, which a strict parser refuses without saying where they are."""
+    try:
+        for name, value in json.loads(body).items():
+            if name.isidentifier() and (fault := _find_fault(value)):
+                return InvalidRequestError(f"{name} has {fault}", name)
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    return None
+
+
+def _find_fault(value: Any) -> str | None:
+    match value:
+        case float() if not math.isfinite(value):
+            return "a number that is not finite"
+        case str() if value.encode(errors="ignore").decode() != value:
+            return "a lone surrogate"
+        case dict():
+            return _find_fault([*value, *value.values()])
+        case list():
+            return next(filter(None, map(_find_fault, value)), None)
+    return None

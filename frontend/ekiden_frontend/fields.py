@@ -1,0 +1,27 @@
+"""Checks a caller's values against a struct's types, with an error that names the field."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from ekiden_transport.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+_PLACE = re.compile(r" - at (?:`key` in )?`\$\.((\w+).*)`$")
+_MISSING = re.compile(r"^Object missing required field `(\w+)`$")
+
+
+def convert_fields(values: dict[str, Any], kind: type[T], str_keys: bool = False) -> T:
+    """None means absent. With `str_keys`, a mapping's integer keys are written as strings, as in JSON."""
+    given = {name: value for name, value in values.items() if value is not None}
+    try:
+        return msgspec.convert(given, kind, str_keys=str_keys)
+    except msgspec.ValidationError as error:
+        message = str(error)
+    if place := _PLACE.search(message):
+        raise InvalidRequestError(f"{place[1]} is invalid: {message[: place.start()]}", place[2])
+    if missing := _MISSING.search(message):
+        raise InvalidRequestError(f"{missing[1]} is required", missing[1])
+    raise InvalidRequestError(message)

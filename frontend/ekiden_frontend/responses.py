@@ -1,0 +1,64 @@
+"""JSON replies and event streams. Both notice a client that leaves without waiting for a write to fail."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from typing import Any, TypeVar
+
+import orjson
+from sse_starlette import EventSourceResponse
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ekiden_frontend.errors import error_body
+
+T = TypeVar("T")
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return orjson.dumps(content)
+
+
+class EventStream(EventSourceResponse):
+    """Sends each chunk as an event, then `[DONE]`. `on_close` runs however the stream ends, even if it never starts."""
+
+    def __init__(self, chunks: AsyncIterator[Any], headers: Mapping[str, str], on_close: Callable[[], None]) -> None:
+        # No pings: they break common clients.
+        super().__init__(_events(chunks), headers=headers, ping=0)
+        self._on_close = on_close
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._on_close()
+
+
+async def _events(chunks: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in chunks:
+            yield b"data: %b\n\n" % orjson.dumps(chunk)
+    except Exception as error:
+        yield b"data: %b\n\n" % orjson.dumps(error_body(error))
+    yield b"data: [DONE]\n\n"
+
+
+async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, or cancel it and raise `ClientDisconnect`. The request's body must have been read."""
+
+    async def wait_for_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()

@@ -1,0 +1,104 @@
+"""Renders a model's chat template in a sandbox, in the dialect of Jinja that transformers defines."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ekiden_transport.errors import InvalidRequestError, StartupError
+
+_END_MARK = "\ue000ekiden-continue\ue000"
+
+
+class ChatTemplate:
+    """A model with no usable template can still serve completions, so that is reported only when chat is asked for."""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        settings = _read_json(files, "special_tokens_map.json") | _read_json(files, "tokenizer_config.json")
+        self._special_tokens = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and (isinstance(token, str) or (isinstance(token, dict) and "content" in token))
+        }
+        self._source = _find_source(files, settings)
+        self._template: jinja2.Template | None = None
+        self._problem = "this model has no chat template; use /v1/completions"
+        try:
+            self._template = _environment().from_string(self._source) if self._source else None
+        except jinja2.TemplateError as error:
+            self._problem = f"this model's chat template does not compile: {error}"
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        if self._template is None:
+            raise InvalidRequestError(self._problem, "messages")
+        if "developer" not in self._source:
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        if continue_final_message:
+            # The space tells a template that trims its messages from one that does not.
+            messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content'] or ''}{_END_MARK} "}]
+        context = {"tools": None, "documents": None} | self._special_tokens | (variables or {})
+        try:
+            text = self._template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
+        except Exception as error:  # A template is a program, and can raise anything at the caller's data.
+            raise InvalidRequestError(f"the chat template refused these messages: {error}", "messages") from None
+        if not continue_final_message:
+            return text
+        text, mark, rest = text.rpartition(_END_MARK)
+        if not mark:
+            raise InvalidRequestError("the chat template drops the final message", "continue_final_message")
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+def _read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(files.get(name, b"{}")))
+    except (ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {name}: {error}") from None
+
+
+def _find_source(files: dict[str, bytes], settings: dict[str, Any]) -> str:
+    if "chat_template.jinja" in files:
+        return files["chat_template.jinja"].decode("utf-8-sig", "replace")
+    source = settings.get("chat_template") or _read_json(files, "chat_template.json").get("chat_template")
+    if isinstance(source, list):
+        named = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
+        source = named.get("default")
+    return source if isinstance(source, str) else ""
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    # Jinja's own filter escapes HTML and sorts keys.
+    environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
+        value, ensure_ascii=ensure_ascii, **options
+    )
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

@@ -1,0 +1,41 @@
+"""Ekiden's public names. Each is imported on first use, so that a client never pays for the server's libraries."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ekiden._client import AsyncClient, Client
+    from ekiden._launcher import serve
+    from ekiden_frontend.generation import Output
+    from ekiden_transport.errors import (
+        EkidenError,
+        EngineUnavailableError,
+        InvalidRequestError,
+        RequestFailedError,
+        StartupError,
+    )
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "EkidenError",
+    "EngineUnavailableError",
+    "InvalidRequestError",
+    "Output",
+    "RequestFailedError",
+    "StartupError",
+    "serve",
+]
+
+_HOMES = {
+    "AsyncClient": "ekiden._client",
+    "Client": "ekiden._client",
+    "Output": "ekiden_frontend.generation",
+    "serve": "ekiden._launcher",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'ekiden' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES.get(name, "ekiden_transport.errors")), name)

@@ -1,0 +1,3 @@
+from ekiden._cli import app
+
+app(prog_name="ekiden")

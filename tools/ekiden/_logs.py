@@ -1,0 +1,11 @@
+"""One log format for the launcher and its engines."""
+
+import logging
+
+
+def configure_logging() -> None:
+    """A program that has set up logging itself keeps its own handlers."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    for package in ("ekiden", "ekiden_engine", "ekiden_frontend", "ekiden_transport"):
+        if (logger := logging.getLogger(package)).level == logging.NOTSET:
+            logger.setLevel(logging.INFO)
