@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints, Weights, helper
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
-from ekiden_engine.backends.cpu.tiles import advance_bytes, unpack_weights, weight_tile
+from ekiden_engine.backends.cpu.tiles import PLANES, advance_bytes, unpack_weights, weight_tile
 from ekiden_engine.backends.cpu.vectors import (
     Vector,
     advance,
@@ -25,14 +25,17 @@ from ekiden_engine.backends.cpu.vectors import (
 WEIGHT_TYPES = {torch.bfloat16: types.uint32, torch.float16: types.uint16, torch.float32: types.float32}
 
 
+_NEAR_PREFETCH_BYTES = 1024
+
+
 def pack_panels(weight: Tensor, target: Tensor) -> None:
-    """[panels * PANEL, inputs] to [panels, inputs, PANEL], so that a tile reads its weights in one straight run."""
-    num_panels, num_inputs, _ = target.shape
-    halves = weight.view(num_panels, 2, LANES, num_inputs)
+    """[panels * PANEL, depth * PLANES] to [PLANES, panels, depth, PANEL]."""
+    _, num_panels, depth, _ = target.shape
+    source = weight.view(num_panels, 2, LANES, depth, PLANES)
     if weight.dtype == torch.bfloat16:
-        target.view(num_panels, num_inputs, LANES, 2).copy_(halves.permute(0, 3, 2, 1))
+        target.view(PLANES, num_panels, depth, LANES, 2).copy_(source.permute(4, 0, 3, 2, 1))
     else:
-        target.view(num_panels, num_inputs, 2, LANES).copy_(halves.permute(0, 3, 1, 2))
+        target.view(PLANES, num_panels, depth, 2, LANES).copy_(source.permute(4, 0, 3, 1, 2))
 
 
 class MatmulArguments(NamedTuple):
@@ -41,7 +44,8 @@ class MatmulArguments(NamedTuple):
     y: Floats
     y_stride: Int
     weights: Weights
-    panel_bytes: Int
+    plane_bytes: Int
+    panel_bytes: Int  # Within one plane.
     bias: Floats
     gated: Int  # A gated panel holds one vector of gates and the matching vector of up-projections.
     num_rows: Int
@@ -66,15 +70,17 @@ def matmul(arguments: Any, task: int, scratch: Floats) -> None:
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
     weights = advance_bytes(a.weights, panel * a.panel_bytes)
     # The tiles share out the prefetch of the next panel, so that memory is busy for as long as they compute.
-    ahead_step = (a.panel_bytes // a.num_inputs + num_tiles - 1) // num_tiles
+    depth = (a.num_inputs + PLANES - 1) // PLANES
+    ahead_step = (a.panel_bytes // depth + num_tiles - 1) // num_tiles
+    lead = a.panel_bytes if num_tiles > 1 else _NEAR_PREFETCH_BYTES
 
     for tile in range(num_tiles):
         row = first_row + tile * num_rows // num_tiles
         height = first_row + (tile + 1) * num_rows // num_tiles - row
         sums, stride = (scratch, PANEL) if a.gated else (advance(a.y, row * a.y_stride + panel * PANEL), a.y_stride)
-        ahead = advance_bytes(weights, a.panel_bytes + tile * ahead_step * a.num_inputs)
+        ahead = advance_bytes(weights, lead + tile * ahead_step * depth)
         x = advance(a.x, row * a.x_stride)
-        weight_tile(height, x, a.x_stride, sums, stride, a.num_inputs, weights, ahead, ahead_step)
+        weight_tile(height, x, a.x_stride, sums, stride, a.num_inputs, weights, a.plane_bytes, ahead, ahead_step)
         if not is_null(a.bias):
             for index in range(height):
                 for lane in range(0, PANEL, LANES):
@@ -91,7 +97,8 @@ class EmbedArguments(NamedTuple):
     y: Floats
     y_stride: Int
     weights: Weights
-    panel_bytes: Int
+    plane_bytes: Int
+    panel_bytes: Int  # Within one plane.
     width: Int
 
 
@@ -100,5 +107,5 @@ def embed(arguments: Any, token: int, scratch: Floats) -> None:
     panel, lane = divmod(a.token_ids[token], PANEL)
     weights = advance_bytes(a.weights, panel * a.panel_bytes)
     for k in range(a.width):
-        unpack_weights(weights, k, scratch)
+        unpack_weights(advance_bytes(weights, k % PLANES * a.plane_bytes), k // PLANES, scratch)
         a.y[token * a.y_stride + k] = scratch[lane]

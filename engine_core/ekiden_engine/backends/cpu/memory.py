@@ -25,7 +25,7 @@ def allocate(num_bytes: int, huge_pages: bool = False) -> NDArray[np.uint8]:
 
 
 class WeightArena:
-    """Lays weights end to end in huge pages. Loaded in the order of use, each prefetches the start of the next."""
+    """Lays weights end to end in huge pages, which small separate allocations would waste."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)

@@ -16,6 +16,7 @@ from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena, alloc
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Program, Team, encode_launch
+from ekiden_engine.backends.cpu.tiles import PLANES
 from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops, Sampling, Scores
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
@@ -60,7 +61,7 @@ class CpuOps(Ops):
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        num_rows, num_panels = x.shape[0], layer.weight.shape[0]
+        num_rows, num_panels = x.shape[0], layer.weight.shape[1]
         y = self.activations.take(num_rows, layer.num_outputs)
         most_tiles = max(4, _ROW_BLOCK_BYTES // (4 * layer.num_inputs * TILE_ROWS))
         num_blocks = -(-num_rows // (most_tiles * TILE_ROWS))
@@ -191,7 +192,9 @@ class CpuOps(Ops):
         return replay
 
     def _pack(self, weight: Tensor) -> Tensor:
-        panels = self._weights.take((weight.shape[0] // PANEL, weight.shape[1], PANEL), weight.dtype)
+        if missing := -weight.shape[1] % PLANES:
+            weight = functional.pad(weight, (0, missing))
+        panels = self._weights.take((PLANES, weight.shape[0] // PANEL, weight.shape[1] // PLANES, PANEL), weight.dtype)
         matmul.pack_panels(weight, panels)
         return panels
 
@@ -211,8 +214,9 @@ def _matrix(tensor: Tensor | None) -> tuple[int, int]:
     return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0))
 
 
-def _panels(layer: Linear) -> tuple[int, int]:
-    return layer.weight.data_ptr(), layer.num_inputs * PANEL * layer.weight.element_size()
+def _panels(layer: Linear) -> tuple[int, int, int]:
+    weight = layer.weight
+    return weight.data_ptr(), weight.stride(0) * weight.element_size(), weight.stride(1) * weight.element_size()
 
 
 def _logits(logits: Tensor) -> tuple[int, int, int]:
@@ -231,6 +235,5 @@ def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
     """LANES rows of gate, then the same rows of up, and so on."""
-    return torch.stack([torch.unflatten(_pad_rows(each, LANES), 0, (-1, LANES)) for each in (gate, up)], 1).flatten(
-        0, 2
-    )
+    groups = [torch.unflatten(_pad_rows(each, LANES), 0, (-1, LANES)) for each in (gate, up)]
+    return torch.stack(groups, 1).flatten(0, 2)

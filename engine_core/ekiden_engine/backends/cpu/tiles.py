@@ -24,32 +24,52 @@ from ekiden_engine.backends.cpu.vectors import (
     emitted,
 )
 
+# A matrix is stored as this many planes, with input k in plane k % PLANES. Reading several places at once keeps
+# more cache misses in flight than one straight run does, which is worth a fifth of the bandwidth on some CPUs.
+PLANES = 4
+
 _I64 = ir.IntType(64)
 # Every tile starts with: number of rows, x, its stride, y, its stride, and the length of the sums.
 _OPERANDS = (types.int64, None, types.int64, None, types.int64, types.int64)
 
+# Gives the two vectors that x[row, k] multiplies.
+_LoadStep = Callable[[Any], list[Any]]
 
-def _emit_tile(b: Any, operands: tuple[Any, ...], load_step: Callable[[Any], list[Any]]) -> None:
+
+def _emit_tile(b: Any, operands: tuple[Any, ...], load_step: _LoadStep, unroll: int = 1) -> None:
     """y[row, :PANEL] = the sum over k of x[row, k] * load_step(k), with a loop of its own for each height."""
-    num_rows, x, x_stride, y, y_stride, depth = operands
     done = b.append_basic_block()
-    switch = b.switch(num_rows, done)
+    switch = b.switch(operands[0], done)
     for height in range(1, TILE_ROWS + 1):
         switch.add_case(height, case := b.append_basic_block())
         b.position_at_end(case)
-        rows = [b.gep(x, [b.mul(x_stride, _I64(row))]) for row in range(height)]
-        sums = [[cgutils.alloca_once_value(b, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in rows]
-        with cgutils.for_range(b, depth) as k:
-            vectors = load_step(k.index)
-            for row, totals in zip(rows, sums, strict=True):
-                value = emit_splat(b, b.load(b.gep(row, [k.index])))
-                for vector, total in zip(vectors, totals, strict=True):
-                    b.store(emit_math(b, "fma", value, vector, b.load(total)), total)
-        for row, totals in enumerate(sums):
-            for half, total in enumerate(totals):
-                emit_store(b, y, b.add(b.mul(y_stride, _I64(row)), _I64(half * LANES)), b.load(total))
+        # Unrolled, a tall tile has its loads hoisted until its sums spill out of the registers.
+        _emit_rows(b, height, operands, load_step, unroll if height <= TILE_ROWS // 3 else 1)
         b.branch(done)
     b.position_at_end(done)
+
+
+def _emit_rows(b: Any, height: int, operands: tuple[Any, ...], load_step: _LoadStep, unroll: int) -> None:
+    _, x, x_stride, y, y_stride, depth = operands
+    rows = [b.gep(x, [b.mul(x_stride, _I64(row))]) for row in range(height)]
+    sums = [[cgutils.alloca_once_value(b, FLOATS([0.0] * LANES)) for _ in range(2)] for _ in rows]
+
+    def add_products(k: Any) -> None:
+        vectors = load_step(k)
+        for row, totals in zip(rows, sums, strict=True):
+            value = emit_splat(b, b.load(b.gep(row, [k])))
+            for vector, total in zip(vectors, totals, strict=True):
+                b.store(emit_math(b, "fma", value, vector, b.load(total)), total)
+
+    num_left = b.urem(depth, _I64(unroll))
+    with cgutils.for_range(b, b.udiv(depth, _I64(unroll))) as loop:
+        for offset in range(unroll):
+            add_products(b.add(b.mul(loop.index, _I64(unroll), flags=["nuw"]), _I64(offset), flags=["nuw"]))
+    with cgutils.for_range(b, depth, start=b.sub(depth, num_left)) as loop:
+        add_products(loop.index)
+    for row, totals in enumerate(sums):
+        for half, total in enumerate(totals):
+            emit_store(b, y, b.add(b.mul(y_stride, _I64(row)), _I64(half * LANES)), b.load(total))
 
 
 def _emit_pair(b: Any, values: Any, offset: Any) -> list[Any]:
@@ -57,7 +77,7 @@ def _emit_pair(b: Any, values: Any, offset: Any) -> list[Any]:
 
 
 def _emit_weights(b: Any, panel: Any, k: Any) -> list[Any]:
-    """A panel's weights for input k. In bfloat16, each 32-bit lane holds one weight of each vector."""
+    """The k-th weights of a panel in one plane. In bfloat16, each 32-bit lane holds one weight of each vector."""
     if panel.type.pointee != I32:
         return _emit_pair(b, panel, b.mul(k, _I64(PANEL)))
     pairs = b.load(b.gep(b.bitcast(panel, INTS.as_pointer()), [k]), align=4)
@@ -65,9 +85,11 @@ def _emit_weights(b: Any, panel: Any, k: Any) -> list[Any]:
     return [b.bitcast(half, FLOATS) for half in halves]
 
 
-@emitted(None, None, types.int64)
-def advance_bytes(b: Any, pointer: Any, count: Any) -> Any:
+def _emit_advance_bytes(b: Any, pointer: Any, count: Any) -> Any:
     return b.bitcast(b.gep(b.bitcast(pointer, ir.IntType(8).as_pointer()), [count]), pointer.type)
+
+
+advance_bytes = emitted(None, None, types.int64)(_emit_advance_bytes)
 
 
 @emitted(types.void, None, types.int64, None)
@@ -76,17 +98,17 @@ def unpack_weights(b: Any, panel: Any, k: Any, target: Any) -> None:
         emit_store(b, target, _I64(half * LANES), vector)
 
 
-@emitted(types.void, *_OPERANDS, None, None, types.int64)
+@emitted(types.void, *_OPERANDS, None, types.int64, None, types.int64)
 def weight_tile(b: Any, *values: Any) -> None:
-    """Multiply by a panel of weights, while prefetching from `ahead` at `ahead_step` bytes for each input."""
-    panel, ahead, ahead_step = values[6:]
-    ahead = b.bitcast(ahead, ir.IntType(8).as_pointer())
+    """Multiply by a panel of weights, while prefetching each plane from `ahead`, in steps of `ahead_step` bytes."""
+    panel, plane_bytes, ahead, ahead_step = values[6:]
 
     def load_step(k: Any) -> list[Any]:
-        emit_prefetch(b, b.gep(ahead, [b.mul(k, ahead_step)]))
-        return _emit_weights(b, panel, k)
+        index, plane_offset = b.udiv(k, _I64(PLANES)), b.mul(b.urem(k, _I64(PLANES)), plane_bytes)
+        emit_prefetch(b, _emit_advance_bytes(b, ahead, b.add(plane_offset, b.mul(index, ahead_step))))
+        return _emit_weights(b, _emit_advance_bytes(b, panel, plane_offset), index)
 
-    _emit_tile(b, values[:6], load_step)
+    _emit_tile(b, values[:6], load_step, unroll=PLANES)
 
 
 @emitted(types.void, *_OPERANDS, None, None)

@@ -97,7 +97,6 @@ def _emit_larger(b: Any, x: Any, y: Any) -> Any:
 load = emitted(_vector, None, types.int64)(emit_load)
 store = emitted(types.void, None, types.int64, _vector)(emit_store)
 splat = emitted(_vector, float32)(emit_splat)
-prefetch = emitted(types.void, None)(emit_prefetch)
 maximum = emitted(_vector, _vector, _vector)(_emit_larger)
 
 
