@@ -10,9 +10,8 @@ from torch import Tensor
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.runner.inputs import BatchInputs
-from ekiden_engine.runner.sampler import describe_sampling, int_tensor
+from ekiden_engine.runner.sampler import Draw, describe_sampling, int_tensor
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
-from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.messages import EngineInfo, TokenLogprobs
 
 logger = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class _Position(NamedTuple):
 
     token_index: int
     result: RowResult
-    samplers: tuple[Sequence, ...] = ()
+    draws: tuple[Draw, ...] = ()
     next_token_id: int = 0
     num_alternatives: int | None = None
 
@@ -73,8 +72,8 @@ class Runner:
             sequence, params, offset = row.sequence, row.sequence.request.sampling, row_start - row.start
             for at in row.scored:
                 positions.append(_Position(offset + at, result, (), sequence.token_ids[at + 1], params.prompt_logprobs))
-            if row.samplers:
-                positions.append(_Position(offset + row.end - 1, result, row.samplers, 0, params.logprobs))
+            if draws := tuple(Draw(sequence, choice) for choice in row.choices):
+                positions.append(_Position(offset + row.end - 1, result, draws, 0, params.logprobs))
         for start in range(0, len(positions), _LOGIT_ROWS_AT_ONCE):
             self._read_out(hidden, positions[start : start + _LOGIT_ROWS_AT_ONCE])
         return results
@@ -96,21 +95,21 @@ class Runner:
         self._sample(logits, positions)
 
         queries: list[_Query] = []
-        for logit_row, (_, result, samplers, next_token_id, count) in enumerate(positions):
+        for logit_row, (_, result, draws, next_token_id, count) in enumerate(positions):
             if count is not None and result.error is None:
                 token_ids, answers = (
-                    (result.token_ids, result.logprobs) if samplers else ([next_token_id], result.prompt_logprobs)
+                    (result.token_ids, result.logprobs) if draws else ([next_token_id], result.prompt_logprobs)
                 )
                 queries += [_Query(logit_row, token_id, count, result, answers) for token_id in token_ids]
         if queries:
             self._score(logits, queries)
 
     def _sample(self, logits: Tensor, positions: list[_Position]) -> None:
-        logit_rows = [logit_row for logit_row, position in enumerate(positions) for _ in position.samplers]
+        logit_rows = [logit_row for logit_row, position in enumerate(positions) for _ in position.draws]
         if not logit_rows:
             return
-        sequences = [sequence for position in positions for sequence in position.samplers]
-        token_ids = self._ops.sample(logits, describe_sampling(sequences, int_tensor(logit_rows))).tolist()
+        draws = [draw for position in positions for draw in position.draws]
+        token_ids = self._ops.sample(logits, describe_sampling(draws, int_tensor(logit_rows))).tolist()
         for logit_row, token_id in zip(logit_rows, token_ids, strict=True):
             result = positions[logit_row].result
             result.token_ids.append(token_id)

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,18 +19,26 @@ _GREEDY_BELOW = 1e-5
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
 
+class Draw(NamedTuple):
+    """One choice's next token, after the tokens of `sequence`."""
+
+    sequence: Sequence
+    choice: int
+
+
 def int_tensor(values: Iterable[int]) -> Tensor:
     return torch.from_numpy(np.fromiter(values, np.int32))
 
 
-def describe_sampling(sequences: list[Sequence], logit_rows: Tensor) -> Sampling:
+def describe_sampling(draws: list[Draw], logit_rows: Tensor) -> Sampling:
+    sequences = [draw.sequence for draw in draws]
     params = [sequence.request.sampling for sequence in sequences]
     token_ids, edits = zip(*map(_edits, sequences), strict=True)
     return Sampling(
         logit_rows=logit_rows,
         settings=torch.from_numpy(np.array([_settings(each) for each in params], np.float32)),
         top_k=int_tensor(max(each.top_k, 0) for each in params),
-        noise_keys=torch.from_numpy(np.fromiter(map(_noise_key, sequences), np.int64)),
+        noise_keys=torch.from_numpy(np.fromiter(itertools.starmap(_noise_key, draws), np.int64)),
         edit_starts=int_tensor(itertools.accumulate(map(len, token_ids), initial=0)),
         edit_token_ids=torch.from_numpy(np.concatenate(token_ids)),
         edits=torch.from_numpy(np.concatenate(edits)),
@@ -41,11 +50,11 @@ def _settings(params: SamplingParams) -> tuple[float, float, float]:
     return 0 if is_greedy else params.temperature, abs(params.min_p), params.top_p  # abs: -0.0 passes validation.
 
 
-def _noise_key(sequence: Sequence) -> int:
+def _noise_key(sequence: Sequence, choice: int) -> int:
     """Noise depends on the seed, the choice and the position alone, so a sequence has no random state to carry."""
     seed = sequence.request.sampling.seed
     assert seed is not None
-    key = struct.pack("<QQQ", seed % 2**64, sequence.choice, len(sequence.token_ids))
+    key = struct.pack("<QQQ", seed % 2**64, choice, len(sequence.token_ids))
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
 
 

@@ -14,7 +14,7 @@ class Row:
     start: int
     end: int
     scored: range  # Positions that report the logprobs of the prompt token after them.
-    samplers: tuple[Sequence, ...]  # Choices that each draw a token from the last position.
+    choices: tuple[int, ...]  # Each draws a token from the last position: the sequence's own, and its forks'.
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class StepPlan:
 
 @dataclass(slots=True)
 class RowResult:
-    token_ids: list[int] = field(default_factory=list)  # One for each sampler.
+    token_ids: list[int] = field(default_factory=list)  # One for each choice.
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # The same, if the request asks for them.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # One for each scored position.
     error: str | None = None

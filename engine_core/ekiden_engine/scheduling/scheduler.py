@@ -269,8 +269,8 @@ def _next_row(sequence: Sequence, budget: int) -> Row:
     start, length = sequence.num_computed, len(sequence.token_ids)
     end = min(length, start + budget)
     unscored = sequence.unscored_positions
-    samplers = (sequence, *sequence.forks) if end == length < sequence.max_len else ()
-    return Row(sequence, start, end, range(max(start, unscored.start), min(end, unscored.stop)), samplers)
+    choices = (sequence.choice, *(fork.choice for fork in sequence.forks)) if end == length < sequence.max_len else ()
+    return Row(sequence, start, end, range(max(start, unscored.start), min(end, unscored.stop)), choices)
 
 
 def _count_choices(sequences: list[Sequence]) -> int:
