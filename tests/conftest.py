@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+from ekiden_engine.models.files import locate_model  # noqa: E402
+from tests.support.models import SMOLLM, copy_tokenizer, save_random_model  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return locate_model(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return save_random_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_chat_folder(tmp_path_factory, smollm_folder):
+    """A random model with a real tokenizer and chat template."""
+    folder = save_random_model(tmp_path_factory.mktemp("tiny-chat"), vocab_size=49152, max_position_embeddings=32768)
+    return copy_tokenizer(smollm_folder, folder)

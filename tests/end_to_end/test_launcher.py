@@ -1,0 +1,86 @@
+import contextlib
+import json
+import os
+import signal
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.processes import failure_of, is_gone, serve, wait_until
+
+ENDLESS = {"prompt": "a", "n": 8, "max_tokens": 30000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture
+def runtime():
+    """A runtime folder of the test's own, with the environment that selects it."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder), os.environ | {"XDG_RUNTIME_DIR": folder}
+
+
+def last_events(response):
+    *_, error, done = response.read().decode().strip().split("\n\n")
+    return json.loads(error.removeprefix("data: "))["error"]["code"], done
+
+
+def test_a_taken_port_is_one_line(tiny_chat_folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port} is already in use" in failure_of("serve", tiny_chat_folder, "--port", port)
+
+
+@pytest.mark.parametrize("model", ["./no/such/folder", "not a name"])
+def test_a_wrong_model_is_one_line(model):
+    assert model in failure_of("serve", model, "--port", 0)
+
+
+def test_a_model_that_cannot_be_downloaded_is_one_line(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert "nobody/nothing is not a folder and cannot be downloaded" in failure_of(
+        "serve", "nobody/nothing", "--port", 0
+    )
+
+
+def test_an_error_inside_the_engine_process_is_one_line(tiny_chat_folder):
+    assert "above the model's 32768" in failure_of("serve", tiny_chat_folder, "--port", 0, "--max-model-len", 10**6)
+
+
+def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_chat_folder, runtime):
+    folder, env = runtime
+    with (
+        serve(tiny_chat_folder, "--served-model-name", "tiny", env=env) as server,
+        contextlib.closing(server.send("/v1/completions", ENDLESS | {"model": "tiny"})) as connection,
+    ):
+        response, children = connection.getresponse(), server.children
+        assert all(phase in server.log for phase in ("Imported", "Loaded the weights in", "kernels in"))
+        server.process.send_signal(signal.SIGINT)
+        assert last_events(response) == (503, "data: [DONE]")
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log
+    assert children
+    assert all(map(is_gone, children))
+    assert list(folder.glob("*/*")) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_no_engine_outlives_its_launcher(tiny_chat_folder, runtime, number, is_ready):
+    folder, env = runtime
+    with serve(tiny_chat_folder, env=env) as server:
+        wait_until(lambda: server.address if is_ready else list(folder.glob("*/engine-*")))
+        children = server.children
+        server.process.send_signal(number)
+        wait_until(lambda: all(map(is_gone, children)), timeout_s=20)
+        assert "Traceback" not in server.log
+    assert list(folder.glob("*/*")) == []
+
+
+def test_a_dead_engine_fails_its_streams_and_the_server(tiny_chat_folder):
+    with serve(tiny_chat_folder) as server, contextlib.closing(server.send("/v1/completions", ENDLESS)) as connection:
+        response = connection.getresponse()
+        server.children[0].kill()
+        assert last_events(response) == (503, "data: [DONE]")
+        assert server.process.wait() == 1
+        assert "error: the engine was ended by SIGKILL" in server.log

@@ -1,0 +1,107 @@
+"""Whole models against transformers in float32."""
+
+import pytest
+import torch
+import transformers
+
+from ekiden_engine.backends.reference import ReferenceOps
+from tests.support.engines import answer, make_engine, random_tokens
+from tests.support.models import PROSE, all_logprobs, load_in_float32, next_token_logprobs, save_random_model
+
+MEAN_BOUND, WORST_BOUND = 0.005, 0.15
+NEAR_TIE = 0.02
+
+
+def prompt_logprobs(engine, prompt):
+    return torch.tensor(
+        [each.logprob for each in answer(engine, prompt, max_tokens=0, prompt_logprobs=0).prompt_logprobs]
+    )
+
+
+def is_within_bounds(logprobs, expected):
+    errors = (logprobs - expected).abs()
+    return errors.mean() <= MEAN_BOUND and errors.max() <= WORST_BOUND
+
+
+@pytest.fixture(scope="module")
+def smollm(smollm_folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm_folder)
+    return make_engine(smollm_folder), load_in_float32(smollm_folder), tokenizer
+
+
+def test_smollm_scores_a_long_prompt_as_transformers_does(smollm):
+    engine, model, tokenizer = smollm
+    prompt = tokenizer.encode(PROSE[:12000])[:2000]
+    logprobs, expected = prompt_logprobs(engine, prompt), next_token_logprobs(model, prompt)
+    assert len(logprobs) == 1999
+    assert is_within_bounds(logprobs, expected)
+    assert is_within_bounds(logprobs[1500:], expected[1500:])
+
+
+@pytest.mark.parametrize("text", ["The history of the relay race", "def quicksort(items):\n", "1, 1, 2, 3, 5,"])
+def test_smollm_picks_transformers_greedy_token_except_at_near_ties(smollm, text):
+    engine, model, tokenizer = smollm
+    prompt = tokenizer.encode(text)
+    output = answer(engine, prompt, max_tokens=48, temperature=0, ignore_eos=True).token_ids
+    expected = all_logprobs(model, prompt + output)[len(prompt) - 1 : -1]
+    assert (expected.max(-1).values - expected[torch.arange(48), output]).max() <= NEAR_TIE
+
+
+def rope(rope_type, **values):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": 5000.0, **values}}
+
+
+def reset(part, value):
+    def ablate(model):
+        chosen = [parameter for name, parameter in model.named_parameters() if part in name]
+        assert chosen
+        for parameter in chosen:
+            parameter.data.fill_(value)
+        return model
+
+    return ablate
+
+
+def reconfigure(**changes):
+    def ablate(model):
+        config = type(model.config)(**model.config.to_dict() | changes)
+        return type(model).from_pretrained(model.name_or_path, config=config, dtype=torch.float32)
+
+    return ablate
+
+
+UNSCALED = reconfigure(**rope("default"))
+SCALED = {"factor": 8.0, "original_max_position_embeddings": 512}
+# The options of each checkpoint, and the features whose loss the test must notice.
+CHECKPOINTS = {
+    "llama": ({"shard_size": "40KB"}, [reset("input_layernorm", 1), reset("model.norm", 1)]),
+    "llama-biases": (
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "dtype": torch.float16},
+        [reset(f"{name}_proj.bias", 0) for name in ("q", "v", "o", "gate", "up", "down")],
+    ),
+    "llama3-rope": (rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SCALED), [UNSCALED]),
+    "yarn-rope": (rope("yarn", **SCALED), [UNSCALED, reconfigure(**rope("yarn", attention_factor=1.0, **SCALED))]),
+    "linear-rope": (rope("linear", factor=4.0) | {"dtype": torch.float32}, [UNSCALED]),
+    "mistral": (
+        {"family": "Mistral", "sliding_window": 37, "head_dim": 20},
+        [reconfigure(sliding_window=None), reconfigure(sliding_window=38)],
+    ),
+    "qwen2": ({"family": "Qwen2"}, [reset(f"{name}_proj.bias", 0) for name in "qkv"]),
+    "qwen2-window": (
+        {"family": "Qwen2", "use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1},
+        [reconfigure(layer_types=["full_attention"] * 2)],
+    ),
+    "qwen3": ({"family": "Qwen3", "head_dim": 32}, [reset("q_norm", 1), reset("k_norm", 1)]),
+}
+
+
+@pytest.mark.parametrize(("options", "ablations"), CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_an_architecture_matches_transformers_and_needs_each_of_its_features(tmp_path, options, ablations):
+    folder, prompt = save_random_model(tmp_path, **options), random_tokens(0, 1600)
+    assert (folder / "model.safetensors.index.json").exists() == ("shard_size" in options)
+    expected = next_token_logprobs(load_in_float32(folder), prompt)
+    logprobs = prompt_logprobs(make_engine(folder), prompt)
+    assert is_within_bounds(logprobs, expected)
+    assert is_within_bounds(prompt_logprobs(make_engine(folder, ReferenceOps()), prompt), expected)
+    for ablate in ablations:
+        assert not is_within_bounds(logprobs, next_token_logprobs(ablate(load_in_float32(folder)), prompt))

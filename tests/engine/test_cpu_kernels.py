@@ -1,0 +1,164 @@
+"""Each kernel against the plain torch backend, at sizes that fill no vector or tile exactly."""
+
+import itertools
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ekiden_engine.backends.cpu.ops import CpuOps
+from ekiden_engine.backends.ops import Batch, Heads, Norm, Sampling
+from ekiden_engine.backends.reference import ReferenceOps
+
+REFERENCE = ReferenceOps()
+seeds = st.integers(0, 2**31)
+
+
+@pytest.fixture(scope="module")
+def ops():
+    return CpuOps(3)
+
+
+def matrix(ops, values):
+    return ops.activations.take(*values.shape).copy_(values)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@settings(max_examples=40)
+@given(seeds, st.integers(1, 70), st.integers(1, 150), st.integers(1, 100), st.booleans(), st.booleans())
+def test_linear(ops, dtype, seed, num_rows, num_inputs, num_outputs, has_bias, gated):
+    torch.manual_seed(seed)
+    x, weights = torch.randn(num_rows, num_inputs), (torch.randn(2, num_outputs, num_inputs) / 4).to(dtype)
+    biases = tuple(torch.randn(2, num_outputs)) if has_bias else None
+
+    def prepare(backend):
+        if gated:
+            return backend.prepare_gated_linear(*weights, biases)
+        return backend.prepare_linear(weights[0], biases and biases[0])
+
+    layer = prepare(ops)
+    y = ops.linear(matrix(ops, x), layer)
+    torch.testing.assert_close(y, REFERENCE.linear(x, prepare(REFERENCE)), atol=1e-4, rtol=1e-4)
+    assert torch.equal(ops.linear(matrix(ops, x[-1:]), layer), y[-1:])
+    if not gated:
+        assert torch.equal(ops.embed(layer, ints([num_outputs - 1, 0])), weights[0, [-1, 0]].float())
+
+
+@given(seeds, st.integers(1, 9), st.integers(1, 200), st.booleans())
+def test_norm(ops, seed, num_rows, width, has_update):
+    torch.manual_seed(seed)
+    expected_residual, update = torch.randn(2, num_rows, width)
+    residual, norm = matrix(ops, expected_residual), Norm(torch.rand(width), 1e-5)
+    y = ops.add_rms_norm(residual, matrix(ops, update) if has_update else None, norm)
+    torch.testing.assert_close(y, REFERENCE.add_rms_norm(expected_residual, update if has_update else None, norm))
+    assert torch.equal(residual, expected_residual)
+
+
+def attend(backend, qkv, cuts, heads, rope, norms, window, table):
+    """One sequence's attention output, computed in the chunks between `cuts`."""
+    kv, outputs = backend.allocate_kv(1, heads, len(table), 16)[0], []
+    for start, end in itertools.pairwise(cuts):
+        zeros = ints([0] * (end - start))
+        batch = Batch(zeros, ints(range(start, end)), zeros, ints([0, end - start]), table[None])
+        chunk = qkv[start:end] if backend is REFERENCE else matrix(backend, qkv[start:end])
+        queries = backend.rotate_and_cache(chunk, kv, batch, heads, rope, norms)
+        outputs.append(backend.attention(queries, kv, batch, heads, window).clone())
+    return torch.cat(outputs)
+
+
+@settings(max_examples=60)
+@given(
+    seeds,
+    st.sampled_from([Heads(9, 3, 64), Heads(2, 2, 10), Heads(14, 1, 40), Heads(4, 2, 128), Heads(50, 1, 8)]),
+    st.sets(st.integers(1, 600), min_size=1, max_size=5),
+    st.sampled_from([None, 1, 7, 256, 300]),
+    st.booleans(),
+)
+def test_rotary_and_attention(ops, seed, heads, ends, window, has_norms):
+    torch.manual_seed(seed)
+    length = max(ends)
+    qkv, angles = (
+        torch.randn(length, (heads.num_query + 2 * heads.num_kv) * heads.dim),
+        torch.randn(length, heads.dim // 2),
+    )
+    norms = (Norm(torch.rand(heads.dim), 1e-6), Norm(torch.rand(heads.dim), 1e-6)) if has_norms else None
+    setting = heads, torch.cat([angles.cos(), angles.sin()], 1), norms, window, torch.randperm(40).int()
+    whole = attend(ops, qkv, [0, length], *setting)
+    torch.testing.assert_close(whole, attend(REFERENCE, qkv, [0, length], *setting), atol=4e-3, rtol=2e-3)
+    assert torch.equal(attend(ops, qkv, sorted({0, length - 1, *ends}), *setting), whole)
+
+
+def sampling(count, vocab_size, temperature, min_p, top_p, top_k, num_edits):
+    edited = torch.cat([torch.randperm(vocab_size)[:num_edits] for _ in range(count)]).int()
+    return Sampling(
+        logit_rows=ints([0] * count),
+        settings=torch.tensor([[temperature, min_p, top_p]] * count, dtype=torch.float32),
+        top_k=ints([top_k] * count),
+        noise_keys=torch.randint(-(2**62), 2**62, (count,)),
+        edit_starts=ints([index * num_edits for index in range(count + 1)]),
+        edit_token_ids=edited,
+        edits=torch.rand(len(edited), 3) * 2 + 0.1,
+    )
+
+
+@given(
+    seeds,
+    st.integers(5, 700),
+    st.sampled_from([0, 0.3, 1, 5]),
+    st.sampled_from([0, 0.1, 1]),
+    st.sampled_from([1, 0.9, 0.3]),
+    st.sampled_from([0, 1, 10, 10000]),
+    st.integers(0, 5),
+)
+def test_sample(ops, seed, vocab_size, temperature, min_p, top_p, top_k, num_edits):
+    torch.manual_seed(seed)
+    logits, how = torch.randn(1, vocab_size) * 2, sampling(8, vocab_size, temperature, min_p, top_p, top_k, num_edits)
+    assert torch.equal(ops.sample(matrix(ops, logits), how), REFERENCE.sample(logits, how))
+
+
+@pytest.mark.parametrize(
+    ("filters", "weights"),
+    [
+        ((1, 0, 1, 0), [8, 4, 2, 1, 1]),
+        ((0.5, 0, 1, 0), [64, 16, 4, 1, 1]),
+        ((1, 0.2, 1, 0), [8, 4, 2, 0, 0]),
+        ((1, 0, 0.6, 0), [8, 4, 0, 0, 0]),
+        ((1, 0, 1, 3), [8, 4, 2, 0, 0]),
+    ],
+)
+def test_samples_follow_the_filtered_distribution(ops, filters, weights):
+    torch.manual_seed(0)
+    logits = matrix(ops, torch.tensor([[8.0, 4, 2, 1, 1]]).log())
+    shares = ops.sample(logits, sampling(20000, 5, *filters, 0)).bincount(minlength=5) / 20000
+    torch.testing.assert_close(shares, torch.tensor(weights) / sum(weights), atol=0.012, rtol=0)
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_logits_that_are_not_finite_give_no_token(ops, bad):
+    assert ops.sample(matrix(ops, torch.tensor([[0, bad, 1]])), sampling(1, 3, 0, 0, 1, 0, 0)).tolist() == [-1]
+
+
+@given(seeds, st.integers(20, 700), st.integers(0, 20))
+def test_score(ops, seed, vocab_size, k):
+    torch.manual_seed(seed)
+    logits = (torch.randn(3, vocab_size) * 8).round()  # Rounded, so that there are ties.
+    query = ints([2, 0, 0]), torch.randint(vocab_size, (3,)).int(), k
+    torch.testing.assert_close(vars(ops.score(matrix(ops, logits), *query)), vars(REFERENCE.score(logits, *query)))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or CpuOps.name == "cpu-avx2", reason="AVX2 is native or absent")
+def test_the_avx2_kernels_pass_these_tests_too():
+    haswell = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__]
+    result = subprocess.run(command, env=haswell, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+    assert "1 skipped" in result.stdout

@@ -1,0 +1,146 @@
+import random
+
+import pytest
+
+from ekiden_engine.engine import Engine
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
+from tests.support.engines import Collector, make_info, request, run
+from tests.support.fake_model import FakeRunner, audit_blocks, expected_answer
+
+
+def fake_engine(**options):
+    runner = FakeRunner(make_info(**options))
+    return Engine(runner.info, runner), runner
+
+
+def random_request(rng, request_id, info):
+    stem = random.Random(rng.randrange(3)).choices(range(50), k=rng.randrange(40))
+    prompt = [*stem, *rng.choices(range(50), k=rng.randrange(4)), 7][: info.max_sequence_len - 1]
+    return request(
+        request_id,
+        prompt,
+        priority=rng.choice([0, 0, 0, -1, 1]),
+        cache_salt=rng.choice([None, None, "a"]),
+        n=min(rng.choice([1, 1, 2, 4]), info.max_num_seqs),
+        max_tokens=rng.choice([0, 1, 5, 30]),
+        seed=rng.randrange(1000),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_simulation_keeps_blocks_counted_and_answers_right(seed):
+    rng = random.Random(seed)
+    engine, runner = fake_engine(
+        kv_tokens=4 * rng.choice([3, 14, 30, 200]),
+        max_num_seqs=rng.choice([1, 4, 16]),
+        max_num_batched_tokens=rng.choice([1, 3, 16, 64]),
+        enable_prefix_caching=rng.random() < 0.8,
+    )
+    engine.on_outputs = collector = Collector()
+    unsent = [random_request(rng, str(index), engine.info) for index in range(25)]
+    sent, aborted = [], set()
+    while unsent or not engine.is_empty():
+        while unsent and rng.random() < 0.25:
+            sent.append(unsent.pop())
+            engine.add(sent[-1])
+        if sent and rng.random() < 0.04:
+            victim = rng.choice(sent[-5:])
+            engine.abort(victim.request_id, rng.choice([None, 0, 1]))
+            aborted.add(victim.request_id)
+        if sent and rng.random() < 0.01:
+            runner.poisoned.add(rng.choice(sent[-5:]).request_id)
+        was_empty, num_steps = engine.is_empty(), len(runner.plans)
+        engine.step()
+        assert was_empty or len(runner.plans) > num_steps, "some request must always advance"
+        audit_blocks(engine)
+
+    assert engine.metrics().held_blocks == 0
+    assert collector.failures.keys() <= runner.poisoned
+    for each in sent:
+        for choice in range(0 if each.request_id in collector.failures else each.sampling.n):
+            answer, expected = collector.answers[each.request_id, choice], expected_answer(each, choice, engine.info)
+            if answer.finish_reason == "abort":
+                assert each.request_id in aborted
+                assert answer.token_ids == expected.token_ids[: len(answer.token_ids)]
+                continue
+            assert (answer.token_ids, answer.finish_reason) == (expected.token_ids, expected.finish_reason)
+            assert answer.prompt_logprobs == expected.prompt_logprobs or (choice > 0 and not answer.prompt_logprobs)
+
+
+def test_requests_that_arrive_together_compute_their_shared_prefix_once():
+    engine, _ = fake_engine(max_num_batched_tokens=64)
+    run(engine, *(request(str(last), [*range(1, 41), last], max_tokens=1) for last in range(6)))
+    assert engine.metrics().prefill_tokens == 40 + 6
+    assert engine.metrics().prefix_cache_hits == 5 * 40
+
+
+@pytest.mark.parametrize(("salts", "hits"), [((None, None), 40), (("a", "a"), 40), (("a", "b"), 0), ((None, "a"), 0)])
+def test_a_salt_partitions_the_cache(salts, hits):
+    engine, _ = fake_engine()
+    for salt in salts:
+        run(engine, request("r", range(1, 42), cache_salt=salt, max_tokens=1))
+    assert engine.metrics().prefix_cache_hits == hits
+
+
+def test_choices_share_one_prefill_even_without_the_cache():
+    engine, _ = fake_engine(enable_prefix_caching=False)
+    assert len(run(engine, request("r", range(1, 31), n=5, max_tokens=4))) == 5
+    assert engine.metrics().prefill_tokens == 30
+
+
+def test_decodes_come_first_and_a_prompt_is_chunked_into_the_rest():
+    engine, runner = fake_engine(max_num_batched_tokens=10)
+    engine.add(request("chat", [1, 2], max_tokens=9, ignore_eos=True))
+    engine.step()
+    run(engine, request("long", range(1, 21), max_tokens=1))
+    assert runner.plans[1:4] == [
+        [("chat", 2 + step, 3 + step), ("long", 9 * step, min(20, 9 * step + 9))] for step in range(3)
+    ]
+
+
+def test_an_urgent_request_preempts_a_running_one():
+    engine, runner = fake_engine(max_num_seqs=1)
+    engine.add(request("slow", [1], priority=5, max_tokens=20, ignore_eos=True))
+    engine.step()
+    run(engine, request("urgent", [2], priority=1, max_tokens=2, ignore_eos=True))
+    assert [plan[0][0] for plan in runner.plans[:4]] == ["slow", "urgent", "urgent", "slow"]
+    assert engine.metrics().preemptions == 1
+
+
+def test_an_abort_stops_a_prefill_at_the_next_chunk():
+    engine, runner = fake_engine(max_num_batched_tokens=8)
+    engine.add(request("r", range(1, 41)))
+    engine.step()
+    engine.abort("r")
+    engine.step()
+    assert runner.plans == [[("r", 0, 8)]]
+    assert engine.metrics().held_blocks == 0
+
+
+def test_a_request_ends_when_it_fills_the_pool_and_a_larger_one_is_refused():
+    engine, _ = fake_engine(kv_tokens=20)
+    answer = run(engine, request("r", range(1, 11), ignore_eos=True))["r", 0]
+    assert (len(answer.token_ids), answer.finish_reason) == (10, "length")
+    with pytest.raises(InvalidRequestError, match=r"30 tokens.*holds 20"):
+        engine.add(request("r", range(30)))
+
+
+def test_the_queue_is_bounded_and_ids_are_unique():
+    engine, _ = fake_engine(max_num_queued_reqs=1)
+    engine.add(request("a", [1]))
+    with pytest.raises(InvalidRequestError, match="still open"):
+        engine.add(request("a", [1]))
+    with pytest.raises(EngineUnavailableError, match="limit of 1"):
+        engine.add(request("b", [1]))
+
+
+def test_reset_aborts_everything_and_empties_the_cache():
+    engine, _ = fake_engine()
+    run(engine, request("warm", range(1, 20), max_tokens=1))
+    engine.on_outputs = collector = Collector()
+    engine.add(request("open", [1], n=2))
+    engine.reset()
+    assert [answer.finish_reason for answer in collector.answers.values()] == ["abort", "abort"]
+    run(engine, request("warm", range(1, 20), max_tokens=1))
+    assert (engine.metrics().prefix_cache_hits, engine.metrics().prefill_tokens) == (0, 19)
