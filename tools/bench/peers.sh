@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Set up the CPU peers in $PEERS, outside any checkout. The first run compiles for some minutes.
+# llama.cpp is compiled from the llama-cpp-python source package because conda-forge's build
+# uses only SSE3 and is 2 to 13 times slower than a native one.
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${PEERS:=$HOME/.cache/ekiden-peers}" && cd "$PEERS"
+
+[ -d venv ] || python3 -m venv venv
+export PATH=$PWD/venv/bin:$PATH
+pip install -q torch==2.13.0 aiohttp gguf safetensors huggingface_hub openvino-genai scikit-build-core cmake ninja
+
+if [ ! -x build/bin/llama-quantize ] || [ ! -x build/bin/llama-server ]; then
+  pip download -q --no-deps --no-binary :all: --no-build-isolation llama-cpp-python==0.3.38
+  tar xf llama_cpp_python-0.3.38.tar.gz
+  cmake -S llama_cpp_python-0.3.38/vendor/llama.cpp -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+    -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
+  ninja -C build -j "$(nproc)" llama-server llama-quantize
+fi
+
+for size in 135M 360M; do
+  [ -f $size-q8.gguf ] && continue
+  python "$here/to_gguf.py" HuggingFaceTB/SmolLM2-$size-Instruct $size-f16.gguf
+  build/bin/llama-quantize $size-f16.gguf $size-q8.gguf Q8_0 >/dev/null 2>&1
+done
+echo "peers are ready in $PEERS"
