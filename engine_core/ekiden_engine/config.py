@@ -1,13 +1,15 @@
 """An engine's options as the user gives them. `EngineInfo` is the same with the blanks filled in."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from ekiden_engine.models.config import ModelConfig
 from ekiden_transport.errors import StartupError
+from ekiden_transport.messages import EngineInfo
 
 Device = Literal["auto", "cpu", "cuda"]
+KvLinkName = Literal["auto", "shm", "tcp"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK_SIZE = 16
 
@@ -22,13 +24,27 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_queued_reqs: int = 1024
     kv_tokens: int | None = None
     enable_prefix_caching: bool = True
+    kv_link: KvLinkName = "auto"
+    kv_lease_timeout: float = 30.0
+    cluster_key: str | None = None
+    kv_host: str | None = None
+    kv_port: int = 0
 
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_queued_reqs"):
-            self._check_at_least(name, 1)
-        self._check_at_least("kv_tokens", BLOCK_SIZE)
-        if self.device not in get_args(Device):
-            raise StartupError(f"--device must be one of {', '.join(get_args(Device))}, not {self.device!r}")
+            check_at_least(f"--{name.replace('_', '-')}", getattr(self, name), 1)
+        check_at_least("--kv-tokens", self.kv_tokens, BLOCK_SIZE)
+        check_at_least("--kv-port", self.kv_port, 0)
+        check_choice("--device", self.device, get_args(Device))
+        check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
+        if self.kv_port > 65535:
+            raise StartupError(f"--kv-port must be at most 65535, not {self.kv_port}")
+        if not 0.1 <= self.kv_lease_timeout <= 86400:
+            raise StartupError(f"--kv-lease-timeout must be from 0.1 to 86400 seconds, not {self.kv_lease_timeout}")
+        if self.cluster_key is None and (self.kv_host or self.kv_port):
+            raise StartupError("--kv-host and --kv-port need --cluster-key, which `ekiden keygen` creates")
+        if self.cluster_key is not None and self.kv_link == "shm":
+            raise StartupError("--kv-link shm cannot reach other hosts, so it has no use for --cluster-key")
         if self.device == "cuda":
             raise StartupError("this version has no GPU backend; use --device cpu")
 
@@ -37,6 +53,29 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}")
         return self.max_model_len or model.max_positions
 
-    def _check_at_least(self, name: str, minimum: int) -> None:
-        if (value := getattr(self, name)) is not None and (not isinstance(value, int) or value < minimum):
-            raise StartupError(f"--{name.replace('_', '-')} must be an integer of at least {minimum}, not {value!r}")
+    def describe(self, model: ModelConfig, **measured: Any) -> EngineInfo:
+        """`measured` has the fields that only a loaded engine knows."""
+        return EngineInfo(
+            model=self.model,
+            vocab_size=model.vocab_size,
+            max_model_len=self.context_len(model),
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+            max_num_queued_reqs=self.max_num_queued_reqs,
+            block_size=BLOCK_SIZE,
+            enable_prefix_caching=self.enable_prefix_caching,
+            eos_token_ids=model.eos_token_ids,
+            generation_defaults=model.generation_defaults,
+            kv_lease_timeout_s=self.kv_lease_timeout,
+            **measured,
+        )
+
+
+def check_at_least(flag: str, value: int | None, minimum: int) -> None:
+    if value is not None and (not isinstance(value, int) or value < minimum):
+        raise StartupError(f"{flag} must be an integer of at least {minimum}, not {value!r}")
+
+
+def check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")

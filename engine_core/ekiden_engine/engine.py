@@ -1,57 +1,114 @@
 """The engine's one loop: plan, run, commit. It knows no sockets."""
 
+import time
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
+from ekiden_engine.handoff.context import Context
+from ekiden_engine.handoff.desk import HandoffDesk
 from ekiden_engine.scheduling.plan import RowResult, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
-from ekiden_transport.messages import EngineInfo, EngineMetrics, Outputs, Submit, TokenOutput
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.kv.link import KvLink
+from ekiden_transport.messages import (
+    EngineInfo,
+    EngineMetrics,
+    Opening,
+    Outputs,
+    PrepRecv,
+    RemoteSend,
+    TokenOutput,
+    opened_request,
+)
+from ekiden_transport.peers import Peers
 from ekiden_transport.validation import accept_request
 
 
 class StepRunner(Protocol):
-    def run(self, plan: StepPlan) -> list[RowResult]: ...
+    block_bytes: int
+
+    def run(self, plan: StepPlan, pause: Callable[[], None]) -> list[RowResult]:
+        """A long step calls `pause` now and then, after the plan's block copies."""
 
 
 class Engine:
-    """Every request that `add` accepts ends exactly once, through `on_outputs`."""
+    """Every request that `add` accepts ends exactly once, through `on_outputs`.
 
-    def __init__(self, info: EngineInfo, runner: StepRunner) -> None:
+    `on_pause` is called during long steps, and may call anything but `step`. Handoffs, aborts and metrics then do
+    not wait for a prefill chunk to end.
+    """
+
+    def __init__(
+        self,
+        info: EngineInfo,
+        runner: StepRunner,
+        peers: Peers,
+        links: list[KvLink],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.info = info
         self.on_outputs: Callable[[Outputs], None] = lambda outputs: None
+        self.on_pause: Callable[[], None] = lambda: None
         self._scheduler = Scheduler(info)
         self._runner = runner
+        self.handoffs = HandoffDesk(
+            Context(info, self._scheduler, peers, links, runner.block_bytes, clock, self._report)
+        )
 
-    def add(self, request: Submit) -> None:
+    def add(self, message: Opening) -> None:
         """Raises `InvalidRequestError`, or `EngineUnavailableError` if the queue is full."""
-        self._scheduler.add(accept_request(request, self.info))
+        request = accept_request(opened_request(message), self.info)
+        if self.is_open(request.request_id):
+            raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
+        if isinstance(message, PrepRecv):
+            self.handoffs.prep_recv(request, message.end)
+        elif isinstance(message, RemoteSend):
+            self.handoffs.remote_send(request, message.begin, message.end, message.ticket)
+        else:
+            self.handoffs.submit(request)
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
-        self._report_aborts(self._scheduler.abort(request_id, choice))
+        """A request in mid-handoff is aborted whole, whatever `choice` is."""
+        is_pending = self.handoffs.is_pending(request_id)
+        if is_pending or choice is None:
+            self.handoffs.abort(request_id)
+        outputs = self._scheduler.abort(request_id, None if is_pending else choice)
+        if is_pending and not outputs:  # It had been computed, and was waiting for its receiver.
+            outputs = [TokenOutput(request_id, 0, [], finish_reason="abort")]
+        if outputs:
+            self._report(Outputs(outputs))
 
     def abort_all(self) -> None:
-        request_ids = list(self._scheduler.requests)
-        self._report_aborts([output for request_id in request_ids for output in self._scheduler.abort(request_id)])
+        for request_id in [*self._scheduler.requests, *self.handoffs.request_ids()]:
+            self.abort(request_id)
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Return False if there is nothing to do until a message or a deadline comes."""
         plan = self._scheduler.plan()
-        if plan.rows:
-            self.on_outputs(self._scheduler.commit(plan, self._runner.run(plan)))
+        if not plan.rows:
+            return self.handoffs.break_deadlock()
+        outputs = self._scheduler.commit(plan, self._runner.run(plan, self.on_pause))
+        for failure in outputs.failures:
+            self.handoffs.abort(failure.request_id)
+        self._report(outputs)
+        return True
 
     def is_empty(self) -> bool:
-        return not self._scheduler.requests
+        return not (self._scheduler.requests or self.handoffs.request_ids())
 
     def is_open(self, request_id: str) -> bool:
-        return request_id in self._scheduler.requests
+        return request_id in self._scheduler.requests or self.handoffs.is_pending(request_id)
 
     def reset(self) -> None:
         """Abort everything, and clear the prefix cache and the counters."""
         self.abort_all()
         self._scheduler.reset()
+        self.handoffs.reset_counters()
 
     def metrics(self) -> EngineMetrics:
-        return self._scheduler.metrics()
+        return replace(self._scheduler.metrics(), **self.handoffs.metrics())
 
-    def _report_aborts(self, outputs: list[TokenOutput]) -> None:
-        if outputs:
-            self.on_outputs(Outputs(outputs))
+    def _report(self, outputs: Outputs) -> None:
+        self.on_outputs(outputs)

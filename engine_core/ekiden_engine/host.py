@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""The cores, memory and cache folder that this process may really use."""
 
 import math
 import os
@@ -18,6 +18,18 @@ def available_cores(root: Path = Path("/")) -> int:
     return max(1, math.floor(cores))
 
 
+def pinnable_cores() -> list[int] | None:
+    """The affinity mask with hyperthreads beside their siblings, or None if a quota shares it with other tenants."""
+    if not hasattr(os, "sched_getaffinity") or len(mask := os.sched_getaffinity(0)) > available_cores():
+        return None
+
+    def place(core: int) -> tuple[list[int], int]:
+        topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+        return _numbers(topology / "physical_package_id", topology / "core_id"), core
+
+    return sorted(mask, key=place)
+
+
 def available_memory_bytes(root: Path = Path("/")) -> int:
     available: int = psutil.virtual_memory().available
     for folder in _cgroup_folders(root, "memory"):
@@ -25,6 +37,17 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
             # The cgroup's own usage would count file caches, which give way.
             available = min(available, limit[0] - psutil.Process().memory_info().rss)
     return max(0, available)
+
+
+def cache_folder(*names: str) -> Path | None:
+    """A folder for what can be made again, or None if it cannot be written to."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
+    folder = home.joinpath("ekiden", *names)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return folder if os.access(folder, os.W_OK) else None
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -1,6 +1,8 @@
-"""The ZeroMQ shell around an engine. It reads messages between steps, and routes each output to its client."""
+"""The ZeroMQ shell around an engine. It reads messages between steps and in their pauses, and routes the outputs."""
 
+import contextlib
 import logging
+import math
 from collections import defaultdict
 from typing import NoReturn, TypeVar
 
@@ -9,7 +11,7 @@ from msgspec.structs import replace
 
 from ekiden_engine.engine import Engine
 from ekiden_transport import codec
-from ekiden_transport.errors import EkidenError
+from ekiden_transport.errors import EkidenError, InvalidRequestError
 from ekiden_transport.messages import (
     Abort,
     Failure,
@@ -17,44 +19,60 @@ from ekiden_transport.messages import (
     GetInfo,
     GetMetrics,
     GetTokenizer,
+    Opening,
     Outputs,
+    PrepRecv,
+    ReleaseKv,
+    RemoteSend,
     Reply,
+    Reservation,
     Reset,
+    StartGenerate,
     Submit,
     ToEngine,
     TokenizerFiles,
     TokenOutput,
+    opened_request,
+    renamed,
 )
+from ekiden_transport.peers import PeerSockets
 
 logger = logging.getLogger(__name__)
 
 _MESSAGES_PER_STEP = 4096  # A flood of messages must not stop the running requests.
-_IDLE_POLL_MS = 1000  # A signal that lands on another thread does not interrupt the poll.
 
-Routed = TypeVar("Routed", TokenOutput, Failure)
+Routed = TypeVar("Routed", TokenOutput, Failure, Reservation)
 
 
 class EngineServer:
     """Each client has its own space of request ids: in the engine, they are prefixed with the client's identity."""
 
-    def __init__(self, engine: Engine, router: zmq.Socket[bytes], tokenizer_files: dict[str, bytes]) -> None:
+    def __init__(
+        self, engine: Engine, router: zmq.Socket[bytes], peers: PeerSockets, tokenizer_files: dict[str, bytes]
+    ) -> None:
         self._engine = engine
         self._router = router
+        self._peers = peers
         self._tokenizer_files = TokenizerFiles(tokenizer_files)
         self._open_requests: dict[str, set[str]] = {}
         self._outboxes: defaultdict[str, Outputs] = defaultdict(Outputs)
         self._num_malformed = 0
-        engine.on_outputs = self._sort_into_outboxes
+        peers.poller.register(router, zmq.POLLIN)
+        engine.on_outputs, engine.on_pause = self._sort_into_outboxes, self._serve
 
     def run(self) -> NoReturn:
         while True:
-            if self._engine.is_empty():
-                self._router.poll(_IDLE_POLL_MS)
+            has_work = self._engine.step()
+            self._flush(to_all=has_work)
+            self._serve(0 if has_work else self._engine.handoffs.beat_interval_s)
+
+    def _serve(self, timeout_s: float = 0) -> None:
+        readable = dict(self._peers.poller.poll(math.ceil(1000 * timeout_s)))
+        if self._router in readable:
             self._read_messages()
-            self._flush(list(self._outboxes))
-            self._engine.step()
-            # Clients with nothing new get an empty message, since a failed send is how a dead one is noticed.
-            self._flush(list(self._outboxes.keys() | self._open_requests.keys()))
+        for peer, message in self._peers.receive(readable):
+            self._engine.handoffs.handle(peer, message)
+        self._flush(to_all=self._engine.handoffs.tick())
 
     def _read_messages(self) -> None:
         for _ in range(_MESSAGES_PER_STEP):
@@ -69,32 +87,49 @@ class EngineServer:
 
     def _handle(self, client: str, message: ToEngine) -> None:
         match message:
-            case Submit():
-                self._submit(client, message)
+            case Submit() | PrepRecv() | RemoteSend():
+                self._open(client, message)
+            case StartGenerate(request_id, begin):
+                self._start_generate(client, request_id, begin)
             case Abort(request_id, choice):
                 self._engine.abort(f"{client}:{request_id}", choice)
+            case ReleaseKv(ticket):
+                with contextlib.suppress(InvalidRequestError):
+                    self._engine.handoffs.release_kv(ticket)
             case GetInfo(call_id):
                 self._send(client, Reply(call_id, self._engine.info))
             case GetMetrics(call_id):
-                metrics = replace(self._engine.metrics(), malformed_messages=self._num_malformed)
-                self._send(client, Reply(call_id, metrics))
+                num_malformed = self._num_malformed + self._peers.num_malformed
+                self._send(client, Reply(call_id, replace(self._engine.metrics(), malformed_messages=num_malformed)))
             case GetTokenizer(call_id):
                 self._send(client, Reply(call_id, self._tokenizer_files))
             case Reset(call_id):
                 self._engine.reset()
-                self._num_malformed = 0
+                self._num_malformed = self._peers.num_malformed = 0
                 self._send(client, Reply(call_id))
 
-    def _submit(self, client: str, request: Submit) -> None:
-        engine_id = f"{client}:{request.request_id}"
+    def _open(self, client: str, message: Opening) -> None:
+        request_id = opened_request(message).request_id
+        engine_id = f"{client}:{request_id}"
         try:
-            self._engine.add(replace(request, request_id=engine_id))
+            self._engine.add(renamed(message, engine_id))
         except Exception as error:
             if not isinstance(error, EkidenError):
-                logger.exception("Could not add request %r", request.request_id)
-            self._outboxes[client].failures.append(Failure.from_error(request.request_id, error))
-        else:
+                logger.exception("Could not add request %r", request_id)
+            self._outboxes[client].failures.append(Failure.from_error(request_id, error))
+            if ticket := opened_request(message).kv_ticket:
+                self._handle(client, ReleaseKv(ticket))
+        if self._engine.is_open(engine_id):
             self._open_requests.setdefault(client, set()).add(engine_id)
+
+    def _start_generate(self, client: str, request_id: str, begin: int) -> None:
+        try:
+            self._engine.handoffs.start_generate(f"{client}:{request_id}", begin)
+        except InvalidRequestError as error:
+            self._engine.abort(f"{client}:{request_id}")
+            outbox = self._outboxes[client]
+            outbox.tokens[:] = [output for output in outbox.tokens if output.request_id != request_id]
+            outbox.failures.append(Failure.from_error(request_id, error))
 
     def _drop(self, client: str, error: codec.MalformedMessageError) -> None:
         self._num_malformed += 1
@@ -112,6 +147,9 @@ class EngineServer:
         for failure in outputs.failures:
             outbox, failure = self._route(failure)
             outbox.failures.append(failure)
+        for reservation in outputs.reservations:
+            outbox, reservation = self._route(reservation)
+            outbox.reservations.append(reservation)
 
     def _route(self, output: Routed) -> tuple[Outputs, Routed]:
         client, _, request_id = output.request_id.partition(":")
@@ -121,8 +159,9 @@ class EngineServer:
                 del self._open_requests[client]
         return self._outboxes[client], replace(output, request_id=request_id)
 
-    def _flush(self, clients: list[str]) -> None:
-        for client in clients:
+    def _flush(self, to_all: bool) -> None:
+        """An empty message shows a client that the engine is alive, and fails if the client is not."""
+        for client in {*self._outboxes, *(self._open_requests if to_all else ())}:
             self._send(client, self._outboxes.pop(client, Outputs()))
 
     def _send(self, client: str, message: FromEngine) -> None:

@@ -13,11 +13,14 @@ from rich.progress import track
 
 from ekiden_engine.config import BLOCK_SIZE, EngineConfig
 from ekiden_engine.engine import Engine
+from ekiden_engine.fingerprint import fingerprint
+from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import weight_files
 from ekiden_transport.errors import StartupError
-from ekiden_transport.messages import EngineInfo, Failure, SamplingParams, Submit
+from ekiden_transport.messages import Failure, SamplingParams, Submit
+from ekiden_transport.peers import Peers
 
 if TYPE_CHECKING:
     from ekiden_engine.backends.ops import Ops
@@ -27,16 +30,16 @@ logger = logging.getLogger(__name__)
 _DEFAULT_KV_BYTES = 4 << 30
 
 
-def create_engine(config: EngineConfig, folder: Path, ops: "Ops | None" = None) -> Engine:
+def create_engine(
+    config: EngineConfig, folder: Path, peers: Peers, ops: "Ops | None" = None, engines_on_host: int = 1
+) -> Engine:
     """`folder` holds the model's files. `ops` replaces the backend that the config would choose."""
     model_config = read_model_config(folder)
     max_model_len = config.context_len(model_config)
     threads = config.threads or available_cores()
-    _check_weights_fit(folder)
+    _check_weights_fit(folder, engines_on_host)
 
     with _phase("Imported the compute libraries"):
-        # Read once, at import. Nothing here uses numpy's BLAS, whose pool would ignore a cgroup quota.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         import torch
 
         from ekiden_engine.backends.cpu.ops import CpuOps
@@ -48,28 +51,24 @@ def create_engine(config: EngineConfig, folder: Path, ops: "Ops | None" = None) 
 
     with _phase("Loaded the weights"):
         torch.set_num_threads(threads)
-        model = Decoder(model_config, Checkpoint(folder), ops, max_model_len, _show_progress)
+        checkpoint = Checkpoint(folder)
+        # Several progress bars would garble one terminal.
+        model = Decoder(model_config, checkpoint, ops, max_model_len, _show_progress if engines_on_host == 1 else iter)
         torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
 
     block_bytes = model.num_layers * ops.kv_block_bytes(model.heads, BLOCK_SIZE)
-    num_blocks = _size_kv_pool(config, max_model_len, block_bytes)
-    info = EngineInfo(
-        model=config.model,
+    num_blocks = _size_kv_pool(config, max_model_len, block_bytes, engines_on_host)
+    kv = ops.allocate_kv(model.num_layers, model.heads, num_blocks, BLOCK_SIZE)
+    info = config.describe(
+        model_config,
         backend=ops.name,
         threads=threads,
-        vocab_size=model_config.vocab_size,
-        max_model_len=max_model_len,
-        max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=config.max_num_batched_tokens,
-        max_num_queued_reqs=config.max_num_queued_reqs,
-        block_size=BLOCK_SIZE,
         kv_tokens=num_blocks * BLOCK_SIZE,
-        enable_prefix_caching=config.enable_prefix_caching,
-        eos_token_ids=model_config.eos_token_ids,
-        generation_defaults=model_config.generation_defaults,
+        fingerprint=fingerprint(model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype)),
+        pid=os.getpid(),
     )
     with _phase("Compiled or loaded the kernels"):
-        engine = Engine(info, Runner(model, ops, info))
+        engine = Engine(info, Runner(model, ops, kv, info), peers, open_links(config, kv.pool, peers))
         _warm_up(engine)
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
@@ -90,15 +89,16 @@ def _show_progress(layers: range) -> Iterable[int]:
     return track(layers, "Loading layers", console=console, transient=True) if console.is_terminal else layers
 
 
-def _check_weights_fit(folder: Path) -> None:
-    needed, available = sum(path.stat().st_size for path in weight_files(folder)), available_memory_bytes()
+def _check_weights_fit(folder: Path, num_copies: int) -> None:
+    needed = num_copies * sum(path.stat().st_size for path in weight_files(folder))
+    available = available_memory_bytes()
     if needed > available:
         raise StartupError(f"the weights need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} GiB is available")
 
 
-def _size_kv_pool(config: EngineConfig, max_model_len: int, block_bytes: int) -> int:
-    """By default 4 GiB or one whole context, whichever is more, within half of the memory that the weights left."""
-    available = available_memory_bytes() // block_bytes
+def _size_kv_pool(config: EngineConfig, max_model_len: int, block_bytes: int, engines_on_host: int) -> int:
+    """By default 4 GiB or one whole context, whichever is more, within half of its share of the memory that is left."""
+    available = available_memory_bytes() // engines_on_host // block_bytes
     if config.kv_tokens is not None:
         if config.kv_tokens // BLOCK_SIZE > available:
             raise StartupError(f"--kv-tokens {config.kv_tokens} exceeds memory; {available * BLOCK_SIZE} would fit")

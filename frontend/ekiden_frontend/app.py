@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ekiden_frontend.api import chat, completions, models, operations
+from ekiden_frontend.api import chat, completions, microserving, models, operations
 from ekiden_frontend.errors import error_body
 from ekiden_frontend.responses import JsonResponse
 from ekiden_frontend.service import Service
@@ -24,6 +24,13 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", chat.create_chat_completion),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.retrieve_model),
+    ("POST", "/microserving/prep_recv", microserving.prep_recv),
+    ("POST", "/microserving/remote_send", microserving.remote_send),
+    ("POST", "/microserving/start_generate", microserving.start_generate),
+    ("POST", "/abort_requests", operations.abort_requests),
+    ("POST", "/inference/v1/abort_requests", operations.abort_requests),
+    ("GET", "/admin/engines", operations.list_engines),
+    ("POST", "/admin/engines/{id}/role", operations.set_role),
     ("GET", "/health", operations.health),
     ("GET", "/metrics", operations.metrics),
 ]
@@ -61,7 +68,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(service: Service, listener: socket.socket) -> None:
-    """Serve until the connection to the engine closes, which also ends every open request with an error."""
+    """Serve until the connections to all engines have closed, which also ends every open request with an error."""
     config = uvicorn.Config(
         create_app(service),
         http="httptools",
@@ -73,7 +80,7 @@ async def serve_http(service: Service, listener: socket.socket) -> None:
         timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
     )
     server = _Server(config)
-    closed = asyncio.create_task(service.engine.closed.wait())
+    closed = asyncio.create_task(service.fleet.wait_closed())
     closed.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])

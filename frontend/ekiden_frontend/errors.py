@@ -5,15 +5,11 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, RequestFailedError
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, NotFoundError, RequestFailedError
 
 logger = logging.getLogger(__name__)
 
-_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
-
-
-class ModelNotFoundError(InvalidRequestError):
-    pass
+_TYPES = {404: "NotFoundError", 409: "ConflictError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -21,7 +17,7 @@ def error_body(error: Exception) -> dict[str, Any]:
     message, param = str(error), None
     match error:
         case InvalidRequestError():
-            status, param = 404 if isinstance(error, ModelNotFoundError) else 400, error.param
+            status, param = 404 if isinstance(error, NotFoundError) else 400, error.param
         case HTTPException():
             status, message = error.status_code, error.detail
         case EngineUnavailableError():

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ekiden_frontend.text.detokenizer import Detokenizer
 from ekiden_frontend.text.stops import StopMatcher
 from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.connection import EngineConnection
 from ekiden_transport.messages import FinishReason, Submit, TokenLogprobs, TokenOutput
+from ekiden_transport.streams import OutputQueue
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,12 @@ def join_outputs(pieces: Iterable[Output]) -> list[Output]:
 
 
 class TextStream:
-    """Submits a request, and yields its outputs. The caller must close it, which aborts whatever is unfinished."""
+    """Yields the outputs of one request. The caller must close it, which aborts whatever is unfinished."""
 
-    def __init__(
-        self, engine: EngineConnection, tokenizer: Tokenizer | None, request: Submit, options: TextOptions
-    ) -> None:
+    def __init__(self, tokens: OutputQueue, tokenizer: Tokenizer | None, options: TextOptions) -> None:
+        request = tokens.request
         self._choices = [ChoiceText(tokenizer, request, options) for _ in range(request.sampling.n)]
-        self._tokens = engine.submit(request)
+        self._tokens = tokens
         self._first: TokenOutput | None = None
 
     def __aiter__(self) -> Self:

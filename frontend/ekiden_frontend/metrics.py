@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ekiden_transport.messages import EngineInfo, EngineMetrics, FinishReason, Submit
+from ekiden_frontend.router.member import Member
+from ekiden_transport.messages import FinishReason, Submit
 
 _LABELS = ("model_name", "engine")
 _SECONDS = (
@@ -13,79 +14,116 @@ _SECONDS = (
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560, 7680),
 )
 _COUNTS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+_LINKS = ("shm", "tcp")
+
+_REQUEST_COUNTERS = {
+    "prompt_tokens": "Prompt tokens processed, cached ones included.",
+    "generation_tokens": "Tokens generated for clients.",
+}
+_REQUEST_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to a choice's first token.",
+    "inter_token_latency_seconds": "Between a choice's tokens.",
+    "e2e_request_latency_seconds": "From arrival to a choice's end.",
+    "request_time_per_output_token_seconds": "A choice's mean gap between tokens.",
+    "request_prompt_tokens": "Prompt length.",
+    "request_generation_tokens": "Output length.",
+    "request_params_n": "Choices asked for.",
+    "request_params_max_tokens": "Output length asked for.",
+}
+# By series: the field of `EngineMetrics`, and a description.
+_ENGINE_GAUGES = {
+    "vllm:num_requests_running": ("running", "Sequences that hold KV blocks."),
+    "vllm:num_requests_waiting": ("waiting", "Sequences that wait for room."),
+    "vllm:kv_cache_usage_perc": ("kv_usage", "The share of KV blocks that are held, from 0 to 1."),
+    "vllm:gpu_cache_usage_perc": ("kv_usage", "The old name of kv_cache_usage_perc."),
+    "ekiden:kv_leases": ("leases", "Open handoffs, as sender or as receiver."),
+}
+_ENGINE_COUNTERS = {
+    "vllm:num_preemptions": ("preemptions", "Sequences that gave up their blocks."),
+    "vllm:prefix_cache_queries": ("prefix_cache_queries", "Prompt tokens looked up."),
+    "vllm:prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the cache."),
+    "vllm:external_prefix_cache_queries": ("handoff_tokens_wanted", "Prompt tokens awaited from other engines."),
+    "vllm:external_prefix_cache_hits": ("handoff_tokens", "Prompt tokens received from other engines."),
+    "ekiden:steps": ("steps", "Forward passes."),
+    "ekiden:prefill_tokens": ("prefill_tokens", "Prompt tokens really computed."),
+    "ekiden:malformed_messages": ("malformed_messages", "ZeroMQ messages dropped."),
+    "ekiden:handoffs": ("handoffs", "Handoffs received in full."),
+    "ekiden:handoff_fallbacks": ("handoff_fallbacks", "Handoffs that left their receiver to compute the prompt."),
+    "ekiden:handoff_seconds": ("handoff_seconds", "Time spent moving KV bytes here."),
+}
 
 
-class Metrics:
-    """Series about requests are counted here. Those about the scheduler come from the engine at each scrape."""
+class RequestSeries:
+    """The series about the requests that one engine generated."""
 
-    def __init__(self, model_name: str, info: EngineInfo, engine: EngineMetrics) -> None:
-        self.engine = engine
-        self._info = info
-        self._labels = (model_name, "0")
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens processed, cached ones included.")
-        self.generation_tokens = self._counter("generation_tokens", "Tokens generated for clients.")
-        self.time_to_first_token = self._seconds("time_to_first_token", "From arrival to a choice's first token.")
-        self.inter_token_latency = self._seconds("inter_token_latency", "Between a choice's tokens.")
-        self._latency = self._seconds("e2e_request_latency", "From arrival to a choice's end.")
-        self._time_per_token = self._seconds("request_time_per_output_token", "A choice's mean gap between tokens.")
-        self._prompt_len = self._histogram("request_prompt_tokens", "Prompt length.", _COUNTS)
-        self._output_len = self._histogram("request_generation_tokens", "Output length.", _COUNTS)
-        self._n = self._histogram("request_params_n", "Choices asked for.", _COUNTS)
-        self._max_tokens = self._histogram("request_params_max_tokens", "Output length asked for.", _COUNTS)
-        ended = Counter(
-            "vllm:request_success", "Choices ended.", (*_LABELS, "finished_reason"), registry=self._registry
-        )
-        self._ended = {reason: ended.labels(*self._labels, reason) for reason in ("stop", "length", "abort", "error")}
+    def __init__(
+        self, labels: tuple[str, str], counters: dict[str, Counter], histograms: dict[str, Histogram], ended: Counter
+    ) -> None:
+        self._counters = {name: counter.labels(*labels) for name, counter in counters.items()}
+        self._histograms = {name: histogram.labels(*labels) for name, histogram in histograms.items()}
+        self._ended = {reason: ended.labels(*labels, reason) for reason in ("stop", "length", "abort", "error")}
 
-    def count_request(self, request: Submit) -> None:
-        self._n.observe(request.sampling.n)
-        self._prompt_len.observe(len(request.prompt_token_ids))
+    def count_prompt(self, request: Submit) -> None:
+        self._counters["prompt_tokens"].inc(len(request.prompt_token_ids))
+        self._histograms["request_params_n"].observe(request.sampling.n)
+        self._histograms["request_prompt_tokens"].observe(len(request.prompt_token_ids))
         if request.sampling.max_tokens is not None:
-            self._max_tokens.observe(request.sampling.max_tokens)
+            self._histograms["request_params_max_tokens"].observe(request.sampling.max_tokens)
+
+    def count_output(self, num_tokens: int, wait_s: float, is_first: bool) -> None:
+        self._counters["generation_tokens"].inc(num_tokens)
+        self._histograms["time_to_first_token_seconds" if is_first else "inter_token_latency_seconds"].observe(wait_s)
 
     def count_finish(self, reason: FinishReason, num_tokens: int, total_s: float, decode_s: float) -> None:
         self._ended[reason].inc()
-        self._output_len.observe(num_tokens)
-        self._latency.observe(total_s)
+        self._histograms["request_generation_tokens"].observe(num_tokens)
+        self._histograms["e2e_request_latency_seconds"].observe(total_s)
         if num_tokens > 1:
-            self._time_per_token.observe(decode_s / (num_tokens - 1))
+            self._histograms["request_time_per_output_token_seconds"].observe(decode_s / (num_tokens - 1))
 
-    def count_unfinished(self, num_choices: int, failed: bool) -> None:
-        self._ended["error" if failed else "abort"].inc(num_choices)
+    def count_unfinished(self, failed: bool) -> None:
+        self._ended["error" if failed else "abort"].inc()
+
+
+class Metrics:
+    """Series about requests are counted here. Those about the schedulers are the members' latest figures."""
+
+    def __init__(self, model_name: str, members: list[Member]) -> None:
+        self._members = {member: (model_name, str(member.id)) for member in members}
+        registry = self._registry = CollectorRegistry()
+        registry.register(self)
+        counters = {
+            name: Counter(f"vllm:{name}", text, _LABELS, registry=registry) for name, text in _REQUEST_COUNTERS.items()
+        }
+        histograms = {
+            name: Histogram(
+                f"vllm:{name}", text, _LABELS, registry=registry, buckets=_SECONDS if "seconds" in name else _COUNTS
+            )
+            for name, text in _REQUEST_HISTOGRAMS.items()
+        }
+        ended = Counter("vllm:request_success", "Choices ended.", (*_LABELS, "finished_reason"), registry=registry)
+        self._requests = [RequestSeries(labels, counters, histograms, ended) for labels in self._members.values()]
+
+    def of(self, member: Member | None) -> RequestSeries:
+        """A request that ends before any output counts under the first engine."""
+        return self._requests[member.id if member else 0]
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        engine, usage = self.engine, self.engine.held_blocks / self.engine.total_blocks
-        gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, description, value in (
-            (gauge, "vllm:num_requests_running", "Sequences that hold KV blocks.", engine.running),
-            (gauge, "vllm:num_requests_waiting", "Sequences that wait for room.", engine.waiting),
-            (gauge, "vllm:kv_cache_usage_perc", "The share of KV blocks that are held, from 0 to 1.", usage),
-            (gauge, "vllm:gpu_cache_usage_perc", "The old name of kv_cache_usage_perc.", usage),
-            (counter, "vllm:num_preemptions", "Sequences that gave up their blocks.", engine.preemptions),
-            (counter, "vllm:prefix_cache_queries", "Prompt tokens looked up.", engine.prefix_cache_queries),
-            (counter, "vllm:prefix_cache_hits", "Prompt tokens found in the cache.", engine.prefix_cache_hits),
-            (counter, "ekiden:steps", "Forward passes.", engine.steps),
-            (counter, "ekiden:prefill_tokens", "Prompt tokens really computed.", engine.prefill_tokens),
-            (counter, "ekiden:malformed_messages", "ZeroMQ messages dropped.", engine.malformed_messages),
-        ):
-            family = kind(name, description, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
-        config = gauge("vllm:cache_config_info", "The KV pool.", labels=(*_LABELS, "block_size", "num_gpu_blocks"))
-        config.add_metric((*self._labels, str(self._info.block_size), str(engine.total_blocks)), 1)
-        yield config
-
-    def _counter(self, name: str, description: str) -> Counter:
-        return Counter(f"vllm:{name}", description, _LABELS, registry=self._registry).labels(*self._labels)
-
-    def _seconds(self, name: str, description: str) -> Histogram:
-        return self._histogram(f"{name}_seconds", description, _SECONDS)
-
-    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
-        histogram = Histogram(f"vllm:{name}", description, _LABELS, registry=self._registry, buckets=buckets)
-        return histogram.labels(*self._labels)
+        for kind, series in ((GaugeMetricFamily, _ENGINE_GAUGES), (CounterMetricFamily, _ENGINE_COUNTERS)):
+            for name, (field, description) in series.items():
+                family = kind(name, description, labels=_LABELS)
+                for member, labels in self._members.items():
+                    family.add_metric(labels, getattr(member.metrics, field))
+                yield family
+        moved = CounterMetricFamily("ekiden:handoff_bytes", "KV bytes received.", labels=(*_LABELS, "link"))
+        config = GaugeMetricFamily(
+            "vllm:cache_config_info", "The KV pool.", labels=(*_LABELS, "block_size", "num_gpu_blocks")
+        )
+        for member, labels in self._members.items():
+            for link, num_bytes in (dict.fromkeys(_LINKS, 0) | member.metrics.handoff_bytes).items():
+                moved.add_metric((*labels, link), num_bytes)
+            config.add_metric((*labels, str(member.port.info.block_size), str(member.metrics.total_blocks)), 1)
+        yield from (moved, config)

@@ -1,35 +1,40 @@
 """Everything that the routes need to serve one model."""
 
 import time
-from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING
 
-from ekiden_frontend.errors import ModelNotFoundError
 from ekiden_frontend.metrics import Metrics
+from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.text.chat_template import ChatTemplate
 from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.connection import EngineConnection
+from ekiden_transport.errors import InvalidRequestError, NotFoundError
+from ekiden_transport.keys import Keyring
+
+if TYPE_CHECKING:
+    from ekiden_frontend.api.microserving import Reserved
 
 
-@dataclass(frozen=True)
 class Service:
-    model_name: str
-    engine: EngineConnection
-    tokenizer: Tokenizer
-    chat_template: ChatTemplate
-    metrics: Metrics
-    created: int = field(default_factory=lambda: int(time.time()))
+    """`keys` are those of its engines. It has none if they belong to other servers."""
 
-    @classmethod
-    async def create(
-        cls, model_name: str, engine: EngineConnection, tokenizer: Tokenizer, chat_template: ChatTemplate
-    ) -> Self:
-        return cls(
-            model_name, engine, tokenizer, chat_template, Metrics(model_name, engine.info, await engine.metrics())
-        )
+    def __init__(
+        self, model_name: str, fleet: Fleet, tokenizer: Tokenizer, chat_template: ChatTemplate, keys: Keyring | None
+    ) -> None:
+        self.model_name = model_name
+        self.fleet = fleet
+        self.info = fleet.info
+        self.tokenizer = tokenizer
+        self.chat_template = chat_template
+        self.metrics = Metrics(model_name, fleet.members)
+        self.created = int(time.time())
+        self.reservations: dict[str, Reserved] = {}  # By the id that their router chose.
+        self._keys = keys
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
-            raise ModelNotFoundError(
-                f"model {name[:200]!r} does not exist; this server has {self.model_name!r}", "model"
-            )
+            raise NotFoundError(f"model {name[:200]!r} does not exist; this server has {self.model_name!r}", "model")
+
+    def handoff_keys(self, param: str | None = None) -> Keyring:
+        if self._keys is None:
+            raise InvalidRequestError("this is a router; drive a handoff on its endpoints themselves", param)
+        return self._keys

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+import numpy as np
 import pytest
 import zmq
 
@@ -31,8 +32,7 @@ def library(engine):
 
 
 def assert_stopped_early(client):
-    wait_until(lambda: client.metrics().running == 0)
-    assert client.metrics().held_blocks == 0
+    wait_until(lambda: client.metrics().running == client.metrics().held_blocks == 0)
     assert client.metrics().generation_tokens < 30000
 
 
@@ -56,7 +56,15 @@ def test_a_batch_may_be_longer_than_the_queue_and_threads_may_share_a_client(lib
 
 @pytest.mark.parametrize(
     ("prompt", "options", "param"),
-    [("a", {"top_p": 2}, "top_p"), ("a", {"tokens": 2}, "tokens"), ("a", {"n": "2"}, "n"), ([10**6], {}, "prompt")],
+    [
+        ("a", {"stop": 5}, "stop"),
+        ("a", {"cache_salt": "\ud800"}, "cache_salt"),
+        ([1.5], {}, "prompt"),
+        ("a", {"top_p": 2}, "top_p"),
+        ("a", {"tokens": 2}, "tokens"),
+        ("a", {"n": "2"}, "n"),
+        ([10**6], {}, "prompt"),
+    ],
 )
 def test_a_bad_option_is_named(library, prompt, options, param):
     with pytest.raises(InvalidRequestError) as raised:
@@ -69,6 +77,19 @@ def test_abort_ends_every_choice(library):
     next(stream)
     library.abort("mine")
     assert [piece.finish_reason for piece in stream if piece.finish_reason] == ["abort", "abort"]
+
+
+def test_abort_reaches_the_unsent_prompts_of_a_batch(library):
+    with ThreadPoolExecutor() as pool:
+        batch = pool.submit(library.generate_batch, [[5]] * 600, request_id="all", **ENDLESS)
+        wait_until(lambda: library.metrics().running)
+        library.abort("all")
+        assert {output.finish_reason for output in batch.result()} == {"abort"}
+
+
+def test_numpy_values_and_ranges_are_accepted(library):
+    first, second = library.generate_batch([range(5, 9), np.arange(5, 9)], max_tokens=np.int64(2), top_p=np.float64(0))
+    assert first.token_ids == second.token_ids
 
 
 def test_leaving_a_loop_aborts(library):

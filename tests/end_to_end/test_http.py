@@ -114,3 +114,15 @@ def test_a_client_that_leaves_stops_its_work_within_two_steps(server, stream, pr
     server.wait_until_idle()
     assert server.metric("ekiden:steps_total") - float(line.split()[-1]) <= 1  # After the one that was frozen.
     assert server.metric("vllm:request_success_total", finished_reason="abort") == aborts + 4
+
+
+def test_prompt_logprobs_are_capped_before_they_are_multiplied(server):
+    status, reply = server.call(COMPLETIONS, {"prompt": [5] * 1000, "echo": True, "logprobs": 20, "n": 64})
+    assert (status, reply["error"]["param"]) == (400, "logprobs")
+
+
+def test_a_whole_number_may_be_a_float_and_an_excessive_one_is_blamed(server):
+    assert (
+        server.ok(COMPLETIONS, {"prompt": "a", "max_tokens": 3.0, "min_tokens": 3})["usage"]["completion_tokens"] == 3
+    )
+    assert server.call(COMPLETIONS, {"prompt": "a", "max_tokens": 9000})[1]["error"]["param"] == "max_tokens"

@@ -1,14 +1,18 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.processes import failure_of, is_gone, serve, wait_until
+from tests.support.models import SMOLLM
+from tests.support.processes import failure_of, is_gone, launch, serve, wait_until
 
 ENDLESS = {"prompt": "a", "n": 8, "max_tokens": 30000, "ignore_eos": True, "stream": True}
 
@@ -61,7 +65,7 @@ def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_chat_folder, 
         assert "Traceback" not in server.log
     assert children
     assert all(map(is_gone, children))
-    assert list(folder.glob("*/*")) == []
+    assert [path.name for path in folder.glob("*/*")] == ["host.key"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -69,12 +73,12 @@ def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(tiny_chat_folder, 
 def test_no_engine_outlives_its_launcher(tiny_chat_folder, runtime, number, is_ready):
     folder, env = runtime
     with serve(tiny_chat_folder, env=env) as server:
-        wait_until(lambda: server.address if is_ready else list(folder.glob("*/engine-*")))
+        wait_until(lambda: server.address if is_ready else len(list(folder.glob("*/engine-*"))) == 2)
         children = server.children
         server.process.send_signal(number)
         wait_until(lambda: all(map(is_gone, children)), timeout_s=20)
         assert "Traceback" not in server.log
-    assert list(folder.glob("*/*")) == []
+    assert [path.name for path in folder.glob("*/*")] == ["host.key"]
 
 
 def test_a_dead_engine_fails_its_streams_and_the_server(tiny_chat_folder):
@@ -84,3 +88,28 @@ def test_a_dead_engine_fails_its_streams_and_the_server(tiny_chat_folder):
         assert last_events(response) == (503, "data: [DONE]")
         assert server.process.wait() == 1
         assert "error: the engine was ended by SIGKILL" in server.log
+
+
+def test_a_hub_cache_that_another_tool_half_filled_is_completed(smollm_folder, tmp_path):
+    repository = shutil.copytree(smollm_folder.parents[1], tmp_path / smollm_folder.parents[1].name, symlinks=True)
+    missing = repository / "snapshots" / smollm_folder.name / "generation_config.json"
+    missing.unlink()
+    program = f"from ekiden_engine.models.files import locate_model; locate_model({SMOLLM!r})"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}, check=True)
+    assert missing.is_file()
+
+
+@pytest.mark.timeout(600)
+def test_make_serve_works_in_a_fresh_checkout(tiny_chat_folder, tmp_path):
+    """The test tools pin some libraries, and so could hide a release that breaks a plain install."""
+    checkout = shutil.copytree(Path(__file__).parents[2], tmp_path / "ekiden", ignore=shutil.ignore_patterns(".*"))
+    command = ["make", "--silent", "--directory", checkout, "serve", f"ARGS={tiny_chat_folder} --port 0"]
+    with launch(command=command, start_new_session=True) as server:
+        try:
+            reply = server.ok(
+                "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+            )
+        finally:
+            os.killpg(server.process.pid, signal.SIGINT)
+    assert reply["usage"]["completion_tokens"] == 1
+    shutil.rmtree(checkout)

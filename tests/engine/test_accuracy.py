@@ -6,7 +6,7 @@ import transformers
 
 from ekiden_engine.backends.reference import ReferenceOps
 from tests.support.engines import answer, make_engine, random_tokens
-from tests.support.models import PROSE, all_logprobs, load_in_float32, next_token_logprobs, save_random_model
+from tests.support.models import PROSE, all_logprobs, edit_json, load_in_float32, next_token_logprobs, save_random_model
 
 MEAN_BOUND, WORST_BOUND = 0.005, 0.15
 NEAR_TIE = 0.02
@@ -105,3 +105,10 @@ def test_an_architecture_matches_transformers_and_needs_each_of_its_features(tmp
     assert is_within_bounds(prompt_logprobs(make_engine(folder, ReferenceOps()), prompt), expected)
     for ablate in ablations:
         assert not is_within_bounds(logprobs, next_token_logprobs(ablate(load_in_float32(folder)), prompt))
+
+
+def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path):
+    folder, prompt = save_random_model(tmp_path), random_tokens(0, 100)
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    expected = next_token_logprobs(load_in_float32(folder), prompt)
+    assert is_within_bounds(prompt_logprobs(make_engine(folder), prompt), expected)

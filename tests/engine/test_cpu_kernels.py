@@ -65,7 +65,7 @@ def test_norm(ops, seed, num_rows, width, has_update):
 
 def attend(backend, qkv, cuts, heads, rope, norms, window, table):
     """One sequence's attention output, computed in the chunks between `cuts`."""
-    kv, outputs = backend.allocate_kv(1, heads, len(table), 16)[0], []
+    kv, outputs = backend.allocate_kv(1, heads, len(table), 16).tensor[0], []
     for start, end in itertools.pairwise(cuts):
         zeros = ints([0] * (end - start))
         batch = Batch(zeros, ints(range(start, end)), zeros, ints([0, end - start]), table[None])

@@ -2,30 +2,9 @@ import random
 
 import pytest
 
-from ekiden_engine.engine import Engine
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
-from tests.support.engines import Collector, make_info, request, run
-from tests.support.fake_model import FakeRunner, audit_blocks, expected_answer
-
-
-def fake_engine(**options):
-    runner = FakeRunner(make_info(**options))
-    return Engine(runner.info, runner), runner
-
-
-def random_request(rng, request_id, info):
-    stem = random.Random(rng.randrange(3)).choices(range(50), k=rng.randrange(40))
-    prompt = [*stem, *rng.choices(range(50), k=rng.randrange(4)), 7][: info.max_sequence_len - 1]
-    return request(
-        request_id,
-        prompt,
-        priority=rng.choice([0, 0, 0, -1, 1]),
-        cache_salt=rng.choice([None, None, "a"]),
-        n=min(rng.choice([1, 1, 2, 4]), info.max_num_seqs),
-        max_tokens=rng.choice([0, 1, 5, 30]),
-        seed=rng.randrange(1000),
-        prompt_logprobs=rng.choice([None, None, None, 0]),
-    )
+from tests.support.engines import Collector, request, run
+from tests.support.fake_model import audit_blocks, expected_answer, fake_engine, random_request
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -40,16 +19,21 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
     engine.on_outputs = collector = Collector()
     unsent = [random_request(rng, str(index), engine.info) for index in range(25)]
     sent, aborted = [], set()
-    while unsent or not engine.is_empty():
-        while unsent and rng.random() < 0.25:
+
+    def meddle():
+        while unsent and rng.random() < 0.15:
             sent.append(unsent.pop())
             engine.add(sent[-1])
-        if sent and rng.random() < 0.04:
+        if sent and rng.random() < 0.03:
             victim = rng.choice(sent[-5:])
             engine.abort(victim.request_id, rng.choice([None, 0, 1]))
             aborted.add(victim.request_id)
-        if sent and rng.random() < 0.01:
+        if sent and rng.random() < 0.005:
             runner.poisoned.add(rng.choice(sent[-5:]).request_id)
+
+    engine.on_pause = meddle
+    while unsent or not engine.is_empty():
+        meddle()
         was_empty, num_steps = engine.is_empty(), len(runner.plans)
         engine.step()
         assert was_empty or len(runner.plans) > num_steps, "some request must always advance"

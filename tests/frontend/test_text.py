@@ -4,10 +4,12 @@ import json
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
+from ekiden_engine.models.files import read_tokenizer_files
 from ekiden_frontend.generation import ChoiceText, TextOptions, join_outputs
 from ekiden_frontend.text.detokenizer import Detokenizer
 from ekiden_frontend.text.stops import StopMatcher
@@ -39,7 +41,7 @@ def pair(request, smollm_folder):
         if is_byte_level
         else sentencepiece_style()
     )
-    return backend, Tokenizer(backend.to_str().encode())
+    return backend, Tokenizer({"tokenizer.json": backend.to_str().encode()})
 
 
 texts = st.text("ab é\n駅伝🎽\ufffd", max_size=12)
@@ -105,3 +107,16 @@ def test_hopeless_text_is_refused_without_tokenizing(pair):
         asyncio.run(pair[1].encode("a" * 10**6, True, 100))
     with pytest.raises(InvalidRequestError, match="surrogate"):
         asyncio.run(pair[1].encode(json.loads('"\\ud800"'), True, 100))
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False}])
+def test_an_older_llama_tokenizer_with_listed_tokens_equals_transformers(tmp_path, settings):
+    backend = sentencepiece_style()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    ids = {"<unk>": 0, "</s>": backend.token_to_id("</s>"), "<|eot|>": backend.get_vocab_size()}
+    listed = {id: {"content": text, "special": True, "normalized": False} for text, id in ids.items()}
+    base = {"tokenizer_class": "LlamaTokenizer", "bos_token": "</s>", "added_tokens_decoder": listed}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(base | settings))
+    text = "a b</s>\na<|eot|> b"
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text, add_special_tokens=False)
+    assert asyncio.run(Tokenizer(read_tokenizer_files(tmp_path)).encode(text, False, 100)) == expected

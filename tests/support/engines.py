@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.startup import create_engine
 from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
+from tests.support.network import Network
 
 
 @dataclass
@@ -23,12 +24,18 @@ class Collector:
     def __init__(self):
         self.answers = defaultdict(Answer)
         self.failures = {}
+        self.reservations = {}
+        self.tickets = {}
 
     def __call__(self, outputs):
+        for reservation in outputs.reservations:
+            assert self.reservations.setdefault(reservation.request_id, reservation) is reservation
         for output in outputs.tokens:
             answer = self.answers[output.request_id, output.choice]
             assert answer.finish_reason is None
             assert output.request_id not in self.failures
+            if output.kv_ticket:
+                self.tickets[output.request_id] = output.kv_ticket
             answer.token_ids += output.token_ids
             answer.logprobs += output.logprobs or []
             answer.prompt_logprobs += output.prompt_logprobs or []
@@ -38,8 +45,13 @@ class Collector:
             self.failures[failure.request_id] = failure
 
 
-def make_engine(folder, ops=None, **options):
-    return create_engine(EngineConfig(model=str(folder), **{"kv_tokens": 16384} | options), folder, ops)
+def make_engine(folder, ops=None, peers=None, **options):
+    return create_engine(
+        EngineConfig(model=str(folder), **{"kv_tokens": 16384} | options),
+        folder,
+        peers or Network().peers("alone"),
+        ops,
+    )
 
 
 def make_info(**options):
@@ -57,6 +69,9 @@ def make_info(**options):
         "enable_prefix_caching": True,
         "eos_token_ids": (0,),
         "generation_defaults": SamplingParams(),
+        "fingerprint": {"weights": "fake"},
+        "kv_lease_timeout_s": 30,
+        "pid": 0,
     }
     return EngineInfo(**fields | options)
 

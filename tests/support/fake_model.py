@@ -1,10 +1,20 @@
 """A model whose KV is a hash of the tokens so far, so that any wrong, stale or missing slot changes its answer."""
 
+import random
 from collections import Counter
 
+from ekiden_engine.engine import Engine
 from ekiden_engine.scheduling.plan import RowResult
+from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.shm import ShmLink
+from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.messages import TokenLogprobs
-from tests.support.engines import Answer
+from tests.support.engines import Answer, make_info, request
+from tests.support.network import Network
+
+
+def _read(context, token_id, request):
+    return hash((*context, token_id, request.cache_salt is None))
 
 
 def _choose(state, seed, choice, vocab_size):
@@ -18,31 +28,64 @@ def _score(state, token_id):
 class FakeRunner:
     def __init__(self, info):
         self.info = info
-        self.blocks = [[None] * info.block_size for _ in range(info.kv_tokens // info.block_size)]
+        self.pool = HostPool(1, info.kv_tokens // info.block_size, 8 * info.block_size)
+        self.block_bytes = self.pool.block_bytes
         self.plans = []
         self.poisoned = set()
+        self._blocks = self.pool.blocks[0].view("int64")
 
-    def run(self, plan):
+    def run(self, plan, pause):
         assert sum(row.end - row.start for row in plan.rows) <= self.info.max_num_batched_tokens
         assert len(plan.rows) <= self.info.max_num_seqs
         self.plans.append([(row.sequence.request.request_id, row.start, row.end) for row in plan.rows])
         for source, target in plan.block_copies:
-            self.blocks[target] = self.blocks[source].copy()
+            self._blocks[target] = self._blocks[source]
+        pause()
         return [self._run_row(row) for row in plan.rows]
 
     def _run_row(self, row):
-        sequence, size, result = row.sequence, self.info.block_size, RowResult()
-        if sequence.request.request_id in self.poisoned:
+        request, token_ids, size, result = (
+            row.sequence.request,
+            row.sequence.token_ids,
+            self.info.block_size,
+            RowResult(),
+        )
+        if request.request_id in self.poisoned:
             return RowResult(error="poisoned")
-        context = [self.blocks[sequence.block_ids[at // size]][at % size] for at in range(row.start)]
+        context = self._blocks[row.block_ids].ravel()[: row.start].tolist()
         for at in range(row.start, row.end):
-            context.append(hash((*context, sequence.token_ids[at], sequence.request.cache_salt or "")))
-            self.blocks[sequence.block_ids[at // size]][at % size] = context[-1]
+            context.append(_read(context, token_ids[at], request))
+            self._blocks[row.block_ids[at // size], at % size] = context[-1]
             if at in row.scored:
-                result.prompt_logprobs.append(_score(context[-1], sequence.token_ids[at + 1]))
-        for choice in row.choices:
-            result.token_ids.append(_choose(context[-1], sequence.request.sampling.seed, choice, self.info.vocab_size))
+                result.prompt_logprobs.append(_score(context[-1], token_ids[at + 1]))
+        result.token_ids = [
+            _choose(context[-1], request.sampling.seed, each, self.info.vocab_size) for each in row.choices
+        ]
         return result
+
+
+def fake_engine(network=None, name="alone", link="shm", blocks_per_pull=1000, **options):
+    network, runner = network or Network(), FakeRunner(make_info(**options))
+    peers = network.peers(name)
+    kv_link = ShmLink(runner.pool) if link == "shm" else TcpLink(runner.pool, peers.send)
+    kv_link.max_pull_bytes = blocks_per_pull * runner.block_bytes
+    engine = network.engines[name] = Engine(runner.info, runner, peers, [kv_link], lambda: network.now_s)
+    return engine, runner
+
+
+def random_request(rng, request_id, info):
+    stem = random.Random(rng.randrange(3)).choices(range(50), k=rng.randrange(40))
+    prompt = [*stem, *rng.choices(range(50), k=rng.randrange(4)), 7][: info.max_sequence_len - 1]
+    return request(
+        request_id,
+        prompt,
+        priority=rng.choice([0, 0, 0, -1, 1]),
+        cache_salt=rng.choice([None, None, "a"]),
+        n=min(rng.choice([1, 1, 2, 4]), info.max_num_seqs),
+        max_tokens=rng.choice([0, 1, 5, 30]),
+        seed=rng.randrange(1000),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+    )
 
 
 def expected_answer(request, choice, info):
@@ -50,7 +93,7 @@ def expected_answer(request, choice, info):
     sampling, prompt, context, answer = request.sampling, request.prompt_token_ids, [], Answer()
 
     def read(token_id):
-        context.append(hash((*context, token_id, request.cache_salt or "")))
+        context.append(_read(context, token_id, request))
 
     for token_id in prompt:
         if context and sampling.prompt_logprobs is not None:
@@ -71,6 +114,7 @@ def audit_blocks(engine):
     scheduler = engine._scheduler
     pool = scheduler.pool
     holders = Counter(block_id for sequence in scheduler.running for block_id in sequence.block_ids)
+    holders.update(block_id for lease in engine.handoffs._leases.values() for block_id in lease._block_ids)
     assert [pool.num_holders(block_id) for block_id in range(pool.num_blocks)] == [
         holders[block_id] for block_id in range(pool.num_blocks)
     ]

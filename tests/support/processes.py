@@ -101,8 +101,22 @@ class Running:
         return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
     def wait_until_idle(self):
-        names = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
-        wait_until(lambda: not any(map(self.metric, names)))
+        """Sooner than any lease would expire by default."""
+        wait_until(lambda: not any(self.total(name) for name in ("running", "waiting", "held_blocks", "leases")), 25)
+
+    def engines(self, field):
+        return [engine[field] for engine in self.ok("/admin/engines")["engines"]]
+
+    def total(self, field):
+        return sum(self.engines(field))
+
+    @contextlib.contextmanager
+    def counting(self, *fields):
+        """Yields a dict that is then filled with each counter's growth, by engine."""
+        before, growth = {field: self.engines(field) for field in fields}, {}
+        yield growth
+        for field in fields:
+            growth[field] = [now - then for now, then in zip(self.engines(field), before[field], strict=True)]
 
 
 @contextlib.contextmanager
@@ -125,3 +139,12 @@ def launch(*arguments, command=EKIDEN, **options):
 
 def serve(model, *flags, **options):
     return launch("serve", model, "--port", 0, *flags, **options)
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    psutil.Process(pid).suspend()
+    try:
+        yield
+    finally:
+        psutil.Process(pid).resume()

@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from ekiden._client import AsyncClient, Client
     from ekiden._launcher import serve
     from ekiden_frontend.generation import Output
+    from ekiden_frontend.router.base import EngineHandle, Router
     from ekiden_transport.errors import (
         EkidenError,
         EngineUnavailableError,
         InvalidRequestError,
+        NotFoundError,
         RequestFailedError,
         StartupError,
     )
@@ -19,10 +21,13 @@ __all__ = [
     "AsyncClient",
     "Client",
     "EkidenError",
+    "EngineHandle",
     "EngineUnavailableError",
     "InvalidRequestError",
+    "NotFoundError",
     "Output",
     "RequestFailedError",
+    "Router",
     "StartupError",
     "serve",
 ]
@@ -30,7 +35,9 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "ekiden._client",
     "Client": "ekiden._client",
+    "EngineHandle": "ekiden_frontend.router.base",
     "Output": "ekiden_frontend.generation",
+    "Router": "ekiden_frontend.router.base",
     "serve": "ekiden._launcher",
 }
 

@@ -1,91 +1,182 @@
 """The `ekiden` command."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from ekiden._logs import configure_logging
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
-from ekiden_transport.errors import EkidenError
+from ekiden_transport.errors import EkidenError, StartupError
+from ekiden_transport.keys import create_key
 
 app = typer.Typer(
     help="An LLM inference server that gives the same answer, whatever happens.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long flags short.
 )
-_DEFAULTS = EngineConfig(model=DEFAULT_MODEL)
 
+# The help for each field of `EngineConfig` that is a flag.
+_ENGINE_FLAGS = {
+    "device": "Where the model runs.",
+    "threads": "CPU threads for each engine. By default, the engines split the cores that this process may use.",
+    "max_model_len": "The most tokens in a prompt and its output. By default, the model's.",
+    "max_num_seqs": "The most sequences that run at once.",
+    "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks.",
+    "max_num_queued_reqs": "The most requests running or waiting; more are refused.",
+    "kv_tokens": "The size of each engine's KV pool. By default, about 4 GiB's worth.",
+    "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
+    "kv_link": "How KV moves. auto is shared memory within a host, and TCP between hosts.",
+    "kv_lease_timeout": "Seconds after which a reservation, or held KV, that nobody claims is freed.",
+    "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
+    "kv_host": "The address at which those hosts reach this one. By default, that of the default route.",
+    "kv_port": "The first engine's port for them; the others follow it. 0 picks free ports.",
+}
 
-def _engine_option(description: str, *names: str) -> Any:
-    return Option(*names, help=description, rich_help_panel="Engine")
-
-
+Command = Callable[..., None]
 Model = Annotated[str, Argument(help="A Hugging Face Hub id, or a folder.")]
-Device = Annotated[str, _engine_option("auto, cpu or cuda.")]
-Threads = Annotated[int | None, _engine_option("CPU threads. By default, the cores that this process may use.")]
-MaxModelLen = Annotated[
-    int | None, _engine_option("The most tokens in a prompt and its output. By default, the model's.")
-]
-MaxNumSeqs = Annotated[int, _engine_option("The most sequences that run at once.")]
-MaxNumBatchedTokens = Annotated[int, _engine_option("The most tokens in one step; longer prompts run in chunks.")]
-MaxNumQueuedReqs = Annotated[int, _engine_option("The most requests running or waiting; more are refused.")]
-KvTokens = Annotated[int | None, _engine_option("The size of the KV pool. By default, about 4 GiB's worth.")]
-EnablePrefixCaching = Annotated[bool, _engine_option("Reuse the KV of prompts that start alike.")]
+
+
+_MODES = "auto, disagg, round-robin, cache-aware or package.module:Class."
+BalanceFactor = Annotated[float, Option(help="In disagg, the share of a prompt that the decode engine computes.")]
+
+
+def _with_engine_flags(*left_out: str) -> Callable[[Command], Command]:
+    """Give a command the engine's flags, in its `**engine_options`, and print its errors as one line."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            with _one_line_errors():
+                configure_logging()
+                command(**arguments)
+
+        *own, _ = inspect.signature(command).parameters.values()
+        fields = inspect.signature(EngineConfig).parameters
+        flags = [
+            fields[name].replace(annotation=Annotated[fields[name].annotation, Option(help=text)])
+            for name, text in _ENGINE_FLAGS.items()
+            if name not in left_out
+        ]
+        run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
+        run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
+        return run
+
+    return decorate
 
 
 @app.command()
+@_with_engine_flags()
 def serve(
-    context: typer.Context,
     model: Model = DEFAULT_MODEL,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free port.")] = 8000,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API. By default, MODEL.")] = None,
-    device: Device = _DEFAULTS.device,
-    threads: Threads = None,
-    max_model_len: MaxModelLen = None,
-    max_num_seqs: MaxNumSeqs = _DEFAULTS.max_num_seqs,
-    max_num_batched_tokens: MaxNumBatchedTokens = _DEFAULTS.max_num_batched_tokens,
-    max_num_queued_reqs: MaxNumQueuedReqs = _DEFAULTS.max_num_queued_reqs,
-    kv_tokens: KvTokens = None,
-    enable_prefix_caching: EnablePrefixCaching = _DEFAULTS.enable_prefix_caching,
+    engines: Annotated[int | None, Option(help="How many engines, each for both prefill and decode.")] = None,
+    prefill: Annotated[int | None, Option(help="How many prefill engines.")] = None,
+    decode: Annotated[int | None, Option(help="How many decode engines.")] = None,
+    router_mode: Annotated[
+        str | None, Option(help=f"{_MODES} By default, disagg with --prefill, and otherwise cache-aware.")
+    ] = None,
+    pd_balance_factor: BalanceFactor = 0.0,
+    **engine_options: Any,
 ) -> None:
     """Serve a model over HTTP, with the OpenAI API."""
     from ekiden import _launcher
 
-    with _one_line_errors():
-        _launcher.serve(**context.params)
+    _launcher.serve(
+        model,
+        host=host,
+        port=port,
+        served_model_name=served_model_name,
+        engines=engines,
+        prefill=prefill,
+        decode=decode,
+        router_mode=router_mode,
+        pd_balance_factor=pd_balance_factor,
+        **engine_options,
+    )
 
 
 @app.command()
+@_with_engine_flags()
 def engine(
-    context: typer.Context,
     model: Model,
     address: Annotated[
         str | None, Option(help="ipc:///path or tcp://127.0.0.1:PORT. By default, a new private socket.")
     ] = None,
-    device: Device = _DEFAULTS.device,
-    threads: Threads = None,
-    max_model_len: MaxModelLen = None,
-    max_num_seqs: MaxNumSeqs = _DEFAULTS.max_num_seqs,
-    max_num_batched_tokens: MaxNumBatchedTokens = _DEFAULTS.max_num_batched_tokens,
-    max_num_queued_reqs: MaxNumQueuedReqs = _DEFAULTS.max_num_queued_reqs,
-    kv_tokens: KvTokens = None,
-    enable_prefix_caching: EnablePrefixCaching = _DEFAULTS.enable_prefix_caching,
+    **engine_options: Any,
 ) -> None:
     """Run one engine on a ZeroMQ address, for the client library."""
     from ekiden._engine_main import run_engine
     from ekiden_engine.models.files import locate_model
 
+    config = EngineConfig(model=model, **engine_options)
+    run_engine(config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}"))
+
+
+class _SpacedLists(TyperCommand):
+    """MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for arg in args:
+            if arg.isdigit() and spelled[-2:-1] in (["--endpoint-ports"], ["--endpoint-num-gpus"]):
+                spelled.append(spelled[-2])
+            spelled.append(arg)
+        return super().parse_args(ctx, spelled)
+
+
+@app.command(cls=_SpacedLists)
+@_with_engine_flags("enable_prefix_caching")
+def router(
+    model: Model,
+    router_host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    router_port: Annotated[int, Option(help="0 picks a free port.")] = 8000,
+    endpoint_hosts: Annotated[str | None, Option(help="Separated by commas. By default, all 127.0.0.1.")] = None,
+    endpoint_ports: Annotated[list[int], Option(help="Separated by spaces.")] = [8080],  # noqa: B006
+    endpoint_num_gpus: Annotated[list[int] | None, Option(help="Separated by spaces. By default, all 1.")] = None,
+    enable_prefix_cache: Annotated[bool, Option(help="For the endpoints that the router starts.")] = False,
+    model_lib: Annotated[str | None, Option(help="Ignored: there is no library to compile.")] = None,
+    router_mode: Annotated[str, Option(help=_MODES)] = "disagg",
+    prefill: Annotated[int, Option(help="How many of the first endpoints are for prefill.")] = 1,
+    pd_balance_factor: BalanceFactor = 0.0,
+    **engine_options: Any,
+) -> None:
+    """Route over separate `ekiden serve` endpoints, with MLC's flags. Those that are not running are started."""
+    from ekiden._router_launcher import endpoint_addresses, route
+    from ekiden._topology import Topology
+
+    config = EngineConfig(model=model, enable_prefix_caching=enable_prefix_cache, **engine_options)
+    addresses = endpoint_addresses(endpoint_hosts, endpoint_ports, endpoint_num_gpus)
+    if len(addresses) > prefill:
+        topology = Topology.from_flags(None, prefill, len(addresses) - prefill, router_mode, pd_balance_factor)
+    elif router_mode == "disagg":
+        raise StartupError(f"disagg needs a decode endpoint: give --endpoint-ports more than {prefill} port(s)")
+    else:
+        topology = Topology.from_flags(len(addresses), None, None, router_mode, pd_balance_factor)
+    route(config, router_host, router_port, addresses, topology)
+
+
+@app.command()
+def keygen(file: Annotated[Path, Argument(help="Where to write the key.")] = Path("cluster.key")) -> None:
+    """Create the key that lets engines on different hosts trust each other."""
     with _one_line_errors():
-        configure_logging()
-        config = EngineConfig(**{name: value for name, value in context.params.items() if name != "address"})
-        run_engine(
-            config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}")
-        )
+        try:
+            create_key(file)
+        except FileExistsError:
+            raise StartupError(f"{file} exists; remove it first, or name another file") from None
+        except OSError as error:
+            raise StartupError(f"cannot write {file}: {error.strerror}") from None
+    typer.echo(f"Wrote {file}. Keep it secret, copy it to each host, and pass it as --cluster-key.")
 
 
 @contextlib.contextmanager

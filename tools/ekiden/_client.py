@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequ
 from concurrent.futures import Future
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
+from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from ekiden_frontend.fields import convert_fields
@@ -16,9 +17,18 @@ from ekiden_frontend.generation import Output, TextOptions, TextStream, join_out
 from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.connection import EngineConnection
-from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
-from ekiden_transport.messages import EngineInfo, EngineMetrics, SamplingParams, Submit
-from ekiden_transport.validation import accept_request, fit_default_max_tokens
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, NotFoundError
+from ekiden_transport.messages import (
+    EngineInfo,
+    EngineMetrics,
+    PrepRecv,
+    RemoteSend,
+    Reservation,
+    SamplingParams,
+    Submit,
+)
+from ekiden_transport.streams import TokenStream
+from ekiden_transport.validation import accept_request, fit_default_max_tokens, resolve_position, resolve_send_window
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
@@ -53,6 +63,10 @@ class Options(TypedDict, total=False):
     request_id: str
 
 
+class _TokenPrompt(Struct):
+    prompt: list[int]
+
+
 class AsyncClient:
     """Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine."""
 
@@ -61,13 +75,15 @@ class AsyncClient:
         self._timeout_s = timeout_s
         self._connection: EngineConnection | None = None
         self._tokenizer: Tokenizer | None = None
+        self._reserved: dict[str, tuple[TokenStream, TextOptions]] = {}
+        self._aborted_in_batch: dict[object, set[str]] = {}
 
     async def __aenter__(self) -> Self:
         self._connection = await EngineConnection.connect(self._address, self._timeout_s)
         try:
             files = await self._connection.tokenizer_files()
             if "tokenizer.json" in files:
-                self._tokenizer = Tokenizer(files["tokenizer.json"])
+                self._tokenizer = Tokenizer(files)
         except BaseException:
             self._connection.close()
             raise
@@ -84,7 +100,7 @@ class AsyncClient:
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGenerator[Output, None]:
         """Stream the pieces of one request. Closing or cancelling the stream aborts the request."""
         request, text_options = await self._prepare(prompt, dict(options))
-        with contextlib.closing(TextStream(self._engine, self._tokenizer, request, text_options)) as stream:
+        with contextlib.closing(TextStream(self._engine.open(request), self._tokenizer, text_options)) as stream:
             async for output in stream:
                 yield output
 
@@ -98,18 +114,60 @@ class AsyncClient:
 
         async def complete(request: Submit, text_options: TextOptions) -> list[Output]:
             async with slots:
-                with contextlib.closing(TextStream(self._engine, self._tokenizer, request, text_options)) as stream:
+                tokens = self._engine.open(request)
+                if request.request_id in aborted_ids:
+                    self._engine.abort(request.request_id)
+                with contextlib.closing(TextStream(tokens, self._tokenizer, text_options)) as stream:
                     return join_outputs([output async for output in stream])
 
         tasks = [asyncio.create_task(complete(*each)) for each in prepared]
+        aborted_ids = self._aborted_in_batch[slots] = set[str]()  # For the prompts that have not been sent yet.
         try:
             return [output for choices in await asyncio.gather(*tasks) for output in choices]
         finally:
+            del self._aborted_in_batch[slots]
             for task in tasks:
                 task.cancel()
 
+    async def prep_recv(self, prompt: Prompt, end: int = -1, **options: Unpack[Options]) -> Reservation:
+        """Open a request, and reserve room for the KV before `end`. `start_generate` on this client then runs it."""
+        request, text_options = await self._prepare(prompt, dict(options))
+        end = resolve_position("end", end, request)
+        for request_id, (stream, _) in list(self._reserved.items()):
+            if stream.is_lost or request_id == request.request_id:
+                self._unreserve(request_id)
+        stream = self._engine.open(PrepRecv(request, end))
+        try:
+            reservation = await stream.reserved()
+        except BaseException:
+            stream.close()
+            raise
+        self._reserved[request.request_id] = stream, text_options
+        return reservation
+
+    async def remote_send(self, prompt: Prompt, begin: int, end: int, ticket: str, **options: Unpack[Options]) -> None:
+        """Compute the KV of [begin, end), and return once the engine that issued the ticket has it."""
+        request, _ = await self._prepare(prompt, dict(options))
+        message = RemoteSend(request, *resolve_send_window(begin, end, request), ticket)
+        with contextlib.closing(self._engine.open(message)) as stream:
+            await stream.sent()
+
+    async def start_generate(self, request_id: str, begin: int = -1) -> AsyncGenerator[Output, None]:
+        """Stream a request that `prep_recv` opened. The engine computes whatever KV has not arrived."""
+        if request_id not in self._reserved:
+            raise NotFoundError(f"this client has no reservation {request_id!r}; it may have expired", "request_id")
+        tokens, text_options = self._reserved[request_id]
+        tokens.start_generate(resolve_position("begin", begin, tokens.request))
+        del self._reserved[request_id]
+        with contextlib.closing(TextStream(tokens, self._tokenizer, text_options)) as stream:
+            async for output in stream:
+                yield output
+
     async def abort(self, request_id: str) -> None:
-        """End this client's open requests with that id. Their streams finish with the reason `abort`."""
+        """End this client's requests and reservations with that id. Streams finish with the reason `abort`."""
+        self._unreserve(request_id)
+        for aborted_ids in self._aborted_in_batch.values():
+            aborted_ids.add(request_id)
         self._engine.abort(request_id)
 
     async def metrics(self) -> EngineMetrics:
@@ -125,6 +183,10 @@ class AsyncClient:
             raise EngineUnavailableError("the client is not connected; use `async with AsyncClient(address) as client`")
         return self._connection
 
+    def _unreserve(self, request_id: str) -> None:
+        if request_id in self._reserved:
+            self._reserved.pop(request_id)[0].close()
+
     async def _prepare(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Submit, TextOptions]:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InvalidRequestError(f"{min(unknown)} is not an option of generate", min(unknown))
@@ -137,7 +199,7 @@ class AsyncClient:
             prompt = await self._tokenizer.encode(prompt, True, self.info.max_model_len)
 
         sampling = convert_fields(asdict(self.info.generation_defaults) | given, SamplingParams)
-        token_ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt  # numpy and torch
+        token_ids = convert_fields({"prompt": prompt}, _TokenPrompt).prompt
         fields = {"request_id": secrets.token_hex(8), **given, "prompt_token_ids": token_ids}
         request = convert_fields(fields, Submit)
         if "max_tokens" not in given:
@@ -177,10 +239,34 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Output, None, None]:
         """Stream the pieces of one request. Closing the stream, or dropping it, aborts the request."""
+        return self._iterate(self._client.generate(prompt, **options))
+
+    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
+        return self._wait(self._client.generate_batch(prompts, **options))
+
+    def prep_recv(self, prompt: Prompt, end: int = -1, **options: Unpack[Options]) -> Reservation:
+        return self._wait(self._client.prep_recv(prompt, end, **options))
+
+    def remote_send(self, prompt: Prompt, begin: int, end: int, ticket: str, **options: Unpack[Options]) -> None:
+        self._wait(self._client.remote_send(prompt, begin, end, ticket, **options))
+
+    def start_generate(self, request_id: str, begin: int = -1) -> Generator[Output, None, None]:
+        return self._iterate(self._client.start_generate(request_id, begin))
+
+    def abort(self, request_id: str) -> None:
+        self._wait(self._client.abort(request_id))
+
+    def metrics(self) -> EngineMetrics:
+        return self._wait(self._client.metrics())
+
+    def reset(self) -> None:
+        self._wait(self._client.reset())
+
+    def _iterate(self, stream: AsyncGenerator[Output, None]) -> Generator[Output, None, None]:
         outputs: queue.SimpleQueue[Output | None] = queue.SimpleQueue()
 
         async def pump() -> None:
-            async with contextlib.aclosing(self._client.generate(prompt, **options)) as stream:
+            async with contextlib.aclosing(stream):
                 async for output in stream:
                     outputs.put(output)
 
@@ -191,18 +277,6 @@ class Client:
             pumping.result()
         finally:
             pumping.cancel()
-
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
-        return self._wait(self._client.generate_batch(prompts, **options))
-
-    def abort(self, request_id: str) -> None:
-        self._wait(self._client.abort(request_id))
-
-    def metrics(self) -> EngineMetrics:
-        return self._wait(self._client.metrics())
-
-    def reset(self) -> None:
-        self._wait(self._client.reset())
 
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._loop.is_closed():

@@ -4,65 +4,61 @@ import contextlib
 import gc
 import os
 import signal
-import sys
-import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
-
-from ekiden._engine_process import STOP_TIMEOUT_S, Launch, Report
-from ekiden._logs import configure_logging
+from ekiden._child import Launch, run_as_child
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.models.files import read_tokenizer_files
-from ekiden_engine.server import EngineServer
-from ekiden_engine.startup import create_engine
-from ekiden_transport.errors import StartupError
 from ekiden_transport.sockets import listen
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_engine(
-    config: EngineConfig, find_folder: Callable[[], Path], address: str | None, on_ready: Callable[[str], None]
+    config: EngineConfig,
+    find_folder: Callable[[], Path],
+    address: str | None,
+    on_ready: Callable[[str], None],
+    engines_on_host: int = 1,
 ) -> None:
-    """Serve until SIGINT or SIGTERM. The address is bound first, so that a bad one fails before anything loads."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), listen(address) as (router, bound):
+    """Serve until SIGINT or SIGTERM. Addresses are bound first, so that a bad one fails before anything loads."""
+    # Read once, when numpy is imported. Nothing here uses its BLAS, whose pool would ignore a cgroup quota.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from ekiden_engine.handoff.wiring import open_peer_sockets
+    from ekiden_engine.server import EngineServer
+    from ekiden_engine.startup import create_engine
+
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as sockets:
+
+        def exit_now(*_: object) -> None:
+            # The compiler's callbacks would swallow an exception, and nothing has been served yet.
+            sockets.close()
+            os._exit(0)
+
+        _on_stop_signals(signal.default_int_handler)
+        router, bound = sockets.enter_context(listen(address))
+        peers = sockets.enter_context(open_peer_sockets(config))
+        _on_stop_signals(exit_now)
         folder = find_folder()
         gc.disable()  # Start-up makes many objects that all survive; scanning them is wasted time, then and later.
-        server = EngineServer(create_engine(config, folder), router, read_tokenizer_files(folder))
+        engine = create_engine(config, folder, peers, engines_on_host=engines_on_host)
+        server = EngineServer(engine, router, peers, read_tokenizer_files(folder))
         gc.freeze()
         gc.enable()
+        _on_stop_signals(signal.default_int_handler)
         on_ready(bound)
         server.run()
 
 
-def _exit_with_launcher() -> None:
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    time.sleep(STOP_TIMEOUT_S)
-    os._exit(1)
+def _on_stop_signals(handler: Callable[..., object]) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
 
 
-def _main() -> None:
-    configure_logging()
-    launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
-    reports = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library's stray print must not pass for a report.
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
-
-    def report(message: Report) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(reports, msgspec.json.encode(message) + b"\n")
-
-    try:
-        run_engine(launch.config, lambda: Path(launch.folder), None, lambda address: report(Report(address)))
-    except StartupError as error:
-        report(Report(error=str(error)))
-    os._exit(0)  # The socket is gone, and nothing else is worth the time that unloading torch takes.
+def _run(launch: Launch, on_ready: Callable[[str], None]) -> None:
+    run_engine(launch.config, lambda: Path(launch.folder), None, on_ready, launch.engines_on_host)
 
 
 if __name__ == "__main__":
-    _main()
+    run_as_child(_run)

@@ -1,86 +1,38 @@
-"""An asyncio connection to one engine, in tokens. The frontend and the client library add text to it."""
+"""An asyncio connection to one engine over ZeroMQ, in tokens. The frontend and the client library add text to it."""
 
 import asyncio
-import itertools
 from collections.abc import Callable
 from typing import Self
 
 import zmq
 import zmq.asyncio
-from msgspec.structs import replace
 
 from ekiden_transport import codec
-from ekiden_transport.errors import EkidenError, EngineUnavailableError
+from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.messages import (
-    Abort,
     Call,
     EngineInfo,
     EngineMetrics,
-    FromEngine,
     GetInfo,
     GetMetrics,
     GetTokenizer,
     Reply,
     Reset,
-    Submit,
     ToEngine,
     TokenizerFiles,
-    TokenOutput,
 )
-from ekiden_transport.validation import check_queue_room
+from ekiden_transport.streams import EnginePort
 
 
-class TokenStream:
-    """The outputs of one request, until each choice has finished. Closing it early aborts the request."""
-
-    def __init__(self, connection: "EngineConnection", request: Submit, wire_id: str) -> None:
-        self.request_id = request.request_id
-        self._connection = connection
-        self._wire_id = wire_id
-        self._open_choices = set(range(request.sampling.n))
-        self._inbox: asyncio.Queue[TokenOutput | EkidenError] = asyncio.Queue()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> TokenOutput:
-        while self._open_choices:
-            output = await self._inbox.get()
-            if isinstance(output, EkidenError):
-                self._open_choices.clear()
-                raise output
-            if output.choice in self._open_choices:
-                if output.finish_reason is not None:
-                    self._open_choices.remove(output.choice)
-                return output
-        raise StopAsyncIteration
-
-    def drop_choice(self, choice: int) -> None:
-        """Stop one choice, and ignore whatever more arrives for it."""
-        if choice in self._open_choices:
-            self._open_choices.remove(choice)
-            self._connection._send(Abort(self._wire_id, choice))
-
-    def close(self) -> None:
-        if self._connection._streams.pop(self._wire_id, None) and self._open_choices:
-            self._connection._send(Abort(self._wire_id))
-        self._open_choices.clear()
-
-
-class EngineConnection:
+class EngineConnection(EnginePort):
     """Create one with `connect`. Once the engine is lost the connection stays closed: a successor may differ."""
 
-    info: EngineInfo
-
     def __init__(self, address: str) -> None:
-        self.closed = asyncio.Event()
+        super().__init__()
         self._address = address
-        self._close_reason = ""
-        self._ids = itertools.count()
-        self._streams: dict[str, TokenStream] = {}
         self._calls: dict[int, asyncio.Future[Reply]] = {}
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
-        self._socket.sndhwm = 0  # Sending never waits, so an abort can be sent while a task is being cancelled.
+        self._socket.sndhwm = 0
         self._socket.ipv6 = "[" in address
         self._socket.linger = 200
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
@@ -103,26 +55,6 @@ class EngineConnection:
         connection.info = info
         return connection
 
-    def check_available(self, num_requests: int = 1) -> None:
-        """Raise `EngineUnavailableError` unless that many more requests can be submitted now."""
-        self._check_open()
-        check_queue_room(len(self._streams), num_requests, self.info)
-
-    def submit(self, request: Submit) -> TokenStream:
-        """Send a request that `accept_request` has passed. The caller must close the stream."""
-        self.check_available()
-        # Callers may reuse an id while late outputs of its last use are still on their way.
-        wire_id = f"{request.request_id}#{next(self._ids)}"
-        self._send(replace(request, request_id=wire_id))
-        stream = self._streams[wire_id] = TokenStream(self, request, wire_id)
-        return stream
-
-    def abort(self, request_id: str) -> None:
-        """End the open requests with this id. Their streams finish with the reason `abort`."""
-        for wire_id, stream in self._streams.items():
-            if stream.request_id == request_id:
-                self._send(Abort(wire_id))
-
     async def metrics(self) -> EngineMetrics:
         metrics = await self._call(GetMetrics)
         assert isinstance(metrics, EngineMetrics)
@@ -136,27 +68,15 @@ class EngineConnection:
     async def reset(self) -> None:
         await self._call(Reset)
 
-    def close(self, reason: str = "the connection to the engine is closed") -> None:
-        """Abort every open request, and fail its stream and any waiting call with `reason`."""
-        if self.closed.is_set():
-            return
-        for wire_id, stream in self._streams.items():
-            self._send(Abort(wire_id))
-            stream._inbox.put_nowait(EngineUnavailableError(reason))
+    def _disconnect(self, reason: str) -> None:
         for reply in self._calls.values():
             if not reply.done():
                 reply.set_exception(EngineUnavailableError(reason))
-        self._close_reason = reason
-        self.closed.set()
         for task in self._tasks:
             task.cancel()
         self._socket.disable_monitor()
         self._monitor.close(linger=0)
         self._socket.close()
-
-    def _check_open(self) -> None:
-        if self.closed.is_set():
-            raise EngineUnavailableError(self._close_reason)
 
     def _send(self, message: ToEngine) -> None:
         if not self.closed.is_set():
@@ -186,19 +106,12 @@ class EngineConnection:
 
     def _deliver_frames(self, frames: list[bytes]) -> None:
         try:
-            self._deliver(codec.decode_from_engine(frames))
+            message = codec.decode_from_engine(frames)
         except codec.MalformedMessageError as error:
             # It may have held tokens, and a stream with a gap must not pass as a success.
             self.close(f"cannot read the engine at {self._address}: {error}")
-
-    def _deliver(self, message: FromEngine) -> None:
-        if isinstance(message, Reply):
-            if (reply := self._calls.get(message.call_id)) and not reply.done():
-                reply.set_result(message)
             return
-        for output in message.tokens:
-            if stream := self._streams.get(output.request_id):
-                stream._inbox.put_nowait(output)
-        for failure in message.failures:
-            if stream := self._streams.get(failure.request_id):
-                stream._inbox.put_nowait(failure.to_error())
+        if not isinstance(message, Reply):
+            self._deliver(message)
+        elif (reply := self._calls.get(message.call_id)) and not reply.done():
+            reply.set_result(message)

@@ -17,6 +17,10 @@ class InvalidRequestError(EkidenError, ValueError):
         self.param = param
 
 
+class NotFoundError(InvalidRequestError):
+    """The request names a model, an engine or a reservation that does not exist."""
+
+
 class EngineUnavailableError(EkidenError):
     """The engine is full, stopping or gone. The same request may succeed later."""
 

@@ -6,8 +6,15 @@ Fields travel by name and unknown ones are ignored, so a field with a default ca
 from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ekiden_transport.errors import EkidenError, EngineUnavailableError, InvalidRequestError, RequestFailedError
+from ekiden_transport.errors import (
+    EkidenError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    NotFoundError,
+    RequestFailedError,
+)
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -58,6 +65,38 @@ class Submit(_Message, frozen=True):
     sampling: SamplingParams = SamplingParams()
     priority: int = 0  # Lower runs first.
     cache_salt: str | None = None
+    # A handoff in vLLM's order: one engine computes the prompt and holds its KV, then another pulls it.
+    export_kv: bool = False  # The first output carries a ticket.
+    kv_ticket: str | None = None
+
+
+class PrepRecv(_Message, frozen=True):
+    """Open a request, and reserve room for the KV of its positions before `end`. Answered by a `Reservation`."""
+
+    request: Submit
+    end: int
+
+
+class RemoteSend(_Message, frozen=True):
+    """Compute the KV of [begin, end) for another engine's reservation. Ends with one output, which has no tokens."""
+
+    request: Submit
+    begin: int
+    end: int
+    ticket: str
+
+
+class StartGenerate(_Message, frozen=True):
+    """Run a request that `PrepRecv` opened. Whatever KV has not arrived is computed, before `begin` too."""
+
+    request_id: str
+    begin: int
+
+
+class ReleaseKv(_Message, frozen=True):
+    """Tell the engine that exported some KV that nobody will pull it."""
+
+    ticket: str
 
 
 class Abort(_Message, frozen=True):
@@ -93,36 +132,48 @@ class TokenOutput(_Value, frozen=True):
     token_ids: list[int]
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
-    # These two are set only in a request's first output. The first prompt token has no logprobs.
+    # These three are set only in a request's first output. The first prompt token has no logprobs.
     prompt_logprobs: list[TokenLogprobs] | None = None
     num_cached_tokens: int = 0
+    kv_ticket: str | None = None
+
+
+class Reservation(_Value, frozen=True):
+    """Room on a decode engine. The KV of the first `prefix_matched_length` positions is already there."""
+
+    request_id: str
+    ticket: str
+    prefix_matched_length: int
 
 
 class Failure(_Value, frozen=True):
     """The end of a request that did not succeed."""
 
     request_id: str
-    kind: Literal["invalid", "unavailable", "failed"]
+    kind: Literal["invalid", "not_found", "unavailable", "failed"]
     message: str
     param: str | None = None
 
     @classmethod
     def from_error(cls, request_id: str, error: Exception) -> Self:
         if isinstance(error, InvalidRequestError):
-            return cls(request_id, "invalid", str(error), error.param)
+            return cls(
+                request_id, "not_found" if isinstance(error, NotFoundError) else "invalid", str(error), error.param
+            )
         return cls(request_id, "unavailable" if isinstance(error, EngineUnavailableError) else "failed", str(error))
 
     def to_error(self) -> EkidenError:
-        if self.kind == "invalid":
-            return InvalidRequestError(self.message, self.param)
+        if self.kind in ("invalid", "not_found"):
+            return (InvalidRequestError if self.kind == "invalid" else NotFoundError)(self.message, self.param)
         return (EngineUnavailableError if self.kind == "unavailable" else RequestFailedError)(self.message)
 
 
 class Outputs(_Message, frozen=True):
-    """One client's share of a step. Failures come after the tokens."""
+    """One client's share of a step. Reservations come before the tokens, and failures after."""
 
     tokens: list[TokenOutput] = []
     failures: list[Failure] = []
+    reservations: list[Reservation] = []
 
 
 class EngineInfo(_Message, frozen=True):
@@ -141,6 +192,14 @@ class EngineInfo(_Message, frozen=True):
     enable_prefix_caching: bool
     eos_token_ids: tuple[int, ...]
     generation_defaults: SamplingParams
+    fingerprint: dict[str, str]  # Everything that the bits of an answer depend on.
+    kv_lease_timeout_s: float
+    pid: int
+
+    @property
+    def silence_timeout_s(self) -> float:
+        """How long an engine in mid-handoff may say nothing. A live one speaks several times within it."""
+        return min(10, self.kv_lease_timeout_s)
 
     @property
     def max_sequence_len(self) -> int:
@@ -151,17 +210,29 @@ class EngineInfo(_Message, frozen=True):
 class EngineMetrics(_Message, frozen=True):
     """Current gauges, then counters since the start or the last reset."""
 
-    running: int  # Sequences: a request has one for each choice.
-    waiting: int
-    held_blocks: int  # Not counting cached blocks, which can be evicted.
-    total_blocks: int
-    steps: int
-    prefill_tokens: int  # Computed, so without cache hits and with recomputation after a preemption.
-    generation_tokens: int
-    preemptions: int
-    prefix_cache_queries: int  # In tokens, as are the hits.
-    prefix_cache_hits: int
+    running: int = 0  # Sequences: a request has one for each choice.
+    waiting: int = 0
+    held_blocks: int = 0  # Not counting cached blocks, which can be evicted.
+    total_blocks: int = 0
+    leases: int = 0  # Open handoffs, as sender or as receiver.
+    steps: int = 0
+    prefill_tokens: int = 0  # Computed, so without cache hits and with recomputation after a preemption.
+    generation_tokens: int = 0
+    preemptions: int = 0
+    prefix_cache_queries: int = 0  # In tokens, as are the hits.
+    prefix_cache_hits: int = 0
     malformed_messages: int = 0
+    # The receiver counts each handoff.
+    handoffs: int = 0  # Those that delivered every position.
+    handoff_fallbacks: int = 0  # Those that left the receiver to compute some.
+    handoff_tokens_wanted: int = 0
+    handoff_tokens: int = 0
+    handoff_bytes: dict[str, int] = {}  # By link.
+    handoff_seconds: float = 0.0  # Spent moving bytes, not waiting for them to be computed.
+
+    @property
+    def kv_usage(self) -> float:
+        return self.held_blocks / max(1, self.total_blocks)
 
 
 class TokenizerFiles(_Message, frozen=True):
@@ -176,5 +247,15 @@ class Reply(_Message, frozen=True):
 
 
 Call = GetInfo | GetMetrics | GetTokenizer | Reset
-ToEngine = Submit | Abort | Call
+Opening = Submit | PrepRecv | RemoteSend
+ToEngine = Opening | StartGenerate | Abort | ReleaseKv | Call
 FromEngine = Outputs | Reply
+
+
+def opened_request(message: Opening) -> Submit:
+    return message if isinstance(message, Submit) else message.request
+
+
+def renamed(message: Opening, request_id: str) -> Opening:
+    request = replace(opened_request(message), request_id=request_id)
+    return request if isinstance(message, Submit) else replace(message, request=request)

@@ -9,24 +9,26 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
 import zmq
 
 from ekiden_transport.errors import StartupError
+from ekiden_transport.keys import Key
 
 MAX_MESSAGE_BYTES = 64 << 20
 _SOCKET_NAME_CHARS = 32  # Room for "/engine-<pid>-<random>".
 
 
 @contextlib.contextmanager
-def listen(address: str | None) -> Iterator[tuple[zmq.Socket[bytes], str]]:
-    """Bind a ROUTER socket, and yield it with the address that it really has."""
+def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.Socket[bytes], str]]:
+    """Bind a ROUTER socket, and yield it with the address that it really has. Only a key opens it to other hosts."""
     if address is None:
         folder = runtime_folder()
         _remove_leftovers(folder)
         address = f"ipc://{folder}/engine-{os.getpid()}-{secrets.token_hex(4)}"
-    path = _check_address(address)
-    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+    path = None if key else _check_address(address)
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router, _admitting_only(key, router):
         router.router_mandatory = True  # A send to a client that has gone must fail, not vanish.
         router.sndhwm = 0  # Never drop tokens. The limit on open requests bounds this queue.
         router.maxmsgsize = MAX_MESSAGE_BYTES
@@ -44,6 +46,36 @@ def listen(address: str | None) -> Iterator[tuple[zmq.Socket[bytes], str]]:
         finally:
             if path is not None:
                 path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _admitting_only(key: Key | None, router: zmq.Socket[bytes]) -> Iterator[None]:
+    if key is None:
+        yield
+        return
+    from zmq.auth.thread import ThreadAuthenticator
+
+    router.curve_publickey, router.curve_secretkey = public, _ = key.curve_pair()
+    router.curve_server = True
+    authenticator = ThreadAuthenticator(router.context)
+    authenticator.start()
+    try:
+        authenticator.configure_curve_callback(credentials_provider=SimpleNamespace(callback=lambda _, k: k == public))
+        yield
+    finally:
+        authenticator.stop()
+
+
+def outward_host() -> str:
+    """The address of the interface that has the default route."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect(("192.0.2.1", 9))  # Only looks up a route; nothing is sent.
+        return str(probe.getsockname()[0])
+    return "127.0.0.1"
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def runtime_folder() -> Path:

@@ -36,6 +36,8 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     check_range("n", sampling.n, 1, info.max_num_seqs)
     check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
     _check_cache_salt(request.cache_salt)
+    check_text("request_id", request.request_id)
+    check_text("cache_salt", request.cache_salt or "")
     _check_length(len(request.prompt_token_ids), sampling, info)
     _check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
     if sampling.seed in (None, -1):
@@ -70,14 +72,34 @@ def check_range(name: str, value: float, low: float, high: float) -> None:
         raise InvalidRequestError(f"{name} must be between {low} and {high}, not {value}", name)
 
 
-def check_queue_room(num_open: int, num_new: int, info: EngineInfo) -> None:
-    if num_open + num_new > info.max_num_queued_reqs:
-        raise EngineUnavailableError(f"the engine is at its limit of {info.max_num_queued_reqs} requests; retry later")
+def check_text(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} has a lone surrogate", name) from None
 
 
-def prompt_too_long(detail: str) -> InvalidRequestError:
+def check_queue_room(num_open: int, num_new: int, limit: int) -> None:
+    if num_open + num_new > limit:
+        raise EngineUnavailableError(f"the queue is at its limit of {limit} requests; retry later")
+
+
+def resolve_position(name: str, position: int, request: Submit) -> int:
+    """A negative position counts from the prompt's end. The last token always stays with the engine that samples."""
+    length = len(request.prompt_token_ids)
+    check_range(name, position, -length, length - 1)
+    return position % length
+
+
+def resolve_send_window(begin: int, end: int, request: Submit) -> tuple[int, int]:
+    end = resolve_position("end", end, request)
+    check_range("begin", begin, 0, end)
+    return begin, end
+
+
+def prompt_too_long(detail: str, param: str = "prompt") -> InvalidRequestError:
     # LangChain recognises an overflow by these two phrases.
-    return InvalidRequestError(f"prompt is too long (context_length_exceeded): {detail}", "prompt")
+    return InvalidRequestError(f"prompt is too long (context_length_exceeded): {detail}", param)
 
 
 def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -> None:
@@ -87,7 +109,8 @@ def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -
     if prompt_len + output_len > info.max_model_len:
         raise prompt_too_long(
             f"it has {prompt_len} tokens, and with {output_len} to generate (max_tokens) "
-            f"that exceeds the maximum context length of {info.max_model_len}"
+            f"that exceeds the maximum context length of {info.max_model_len}",
+            "prompt" if prompt_len >= info.max_model_len else "max_tokens",
         )
     if prompt_len + min(output_len, 1) > info.kv_tokens:
         raise prompt_too_long(f"it has {prompt_len} tokens, and the KV pool (--kv-tokens) holds {info.kv_tokens}")

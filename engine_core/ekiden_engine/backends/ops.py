@@ -9,8 +9,12 @@ Shapes use T for the step's tokens, R for its rows and S for the choices that sa
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
+import torch
 from torch import Tensor
+
+from ekiden_transport.kv.pool import HostPool
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,20 @@ class Heads:
     num_query: int
     num_kv: int
     dim: int
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """The same memory for the kernels and for the KV links. The order within a block is the backend's own."""
+
+    tensor: Tensor  # [layers, KV heads, blocks, block_size, width]
+    pool: HostPool
+
+    @classmethod
+    def on_host(cls, dtype: torch.dtype, *shape: int) -> Self:
+        num_layers, num_heads, num_blocks, block_size, width = shape
+        pool = HostPool(num_layers * num_heads, num_blocks, block_size * width * dtype.itemsize)
+        return cls(torch.from_numpy(pool.blocks).view(dtype).view(shape), pool)
 
 
 @dataclass(frozen=True)
@@ -95,8 +113,7 @@ class Ops(ABC):
         """The size of one block in one layer."""
 
     @abstractmethod
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> Tensor:
-        """[layers, KV heads, blocks, block_size, ...]. The order of the values within a block is the backend's own."""
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache: ...
 
     @abstractmethod
     def embed(self, table: Linear, token_ids: Tensor) -> Tensor:

@@ -5,7 +5,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Batch, Heads, Linear, Norm, Ops, Sampling, Scores
+from ekiden_engine.backends.ops import (
+    NOISE_ROUNDS,
+    NOISE_STRIDE,
+    Batch,
+    Heads,
+    KvCache,
+    Linear,
+    Norm,
+    Ops,
+    Sampling,
+    Scores,
+)
 
 
 class ReferenceOps(Ops):
@@ -21,8 +32,8 @@ class ReferenceOps(Ops):
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * 2 * heads.dim * 4
 
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> Tensor:
-        return torch.empty(num_layers, heads.num_kv, num_blocks, block_size, 2 * heads.dim)
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
+        return KvCache.on_host(torch.float32, num_layers, heads.num_kv, num_blocks, block_size, 2 * heads.dim)
 
     def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
         return table.weight[token_ids]

@@ -51,7 +51,15 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "llama_4_scaling_beta": (),
     "rope_type": ("default", "linear", "llama3", "yarn"),
 }
-_SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 
 class RopeConfig(Struct, frozen=True):
@@ -227,6 +235,7 @@ class _TokenizerFile(Struct):
 
 class _TokenizerConfigFile(Struct):
     eos_token: str | _AddedToken | None = None
+    added_tokens_decoder: dict[int, _AddedToken] | None = None
 
 
 def _eos_token_ids(folder: Path, file: _ConfigFile, generation: dict[str, Any]) -> tuple[int, ...]:
@@ -237,10 +246,12 @@ def _eos_token_ids(folder: Path, file: _ConfigFile, generation: dict[str, Any]) 
     for each in (file.eos_token_id, declared):
         token_ids.update([each] if isinstance(each, int) else each or [])
     if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
-        eos = read_json(folder / "tokenizer_config.json", _TokenizerConfigFile).eos_token
-        text = eos.content if isinstance(eos, _AddedToken) else eos
-        added = read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens
-        token_ids.update(token.id for token in added if token.content == text)
+        settings = read_json(folder / "tokenizer_config.json", _TokenizerConfigFile)
+        text = settings.eos_token.content if isinstance(settings.eos_token, _AddedToken) else settings.eos_token
+        added = {token.id: token for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens}
+        token_ids.update(
+            id for id, token in ((settings.added_tokens_decoder or {}) | added).items() if token.content == text
+        )
     return tuple(sorted(token_id for token_id in token_ids if 0 <= token_id < file.vocab_size))
 
 

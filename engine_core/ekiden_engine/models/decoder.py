@@ -39,10 +39,12 @@ class Decoder:
         self._layers = [loader.layer(index) for index in progress(range(self.num_layers))]
         self._norm = loader.norm("model.norm", config.hidden_size)
         self._head = self._embedding
-        if not config.tied_embeddings:
-            self._head = loader.linear("lm_head", config.vocab_size, config.hidden_size)
+        shape = config.vocab_size, config.hidden_size
+        # As in transformers, a stored head that differs wins over a config that ties it.
+        if not config.tied_embeddings or checkpoint.has_own("lm_head.weight", "model.embed_tokens.weight", *shape):
+            self._head = loader.linear("lm_head", *shape)
 
-    def forward(self, batch: Batch, kv: Tensor) -> Tensor:
+    def forward(self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
         """Write the batch's keys and values to `kv`, and return its final hidden states."""
         ops = self._ops
         residual, update = ops.embed(self._embedding, batch.token_ids), None
@@ -52,6 +54,7 @@ class Decoder:
             x = ops.attention(x, layer_kv, batch, self.heads, layer.window)
             x = ops.add_rms_norm(residual, ops.linear(x, layer.output), layer.mlp_norm)
             update = ops.linear(ops.linear(x, layer.gate_up), layer.down)
+            after_layer()
         return ops.add_rms_norm(residual, update, self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -14,6 +15,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        self._hashes: dict[str, bytes] = {}
         self._paths: dict[str, Path] = {}
         for path in weight_files(folder):
             try:
@@ -32,4 +34,17 @@ class Checkpoint:
             raise StartupError(f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in _DTYPES:
             raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}")
+        self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
         return tensor
+
+    def has_own(self, name: str, original: str, *shape: int) -> bool:
+        """Whether a tensor is stored, and is more than a copy of `original`."""
+        if name not in self._paths:
+            return False
+        if is_copy := torch.equal(self.read(name, *shape), self.read(original, *shape)):
+            del self._hashes[name]
+        return not is_copy
+
+    def contents(self) -> list[tuple[str, bytes]]:
+        """A hash of every tensor that has been read, whichever shard it was in."""
+        return sorted(self._hashes.items())

@@ -25,7 +25,7 @@ class BatchInputs:
             positions += range(row.start, row.end)
             token_rows += [index] * (row.end - row.start)
             row_starts.append(len(token_ids))
-            self._block_tables[index, : len(row.sequence.block_ids)] = row.sequence.block_ids
+            self._block_tables[index, : len(row.block_ids)] = row.block_ids
         self._token_ids[: len(token_ids)] = token_ids
         self._positions[: len(token_ids)] = positions
         self._token_rows[: len(token_ids)] = token_rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ekiden_engine.backends.ops import Ops
+from ekiden_engine.backends.ops import KvCache, Ops
 from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.sampler import Draw, describe_sampling, int_tensor
@@ -40,32 +40,33 @@ class _Query(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: Decoder, ops: Ops, info: EngineInfo) -> None:
-        self.kv = ops.allocate_kv(model.num_layers, model.heads, info.kv_tokens // info.block_size, info.block_size)
+    def __init__(self, model: Decoder, ops: Ops, kv: KvCache, info: EngineInfo) -> None:
+        self.block_bytes = kv.pool.block_bytes
+        self._kv = kv.tensor
         self._model = model
         self._ops = ops
         self._vocab_size = info.vocab_size
         self._inputs = BatchInputs(info)
         self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
 
-    def run(self, plan: StepPlan) -> list[RowResult]:
+    def run(self, plan: StepPlan, pause: Callable[[], None]) -> list[RowResult]:
         for source, target in plan.block_copies:
-            self.kv[:, :, target] = self.kv[:, :, source]
-        return self._run_isolating_faults(plan.rows)
+            self._kv[:, :, target] = self._kv[:, :, source]
+        return self._run_isolating_faults(plan.rows, pause)
 
-    def _run_isolating_faults(self, rows: list[Row]) -> list[RowResult]:
+    def _run_isolating_faults(self, rows: list[Row], pause: Callable[[], None]) -> list[RowResult]:
         """Computing a row again writes the same KV again, so a step that raises can be retried row by row."""
         try:
-            return self._run_rows(rows)
+            return self._run_rows(rows, pause)
         except Exception as error:
             if len(rows) > 1:
-                return [result for row in rows for result in self._run_isolating_faults([row])]
+                return [result for row in rows for result in self._run_isolating_faults([row], pause)]
             logger.exception("Request %r failed", rows[0].sequence.request.request_id)
             return [RowResult(error=f"the engine failed on this request: {error!r}")]
 
-    def _run_rows(self, rows: list[Row]) -> list[RowResult]:
+    def _run_rows(self, rows: list[Row], pause: Callable[[], None]) -> list[RowResult]:
         row_starts = self._inputs.fill(rows)
-        hidden = self._forward(len(rows), row_starts[-1])
+        hidden = self._forward(len(rows), row_starts[-1], pause)
         results = [RowResult() for _ in rows]
         positions: list[_Position] = []
         for row, row_start, result in zip(rows, row_starts, results, strict=False):
@@ -78,14 +79,12 @@ class Runner:
             self._read_out(hidden, positions[start : start + _LOGIT_ROWS_AT_ONCE])
         return results
 
-    def _forward(self, num_rows: int, num_tokens: int) -> Tensor:
-        def compute() -> Tensor:
-            return self._model.forward(self._inputs.batch(num_rows, num_tokens), self.kv)
-
+    def _forward(self, num_rows: int, num_tokens: int, pause: Callable[[], None]) -> Tensor:
         if num_tokens > num_rows:
-            return compute()
+            return self._model.forward(self._inputs.batch(num_rows, num_tokens), self._kv, pause)
         if num_rows not in self._captured_decodes:
-            self._captured_decodes[num_rows] = self._ops.capture(compute)
+            batch = self._inputs.batch(num_rows, num_tokens)
+            self._captured_decodes[num_rows] = self._ops.capture(lambda: self._model.forward(batch, self._kv))
         return self._captured_decodes[num_rows]()
 
     def _read_out(self, hidden: Tensor, positions: list[_Position]) -> None:

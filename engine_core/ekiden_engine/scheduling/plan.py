@@ -11,6 +11,7 @@ class Row:
     """Compute positions [start, end) of a sequence. Prefill chunks and decodes are both rows."""
 
     sequence: Sequence
+    block_ids: list[int]  # The step holds these, even if the sequence is aborted meanwhile.
     start: int
     end: int
     scored: range  # Positions that report the logprobs of the prompt token after them.

@@ -1,7 +1,9 @@
 """Continuous batching: `plan` chooses a step's rows, and `commit` turns their results into outputs.
 
 Every decision follows one order, `Sequence.rank`. A sequence is only ever preempted for a more urgent one, and no
-sequence outgrows the pool, so the most urgent one always advances.
+sequence outgrows the pool, so the most urgent one always advances, once any handoffs have let go of their blocks.
+
+Sequences may be added, aborted and unparked between `plan` and `commit`.
 """
 
 import bisect
@@ -12,7 +14,6 @@ from dataclasses import asdict, dataclass
 from ekiden_engine.scheduling.blocks import BlockPool
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenOutput
 from ekiden_transport.validation import check_queue_room
 
@@ -36,16 +37,17 @@ class Scheduler:
         self._info = info
         self._arrivals = itertools.count()
         self._counters = _Counters()
+        self._released_in_step: list[list[int]] | None = None  # A step in flight may still write to these.
 
-    def add(self, request: Submit) -> None:
-        if request.request_id in self.requests:
-            raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
-        check_queue_room(len(self.requests), 1, self._info)
+    def add(self, request: Submit) -> Sequence:
+        """Return the choice that will compute the prompt."""
+        check_queue_room(len(self.requests), 1, self._info.max_num_queued_reqs)
         arrival = next(self._arrivals)
         choices = [Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n)]
         self.requests[request.request_id] = dict(enumerate(choices))
         choices[0].lead(choices[1:])
         bisect.insort(self.waiting, choices[0])
+        return choices[0]
 
     def abort(self, request_id: str, choice: int | None = None) -> list[TokenOutput]:
         """End one choice or all, and return their last outputs."""
@@ -53,6 +55,31 @@ class Scheduler:
         for sequence in reversed(sequences):  # Forks first, so that none takes over only to be aborted.
             self._finish(sequence)
         return [TokenOutput(request_id, sequence.choice, [], finish_reason="abort") for sequence in sequences]
+
+    def admit_parked(self) -> None:
+        """These need no share of a step, so they can be admitted at any time."""
+        while self.waiting and (head := self.waiting[0]).is_parked:
+            if not self._has_room(head, cached := self._cached_blocks(head)):
+                return
+            self._admit(self.waiting.pop(0), cached)
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Record that the KV before `end` is in the sequence's blocks, whichever engine computed it."""
+        if self._info.enable_prefix_caching:
+            for index in range(sequence.num_computed // self._info.block_size, end // self._info.block_size):
+                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+        sequence.num_computed = end
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Take a sequence out of the queues, and release its blocks. `unpark` can put it back."""
+        _discard(self.running if sequence.block_ids else self.waiting, sequence)
+        self._release_blocks(sequence)
+
+    def unpark(self, sequence: Sequence) -> None:
+        sequence.is_parked = False
+        if not sequence.block_ids:
+            self.withdraw(sequence)
+            bisect.insort(self.waiting, sequence)
 
     def reset(self) -> None:
         self.pool.clear_cache()
@@ -70,16 +97,21 @@ class Scheduler:
     def plan(self) -> StepPlan:
         plan = StepPlan()
         self._yield_to_higher_priority()
-        can_admit = self._plan_decodes(plan)
+        if can_admit := self._plan_decodes(plan):
+            self.admit_parked()
         self._plan_prefills(plan, can_admit)
+        self._released_in_step = [] if plan.rows else None
         return plan
 
     def commit(self, plan: StepPlan, results: list[RowResult]) -> Outputs:
         outputs = Outputs()
         self._counters.steps += 1
+        released, self._released_in_step = self._released_in_step, None
+        for block_ids in released or ():
+            self.pool.release(block_ids)
         for row, result in zip(plan.rows, results, strict=True):
             request_id = row.sequence.request.request_id
-            if request_id not in self.requests:  # Another of its choices failed in this step.
+            if row.sequence.is_finished:  # It was aborted during the step, or another of its choices failed.
                 continue
             if result.error is None:
                 outputs.tokens.extend(self._commit_row(row, result))
@@ -130,7 +162,7 @@ class Scheduler:
 
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
         budget = self._info.max_num_batched_tokens - len(plan.rows)
-        unfinished = deque(sequence for sequence in self.running if not sequence.is_decoding)
+        unfinished = deque(sequence for sequence in self.running if not (sequence.is_decoding or sequence.is_parked))
         prefills: list[Row] = []
 
         def add_row(sequence: Sequence) -> None:
@@ -143,7 +175,7 @@ class Scheduler:
         for sequence in self.waiting if can_admit else ():
             while unfinished and unfinished[0] < sequence:
                 add_row(unfinished.popleft())
-            if budget == 0:
+            if budget == 0 or sequence.is_parked:
                 break
             cached = self._cached_blocks(sequence)
             if self._awaits_prefix(sequence, len(cached), prefills):
@@ -199,27 +231,30 @@ class Scheduler:
             if self._info.enable_prefix_caching:
                 self._counters.prefix_cache_queries += sequence.prompt_len
                 self._counters.prefix_cache_hits += sequence.num_computed
+        sequence.notify("admitted")
 
     def _preempt_least_urgent(self) -> Sequence:
         sequence = self.running.pop()
         self._release_blocks(sequence)
         bisect.insort(self.waiting, sequence)
         self._counters.preemptions += 1
+        sequence.notify("preempted")
         return sequence
 
     def _release_blocks(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.block_ids)
+        if self._released_in_step is None:
+            self.pool.release(sequence.block_ids)
+        else:
+            self._released_in_step.append(sequence.block_ids)
         sequence.block_ids = []
         sequence.num_computed = 0
 
     def _commit_row(self, row: Row, result: RowResult) -> list[TokenOutput]:
-        sequence, size = row.sequence, self._info.block_size
+        sequence = row.sequence
         if not sequence.is_decoding:
             self._counters.prefill_tokens += row.end - row.start
-        sequence.num_computed = row.end
-        if self._info.enable_prefix_caching:
-            for index in range(row.start // size, row.end // size):
-                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+        self.advance(sequence, row.end)
+        sequence.notify("computed")
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs += result.prompt_logprobs
         if row.end < len(sequence.token_ids):
@@ -230,9 +265,11 @@ class Scheduler:
             fork.inherit(sequence)
             self.pool.share(fork.block_ids)
             bisect.insort(self.running, fork)
-        return [self._extend(each, result, index) for index, each in enumerate(choices)]
+        outputs = [self._extend(each, row, result) for each in choices]
+        return [] if sequence.is_silent else outputs
 
-    def _extend(self, sequence: Sequence, result: RowResult, index: int) -> TokenOutput:
+    def _extend(self, sequence: Sequence, row: Row, result: RowResult) -> TokenOutput:
+        index = bisect.bisect_left(row.choices, sequence.choice)
         token_ids = result.token_ids[index : index + 1]  # Empty if max_tokens is 0.
         sequence.token_ids += token_ids
         self._counters.generation_tokens += len(token_ids)
@@ -244,8 +281,9 @@ class Scheduler:
             sequence.finish_reason,
             sequence.prompt_logprobs,
             sequence.num_cached_tokens or 0,
+            sequence.kv_ticket,
         )
-        sequence.prompt_logprobs = sequence.num_cached_tokens = None
+        sequence.prompt_logprobs = sequence.num_cached_tokens = sequence.kv_ticket = None
         if output.finish_reason is not None:
             self._finish(sequence)
         return output
@@ -253,13 +291,13 @@ class Scheduler:
     def _finish(self, sequence: Sequence) -> None:
         choices = self.requests[sequence.request.request_id]
         del choices[sequence.choice]
+        sequence.is_finished = True
         if not choices:
             del self.requests[sequence.request.request_id]
         if not sequence.token_ids:
             next(iter(choices.values())).forks.remove(sequence)
             return
-        _discard(self.running if sequence.block_ids else self.waiting, sequence)
-        self._release_blocks(sequence)
+        self.withdraw(sequence)
         if sequence.forks:
             sequence.forks[0].lead(sequence.forks[1:])
             bisect.insort(self.waiting, sequence.forks[0])
@@ -270,7 +308,8 @@ def _next_row(sequence: Sequence, budget: int) -> Row:
     end = min(length, start + budget)
     unscored = sequence.unscored_positions
     choices = (sequence.choice, *(fork.choice for fork in sequence.forks)) if end == length < sequence.max_len else ()
-    return Row(sequence, start, end, range(max(start, unscored.start), min(end, unscored.stop)), choices)
+    scored = range(max(start, unscored.start), min(end, unscored.stop))
+    return Row(sequence, sequence.block_ids, start, end, scored, choices)
 
 
 def _count_choices(sequences: list[Sequence]) -> int:
@@ -278,4 +317,6 @@ def _count_choices(sequences: list[Sequence]) -> int:
 
 
 def _discard(ordered: list[Sequence], sequence: Sequence) -> None:
-    del ordered[bisect.bisect_left(ordered, sequence)]
+    index = bisect.bisect_left(ordered, sequence)
+    if ordered[index : index + 1] == [sequence]:
+        del ordered[index]

@@ -1,7 +1,12 @@
 """One choice of a request: its tokens, how many of them have KV, and when it must stop."""
 
+from collections.abc import Callable
+from typing import Literal
+
 from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash
 from ekiden_transport.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
+
+Milestone = Literal["admitted", "computed", "preempted"]
 
 
 class Sequence:
@@ -21,7 +26,13 @@ class Sequence:
         self.block_ids: list[int] = []
         # The request's other choices, until this one has computed the prompt for them all.
         self.forks: list[Sequence] = []
-        # Both are reported with the first output.
+        self.is_finished = False
+        # For handoffs. A parked sequence takes its turn for blocks, and then waits for their KV instead of running.
+        self.is_parked = False
+        self.is_silent = False  # It computes for another engine, so its end is not an output.
+        self.watcher: Callable[[Milestone], None] | None = None
+        # These are reported with the first output.
+        self.kv_ticket: str | None = None
         self.num_cached_tokens: int | None = None
         self.prompt_logprobs: list[TokenLogprobs] | None = None
 
@@ -51,6 +62,10 @@ class Sequence:
         if self.num_generated > 0 and self.token_ids[-1] in self.stop_token_ids:
             return "stop"
         return "length" if len(self.token_ids) >= self.max_len else None
+
+    def notify(self, milestone: Milestone) -> None:
+        if self.watcher is not None:
+            self.watcher(milestone)
 
     def lead(self, forks: list["Sequence"]) -> None:
         """Become the choice that computes the prompt."""

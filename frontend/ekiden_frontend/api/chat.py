@@ -10,9 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.job import Job, Json
+from ekiden_frontend.api.kv_transfer import read_object_with_tickets, with_kv_transfer
 from ekiden_frontend.api.logprobs import chat_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.options import UNSUPPORTED, GenerationBody
-from ekiden_frontend.api.parsing import read_body
+from ekiden_frontend.api.parsing import convert_body
 from ekiden_frontend.generation import Output
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.tokenizer import Tokenizer
@@ -71,11 +72,15 @@ class ChatBody(GenerationBody, kw_only=True):
 
 
 async def create_chat_completion(service: Service, request: Request) -> Response:
-    body = await read_body(request, ChatBody, _UNSUPPORTED)
+    async with read_object_with_tickets(service, request) as values:
+        return await _complete(service, request, convert_body(values, ChatBody, _UNSUPPORTED))
+
+
+async def _complete(service: Service, request: Request, body: ChatBody) -> Response:
     service.check_model(body.model)
     body.check()
     body.max_tokens = body.max_completion_tokens or body.max_tokens
-    info, base_id = service.engine.info, body.base_id(request)
+    info, base_id = service.info, body.base_id(request)
     options = body.text_options(follows_text=body.continue_final_message)
     sampling = body.sampling(info, body.top_logprobs if body.logprobs else None)
     try:
@@ -84,8 +89,9 @@ async def create_chat_completion(service: Service, request: Request) -> Response
     except InvalidRequestError as error:
         error.param = "messages" if error.param == "prompt" else error.param
         raise
-    format = _ChatFormat(service.tokenizer, body, prompt)
-    return await Job(service, base_id, [submit], options).respond(request, format, body.streaming)
+    requests = with_kv_transfer(service, body.kv_transfer_params, [submit], body.stream)
+    job = Job.start(service, base_id, submit.request_id, requests, options)
+    return await job.respond(request, _ChatFormat(service.tokenizer, body, prompt), body.streaming)
 
 
 async def _tokenize(service: Service, body: ChatBody) -> list[int]:
@@ -96,7 +102,7 @@ async def _tokenize(service: Service, body: ChatBody) -> list[int]:
         )
 
     text = render() if len(body.messages) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
-    return await service.tokenizer.encode(text, body.add_special_tokens, service.engine.info.max_model_len)
+    return await service.tokenizer.encode(text, body.add_special_tokens, service.info.max_model_len)
 
 
 def _for_template(message: Message, index: int) -> dict[str, Any]:
@@ -117,7 +123,6 @@ class _ChatFormat:
     body: ChatBody
     prompt: list[int]
 
-    id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 

@@ -2,16 +2,18 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.job import Job, Json
+from ekiden_frontend.api.kv_transfer import read_object_with_tickets, with_kv_transfer
 from ekiden_frontend.api.logprobs import completion_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.options import UNSUPPORTED, GenerationBody
-from ekiden_frontend.api.parsing import read_body
+from ekiden_frontend.api.parsing import convert_body
 from ekiden_frontend.generation import Output
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.detokenizer import Detokenizer
@@ -21,7 +23,9 @@ from ekiden_transport.messages import SamplingParams, Submit, TokenLogprobs
 from ekiden_transport.validation import MAX_LOGPROBS, check_range
 
 MAX_CHOICES = 2048
+MAX_PROMPT_LOGPROBS = 1_000_000
 _DEFAULT_MAX_TOKENS = 16
+_ENGINE_OUTPUT_FIELDS = ("token_ids", "logprobs", "prompt_logprobs", "num_cached_tokens")
 _UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
 
 
@@ -30,6 +34,12 @@ class CompletionBody(GenerationBody, kw_only=True):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
+    suffix: str = ""
+    return_engine_outputs: bool = False  # For `ekiden router`, which needs each output exactly as it was.
+
+    @property
+    def can_stream_prompt_logprobs(self) -> bool:
+        return self.return_engine_outputs
 
 
 class _Echo(NamedTuple):
@@ -38,31 +48,45 @@ class _Echo(NamedTuple):
 
 
 async def create_completion(service: Service, request: Request) -> Response:
-    body = await read_body(request, CompletionBody, _UNSUPPORTED)
-    service.check_model(body.model)
+    async with read_object_with_tickets(service, request) as values:
+        body = convert_body(values, CompletionBody, _UNSUPPORTED)
+        service.check_model(body.model)
+        base_id, options = body.base_id(request), body.text_options(follows_text=True)
+        requests = await engine_requests(service, body, base_id)
+        format = await CompletionFormat.create(service.tokenizer, body, requests)
+        requests = with_kv_transfer(service, body.kv_transfer_params, requests, body.stream)
+        job = Job.start(service, base_id, f"cmpl-{base_id}", requests, options)
+        return await job.respond(request, format, body.streaming)
+
+
+async def engine_requests(service: Service, body: CompletionBody, base_id: str) -> list[Submit]:
     body.check()
-    info, base_id, options = service.engine.info, body.base_id(request), body.text_options(follows_text=True)
+    info = service.info
     sampling = _sampling(body, body.sampling(info, body.logprobs))
     prompts = _split_prompts(body.prompt)
     if len(prompts) > (most := min(MAX_CHOICES // max(1, sampling.n), info.max_num_queued_reqs)) and len(prompts) > 1:
         raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {most} with this n", "prompt")
-
-    requests, echoes = [], []
+    requests = []
     for index, prompt in enumerate(prompts):
-        token_ids = prompt
-        if isinstance(token_ids, str):
-            token_ids = await service.tokenizer.encode(token_ids, body.add_special_tokens, info.max_model_len)
-        requests.append(body.engine_request(f"cmpl-{base_id}-{index}", token_ids, sampling, info))
-        echoes.append(await _echo(service.tokenizer, prompt, body) if body.echo else _Echo("", []))
+        if isinstance(prompt, str):
+            prompt = await service.tokenizer.encode(prompt, body.add_special_tokens, info.max_model_len)
+        requests.append(body.engine_request(f"cmpl-{base_id}-{index}", prompt, sampling, info))
         if len(prompts) > 1:
             await asyncio.sleep(0)  # A large batch must not hold up other streams.
-    format = _CompletionFormat(service.tokenizer, body, requests, echoes)
-    return await Job(service, base_id, requests, options).respond(request, format, body.streaming)
+    if sampling.prompt_logprobs is not None:  # Each choice repeats its prompt's.
+        count = sum(len(each.prompt_token_ids) for each in requests) * sampling.n * (1 + sampling.prompt_logprobs)
+        if count > MAX_PROMPT_LOGPROBS:
+            name = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
+            detail = f"prompt tokens * n * ({name} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
+            raise InvalidRequestError(f"{name} asks for too much: {detail}", name)
+    return requests
 
 
 def _sampling(body: CompletionBody, sampling: SamplingParams) -> SamplingParams:
-    if body.debug_config is None:  # MLC's clients expect the rest of the context.
-        sampling = replace(sampling, max_tokens=_DEFAULT_MAX_TOKENS)
+    # MLC's clients expect the rest of the context, and its router fails on the null logprob of a first token.
+    if body.debug_config is not None:
+        return sampling
+    sampling = replace(sampling, max_tokens=_DEFAULT_MAX_TOKENS)
     if body.echo and body.logprobs is not None:
         check_range("logprobs", body.logprobs, 0, MAX_LOGPROBS)
         sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
@@ -79,6 +103,9 @@ def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
 
 
 async def _echo(tokenizer: Tokenizer, prompt: str | list[int], body: CompletionBody) -> _Echo:
+    if not body.echo:
+        return _Echo("", [])
+    await asyncio.sleep(0)
     if isinstance(prompt, str):
         return _Echo(prompt, [] if body.logprobs is None else await tokenizer.offsets(prompt, body.add_special_tokens))
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False, follows_text=False)
@@ -87,14 +114,18 @@ async def _echo(tokenizer: Tokenizer, prompt: str | list[int], body: CompletionB
 
 
 @dataclass(frozen=True)
-class _CompletionFormat:
+class CompletionFormat:
     tokenizer: Tokenizer
     body: CompletionBody
     requests: list[Submit]
     echoes: list[_Echo]
 
-    id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
+
+    @classmethod
+    async def create(cls, tokenizer: Tokenizer, body: CompletionBody, requests: list[Submit]) -> Self:
+        echoes = [await _echo(tokenizer, prompt, body) for prompt in _split_prompts(body.prompt)]
+        return cls(tokenizer, body, requests, echoes)
 
     def reply_fields(self, outputs: list[Output]) -> Json:
         return {"choices": [self._choice(output, is_first=True) for output in outputs]}
@@ -107,7 +138,7 @@ class _CompletionFormat:
         prompt, echo = self.requests[prompt_index].prompt_token_ids, self.echoes[prompt_index]
         choice: Json = {
             "index": output.index,
-            "text": echo.text + output.text if is_first else output.text,
+            "text": (echo.text if is_first else "") + output.text + (body.suffix if output.finish_reason else ""),
             "logprobs": None if output.logprobs is None else self._logprobs(output, prompt, echo),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
@@ -118,6 +149,8 @@ class _CompletionFormat:
             )
         if body.return_token_ids:
             choice |= {"token_ids": output.token_ids, "prompt_token_ids": prompt if is_first else None}
+        if body.return_engine_outputs:
+            choice["engine_output"] = to_builtins({name: getattr(output, name) for name in _ENGINE_OUTPUT_FIELDS})
         return choice
 
     def _logprobs(self, output: Output, prompt: list[int], echo: _Echo) -> Json:

@@ -26,7 +26,7 @@ def _card(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.created,
         "owned_by": "ekiden",
-        "root": service.engine.info.model,
+        "root": service.info.model,
         "parent": None,
-        "max_model_len": service.engine.info.max_model_len,
+        "max_model_len": service.info.max_model_len,
     }

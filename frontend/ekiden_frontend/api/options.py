@@ -1,12 +1,13 @@
 """The request fields that completions and chat share, and their translation into an engine request."""
 
 import secrets
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
+from ekiden_frontend.api.kv_transfer import KvTransferParams
+from ekiden_frontend.api.parsing import Unsupported
 from ekiden_frontend.generation import TextOptions
 from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_transport.errors import InvalidRequestError
@@ -15,7 +16,7 @@ from ekiden_transport.validation import accept_request, fit_default_max_tokens
 
 MAX_REQUEST_ID_CHARS = 256
 
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: Unsupported = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "prompt_embeds": (),
@@ -79,6 +80,7 @@ class GenerationBody(Struct, kw_only=True):
     priority: int = 0
     cache_salt: str | None = None
     debug_config: DebugConfig | None = None
+    kv_transfer_params: KvTransferParams | None = None
 
     @property
     def ignores_all_stops(self) -> bool:
@@ -88,21 +90,19 @@ class GenerationBody(Struct, kw_only=True):
     def streaming(self) -> StreamOptions | None:
         return (self.stream_options or StreamOptions()) if self.stream else None
 
+    @property
+    def can_stream_prompt_logprobs(self) -> bool:
+        return False
+
     def check(self) -> None:
-        if self.stream and self.prompt_logprobs is not None:
+        if self.stream and self.prompt_logprobs is not None and not self.can_stream_prompt_logprobs:
             raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         for name in ("pinned_system_prompt", "special_request"):
             if getattr(self.debug_config, name, None):
                 raise InvalidRequestError(f"debug_config.{name} is not supported", "debug_config")
 
     def base_id(self, request: Request) -> str:
-        base = request.headers.get("x-request-id") or self.request_id or secrets.token_hex(8)
-        # It goes into a response header and the log.
-        if len(base) > MAX_REQUEST_ID_CHARS or not (base.isascii() and base.isprintable() and base == base.strip()):
-            raise InvalidRequestError(
-                f"request_id must be at most {MAX_REQUEST_ID_CHARS} printable ASCII characters", "request_id"
-            )
-        return base
+        return check_id(request.headers.get("x-request-id") or self.request_id or secrets.token_hex(8), "request_id")
 
     def text_options(self, follows_text: bool) -> TextOptions:
         stop = () if self.ignores_all_stops else check_stop_strings(self.stop)
@@ -121,3 +121,10 @@ class GenerationBody(Struct, kw_only=True):
         if self.max_tokens is None or self.debug_config is not None:
             sampling = fit_default_max_tokens(sampling, len(prompt), info)
         return accept_request(Submit(request_id, prompt, sampling, self.priority, self.cache_salt), info)
+
+
+def check_id(id: str, field: str) -> str:
+    """An id goes into a response header and the log."""
+    if len(id) > MAX_REQUEST_ID_CHARS or not (id.isascii() and id.isprintable() and id == id.strip()):
+        raise InvalidRequestError(f"{field} must be at most {MAX_REQUEST_ID_CHARS} printable ASCII characters", field)
+    return id

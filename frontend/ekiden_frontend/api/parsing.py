@@ -12,13 +12,21 @@ from ekiden_frontend.fields import convert_fields
 from ekiden_transport.errors import InvalidRequestError
 
 T = TypeVar("T")
+# Fields that would change the result if we honoured them, with their harmless values.
+Unsupported = dict[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 << 20
 
 
-async def read_body(request: Request, kind: type[T], unsupported: dict[str, tuple[Any, ...]]) -> T:
-    """`unsupported` lists fields that would change the result if we honoured them, with their harmless values."""
-    values = _parse_object(await _read_bytes(request))
+async def read_body(request: Request, kind: type[T], unsupported: Unsupported | None = None) -> T:
+    return convert_body(await read_object(request), kind, unsupported or {})
+
+
+async def read_object(request: Request) -> dict[str, Any]:
+    return _parse_object(await _read_bytes(request))
+
+
+def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
     for name, harmless in unsupported.items():
         if values.get(name) is not None and values[name] not in harmless:
             raise InvalidRequestError(f"{name} is not supported", name)

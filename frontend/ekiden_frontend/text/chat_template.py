@@ -10,7 +10,8 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ekiden_transport.errors import InvalidRequestError, StartupError
+from ekiden_frontend.text.files import read_json
+from ekiden_transport.errors import InvalidRequestError
 
 _END_MARK = "\ue000ekiden-continue\ue000"
 
@@ -19,7 +20,7 @@ class ChatTemplate:
     """A model with no usable template can still serve completions, so that is reported only when chat is asked for."""
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        settings = _read_json(files, "special_tokens_map.json") | _read_json(files, "tokenizer_config.json")
+        settings = read_json(files, "special_tokens_map.json") | read_json(files, "tokenizer_config.json")
         self._special_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
@@ -60,17 +61,10 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
 
-def _read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(files.get(name, b"{}")))
-    except (ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {name}: {error}") from None
-
-
 def _find_source(files: dict[str, bytes], settings: dict[str, Any]) -> str:
     if "chat_template.jinja" in files:
         return files["chat_template.jinja"].decode("utf-8-sig", "replace")
-    source = settings.get("chat_template") or _read_json(files, "chat_template.json").get("chat_template")
+    source = settings.get("chat_template") or read_json(files, "chat_template.json").get("chat_template")
     if isinstance(source, list):
         named = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
         source = named.get("default")

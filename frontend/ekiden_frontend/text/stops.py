@@ -1,6 +1,6 @@
 """Finds stop strings in text that arrives in pieces, holding back whatever might be the start of one."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from ekiden_transport.errors import InvalidRequestError
 
@@ -8,8 +8,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 
 
-def check_stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
-    stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
+def check_stop_strings(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if len(stops) > MAX_STOP_STRINGS:
         raise InvalidRequestError(f"stop has more than {MAX_STOP_STRINGS} strings", "stop")
     if not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARS for each in stops):

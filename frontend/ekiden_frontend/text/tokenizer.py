@@ -6,28 +6,19 @@ import itertools
 import re
 from typing import Any
 
-import orjson
-import tokenizers
-
-from ekiden_transport.errors import InvalidRequestError, StartupError
-from ekiden_transport.validation import prompt_too_long
+from ekiden_frontend.text.files import load_backend, step_types
+from ekiden_transport.validation import check_text, prompt_too_long
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _INLINE_CHARS = 2000  # About a millisecond of work. Longer texts go to a thread, so that streams keep flowing.
 
 
 class Tokenizer:
-    def __init__(self, tokenizer_json: bytes) -> None:
-        try:
-            self._backend = tokenizers.Tokenizer.from_buffer(tokenizer_json.removeprefix(b"\xef\xbb\xbf"))
-        except Exception as error:  # The library raises nothing more specific.
-            raise StartupError(f"cannot read tokenizer.json: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self._backend = load_backend(files)
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
-        decoder = self._backend.decoder
-        steps = _decoder_steps(orjson.loads(decoder.__getstate__())) if decoder else set()
+        steps = step_types(self._backend.decoder)
         self._is_byte_level = "ByteLevel" in steps
         self._has_byte_fallback = "ByteFallback" in steps
         # Some decoders drop a leading space. Decoding after an ordinary token shows how a token reads mid-text.
@@ -74,10 +65,7 @@ class Tokenizer:
         return self.decode_continuation([token_id]).encode()
 
     async def _encode(self, text: str, add_special_tokens: bool) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InvalidRequestError("prompt has a lone surrogate", "prompt") from None
+        check_text("prompt", text)
         if len(text) <= _INLINE_CHARS:
             return self._backend.encode(text, add_special_tokens=add_special_tokens)
         # Only the batch form releases the GIL.
@@ -86,10 +74,6 @@ class Tokenizer:
     @functools.cached_property
     def _longest_token_chars(self) -> int:
         return max(map(len, self._backend.get_vocab()))
-
-
-def _decoder_steps(decoder: dict[str, Any]) -> set[str]:
-    return {decoder["type"]}.union(*map(_decoder_steps, decoder.get("decoders", ())))
 
 
 def _byte_level_alphabet() -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import struct
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import numba
 from numba import types
 
 from ekiden_engine.backends.cpu.target import INSTRUCTION_SET
+from ekiden_engine.host import cache_folder
 
 # The types of a kernel's arguments. A pointer is an address in Python, and can be indexed in a kernel.
 Int = Annotated[int, types.int64]
@@ -59,10 +59,4 @@ def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
 def _cache_folder() -> Path | None:
     """One folder for each version of this package, because numba does not notice a change in a helper's file."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
-    folder = home / "ekiden" / "kernels" / f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
+    return cache_folder("kernels", f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}")

@@ -12,12 +12,12 @@ from torch.nn import functional
 
 from ekiden_engine.backends.cpu import attention, matmul, rowwise
 from ekiden_engine.backends.cpu.compiler import Kernel
-from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena, allocate
+from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Program, Team, encode_launch
 from ekiden_engine.backends.cpu.tiles import PLANES
-from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops, Sampling, Scores
+from ekiden_engine.backends.ops import Batch, Heads, KvCache, Linear, Norm, Ops, Sampling, Scores
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
 _NO_WINDOW = 1 << 40
@@ -48,11 +48,11 @@ class CpuOps(Ops):
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * (heads.dim + _value_stride(heads)) * 2
 
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> Tensor:
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
         assert block_size == BLOCK_SIZE
         assert attention.scratch_floats(heads.num_query // heads.num_kv, _value_stride(heads)) <= SCRATCH_FLOATS
-        pool = torch.from_numpy(allocate(num_layers * num_blocks * self.kv_block_bytes(heads, block_size)))
-        return pool.view(torch.float16).view(num_layers, heads.num_kv, num_blocks, block_size, -1)
+        width = heads.dim + _value_stride(heads)
+        return KvCache.on_host(torch.float16, num_layers, heads.num_kv, num_blocks, block_size, width)
 
     def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
         y = self.activations.take(token_ids.shape[0], table.num_inputs)

@@ -1,0 +1,28 @@
+"""Everything that the bits of an answer depend on. Engines pair only if theirs are equal."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ekiden_engine.config import BLOCK_SIZE
+from ekiden_engine.models.config import ModelConfig
+
+_COMPUTING_PACKAGES = ("backends", "models", "runner")
+
+
+def fingerprint(model: ModelConfig, weights: list[tuple[str, bytes]], backend: str, kv_dtype: str) -> dict[str, str]:
+    sources = [path for name in _COMPUTING_PACKAGES for path in sorted((Path(__file__).parent / name).rglob("*.py"))]
+    return {
+        "weights": digest(weights),
+        "model_config": digest(model),
+        "backend": backend,
+        "kernel_version": digest([path.read_bytes() for path in sources]),
+        "kv_dtype": kv_dtype,
+        "block_size": str(BLOCK_SIZE),
+    }
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(value)).hexdigest()[:16]

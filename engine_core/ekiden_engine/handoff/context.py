@@ -1,0 +1,48 @@
+"""What the leases and reservations of one engine share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ekiden_engine.scheduling.scheduler import Scheduler
+from ekiden_transport.kv.link import KvLink
+from ekiden_transport.messages import EngineInfo, Outputs, Submit
+from ekiden_transport.peers import Peers
+from ekiden_transport.tickets import Kind, Peer, Ticket, check_ticket, open_ticket, prefix_digest, sign_ticket
+
+
+@dataclass
+class Counters:
+    handoffs: int = 0
+    handoff_fallbacks: int = 0
+    handoff_tokens_wanted: int = 0
+    handoff_tokens: int = 0
+    handoff_bytes: dict[str, int] = field(default_factory=dict)
+    handoff_seconds: float = 0.0
+
+
+@dataclass
+class Context:
+    info: EngineInfo
+    scheduler: Scheduler
+    peers: Peers
+    links: list[KvLink]  # Fastest first.
+    block_bytes: int
+    clock: Callable[[], float]
+    report: Callable[[Outputs], None]
+    counters: Counters = field(default_factory=Counters)
+
+    def deadline_s(self, has_peer: bool) -> float:
+        return self.clock() + (self.info.silence_timeout_s if has_peer else self.info.kv_lease_timeout_s)
+
+    def num_blocks(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.info.block_size)
+
+    def issue_ticket(self, kind: Kind, id: str, request: Submit, begin: int, end: int) -> str:
+        digest = prefix_digest(request, end)
+        ticket = Ticket(kind, id, begin, end, digest, self.info.fingerprint, self.peers.addresses)
+        return sign_ticket(ticket, self.peers.keys)
+
+    def redeem_ticket(self, kind: Kind, text: str, request: Submit) -> tuple[Ticket, Peer]:
+        ticket, peer = open_ticket(text, kind, self.peers.keys)
+        check_ticket(ticket, request, self.info.fingerprint)
+        return ticket, peer

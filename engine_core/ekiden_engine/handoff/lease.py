@@ -1,0 +1,126 @@
+"""The sending end of a handoff."""
+
+import secrets
+from collections.abc import Callable
+
+from ekiden_engine.handoff.context import Context
+from ekiden_engine.scheduling.sequence import Milestone, Sequence
+from ekiden_transport.handoff import LEASE_TRANSITIONS, Event, LeaseState
+from ekiden_transport.kv.messages import Close, Offer, Progress
+from ekiden_transport.messages import Failure, Outputs, TokenOutput
+from ekiden_transport.tickets import Peer
+
+
+class Lease:
+    """Holds a sequence's blocks from when each is computed until the receiver has copied it.
+
+    For `RemoteSend` the receiver is known from the start, and the lease's end is the request's. For `export_kv` the
+    lease waits for whoever brings its ticket, and the request runs on by itself.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        sequence: Sequence,
+        window: range,
+        on_end: Callable[["Lease"], None],
+        receiver: tuple[Peer, str] | None = None,
+    ) -> None:
+        self.id = secrets.token_hex(16)
+        self.request_id = sequence.request.request_id
+        self.is_send = sequence.is_silent = receiver is not None
+        self.peer = receiver[0] if receiver else None
+        self._reservation_id = receiver[1] if receiver else ""
+        self._context = context
+        self._sequence = sequence
+        self._on_end = on_end
+        self._state = LeaseState.OFFERED
+        self._end = window.stop
+        self._confirmed = self._ready = window.start
+        self._first_block = window.start // context.info.block_size
+        self._block_ids: list[int] = []
+        self._deadline_s = context.deadline_s(has_peer=True) if receiver else float("inf")
+        sequence.watcher = self._watch
+
+    @property
+    def is_in_use(self) -> bool:
+        """False while an export's prompt is still to be computed."""
+        return self.is_send or self._sequence.watcher is None
+
+    def send_offer(self) -> None:
+        if self.peer is not None:
+            sources = {link.name: source for link in self._context.links if (source := link.source) is not None}
+            blocks = self._first_block, self._block_ids.copy()
+            offer = Offer(self.id, self._reservation_id, self._confirmed, self._ready, *blocks, sources)
+            self._context.peers.send(self.peer, offer)
+
+    def handle(self, peer: Peer, message: Progress | Close) -> bool:
+        """Return False if the lease belongs to another reservation."""
+        if self._reservation_id not in ("", message.reservation_id):
+            return False
+        if isinstance(message, Close):
+            self.fire(Event.COMPLETE if message.is_satisfied else Event.REFUSE)
+            return True
+        self.peer, self._reservation_id = peer, message.reservation_id
+        self.fire(Event.MEET)
+        self._deadline_s = self._context.deadline_s(has_peer=True)
+        self._confirmed = max(self._confirmed, min(message.copied, self._ready))
+        self._release_before(self._confirmed // self._context.info.block_size)
+        self.send_offer()
+        return True
+
+    def beat(self) -> None:
+        if self._context.clock() > self._deadline_s:
+            self.fire(Event.BREAK if self.peer else Event.EXPIRE)
+        elif self._state is LeaseState.OFFERED:  # Later, the receiver's own repeats draw the offers.
+            self.send_offer()
+
+    def fire(self, event: Event) -> None:
+        if (state := LEASE_TRANSITIONS[self._state].get(event)) is not None:
+            self._state = state
+            if not LEASE_TRANSITIONS[state]:
+                self._close()
+
+    def _watch(self, milestone: Milestone) -> None:
+        sequence, size = self._sequence, self._context.info.block_size
+        if milestone == "preempted":
+            return
+        if self.is_send:
+            # A block that is still being filled is offered only at the end of the window.
+            self._extend(self._end if sequence.num_computed == self._end else sequence.num_computed // size * size)
+        elif sequence.num_computed >= sequence.prompt_len:
+            self._extend(self._end)
+            self._deadline_s = self._context.deadline_s(has_peer=False)
+            sequence.kv_ticket = self._context.issue_ticket("lease", self.id, sequence.request, 0, self._end)
+            sequence.watcher = None
+
+    def _extend(self, ready: int) -> None:
+        if ready > self._ready:
+            added = self._sequence.block_ids[self._first_block + len(self._block_ids) : self._context.num_blocks(ready)]
+            self._context.scheduler.pool.share(added)
+            self._block_ids += added
+            self._ready = ready
+            self.send_offer()
+
+    def _release_before(self, index: int) -> None:
+        self._context.scheduler.pool.release(self._block_ids[: index - self._first_block])
+        del self._block_ids[: index - self._first_block]
+        self._first_block = index
+
+    def _close(self) -> None:
+        self._sequence.watcher = None
+        self._release_before(self._first_block + len(self._block_ids))
+        self._on_end(self)
+        if self.peer is not None and self._state in (LeaseState.LAPSED, LeaseState.ABORTED):
+            self._context.peers.send(self.peer, Close(self.id, self._reservation_id))
+        if self.is_send and self._state is not LeaseState.ABORTED:
+            self._context.scheduler.abort(self.request_id)
+            self._context.report(self._result())
+
+    def _result(self) -> Outputs:
+        if self._state is LeaseState.DELIVERED:
+            return Outputs([TokenOutput(self.request_id, 0, [], finish_reason="length")])
+        if self._state is LeaseState.REFUSED:
+            message = "kv_addr_info is stale: its reservation has expired, been aborted or been used"
+            return Outputs(failures=[Failure(self.request_id, "invalid", message, "kv_addr_info")])
+        return Outputs(failures=[Failure(self.request_id, "unavailable", "the decode engine is gone or silent")])

@@ -1,0 +1,191 @@
+"""The receiving end of a handoff."""
+
+import functools
+import logging
+import secrets
+from collections.abc import Callable
+
+from ekiden_engine.handoff.context import Context
+from ekiden_engine.scheduling.sequence import Milestone, Sequence
+from ekiden_transport import messages
+from ekiden_transport.handoff import RESERVATION_TRANSITIONS, Event
+from ekiden_transport.handoff import ReservationState as State
+from ekiden_transport.kv.link import KvLink, Pull
+from ekiden_transport.kv.messages import Close, Offer, Progress
+from ekiden_transport.messages import Failure, Outputs
+from ekiden_transport.tickets import Peer
+
+logger = logging.getLogger(__name__)
+
+_EXPECTING = (State.QUEUED, State.RESERVED, State.RECEIVING)
+
+
+class Reservation:
+    """Keeps a sequence parked while the KV before `end` is pulled into its blocks.
+
+    For `PrepRecv` it waits for whoever brings its ticket, and then for `start`. For a request that brought a ticket
+    itself, the sender is known, and it starts as soon as the transfer is over.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        sequence: Sequence,
+        end: int,
+        on_end: Callable[["Reservation"], None],
+        sender: tuple[Peer, str] | None = None,
+    ) -> None:
+        self.id = secrets.token_hex(16)
+        self.request = sequence.request
+        self.request_id = sequence.request.request_id
+        self.peer = sender[0] if sender else None
+        self._lease_id = sender[1] if sender else ""
+        self._context = context
+        self._sequence = sequence
+        self._on_end = on_end
+        self._starts_itself = sender is not None
+        self._state = State.QUEUED
+        self._end = end
+        self._needed = end if sequence.prompt_logprobs is None else 0  # Scoring needs logits at every position.
+        self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
+        self._pull: tuple[KvLink, Pull] | None = None
+        self._deadline_s = context.deadline_s(has_peer=True) if sender else float("inf")
+        sequence.is_parked, sequence.watcher = True, self._watch
+
+    @property
+    def blocks_others(self) -> bool:
+        """Whether it keeps blocks, here or on its sender, while it waits for something."""
+        return self._state in _EXPECTING and (self._state is not State.QUEUED or self.peer is not None)
+
+    def start(self, begin: int) -> None:
+        self._needed = min(self._needed, begin)
+        self.fire(Event.START)
+
+    def send_progress(self) -> None:
+        if self.peer is not None:
+            self._context.peers.send(self.peer, Progress(self._lease_id, self.id, self._copied))
+
+    def handle(self, peer: Peer, message: Offer | Close) -> bool:
+        """Return False if the reservation belongs to another lease."""
+        if self._state not in _EXPECTING:
+            if isinstance(message, Offer):
+                self._context.peers.send(peer, Close(message.lease_id, self.id, is_satisfied=True))
+        elif self._lease_id not in ("", message.lease_id):
+            return False
+        elif isinstance(message, Close):
+            self.fire(Event.BREAK)
+        else:
+            self._take_offer(peer, message)
+        return True
+
+    def beat(self) -> None:
+        if self._context.clock() > self._deadline_s:
+            self.fire(Event.BREAK if self.peer else Event.EXPIRE)
+        else:
+            self.send_progress()
+
+    def fire(self, event: Event) -> None:
+        if (state := RESERVATION_TRANSITIONS[self._state].get(event)) is None:
+            return
+        self._state = state
+        if state not in _EXPECTING:
+            self._leave_sender()
+        if state is State.RESERVED:
+            self._announce()
+        elif state in (State.FILLED, State.RELEASED):
+            self._await_start()
+        elif not RESERVATION_TRANSITIONS[state]:
+            self._close()
+
+    def _watch(self, milestone: Milestone) -> None:
+        self.fire(Event.ADMIT if milestone == "admitted" else Event.PREEMPT)
+
+    def _announce(self) -> None:
+        context = self._context
+        self._copied = min(self._sequence.num_computed, self._end) if self._needed else self._end
+        context.counters.handoff_tokens_wanted += self._end - self._copied
+        if not self._starts_itself:
+            self._deadline_s = context.deadline_s(has_peer=False)
+            ticket = context.issue_ticket("reservation", self.id, self.request, self._copied, self._end)
+            context.report(Outputs(reservations=[messages.Reservation(self.request_id, ticket, self._copied)]))
+        if self._copied == self._end:
+            self.fire(Event.COMPLETE)
+        else:
+            self.send_progress()
+
+    def _take_offer(self, peer: Peer, offer: Offer) -> None:
+        context, sequence = self._context, self._sequence
+        self.peer, self._lease_id = peer, offer.lease_id
+        self.fire(Event.MEET)
+        if self._pull is not None:
+            return  # The deadline stands: a sender that talks but does not deliver must not hold the blocks.
+        self._deadline_s = context.deadline_s(has_peer=True)
+        if self._state is not State.RECEIVING:
+            return
+        if sequence.num_computed < self._copied <= offer.confirmed:
+            context.counters.handoff_tokens += self._copied - sequence.num_computed
+            context.scheduler.advance(sequence, self._copied)
+        if sequence.num_computed == self._end:
+            context.counters.handoffs += 1
+            self.fire(Event.COMPLETE)
+        elif sequence.num_computed == self._copied < offer.ready:
+            self._start_pull(peer, offer)
+
+    def _start_pull(self, peer: Peer, offer: Offer) -> None:
+        context, size, sources = self._context, self._context.info.block_size, offer.sources
+        link = next((each for each in context.links if each.name in sources and each.reaches(sources[each.name])), None)
+        if link is None:
+            logger.warning("No KV link reaches the sender, which offers %r; see --kv-link", list(sources))
+            self.fire(Event.BREAK)
+            return
+        end = min(self._end, offer.ready, self._copied + size * max(1, link.max_pull_bytes // context.block_bytes))
+        first, last = self._copied // size, context.num_blocks(end)
+        source_block_ids = offer.block_ids[first - offer.first_block : last - offer.first_block]
+        if first < offer.first_block or len(source_block_ids) != last - first:
+            self.fire(Event.BREAK)
+            return
+        on_done = functools.partial(self._finish_pull, link.name, end, last - first, context.clock())
+        self._pull = (
+            link,
+            Pull(peer, sources[link.name], source_block_ids, self._sequence.block_ids[first:last], on_done),
+        )
+        link.start(self._pull[1])
+
+    def _finish_pull(self, link_name: str, end: int, num_blocks: int, start_s: float, has_arrived: bool) -> None:
+        self._pull, context, counted = None, self._context, self._context.counters.handoff_bytes
+        if not has_arrived:
+            self.fire(Event.BREAK)
+            return
+        counted[link_name] = counted.get(link_name, 0) + num_blocks * context.block_bytes
+        context.counters.handoff_seconds += context.clock() - start_s
+        self._copied, self._deadline_s = end, context.deadline_s(has_peer=True)
+        self.send_progress()
+
+    def _leave_sender(self) -> None:
+        if self._pull is not None:
+            (link, pull), self._pull = self._pull, None
+            link.cancel(pull)
+        if self.peer is not None:
+            goes_on = self._state not in (State.ABORTED, State.EXPIRED)
+            self._context.peers.send(self.peer, Close(self._lease_id, self.id, is_satisfied=goes_on))
+            self.peer = None
+
+    def _await_start(self) -> None:
+        if self._starts_itself:
+            self.fire(Event.START)
+            return
+        self._deadline_s = self._context.deadline_s(has_peer=False)
+        if self._state is State.RELEASED:
+            self._context.scheduler.withdraw(self._sequence)
+
+    def _close(self) -> None:
+        context, request_id = self._context, self.request_id
+        self._sequence.watcher = None
+        self._on_end(self)
+        if self._state is State.STARTED:
+            context.counters.handoff_fallbacks += self._sequence.num_computed < self._needed
+            context.scheduler.unpark(self._sequence)
+        elif self._state is State.EXPIRED:
+            context.scheduler.abort(request_id)
+            message = f"the reservation expired: nobody claimed it within {context.info.kv_lease_timeout_s:g} s"
+            context.report(Outputs(failures=[Failure(request_id, "not_found", message)]))

@@ -1,0 +1,43 @@
+"""Chooses an engine's peer addresses and KV links from its config."""
+
+import logging
+import socket
+
+from ekiden_engine.config import EngineConfig
+from ekiden_transport.errors import StartupError
+from ekiden_transport.keys import Scope, load_keyring
+from ekiden_transport.kv.link import KvLink
+from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.shm import ShmLink
+from ekiden_transport.kv.tcp import TcpLink
+from ekiden_transport.peers import Peers, PeerSockets
+from ekiden_transport.sockets import host_and_port, outward_host, runtime_folder
+
+logger = logging.getLogger(__name__)
+
+
+def open_peer_sockets(config: EngineConfig) -> PeerSockets:
+    keys = load_keyring(runtime_folder(), config.cluster_key)
+    addresses: dict[Scope, str | None] = {}
+    if config.kv_link != "tcp":
+        addresses["host"] = None
+    if config.cluster_key is not None:
+        addresses["cluster"] = f"tcp://{host_and_port(_own_address(config.kv_host), config.kv_port)}"
+    peers = PeerSockets(keys, addresses or {"host": "tcp://127.0.0.1:0"})
+    if "cluster" in peers.addresses:
+        logger.info("Engines with the cluster key can reach this one at %s", peers.addresses["cluster"])
+    return peers
+
+
+def open_links(config: EngineConfig, pool: HostPool, peers: Peers) -> list[KvLink]:
+    return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]
+
+
+def _own_address(host: str | None) -> str:
+    """Tickets carry it, so it has to be one address, not a wildcard."""
+    if host in (None, "0.0.0.0", "::"):
+        return outward_host()
+    try:
+        return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot resolve --kv-host {host}: {error}") from None

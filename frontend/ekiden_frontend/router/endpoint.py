@@ -1,0 +1,269 @@
+"""An engine behind a separate HTTP server: each message becomes a call to its completions or microserving routes."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+import orjson
+from msgspec.structs import asdict
+
+from ekiden_frontend.router.stream import PreemptedError
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import (
+    EkidenError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    NotFoundError,
+    RequestFailedError,
+)
+from ekiden_transport.messages import (
+    Abort,
+    EngineInfo,
+    EngineMetrics,
+    Outputs,
+    PrepRecv,
+    RemoteSend,
+    Reservation,
+    StartGenerate,
+    Submit,
+    ToEngine,
+    TokenOutput,
+)
+from ekiden_transport.streams import EnginePort
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_CONNECT_TIMEOUT_S = 5
+_QUICK = aiohttp.ClientTimeout(total=10)
+_CHECKS_PER_SILENCE = 10
+_UNREACHABLE = (aiohttp.ClientError, TimeoutError)
+
+
+def open_session() -> aiohttp.ClientSession:
+    """No call has a time limit of its own, because queues can be long. A failed health check ends them."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # Servers commonly close idle ones at 5 s.
+        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
+    )
+
+
+async def describe_engines(session: aiohttp.ClientSession, url: str) -> list[Json]:
+    """The entries of `/admin/engines`. A server of another make has none."""
+    try:
+        async with session.get(f"{url}/admin/engines", timeout=_QUICK) as response:
+            return list((await response.json())["engines"]) if response.ok else []
+    except (*_UNREACHABLE, KeyError, ValueError) as error:
+        raise EngineUnavailableError(f"cannot read the endpoint {url}: {error!r}") from None
+
+
+async def is_healthy(session: aiohttp.ClientSession, url: str) -> bool:
+    with contextlib.suppress(*_UNREACHABLE):
+        async with session.get(f"{url}/v1/models", timeout=_QUICK) as response:  # MLC has no /health.
+            return response.ok
+    return False
+
+
+@dataclass
+class _Exchange:
+    body: Json
+    task: asyncio.Task[None] | None = None
+    has_reservation: bool = False
+
+
+class Endpoint(EnginePort):
+    """It is left out of routing while its health checks fail, and comes back when they pass."""
+
+    def __init__(
+        self, url: str, rank: int, session: aiohttp.ClientSession, info: EngineInfo, tokenizer: Tokenizer
+    ) -> None:
+        super().__init__()
+        self.info = info
+        self._url = url
+        self._rank = rank
+        self._session = session
+        self._tokenizer = tokenizer
+        self._is_healthy = True
+        self._exchanges: dict[str, _Exchange] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._spawn(self._watch_health())
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._is_healthy and super().is_reachable
+
+    async def metrics(self) -> EngineMetrics:
+        total = asdict(EngineMetrics())
+        for engine in await describe_engines(self._session, self._url):
+            for name, value in asdict(msgspec.convert(engine, EngineMetrics)).items():
+                total[name] = (
+                    dict(Counter(total[name]) + Counter(value)) if isinstance(value, dict) else total[name] + value
+                )
+        return EngineMetrics(**total)
+
+    def _send(self, message: ToEngine) -> None:
+        match message:
+            case Submit(id):
+                self._exchanges[id] = _Exchange(_body(message))
+                self._run(id, self._generate(id, "/v1/completions", {}))
+            case PrepRecv(request, end):
+                self._exchanges[request.request_id] = _Exchange(_body(request), has_reservation=True)
+                self._run(request.request_id, self._prep_recv(request.request_id, end))
+            case RemoteSend(request, begin, end, ticket):
+                self._exchanges[request.request_id] = _Exchange(_body(request))
+                self._run(request.request_id, self._remote_send(request.request_id, begin, end, ticket))
+            case StartGenerate(id, begin) if id in self._exchanges:
+                self._run(id, self._generate(id, "/microserving/start_generate", {"begin": begin}))
+            case Abort(id, None):  # One choice cannot be stopped alone over HTTP; its stream ignores it.
+                self._abandon(id)
+
+    def _disconnect(self, reason: str) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _run(self, id: str, work: Coroutine[Any, Any, None]) -> None:
+        def settle(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._abandon(id)
+                self._fail(id, self._explain(error))
+
+        task = self._exchanges[id].task = self._spawn(work)
+        task.add_done_callback(settle)
+
+    def _abandon(self, id: str) -> None:
+        """Hanging up aborts an open call. A reservation between calls has to be aborted by name."""
+        if exchange := self._exchanges.pop(id, None):
+            if exchange.task is not None:
+                exchange.task.cancel()
+            if exchange.has_reservation:
+                self._spawn(self._abort_by_name(exchange.body["user"]))
+
+    def _explain(self, error: BaseException) -> EkidenError:
+        if isinstance(error, EkidenError):
+            return error
+        if isinstance(error, _UNREACHABLE):
+            return EngineUnavailableError(f"the endpoint {self._url} is unreachable: {error!r}")
+        return RequestFailedError(f"cannot read the reply of the endpoint {self._url}: {error!r}")
+
+    async def _watch_health(self) -> None:
+        while True:
+            await asyncio.sleep(self.info.silence_timeout_s / _CHECKS_PER_SILENCE)
+            was_healthy, self._is_healthy = self._is_healthy, await is_healthy(self._session, self._url)
+            if self._is_healthy != was_healthy:
+                logger.warning("The endpoint %s is %s", self._url, "back" if self._is_healthy else "down")
+            if self._is_healthy:
+                self._deliver(Outputs())
+            else:
+                self._fail_streams(f"the endpoint {self._url} is down")
+
+    @contextlib.asynccontextmanager
+    async def _post(self, id: str, path: str, fields: Json) -> AsyncIterator[aiohttp.ClientResponse]:
+        data = orjson.dumps(self._exchanges[id].body | fields, option=orjson.OPT_NON_STR_KEYS)
+        async with self._session.post(
+            self._url + path, data=data, headers={"content-type": "application/json"}
+        ) as reply:
+            if reply.status != 200:
+                raise _error(reply.status, await reply.read())
+            yield reply
+
+    async def _abort_by_name(self, user: str) -> None:
+        with contextlib.suppress(*_UNREACHABLE):
+            async with self._session.post(f"{self._url}/abort_requests", json={"request_ids": [user]}, timeout=_QUICK):
+                pass
+
+    async def _prep_recv(self, id: str, end: int) -> None:
+        async with self._post(id, "/microserving/prep_recv", {"end": end}) as response:
+            reply = await response.json()
+        ticket = f"{self._rank}:{reply['kv_append_metadata']}"  # MLC's senders are told the receiver's rank.
+        self._deliver(Outputs(reservations=[Reservation(id, ticket, reply["prefix_matched_length"])]))
+
+    async def _remote_send(self, id: str, begin: int, end: int, ticket: str) -> None:
+        rank, _, ticket = ticket.partition(":")
+        fields = {"begin": begin, "end": end, "kv_addr_info": ticket, "recv_rank": int(rank)}
+        async with self._post(id, "/microserving/remote_send", fields) as reply:
+            await reply.read()
+        del self._exchanges[id]
+        self._deliver(Outputs([TokenOutput(id, 0, [], finish_reason="length")]))
+
+    async def _generate(self, id: str, path: str, fields: Json) -> None:
+        exchange = self._exchanges[id]
+        num_open = exchange.body["n"]
+        async with self._post(id, path, fields) as response:
+            exchange.has_reservation = False
+            async for chunk in _events(response):
+                for choice in chunk["choices"]:
+                    output = await self._read_choice(id, choice)
+                    num_open -= output.finish_reason is not None
+                    self._deliver(Outputs([output]))
+        if num_open > 0:
+            raise EngineUnavailableError(f"the endpoint {self._url} ended its stream early")
+        del self._exchanges[id]
+
+    async def _read_choice(self, id: str, choice: Json) -> TokenOutput:
+        fields = {"request_id": id, "choice": choice.get("index", 0), "finish_reason": choice.get("finish_reason")}
+        if fields["finish_reason"] == "preempt":
+            raise PreemptedError("the request was preempted; retry later")
+        if "engine_output" in choice:
+            return msgspec.convert(choice["engine_output"] | fields, TokenOutput)
+        # A server of another make sends only text, and hides the token that stopped it.
+        if any(self._exchanges[id].body[name] is not None for name in ("logprobs", "prompt_logprobs")):
+            raise InvalidRequestError(f"logprobs need Ekiden endpoints, and {self._url} is not one", "logprobs")
+        token_ids = await self._tokenizer.encode(choice["text"], False, self.info.max_model_len)
+        if fields["finish_reason"] == "stop":
+            token_ids.append(min(self.info.eos_token_ids, default=0))
+        return msgspec.convert(fields | {"token_ids": token_ids}, TokenOutput)
+
+
+def _body(request: Submit) -> Json:
+    """Every value is spelled out, so that the endpoint's own defaults never apply."""
+    sampling = request.sampling
+    return asdict(sampling) | {
+        "prompt": request.prompt_token_ids,
+        "max_tokens": -1 if sampling.max_tokens is None else sampling.max_tokens,
+        "priority": request.priority,
+        "cache_salt": request.cache_salt,
+        "user": f"cmpl-{secrets.token_hex(16)}",
+        "stream": True,
+        "debug_config": {"ignore_eos": sampling.ignore_eos and not sampling.stop_token_ids},
+        "return_engine_outputs": True,
+    }
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
+    pending = bytearray()  # Not aiohttp's lines, whose limit the logprobs of a long prompt would pass.
+    async for data in response.content.iter_any():
+        pending += data
+        if b"\n" in data:
+            *lines, pending = pending.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data: {"):
+                    if "error" in (event := orjson.loads(line[6:])):
+                        raise _error(event["error"].get("code"), bytes(line[6:]))
+                    yield event
+
+
+def _error(status: int | None, body: bytes) -> EkidenError:
+    """The endpoint's own error, so that the client gets its status and message."""
+    try:
+        error = orjson.loads(body)["error"]
+        message, param = str(error["message"]), error.get("param")
+    except (ValueError, TypeError, KeyError):
+        message, param = body[:500].decode(errors="replace"), None
+    if status in (429, 503):
+        return EngineUnavailableError(message)
+    if status in (400, 404, 413, 422):
+        return (NotFoundError if status == 404 else InvalidRequestError)(message, param)
+    return RequestFailedError(message)

@@ -1,0 +1,94 @@
+"""One engine of a fleet: its role, the requests that are open on it, and what they say about its load and cache."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import Literal
+
+from ekiden_frontend.router.prefixes import PrefixIndex
+from ekiden_transport.errors import NotFoundError
+from ekiden_transport.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
+from ekiden_transport.streams import EnginePort, TokenStream
+from ekiden_transport.validation import resolve_position
+
+Role = Literal["both", "prefill", "decode"]
+State = Literal["ready", "dead"]
+
+
+class Member:
+    """Requests are known by their ids, which the fleet makes unique. Each stays open until it is released."""
+
+    def __init__(self, id: int, role: Role, port: EnginePort) -> None:
+        self.id = id
+        self.role = role
+        self.port = port
+        self.prefixes = PrefixIndex(port.info)
+        self.metrics = EngineMetrics()  # As of the fleet's last refresh.
+        self.generating: dict[str, TokenStream] = {}
+        self._prefills: dict[str, int] = {}  # The tokens to compute, for each of those that has no output yet.
+        self._sends: dict[str, int] = {}
+
+    @property
+    def state(self) -> State:
+        return "ready" if self.port.is_reachable else "dead"
+
+    @property
+    def num_in_flight(self) -> int:
+        return len(self.generating) + len(self._sends)
+
+    @property
+    def num_decoding(self) -> int:
+        return len(self.generating) - len(self._prefills)
+
+    @property
+    def queued_tokens(self) -> int:
+        return sum(self._prefills.values()) + sum(self._sends.values())
+
+    def cached_tokens(self, request: Submit) -> int:
+        return self.prefixes.match(request.prompt_token_ids[:-1], request.cache_salt)
+
+    def submit(self, request: Submit) -> None:
+        self._open(request, request, 0)
+
+    async def prep_recv(self, request: Submit, end: int) -> Reservation:
+        end = resolve_position("end", end, request)
+        return await self._open(PrepRecv(request, end), request, end).reserved()
+
+    @contextlib.contextmanager
+    def expecting_send(self, request: Submit, end: int) -> Iterator[None]:
+        """Count a send as load, from before it starts if need be, so that a burst does not all choose this engine."""
+        self._sends[request.request_id] = max(0, resolve_position("end", end, request) - self.cached_tokens(request))
+        try:
+            yield
+        finally:
+            self._sends.pop(request.request_id, None)
+
+    async def remote_send(self, request: Submit, begin: int, end: int, ticket: str) -> None:
+        with (
+            self.expecting_send(request, end),
+            contextlib.closing(self.port.open(RemoteSend(request, begin, end, ticket))) as stream,
+        ):
+            self.prefixes.add(request.prompt_token_ids[:end], request.cache_salt)
+            await stream.sent()
+
+    def start_generate(self, request: Submit, begin: int) -> None:
+        if request.request_id not in self.generating:
+            raise NotFoundError(f"engine {self.id} has no reservation for this request; call prep_recv first")
+        self.generating[request.request_id].start_generate(resolve_position("begin", begin, request))
+
+    async def outputs(self, request: Submit) -> AsyncIterator[TokenOutput]:
+        async for output in self.generating[request.request_id]:
+            self._prefills.pop(request.request_id, None)
+            yield output
+
+    def release(self, request_id: str) -> None:
+        self._prefills.pop(request_id, None)
+        if stream := self.generating.pop(request_id, None):
+            stream.close()
+
+    def _open(self, message: Submit | PrepRecv, request: Submit, num_received: int) -> TokenStream:
+        self.release(request.request_id)  # A retry replaces the attempt before it.
+        stream = self.generating[request.request_id] = self.port.open(message)
+        num_spared = max(num_received, self.cached_tokens(request))
+        self._prefills[request.request_id] = len(request.prompt_token_ids) - num_spared
+        self.prefixes.add(request.prompt_token_ids, request.cache_salt)
+        return stream

@@ -1,0 +1,122 @@
+"""Both ends of a process that a launcher starts.
+
+The child reads its `Launch` from standard input and answers with one `_Report` on standard output. It exits when its
+standard input closes, which also happens if the launcher is killed outright.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NoReturn
+
+import msgspec
+
+from ekiden._logs import configure_logging
+from ekiden_engine.config import EngineConfig
+from ekiden_transport.errors import EkidenError, StartupError
+
+_STOP_TIMEOUT_S = 3
+
+
+class Launch(msgspec.Struct):
+    config: EngineConfig
+    folder: str
+    label: str = ""  # Starts its log lines.
+    cores: list[int] | None = None
+    engines_on_host: int = 1
+    http_address: tuple[str, int] | None = None  # For an endpoint.
+
+
+class _Report(msgspec.Struct):
+    address: str | None = None
+    error: str | None = None
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
+        self._process = process
+        self._name = name
+
+    async def wait_until_ready(self) -> str:
+        """Return the address that the child has bound."""
+        assert self._process.stdout is not None
+        line = await self._process.stdout.readline()
+        if not line:
+            raise StartupError(f"{await self.describe_exit()} while it was starting")
+        report = msgspec.json.decode(line, type=_Report)
+        if report.address is None:
+            raise StartupError(report.error)
+        return report.address
+
+    async def wait_for_exit(self) -> str:
+        await self._process.wait()
+        return await self.describe_exit()
+
+    async def describe_exit(self) -> str:
+        code = await self.stop()
+        ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        return f"{self._name} {ending}"
+
+    async def stop(self) -> int:
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        try:
+            return await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + 1)
+        except TimeoutError:
+            self._process.kill()
+            return await self._process.wait()
+
+
+@contextlib.asynccontextmanager
+async def start_children(module: str, launches: list[Launch]) -> AsyncIterator[list[Child]]:
+    children = []
+    try:
+        for launch in launches:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
+            )
+            children.append(Child(process, launch.label or "the engine"))
+            assert process.stdin is not None
+            process.stdin.write(msgspec.json.encode(launch) + b"\n")
+        await asyncio.sleep(0)  # uvloop writes at the end of its iteration, and the caller may not yield soon.
+        yield children
+    finally:
+        await asyncio.gather(*(child.stop() for child in children))
+
+
+def run_as_child(run: Callable[[Launch, Callable[[str], None]], None]) -> NoReturn:
+    """`run` calls its second argument with its address once it is ready, and returns after SIGTERM."""
+    launch = msgspec.json.decode(sys.stdin.buffer.readline() or sys.exit(1), type=Launch)
+    configure_logging(launch.label)
+    if launch.cores is not None:
+        os.sched_setaffinity(0, launch.cores)  # Before any thread starts, so that all of them inherit it.
+    reports = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A library's stray print must not pass for a report.
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+
+    def report(message: _Report) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(reports, msgspec.json.encode(message) + b"\n")
+
+    try:
+        run(launch, lambda address: report(_Report(address)))
+    except EkidenError as error:
+        report(_Report(error=str(error)))
+        os._exit(1)
+    os._exit(0)  # The sockets are gone, and nothing else is worth the time that unloading torch takes.
+
+
+def _exit_with_launcher() -> None:
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(_STOP_TIMEOUT_S)
+    os._exit(1)

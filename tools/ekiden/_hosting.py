@@ -1,0 +1,91 @@
+"""What `ekiden serve` and `ekiden router` share: a port, signals, and a frontend over a fleet."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from ekiden_engine.models.files import read_tokenizer_files
+from ekiden_frontend.router.fleet import Fleet
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import StartupError
+from ekiden_transport.keys import Keyring
+from ekiden_transport.sockets import host_and_port
+
+logger = logging.getLogger("ekiden")
+
+_BACKLOG = 2048
+
+
+def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """The port is taken before anything loads. Clients that connect early wait for the server to be ready."""
+    if not 0 <= port <= 65535:
+        raise StartupError(f"{flag} must be between 0 and 65535, not {port}")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(f"port {port} is already in use on {host}; choose another with {flag}") from None
+        raise StartupError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
+    """The first SIGINT or SIGTERM cancels `main`, and its clean-up is then left to finish."""
+
+    async def supervise() -> None:
+        task = asyncio.create_task(main)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+        logger.info("Stopped")
+
+    uvloop.run(supervise())
+
+
+class Frontend:
+    """Made while the engines load, so that its imports and its tokenizer add nothing to the start."""
+
+    def __init__(self, model_name: str, folder: Path, listener: socket.socket) -> None:
+        from ekiden_frontend import app
+        from ekiden_frontend.text.chat_template import ChatTemplate
+
+        files = read_tokenizer_files(folder)
+        self.tokenizer = Tokenizer(files)
+        self._serve_http = app.serve_http
+        self._template = ChatTemplate(files)
+        self._model_name = model_name
+        self._listener = listener
+
+    async def serve(self, fleet: Fleet, keys: Keyring | None, on_ready: Callable[[str], None] | None = None) -> None:
+        """Return if every engine is lost. On cancellation, open requests first end with an error."""
+        from ekiden_frontend.service import Service
+
+        service = Service(self._model_name, fleet, self.tokenizer, self._template, keys)
+        url = f"http://{host_and_port(*self._listener.getsockname()[:2])}"
+        serving = asyncio.create_task(self._serve_http(service, self._listener))
+        try:
+            (on_ready or self._announce)(url)
+            await asyncio.shield(serving)
+        finally:
+            fleet.close()
+            await serving
+
+    def _announce(self, url: str) -> None:
+        print(f"Serving {self._model_name} at {url}", flush=True)
+
+
+def require_tokenizer(model: str, folder: Path) -> Path:
+    if not (folder / "tokenizer.json").is_file():
+        raise StartupError(f"{model} has no tokenizer.json; `ekiden engine` can serve it in token ids")
+    return folder

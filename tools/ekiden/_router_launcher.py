@@ -1,0 +1,134 @@
+"""`ekiden router`: a frontend over separate HTTP endpoints. It starts those that are not running yet."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from ekiden._child import Launch, run_as_child, start_children
+from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
+from ekiden._launcher import serve_engines
+from ekiden._topology import Topology, plan_launches
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.fingerprint import digest
+from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.files import locate_model
+from ekiden_frontend.router.base import Router
+from ekiden_frontend.router.endpoint import Endpoint, describe_engines, is_healthy, open_session
+from ekiden_transport.errors import StartupError
+from ekiden_transport.messages import EngineInfo
+from ekiden_transport.sockets import host_and_port
+from ekiden_transport.streams import EnginePort
+
+logger = logging.getLogger("ekiden")
+
+_PROBE_TIMEOUT_S = 5
+_ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attempt waits 10 s.
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    num_gpus: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{host_and_port(self.host, self.port)}"
+
+
+def endpoint_addresses(hosts: str | None, ports: list[int], num_gpus: list[int] | None) -> list[Address]:
+    names = [each.strip() for each in hosts.split(",")] if hosts else ["127.0.0.1"] * len(ports)
+    num_gpus = num_gpus or [1] * len(ports)
+    if not len(names) == len(ports) == len(num_gpus):
+        raise StartupError("--endpoint-hosts, --endpoint-ports and --endpoint-num-gpus must be equally long")
+    if not all(0 <= port <= 65535 for port in ports) or min(num_gpus) < 1:
+        raise StartupError("--endpoint-ports must be between 0 and 65535, and --endpoint-num-gpus at least 1")
+    addresses = list(map(Address, names, ports, num_gpus))
+    if len(urls := [each.url for each in addresses if each.port]) > len(set(urls)):
+        raise StartupError("--endpoint-ports names one endpoint twice")
+    return addresses
+
+
+def route(config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology) -> None:
+    with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
+        if listener.getsockname()[:2] in [each[:2] for each in addresses]:
+            raise StartupError("--router-port is also one of --endpoint-ports")
+        missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
+        for address in (addresses[index] for index in missing):
+            _check_can_launch(address)
+        folder = require_tokenizer(config.model, locate_model(config.model, with_weights=bool(missing)))
+        launches = plan_launches(config, folder, [f"endpoint {index}" for index in missing])
+        by_index = {
+            index: replace(launch, http_address=addresses[index][:2])
+            for index, launch in zip(missing, launches, strict=True)
+        }
+        run_until_signal(_run(config, folder, addresses, by_index, topology, listener))
+
+
+def _is_listening(address: Address) -> bool:
+    with contextlib.suppress(OSError, UnicodeError), socket.create_connection(address[:2], _PROBE_TIMEOUT_S):
+        return True
+    return False
+
+
+def _check_can_launch(address: Address) -> None:
+    try:
+        bind(address.host, address.port).close()
+    except StartupError:
+        raise StartupError(f"nothing answers at {address.url}, and it cannot be started from this host") from None
+    if address.num_gpus > 1:
+        raise StartupError("--endpoint-num-gpus must be 1 for an endpoint that the router starts")
+
+
+async def _run(
+    config: EngineConfig,
+    folder: Path,
+    addresses: list[Address],
+    launches: dict[int, Launch],
+    topology: Topology,
+    listener: socket.socket,
+) -> None:
+    async with start_children(__name__, list(launches.values())) as children, open_session() as session:
+        frontend = Frontend(config.model, folder, listener)
+        launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
+        ports: list[EnginePort] = []
+        for index, address in enumerate(addresses):
+            url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
+            ports.append(
+                Endpoint(url, rank, session, await _read_info(session, url, config, folder), frontend.tokenizer)
+            )
+            logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
+        await frontend.serve(topology.fleet(ports), keys=None)
+
+
+async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, folder: Path) -> EngineInfo:
+    for _ in range(_ATTACH_ATTEMPTS):
+        if await is_healthy(session, url):
+            break
+        await asyncio.sleep(0.1)
+    else:
+        raise StartupError(f"{url} is listening, but does not answer GET /v1/models")
+    model = read_model_config(folder)
+    if not (engines := await describe_engines(session, url)):  # MLC's, perhaps. It enforces its own limits.
+        return config.describe(model, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
+    info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
+    if info.fingerprint["model_config"] != digest(model):
+        raise StartupError(f"{url} serves {info.model}, which differs in model_config from {config.model}")
+    return info
+
+
+def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
+    assert launch.http_address is not None
+    with bind(*launch.http_address, "--endpoint-ports") as listener:
+        run_until_signal(serve_engines([launch], Topology(["both"], Router), launch.config.model, listener, on_ready))
+
+
+if __name__ == "__main__":
+    run_as_child(_run_endpoint)

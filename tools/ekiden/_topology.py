@@ -1,0 +1,72 @@
+"""How many engines there are, what each is for, and which cores it gets."""
+
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
+
+from ekiden._child import Launch
+from ekiden_engine.config import EngineConfig, check_at_least
+from ekiden_engine.host import available_cores, pinnable_cores
+from ekiden_frontend.router.base import Router
+from ekiden_frontend.router.fleet import Fleet
+from ekiden_frontend.router.member import Role
+from ekiden_frontend.router.policies import DisaggRouter, find_router
+from ekiden_transport.errors import StartupError
+from ekiden_transport.streams import EnginePort
+
+logger = logging.getLogger("ekiden")
+
+
+@dataclass(frozen=True)
+class Topology:
+    roles: list[Role]
+    router_type: type[Router]
+    pd_balance_factor: float = 0.0
+
+    @classmethod
+    def from_flags(
+        cls,
+        engines: int | None,
+        prefill: int | None,
+        decode: int | None,
+        mode: str | type[Router] | None,
+        factor: float,
+    ) -> Self:
+        for flag, count in (("--engines", engines), ("--prefill", prefill), ("--decode", decode)):
+            check_at_least(flag, count, 1)
+        roles: list[Role] = ["both"] * (engines or 1)
+        if prefill or decode:
+            if engines or not (prefill and decode):
+                raise StartupError("give either --engines, or both --prefill and --decode")
+            roles = ["prefill" if index < prefill else "decode" for index in range(prefill + decode)]
+        if isinstance(mode, str) and ":" in mode and "" not in sys.path:
+            sys.path.append("")  # A console script does not look in the working directory.
+        router_type = find_router(mode or ("disagg" if prefill else "cache-aware"))
+        if router_type is DisaggRouter and len(roles) < 2:
+            raise StartupError("--router-mode disagg needs two engines or more, such as --prefill 1 --decode 1")
+        if not 0 <= factor <= 1:
+            raise StartupError(f"--pd-balance-factor must be between 0 and 1, not {factor}")
+        return cls(roles, router_type, factor)
+
+    def fleet(self, ports: list[EnginePort]) -> Fleet:
+        return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor)
+
+
+def plan_launches(config: EngineConfig, folder: Path, labels: list[str]) -> list[Launch]:
+    """Engines split the cores evenly. Each is pinned to its share, unless the shares would overlap."""
+    count, budget = len(labels), available_cores()
+    threads = [config.threads or max(1, budget // count + (index < budget % count)) for index in range(count)]
+    cores = pinnable_cores() if count > 1 and sum(threads) <= budget and not config.threads else None
+    launches = []
+    for index, label in enumerate(labels):
+        own = cores and cores[sum(threads[:index]) : sum(threads[: index + 1])]
+        if count > 1:
+            logger.info("%s: %d of %d cores%s", label, threads[index], budget, f", pinned to {own}" if own else "")
+        own_config = replace(config, threads=threads[index], kv_port=config.kv_port and config.kv_port + index)
+        launches.append(Launch(own_config, os.fspath(folder), label, own, count))
+    return launches

@@ -1,0 +1,66 @@
+"""The secrets by which engines know each other: one for a user on a host, and optionally one for a cluster."""
+
+import contextlib
+import hmac
+import os
+import re
+import secrets
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import zmq
+from zmq.utils import z85
+
+from ekiden_transport.errors import StartupError
+
+Scope = Literal["host", "cluster"]
+
+_FORMAT = re.compile(r"ekiden-key-1:([0-9a-f]{64})")
+_MAX_FILE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Key:
+    secret: bytes = field(repr=False)
+
+    def sign(self, data: bytes) -> bytes:
+        return hmac.digest(self.secret, b"ticket:" + data, "sha256")
+
+    def curve_pair(self) -> tuple[bytes, bytes]:
+        """The public and secret key, which every member shares, for ZeroMQ's CURVE."""
+        secret: bytes = z85.encode(hmac.digest(self.secret, b"curve", "sha256"))
+        return zmq.curve_public(secret), secret
+
+
+Keyring = dict[Scope, Key]
+
+
+def load_keyring(runtime_folder: Path, cluster_key: str | None) -> Keyring:
+    """The host's key comes first, so that engines on one host prefer its faster links."""
+    host_key = runtime_folder / "host.key"
+    if not host_key.exists():
+        with contextlib.suppress(FileExistsError):
+            create_key(host_key)
+    keys: Keyring = {"host": read_key(host_key)}
+    return keys if cluster_key is None else keys | {"cluster": read_key(Path(cluster_key).expanduser())}
+
+
+def create_key(path: Path) -> None:
+    """The file appears whole, readable by its owner alone. Raises `FileExistsError` rather than replace one."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(f"ekiden-key-1:{secrets.token_hex(32)}", file=draft, flush=True)
+        os.link(draft.name, path)
+
+
+def read_key(path: Path) -> Key:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES)
+    except OSError as error:
+        raise StartupError(f"cannot read the key {path}: {error.strerror}; `ekiden keygen` creates one") from None
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    if not (match := _FORMAT.fullmatch(text.strip())):
+        raise StartupError(f"{path} is not a key that `ekiden keygen` wrote")
+    return Key(bytes.fromhex(match[1]))

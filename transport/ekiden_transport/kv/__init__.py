@@ -1,0 +1,1 @@
+"""The links that move KV blocks between engines, and the messages that drive them."""

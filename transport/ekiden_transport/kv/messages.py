@@ -1,0 +1,51 @@
+"""The messages between two engines. Positions count tokens."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Offer(_Message, frozen=True):
+    """From the sender: the KV before `ready` can be pulled, and the lease outlived the copies before `confirmed`."""
+
+    lease_id: str
+    reservation_id: str
+    confirmed: int
+    ready: int
+    first_block: int  # The place of `block_ids[0]` in the prompt's blocks.
+    block_ids: list[int]
+    sources: dict[str, str]  # How each of the sender's links reaches its pool.
+
+
+class Progress(_Message, frozen=True):
+    """From the receiver: it needs nothing before `copied`. This renews the lease, and is answered with an offer."""
+
+    lease_id: str
+    reservation_id: str
+    copied: int
+
+
+class Close(_Message, frozen=True):
+    """From either end. A receiver is satisfied if its request goes on, with or without the KV."""
+
+    lease_id: str
+    reservation_id: str
+    is_satisfied: bool = False
+
+
+class Fetch(_Message, frozen=True):
+    pull_id: int
+    block_ids: list[int]
+
+
+class Blocks(_Message, frozen=True):
+    pull_id: int
+    data: Any = None  # A buffer, which travels in a frame of its own.
+
+
+LinkMessage = Fetch | Blocks
+PeerMessage = Offer | Progress | Close | LinkMessage

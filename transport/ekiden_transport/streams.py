@@ -1,0 +1,190 @@
+"""Open requests on one engine, as streams of tokens. A subclass of `EnginePort` says how messages get there."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from abc import ABC, abstractmethod
+from typing import Self
+
+from msgspec.structs import replace
+
+from ekiden_transport.errors import EkidenError, EngineUnavailableError, RequestFailedError
+from ekiden_transport.messages import (
+    Abort,
+    EngineInfo,
+    EngineMetrics,
+    Opening,
+    Outputs,
+    ReleaseKv,
+    Reservation,
+    StartGenerate,
+    Submit,
+    ToEngine,
+    TokenOutput,
+    opened_request,
+    renamed,
+)
+from ekiden_transport.validation import check_queue_room
+
+
+class OutputQueue:
+    """The outputs of one request, until each choice has finished or an error has ended them all."""
+
+    def __init__(self, request: Submit) -> None:
+        self.request = request
+        self._open_choices = set(range(request.sampling.n))
+        self._inbox: asyncio.Queue[TokenOutput | Exception] = asyncio.Queue()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TokenOutput:
+        while self._open_choices:
+            output = await self._inbox.get()
+            if isinstance(output, Exception):
+                self._open_choices.clear()
+                raise output
+            if output.choice in self._open_choices:
+                if output.finish_reason is not None:
+                    self._open_choices.remove(output.choice)
+                return output
+        raise StopAsyncIteration
+
+    def drop_choice(self, choice: int) -> None:
+        """Stop one choice, and ignore whatever more arrives for it."""
+        self._open_choices.discard(choice)
+
+    def close(self) -> None:
+        """Abort whatever is unfinished."""
+        self._open_choices.clear()
+
+
+class TokenStream(OutputQueue):
+    def __init__(self, port: "EnginePort", request: Submit, wire_id: str) -> None:
+        super().__init__(request)
+        self._port = port
+        self._wire_id = wire_id
+        self._reservation: Reservation | None = None
+        self._has_news = asyncio.Event()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._wire_id not in self._port._streams
+
+    async def reserved(self) -> Reservation:
+        """The answer to `PrepRecv`."""
+        await self._has_news.wait()
+        if self._reservation is None:
+            await self.sent()  # Raises whatever ended the request.
+        assert self._reservation is not None
+        return self._reservation
+
+    async def sent(self) -> None:
+        """The answer to `RemoteSend`. A frozen sender is given up on, since the receiver can do the work itself."""
+        timeout_s = self._port.info.silence_timeout_s
+        heard_s = time.monotonic()
+        while not self._has_news.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(heard_s + timeout_s - time.monotonic()):
+                    await self._has_news.wait()
+                break
+            if heard_s >= self._port._last_heard_s:
+                raise EngineUnavailableError(f"the engine has said nothing for {timeout_s:g} s")
+            heard_s = self._port._last_heard_s
+        if (await anext(self)).finish_reason == "abort":
+            raise RequestFailedError("the request was aborted")
+
+    def start_generate(self, begin: int) -> None:
+        self._port._send(StartGenerate(self._wire_id, begin))
+
+    def drop_choice(self, choice: int) -> None:
+        if choice in self._open_choices:
+            self._port._send(Abort(self._wire_id, choice))
+        super().drop_choice(choice)
+
+    def close(self) -> None:
+        if self._port._streams.pop(self._wire_id, None) and self._open_choices:
+            self._port._send(Abort(self._wire_id))
+        super().close()
+
+    def _put(self, news: Reservation | TokenOutput | EkidenError) -> None:
+        self._has_news.set()
+        if isinstance(news, Reservation):
+            self._reservation = replace(news, request_id=self.request.request_id)
+        else:
+            self._inbox.put_nowait(news)
+
+
+class EnginePort(ABC):
+    info: EngineInfo
+
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+        self._close_reason = ""
+        self._last_heard_s = 0.0
+        self._ids = itertools.count()
+        self._streams: dict[str, TokenStream] = {}
+
+    @property
+    def is_reachable(self) -> bool:
+        return not self.closed.is_set()
+
+    def open(self, message: Opening) -> TokenStream:
+        """Send a request that `accept_request` has passed. The caller must close the stream."""
+        self._check_open()
+        check_queue_room(len(self._streams), 1, self.info.max_num_queued_reqs)
+        request = opened_request(message)
+        # Callers may reuse an id while late outputs of its last use are still on their way.
+        wire_id = f"{request.request_id}#{next(self._ids)}"
+        self._send(renamed(message, wire_id))
+        stream = self._streams[wire_id] = TokenStream(self, request, wire_id)
+        return stream
+
+    def abort(self, request_id: str) -> None:
+        """End the open requests with this id. Their streams finish with the reason `abort`."""
+        for wire_id, stream in self._streams.items():
+            if stream.request.request_id == request_id:
+                self._send(Abort(wire_id))
+
+    def release_kv(self, ticket: str) -> None:
+        self._send(ReleaseKv(ticket))
+
+    def close(self, reason: str = "the connection to the engine is closed") -> None:
+        if not self.closed.is_set():
+            self._fail_streams(reason)
+            self._close_reason = reason
+            self.closed.set()
+            self._disconnect(reason)
+
+    @abstractmethod
+    async def metrics(self) -> EngineMetrics: ...
+
+    @abstractmethod
+    def _send(self, message: ToEngine) -> None:
+        """Never waits, so that an abort can be sent while a task is being cancelled."""
+
+    @abstractmethod
+    def _disconnect(self, reason: str) -> None: ...
+
+    def _check_open(self) -> None:
+        if self.closed.is_set():
+            raise EngineUnavailableError(self._close_reason)
+
+    def _fail_streams(self, reason: str) -> None:
+        for wire_id in list(self._streams):
+            self._send(Abort(wire_id))
+            self._fail(wire_id, EngineUnavailableError(reason))
+
+    def _fail(self, wire_id: str, error: EkidenError) -> None:
+        if stream := self._streams.pop(wire_id, None):
+            stream._put(error)
+
+    def _deliver(self, outputs: Outputs) -> None:
+        self._last_heard_s = time.monotonic()
+        news: list[Reservation | TokenOutput] = [*outputs.reservations, *outputs.tokens]
+        for each in news:
+            if stream := self._streams.get(each.request_id):
+                stream._put(each)
+        for failure in outputs.failures:
+            self._fail(failure.request_id, failure.to_error())
