@@ -12,6 +12,7 @@ from ekiden_engine.scheduling.plan import RowResult, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.kv.link import KvLink
+from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.messages import (
     EngineInfo,
     EngineMetrics,
@@ -27,7 +28,7 @@ from ekiden_transport.validation import accept_request
 
 
 class StepRunner(Protocol):
-    block_bytes: int
+    pool: HostPool
 
     def run(self, plan: StepPlan, pause: Callable[[], None]) -> list[RowResult]:
         """A long step calls `pause` now and then, after the plan's block copies."""
@@ -53,9 +54,7 @@ class Engine:
         self.on_pause: Callable[[], None] = lambda: None
         self._scheduler = Scheduler(info)
         self._runner = runner
-        self.handoffs = HandoffDesk(
-            Context(info, self._scheduler, peers, links, runner.block_bytes, clock, self._report)
-        )
+        self.handoffs = HandoffDesk(Context(info, self._scheduler, peers, links, runner.pool, clock, self._report))
 
     def add(self, message: Opening) -> None:
         """Raises `InvalidRequestError`, or `EngineUnavailableError` if the queue is full."""
@@ -88,7 +87,7 @@ class Engine:
         """Return False if there is nothing to do until a message or a deadline comes."""
         plan = self._scheduler.plan()
         if not plan.rows:
-            return self.handoffs.break_deadlock()
+            return self.handoffs.break_deadlock() or self.handoffs.prepare_memory()
         outputs = self._scheduler.commit(plan, self._runner.run(plan, self.on_pause))
         for failure in outputs.failures:
             self.handoffs.abort(failure.request_id)

@@ -29,7 +29,6 @@ class FakeRunner:
     def __init__(self, info):
         self.info = info
         self.pool = HostPool(1, info.kv_tokens // info.block_size, 8 * info.block_size)
-        self.block_bytes = self.pool.block_bytes
         self.plans = []
         self.poisoned = set()
         self._blocks = self.pool.blocks[0].view("int64")
@@ -68,7 +67,7 @@ def fake_engine(network=None, name="alone", link="shm", blocks_per_pull=1000, **
     network, runner = network or Network(), FakeRunner(make_info(**options))
     peers = network.peers(name)
     kv_link = ShmLink(runner.pool) if link == "shm" else TcpLink(runner.pool, peers.send)
-    kv_link.max_pull_bytes = blocks_per_pull * runner.block_bytes
+    kv_link.max_pull_bytes = blocks_per_pull * runner.pool.block_bytes
     engine = network.engines[name] = Engine(runner.info, runner, peers, [kv_link], lambda: network.now_s)
     return engine, runner
 

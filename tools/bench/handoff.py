@@ -30,7 +30,7 @@ _LONG_PROMPTS, _LONG_PROMPT, _LONG_OUTPUT, _LONG_INTERVAL_S = 3, 2048, 16, 1.0
 
 @app.command()
 def link(rounds: int = 7) -> None:
-    """The shared-memory link against memcpy, which copies as many bytes in one piece."""
+    """The shared-memory link against memcpy, which copies as many bytes in one piece between two such pools."""
     rng, size = np.random.default_rng(0), _PLANES * _NUM_BLOCKS * _PLANE_BLOCK_BYTES
     rates: dict[str, list[float]] = {}
 
@@ -40,15 +40,17 @@ def link(rounds: int = 7) -> None:
         rates.setdefault(name, []).append(size / (time.perf_counter() - start) / 1e9)
 
     for _ in range(rounds):
-        sender, receiver = (HostPool(_PLANES, _NUM_BLOCKS, _PLANE_BLOCK_BYTES) for _ in range(2))
-        source, target = sender.blocks, np.empty(size, np.uint8)
-        source[:] = 1
-        shm, in_order = ShmLink(receiver), list(range(_NUM_BLOCKS))
-        for memory in ("untouched", "touched"):
-            measure(f"memcpy, {memory} memory", partial(np.copyto, target, source.reshape(-1)))
-            measure(f"link, {memory} memory", partial(_pull_all, shm, sender, in_order, in_order))
+        sender, plain, cold, prepared = (HostPool(_PLANES, _NUM_BLOCKS, _PLANE_BLOCK_BYTES) for _ in range(4))
+        sender.blocks[:], in_order = 1, list(range(_NUM_BLOCKS))
+        memcpy, shm = partial(np.copyto, plain.blocks, sender.blocks), ShmLink(prepared)
+        measure("memcpy, untouched target", memcpy)
+        measure("link, untouched target", partial(_pull_all, ShmLink(cold), sender, in_order, in_order))
+        prepared.make_resident(in_order)
+        measure("memcpy", memcpy)
+        measure("link, first read of the sender's pages", partial(_pull_all, shm, sender, in_order, in_order))
+        measure("link", partial(_pull_all, shm, sender, in_order, in_order))
         shuffled = (rng.permutation(_NUM_BLOCKS).tolist() for _ in range(2))
-        measure("link, touched memory, shuffled blocks", partial(_pull_all, shm, sender, *shuffled))
+        measure("link, shuffled blocks", partial(_pull_all, shm, sender, *shuffled))
     for name, each in rates.items():
         print(f"{name}: {statistics.median(each):.1f} GB/s")
 
@@ -80,7 +82,7 @@ def first_token(rounds: int = 15) -> None:
 @app.command()
 def gaps(rounds: int = 3) -> None:
     """Short chats stream while long prompts arrive. Every row has the same cores."""
-    fleets = {"one engine": []} | {
+    fleets = {"one engine": ["--engines", "1"]} | {
         mode: [*_PAIR, "--router-mode", mode] for mode in ("round-robin", "cache-aware", "disagg", "auto")
     }
     results: dict[str, list[list[float]]] = {name: [] for name in fleets}

@@ -118,6 +118,10 @@ class HandoffDesk:
                     return True
         return False
 
+    def prepare_memory(self) -> bool:
+        """When nothing can run, take page faults now, so that the copies will not. Return whether any were due."""
+        return any(reservation.prepare_memory() for reservation in self._reservations.values())
+
     def reset_counters(self) -> None:
         self._context.counters = Counters()
 

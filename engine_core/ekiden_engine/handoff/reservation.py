@@ -18,6 +18,7 @@ from ekiden_transport.tickets import Peer
 logger = logging.getLogger(__name__)
 
 _EXPECTING = (State.QUEUED, State.RESERVED, State.RECEIVING)
+_BYTES_PREPARED_AT_ONCE = 1 << 20
 
 
 class Reservation:
@@ -48,6 +49,7 @@ class Reservation:
         self._end = end
         self._needed = end if sequence.prompt_logprobs is None else 0  # Scoring needs logits at every position.
         self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
+        self._num_resident_blocks = 0
         self._pull: tuple[KvLink, Pull] | None = None
         self._deadline_s = context.deadline_s(has_peer=True) if sender else float("inf")
         sequence.is_parked, sequence.watcher = True, self._watch
@@ -60,6 +62,20 @@ class Reservation:
     def start(self, begin: int) -> None:
         self._needed = min(self._needed, begin)
         self.fire(Event.START)
+
+    def prepare_memory(self) -> bool:
+        """Touch a few of the blocks that still await KV, and return whether there were any."""
+        context = self._context
+        first = max(self._num_resident_blocks, context.num_blocks(self._copied))
+        if not (
+            block_ids := self._sequence.block_ids[
+                first : first + 1 + _BYTES_PREPARED_AT_ONCE // context.pool.block_bytes
+            ]
+        ):
+            return False
+        context.pool.make_resident(block_ids)
+        self._num_resident_blocks = first + len(block_ids)
+        return True
 
     def send_progress(self) -> None:
         if self.peer is not None:
@@ -138,7 +154,7 @@ class Reservation:
             logger.warning("No KV link reaches the sender, which offers %r; see --kv-link", list(sources))
             self.fire(Event.BREAK)
             return
-        end = min(self._end, offer.ready, self._copied + size * max(1, link.max_pull_bytes // context.block_bytes))
+        end = min(self._end, offer.ready, self._copied + size * max(1, link.max_pull_bytes // context.pool.block_bytes))
         first, last = self._copied // size, context.num_blocks(end)
         source_block_ids = offer.block_ids[first - offer.first_block : last - offer.first_block]
         if first < offer.first_block or len(source_block_ids) != last - first:
@@ -156,7 +172,7 @@ class Reservation:
         if not has_arrived:
             self.fire(Event.BREAK)
             return
-        counted[link_name] = counted.get(link_name, 0) + num_blocks * context.block_bytes
+        counted[link_name] = counted.get(link_name, 0) + num_blocks * context.pool.block_bytes
         context.counters.handoff_seconds += context.clock() - start_s
         self._copied, self._deadline_s = end, context.deadline_s(has_peer=True)
         self.send_progress()

@@ -41,7 +41,7 @@ class _Query(NamedTuple):
 
 class Runner:
     def __init__(self, model: Decoder, ops: Ops, kv: KvCache, info: EngineInfo) -> None:
-        self.block_bytes = kv.pool.block_bytes
+        self.pool = kv.pool
         self._kv = kv.tensor
         self._model = model
         self._ops = ops

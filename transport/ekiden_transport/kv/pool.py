@@ -30,6 +30,10 @@ class HostPool:
         memory = mmap.mmap(descriptor, num_blocks * self.block_bytes)
         self.blocks = np.frombuffer(memory, np.uint8).reshape(num_planes, num_blocks, plane_block_bytes)
 
+    def make_resident(self, block_ids: list[int]) -> None:
+        """The first touch of a page costs several times what filling it does."""
+        self.blocks[:, block_ids, :: mmap.PAGESIZE].any()
+
     def map_alike(self, handle: str) -> NDArray[np.uint8] | None:
         """Map, read-only, another pool with blocks of the same shape. None if it is not alive on this host."""
         name, _, path = handle.partition("@")
