@@ -9,7 +9,7 @@ from ekiden_transport.errors import StartupError
 from ekiden_transport.messages import EngineInfo
 
 Device = Literal["auto", "cpu", "cuda"]
-KvLinkName = Literal["auto", "shm", "tcp"]
+KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK_SIZE = 16
 
@@ -17,10 +17,13 @@ BLOCK_SIZE = 16
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str
     device: Device = "auto"
+    device_ids: str | None = None  # Separated by commas, one for each engine.
+    gpu_memory_utilization: float = 0.9
+    reproducible: bool = True
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 512
+    max_num_batched_tokens: int | None = None
     max_num_queued_reqs: int = 1024
     kv_tokens: int | None = None
     enable_prefix_caching: bool = True
@@ -43,24 +46,26 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"--kv-lease-timeout must be from 0.1 to 86400 seconds, not {self.kv_lease_timeout}")
         if self.cluster_key is None and (self.kv_host or self.kv_port):
             raise StartupError("--kv-host and --kv-port need --cluster-key, which `ekiden keygen` creates")
-        if self.cluster_key is not None and self.kv_link == "shm":
-            raise StartupError("--kv-link shm cannot reach other hosts, so it has no use for --cluster-key")
-        if self.device == "cuda":
-            raise StartupError("this version has no GPU backend; use --device cpu")
+        if self.cluster_key is not None and self.kv_link in ("shm", "cuda-ipc"):
+            raise StartupError(f"--kv-link {self.kv_link} cannot reach other hosts, so it has no use for --cluster-key")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError(
+                f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
+            )
 
     def context_len(self, model: ModelConfig) -> int:
         if self.max_model_len is not None and self.max_model_len > model.max_positions:
             raise StartupError(f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}")
         return self.max_model_len or model.max_positions
 
-    def describe(self, model: ModelConfig, **measured: Any) -> EngineInfo:
+    def describe(self, model: ModelConfig, default_batched_tokens: int, **measured: Any) -> EngineInfo:
         """`measured` has the fields that only a loaded engine knows."""
         return EngineInfo(
             model=self.model,
             vocab_size=model.vocab_size,
             max_model_len=self.context_len(model),
             max_num_seqs=self.max_num_seqs,
-            max_num_batched_tokens=self.max_num_batched_tokens,
+            max_num_batched_tokens=self.max_num_batched_tokens or default_batched_tokens,
             max_num_queued_reqs=self.max_num_queued_reqs,
             block_size=BLOCK_SIZE,
             enable_prefix_caching=self.enable_prefix_caching,

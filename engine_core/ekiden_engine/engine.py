@@ -1,8 +1,8 @@
-"""The engine's one loop: plan, run, commit. It knows no sockets."""
+"""The engine's one loop: plan, forward, commit the step before, sample. It knows no sockets."""
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from ekiden_engine.scheduling.plan import RowResult, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.kv.link import KvLink
-from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.pool import KvPool
 from ekiden_transport.messages import (
     EngineInfo,
     EngineMetrics,
@@ -28,10 +28,17 @@ from ekiden_transport.validation import accept_request
 
 
 class StepRunner(Protocol):
-    pool: HostPool
+    pool: KvPool
+    runs_ahead: bool  # Whether a step's forward pass starts before the step before it is committed.
 
-    def run(self, plan: StepPlan, pause: Callable[[], None]) -> list[RowResult]:
-        """A long step calls `pause` now and then, after the plan's block copies."""
+    def forward(self, plan: StepPlan, pause: Callable[[], None]) -> Any:
+        """Start the step, and return it. A long one calls `pause` now and then, after the plan's block copies."""
+
+    def sample(self, step: Any) -> None:
+        """Start drawing its tokens. Every earlier step has been committed by now."""
+
+    def collect(self, step: Any, pause: Callable[[], None]) -> list[RowResult]:
+        """Wait for its results."""
 
 
 class Engine:
@@ -54,6 +61,7 @@ class Engine:
         self.on_pause: Callable[[], None] = lambda: None
         self._scheduler = Scheduler(info)
         self._runner = runner
+        self._uncommitted: tuple[StepPlan, Any] | None = None
         self.handoffs = HandoffDesk(Context(info, self._scheduler, peers, links, runner.pool, clock, self._report))
 
     def add(self, message: Opening) -> None:
@@ -85,17 +93,22 @@ class Engine:
 
     def step(self) -> bool:
         """Return False if there is nothing to do until a message or a deadline comes."""
+        had_step = self._uncommitted is not None
+        if had_step and not self._scheduler.can_plan_ahead():
+            self._commit()
         plan = self._scheduler.plan()
-        if not plan.rows:
-            return self.handoffs.break_deadlock() or self.handoffs.prepare_memory()
-        outputs = self._scheduler.commit(plan, self._runner.run(plan, self.on_pause))
-        for failure in outputs.failures:
-            self.handoffs.abort(failure.request_id)
-        self._report(outputs)
+        step = self._runner.forward(plan, self.on_pause) if plan.rows else None
+        self._commit()
+        if step is None:
+            return had_step or self.handoffs.break_deadlock() or self.handoffs.prepare_memory()
+        self._runner.sample(step)
+        self._uncommitted = plan, step
+        if not self._runner.runs_ahead:
+            self._commit()
         return True
 
     def is_empty(self) -> bool:
-        return not (self._scheduler.requests or self.handoffs.request_ids())
+        return not (self._scheduler.requests or self._uncommitted or self.handoffs.request_ids())
 
     def is_open(self, request_id: str) -> bool:
         return request_id in self._scheduler.requests or self.handoffs.is_pending(request_id)
@@ -108,6 +121,14 @@ class Engine:
 
     def metrics(self) -> EngineMetrics:
         return replace(self._scheduler.metrics(), **self.handoffs.metrics())
+
+    def _commit(self) -> None:
+        if self._uncommitted is not None:
+            (plan, step), self._uncommitted = self._uncommitted, None
+            outputs = self._scheduler.commit(plan, self._runner.collect(step, self.on_pause))
+            for failure in outputs.failures:
+                self.handoffs.abort(failure.request_id)
+            self._report(outputs)
 
     def _report(self, outputs: Outputs) -> None:
         self.on_outputs(outputs)

@@ -64,7 +64,7 @@ class EngineServer:
         while True:
             has_work = self._engine.step()
             self._flush(to_all=has_work)
-            self._serve(0 if has_work else self._engine.handoffs.beat_interval_s)
+            self._serve(0 if has_work else self._engine.handoffs.tick_interval_s)
 
     def _serve(self, timeout_s: float = 0) -> None:
         readable = dict(self._peers.poller.poll(math.ceil(1000 * timeout_s)))

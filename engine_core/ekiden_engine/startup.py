@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import track
 
@@ -16,14 +17,14 @@ from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import fingerprint
 from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
-from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.config import ModelConfig, read_model_config
 from ekiden_engine.models.files import weight_files
 from ekiden_transport.errors import StartupError
-from ekiden_transport.messages import Failure, SamplingParams, Submit
 from ekiden_transport.peers import Peers
 
 if TYPE_CHECKING:
     from ekiden_engine.backends.ops import Ops
+    from ekiden_engine.models.weights import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -33,48 +34,78 @@ _DEFAULT_KV_BYTES = 4 << 30
 def create_engine(
     config: EngineConfig, folder: Path, peers: Peers, ops: "Ops | None" = None, engines_on_host: int = 1
 ) -> Engine:
-    """`folder` holds the model's files. `ops` replaces the backend that the config would choose."""
+    """`config` comes from `assign_devices`. `ops` replaces the backend that it would choose."""
     model_config = read_model_config(folder)
-    max_model_len = config.context_len(model_config)
-    threads = config.threads or available_cores()
-    _check_weights_fit(folder, engines_on_host)
-
+    config.context_len(model_config)
+    if config.device != "cuda":
+        _check_weights_fit(folder, engines_on_host)
     with _phase("Imported the compute libraries"):
-        import torch
-
-        from ekiden_engine.backends.cpu.ops import CpuOps
-        from ekiden_engine.models.decoder import Decoder
         from ekiden_engine.models.weights import Checkpoint
-        from ekiden_engine.runner.runner import Runner
 
-        ops = ops or CpuOps(threads)
+        ops = ops or _open_backend(config)
+    return load_engine(config, model_config, Checkpoint(folder), peers, ops, engines_on_host)
 
-    with _phase("Loaded the weights"):
-        torch.set_num_threads(threads)
-        checkpoint = Checkpoint(folder)
-        # Several progress bars would garble one terminal.
-        model = Decoder(model_config, checkpoint, ops, max_model_len, _show_progress if engines_on_host == 1 else iter)
-        torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
 
-    block_bytes = model.num_layers * ops.kv_block_bytes(model.heads, BLOCK_SIZE)
-    num_blocks = _size_kv_pool(config, max_model_len, block_bytes, engines_on_host)
-    kv = ops.allocate_kv(model.num_layers, model.heads, num_blocks, BLOCK_SIZE)
-    info = config.describe(
-        model_config,
-        backend=ops.name,
-        threads=threads,
-        kv_tokens=num_blocks * BLOCK_SIZE,
-        fingerprint=fingerprint(model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype)),
-        pid=os.getpid(),
-    )
-    with _phase("Compiled or loaded the kernels"):
-        engine = Engine(info, Runner(model, ops, kv, info), peers, open_links(config, kv.pool, peers))
-        _warm_up(engine)
+def load_engine(
+    config: EngineConfig,
+    model_config: ModelConfig,
+    checkpoint: "Checkpoint",
+    peers: Peers,
+    ops: "Ops",
+    engines_on_host: int = 1,
+) -> Engine:
+    import torch
+
+    from ekiden_engine.models.decoder import Decoder
+    from ekiden_engine.runner.runner import Runner
+    from ekiden_engine.runner.warm_up import rehearse, warm_up
+
+    threads, max_model_len = config.threads or available_cores(), config.context_len(model_config)
+    try:
+        with _phase("Loaded the weights"):
+            torch.set_num_threads(threads)
+            # Several progress bars would garble one terminal.
+            progress = _show_progress if engines_on_host == 1 else iter
+            model = Decoder(model_config, checkpoint, ops, max_model_len, progress)
+            torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
+
+        with _phase("Compiled or loaded the kernels"):
+            unsized = config.describe(
+                model_config,
+                ops.default_batched_tokens,
+                backend=ops.name,
+                threads=threads,
+                kv_tokens=max_model_len,
+                fingerprint={},
+                pid=os.getpid(),
+            )
+            block_bytes = model.num_layers * ops.kv_block_bytes(model.heads, BLOCK_SIZE)
+            device_bytes = ops.kv_budget_bytes(lambda: rehearse(model, ops, unsized))
+            num_blocks = _size_kv_pool(config, max_model_len, block_bytes, device_bytes, engines_on_host)
+            kv = ops.allocate_kv(model.num_layers, model.heads, num_blocks, BLOCK_SIZE)
+            identity = fingerprint(model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype))
+            info = replace(unsized, kv_tokens=num_blocks * BLOCK_SIZE, fingerprint=identity)
+            runner = Runner(model, ops, kv, info)
+            with ops.compiling_variants(info.max_num_batched_tokens):
+                warm_up(runner, info)
+    except torch.OutOfMemoryError:
+        raise StartupError(f"{config.model} does not fit in the free memory of GPU {config.device_ids}") from None
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
         *(ops.name, threads, max_model_len, info.kv_tokens, num_blocks * block_bytes / 2**30),
     )
-    return engine
+    return Engine(info, runner, peers, open_links(config, info, kv.pool, peers))
+
+
+def _open_backend(config: EngineConfig) -> "Ops":
+    if config.device == "cuda":
+        from ekiden_engine.backends.cuda.gpu import Gpu
+        from ekiden_engine.backends.cuda.ops import CudaOps
+
+        return CudaOps(Gpu(int(config.device_ids or 0)), config.reproducible, config.gpu_memory_utilization)
+    from ekiden_engine.backends.cpu.ops import CpuOps
+
+    return CpuOps(config.threads or available_cores())
 
 
 @contextlib.contextmanager
@@ -96,28 +127,18 @@ def _check_weights_fit(folder: Path, num_copies: int) -> None:
         raise StartupError(f"the weights need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} GiB is available")
 
 
-def _size_kv_pool(config: EngineConfig, max_model_len: int, block_bytes: int, engines_on_host: int) -> int:
-    """By default 4 GiB or one whole context, whichever is more, within half of its share of the memory that is left."""
-    available = available_memory_bytes() // engines_on_host // block_bytes
+def _size_kv_pool(
+    config: EngineConfig, max_model_len: int, block_bytes: int, device_bytes: int | None, engines_on_host: int
+) -> int:
+    """By default all that a GPU has left. On the host: 4 GiB or one context, within half of the engine's share."""
+    available = (available_memory_bytes() // engines_on_host if device_bytes is None else device_bytes) // block_bytes
     if config.kv_tokens is not None:
         if config.kv_tokens // BLOCK_SIZE > available:
             raise StartupError(f"--kv-tokens {config.kv_tokens} exceeds memory; {available * BLOCK_SIZE} would fit")
         return config.kv_tokens // BLOCK_SIZE
+    if available == 0:
+        raise StartupError("the weights leave no memory for KV; on a GPU, see --gpu-memory-utilization")
     context_blocks = -(-max_model_len // BLOCK_SIZE)
-    wanted = min(max(_DEFAULT_KV_BYTES // block_bytes, context_blocks), config.max_num_seqs * context_blocks * 4)
-    return max(1, min(wanted, available // 2))
-
-
-def _warm_up(engine: Engine) -> None:
-    """Run every kernel once, so that no request waits for the compiler."""
-    failures: list[Failure] = []
-    engine.on_outputs = lambda outputs: failures.extend(outputs.failures)
-    prompt_len = min(2, engine.info.max_sequence_len - 1)
-    if prompt_len < 1:
-        raise StartupError("--max-model-len must be at least 2")
-    engine.add(Submit("warm-up", [0] * prompt_len, SamplingParams(max_tokens=1, logprobs=1)))
-    while not engine.is_empty():
-        engine.step()
-    if failures:
-        raise StartupError(f"the model failed its first step: {failures[0].message}")
-    engine.reset()
+    if device_bytes is None:
+        available = min(max(_DEFAULT_KV_BYTES // block_bytes, context_blocks), max(1, available // 2))
+    return min(available, config.max_num_seqs * context_blocks * 4)

@@ -14,7 +14,7 @@ _SECONDS = (
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560, 7680),
 )
 _COUNTS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
-_LINKS = ("shm", "tcp")
+_LINKS = ("shm", "tcp", "cuda-ipc", "nccl")
 
 _REQUEST_COUNTERS = {
     "prompt_tokens": "Prompt tokens processed, cached ones included.",

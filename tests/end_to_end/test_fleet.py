@@ -63,6 +63,7 @@ def test_several_prefill_engines_over_tcp_with_a_balance_factor(single, tiny_cha
         assert_answers_like(single, fleet)
         assert fleet.total("handoff_fallbacks") == 0
         assert list(fleet.engines("handoff_bytes")[2]) == ["tcp"]
+        assert "KV link from engine 1 to 2: tcp" in fleet.log
 
 
 def test_auto_keeps_short_and_cached_prompts_local_and_hands_a_long_one_off(single, tiny_chat_folder):
@@ -119,7 +120,7 @@ def test_the_custom_router_in_the_docs(single, tiny_chat_folder, tmp_path, how):
 
 def test_a_faulty_router_fails_its_request_and_leaks_nothing(tiny_chat_folder, tmp_path):
     (tmp_path / "faulty.py").write_text("""
-import asyncio, contextlib, ekiden
+import asyncio, contextlib, ekiden, msgspec
 class Faulty(ekiden.Router):
     async def translate_request(self, request, request_id):
         await self.engines[0].prep_recv(request, -1)
@@ -128,20 +129,23 @@ class Faulty(ekiden.Router):
         if request.priority == 2:
             yield None
         if request.priority == 3:
+            raise asyncio.CancelledError
+        if request.priority == 4:
+            self.engines[0].generate(msgspec.structs.replace(request, request_id="mine"))
+        if request.priority == 5:
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.Event().wait()
             async for output in self.engines[0].generate(request):
                 yield output
 """)
     with serve(tiny_chat_folder, "--router-mode", "faulty:Faulty", cwd=tmp_path) as fleet:
-        assert [fleet.call(COMPLETIONS, completion(40, priority=each))[0] for each in range(3)] == [500] * 3
+        assert [fleet.call(COMPLETIONS, completion(40, priority=each))[0] for each in range(5)] == [500] * 5
         assert "oops" in fleet.log
         fleet.wait_until_idle()
-        with contextlib.closing(fleet.send(COMPLETIONS, completion(40, priority=3, max_tokens=30000))):
+        with contextlib.closing(fleet.send(COMPLETIONS, completion(40, priority=5, max_tokens=30000))):
             wait_until(lambda: fleet.total("leases"))
-        wait_until(lambda: fleet.total("generation_tokens"))
         fleet.wait_until_idle()
-        assert fleet.total("generation_tokens") < 30000
+        assert fleet.total("generation_tokens") == 0
 
 
 def test_200_random_aborts_leave_no_block_held(single, fleet):

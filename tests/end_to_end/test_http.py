@@ -23,6 +23,7 @@ BAD_ANYWHERE = {
     "logit_bias": [{"49152": 1}, {"x": 1}, {"5": 101}],
     "stop": ["", ["a"] * 65, [1], "\ud800"],
     "stop_token_ids": [[-1]],
+    "allowed_token_ids": [[], [49152]],
     "prompt_logprobs": [1],
     "priority": [2**40],
     "cache_salt": ["", "a/b"],

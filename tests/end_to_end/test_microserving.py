@@ -299,6 +299,8 @@ def test_the_client_library_has_the_three_verbs(tiny_chat_folder):
         assert decode.metrics().prefill_tokens == 1
 
         reservation = decode.prep_recv(prompt := fresh_prompt(40), request_id="dropped")
+        with pytest.raises(InvalidRequestError, match="begin must be an int"):
+            next(decode.start_generate("dropped", 10.0))
         decode.abort("dropped")
         assert decode.metrics().held_blocks == 0
         with pytest.raises(InvalidRequestError, match="stale"):

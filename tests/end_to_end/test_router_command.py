@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support.bodies import COMPLETIONS, assert_answers_like, completion, essence
+from tests.support.models import copy_tokenizer, save_random_model
 from tests.support.processes import failure_of, is_gone, launch, serve, wait_until
 
 
@@ -33,6 +34,10 @@ def test_it_attaches_to_running_endpoints_and_its_aborts_reach_them(single, seco
             with contextlib.closing(front.send(COMPLETIONS, completion(length, max_tokens=32700 - length))):
                 wait_until(lambda: second.total(counter) > before)  # noqa: B023
             front.wait_until_idle()
+        with front.counting("generation_tokens") as growth:
+            front.ok(COMPLETIONS, completion(9, n=2, stop="e", max_tokens=30000))
+            front.wait_until_idle()
+        assert growth["generation_tokens"][1] < 30000
 
 
 def test_it_launches_endpoints_with_mlcs_flags_and_they_go_with_it(single, tiny_chat_folder):
@@ -48,7 +53,7 @@ def test_it_launches_endpoints_with_mlcs_flags_and_they_go_with_it(single, tiny_
     assert len(children) == 4
 
 
-def test_a_dead_endpoint_is_left_out_until_it_is_back(single, second, tiny_chat_folder):
+def test_a_dead_endpoint_is_left_out_until_it_is_back(single, second, tiny_chat_folder, tmp_path):
     with contextlib.ExitStack() as stack:
         prefill = stack.enter_context(serve(tiny_chat_folder))
         front = stack.enter_context(router(tiny_chat_folder, "--endpoint-ports", port_of(prefill), port_of(second)))
@@ -56,6 +61,10 @@ def test_a_dead_endpoint_is_left_out_until_it_is_back(single, second, tiny_chat_
         prefill.process.kill()
         assert essence(front.ok(COMPLETIONS, body := completion(80))) == essence(single.ok(COMPLETIONS, body))
         wait_until(lambda: front.engines("state") == ["dead", "ready"])
+        other = save_random_model(tmp_path, seed=1, vocab_size=49152, max_position_embeddings=32768)
+        with serve(copy_tokenizer(tiny_chat_folder, other), "--port", port_of(prefill)):
+            wait_until(lambda: "differ in weights" in front.log)
+            assert front.engines("state") == ["dead", "ready"]
         revived = stack.enter_context(serve(tiny_chat_folder, "--port", port_of(prefill)))
         wait_until(lambda: front.engines("state") == ["ready", "ready"])
         front.ok(COMPLETIONS, completion(80))

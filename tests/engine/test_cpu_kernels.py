@@ -24,6 +24,13 @@ def ops():
     return CpuOps(3)
 
 
+def batch(token_ids, start=0, table=(), drawn=()):
+    """One row."""
+    count = len(token_ids)
+    rows = ints([0] * count), ints([0, count]), ints([0])
+    return Batch(ints(token_ids), ints(drawn), ints(range(start, start + count)), *rows, ints(table), 0, 1000)
+
+
 def matrix(ops, values):
     return ops.activations.take(*values.shape).copy_(values)
 
@@ -50,7 +57,10 @@ def test_linear(ops, dtype, seed, num_rows, num_inputs, num_outputs, has_bias, g
     torch.testing.assert_close(y, REFERENCE.linear(x, prepare(REFERENCE)), atol=1e-4, rtol=1e-4)
     assert torch.equal(ops.linear(matrix(ops, x[-1:]), layer), y[-1:])
     if not gated:
-        assert torch.equal(ops.embed(layer, ints([num_outputs - 1, 0])), weights[0, [-1, 0]].float())
+        assert torch.equal(
+            ops.embed(layer, batch([num_outputs - 1, -2, -1], drawn=[-1, num_outputs - 1])),
+            weights[0, [-1, -1, 0]].float(),
+        )
 
 
 @given(seeds, st.integers(1, 9), st.integers(1, 200), st.booleans())
@@ -67,11 +77,10 @@ def attend(backend, qkv, cuts, heads, rope, norms, window, table):
     """One sequence's attention output, computed in the chunks between `cuts`."""
     kv, outputs = backend.allocate_kv(1, heads, len(table), 16).tensor[0], []
     for start, end in itertools.pairwise(cuts):
-        zeros = ints([0] * (end - start))
-        batch = Batch(zeros, ints(range(start, end)), zeros, ints([0, end - start]), table[None])
+        row = batch([0] * (end - start), start, table)
         chunk = qkv[start:end] if backend is REFERENCE else matrix(backend, qkv[start:end])
-        queries = backend.rotate_and_cache(chunk, kv, batch, heads, rope, norms)
-        outputs.append(backend.attention(queries, kv, batch, heads, window).clone())
+        queries = backend.rotate_and_cache(chunk, kv, row, heads, rope, norms)
+        outputs.append(backend.attention(queries, kv, row, heads, window).clone())
     return torch.cat(outputs)
 
 
@@ -91,7 +100,7 @@ def test_rotary_and_attention(ops, seed, heads, ends, window, has_norms):
         torch.randn(length, heads.dim // 2),
     )
     norms = (Norm(torch.rand(heads.dim), 1e-6), Norm(torch.rand(heads.dim), 1e-6)) if has_norms else None
-    setting = heads, torch.cat([angles.cos(), angles.sin()], 1), norms, window, torch.randperm(40).int()
+    setting = heads, torch.cat([angles.cos(), angles.sin()], 1), norms, window, torch.randperm(40).tolist()
     whole = attend(ops, qkv, [0, length], *setting)
     torch.testing.assert_close(whole, attend(REFERENCE, qkv, [0, length], *setting), atol=4e-3, rtol=2e-3)
     assert torch.equal(attend(ops, qkv, sorted({0, length - 1, *ends}), *setting), whole)
@@ -107,6 +116,8 @@ def sampling(count, vocab_size, temperature, min_p, top_p, top_k, num_edits):
         edit_starts=ints([index * num_edits for index in range(count + 1)]),
         edit_token_ids=edited,
         edits=torch.rand(len(edited), 3) * 2 + 0.1,
+        mask_rows=ints([0 if num_edits and index % 2 else -1 for index in range(count)]),
+        masks=torch.randint(-(2**31), 2**31, (1, -(-vocab_size // 32))).int() | 1,
     )
 
 

@@ -177,7 +177,18 @@ def test_engines_that_fill_up_waiting_for_each_other_go_on():
     pair.decode.add(RemoteSend(back, 0, -1, pair.sent.reservations["back"].ticket))
     pair.settle()
     assert pair.start() == expected_answer(SUBJECT, 0, pair.decode.info)
-    assert pair.sent.answers["r", 0].finish_reason == pair.seen.answers["back", 0].finish_reason == "length"
+    assert ["gave up" in each.message for each in (pair.sent.failures | pair.seen.failures).values()] in (
+        [True],
+        [True] * 2,
+    )
+    assert pair.decode.is_empty()
+
+
+def test_an_export_gives_way_to_its_own_request():
+    pair = Pair(kv_tokens=44)
+    pair.prefill.add(replace(request("r", range(1, 43), max_tokens=2, ignore_eos=True), export_kv=True))
+    pair.settle()
+    assert pair.sent.answers["r", 0].finish_reason == "length"
 
 
 @pytest.mark.parametrize(("options", "field"), [({"seed": 1}, "weights"), ({"rms_norm_eps": 1e-3}, "model_config")])

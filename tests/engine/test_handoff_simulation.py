@@ -89,6 +89,7 @@ def simulate(seed, is_hostile):
         "link": rng.choice(["shm", "tcp"]),
         "blocks_per_pull": rng.choice([1, 3, 100]),
         "kv_lease_timeout_s": 4,
+        "runs_ahead": rng.random() < 0.5,
     }
     nodes = [Node(network, name, **options) for name in "abc"]
     unsent = [Plan(random_request(rng, str(i), nodes[0].engine.info), *rng.choices(nodes, k=2)) for i in range(20)]

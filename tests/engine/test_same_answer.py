@@ -1,8 +1,11 @@
 """Tokens and logprobs are compared with ==, so these hold bit for bit."""
 
+import itertools
+
 import pytest
 
-from tests.support.engines import make_engine, random_tokens, request, run
+from ekiden_engine.backends.cpu.ops import CpuOps
+from tests.support.engines import Collector, make_engine, random_tokens, request, run
 from tests.support.models import save_random_model
 
 COMMON = {"max_tokens": 24, "ignore_eos": True, "logprobs": 3}
@@ -56,3 +59,25 @@ def test_seeds_and_choices_differ(folder, alone):
     unseeded = [request(name, [5, 6], max_tokens=24, ignore_eos=True, temperature=2) for name in "ab"]
     first, second = run(make_engine(folder), *unseeded).values()
     assert first.token_ids != second.token_ids
+
+
+@pytest.mark.parametrize("kv_tokens", [368, 4096])
+def test_with_the_host_one_step_ahead_through_stops_aborts_and_preemption(folder, alone, kv_tokens):
+    ops = CpuOps(2)
+    ops.runs_ahead = True
+    engine = make_engine(folder, ops, kv_tokens=kv_tokens, max_num_batched_tokens=100)
+    greedy = alone["greedy", 0].token_ids
+    stopped = request(
+        "other-stopped", SUBJECTS[0].prompt_token_ids, temperature=0, stop_token_ids=(greedy[5],), **COMMON
+    )
+    engine.on_outputs = collector = Collector()
+    for each in (*CROWD[:3], *SUBJECTS, stopped):
+        engine.add(each)
+    for count in itertools.count():
+        if count in (1, 4):
+            engine.abort(f"other-{count // 2}")
+        if not engine.step():
+            break
+    assert subjects_of(collector.answers) == alone
+    assert collector.answers["other-stopped", 0].token_ids == greedy[: greedy.index(greedy[5]) + 1]
+    assert (engine.metrics().preemptions > 0, engine.metrics().held_blocks) == (kv_tokens == 368, 0)

@@ -76,6 +76,12 @@ def test_a_choice_is_the_same_whichever_one_computes_the_prompt(engine):
     assert run(engine)["r", 1] == run(engine, both)["r", 1]
 
 
+def test_only_allowed_tokens_are_drawn(engine):
+    assert set(
+        answer(engine, PROMPT, max_tokens=60, temperature=9, allowed_token_ids=(31, 32, 300), seed=0).token_ids
+    ) == {31, 32, 300}
+
+
 def finish_beside_a_bad_request(engine, bad):
     engine.on_outputs = collector = Collector()
     engine.add(bad)
@@ -94,8 +100,11 @@ def test_a_request_that_gives_nan_fails_alone(tmp_path):
     assert "finite" in finish_beside_a_bad_request(make_engine(tmp_path), request("bad", [7, 300]))
 
 
-def test_a_request_that_raises_fails_alone(tiny_folder):
+@pytest.mark.parametrize("is_ahead", [False, True])
+def test_a_request_that_raises_fails_alone(tiny_folder, is_ahead):
     class FaultyOps(CpuOps):
+        runs_ahead = is_ahead
+
         def sample(self, logits, sampling):
             if 13 in sampling.top_k:
                 raise RuntimeError("unlucky")

@@ -7,7 +7,7 @@ from tests.support.engines import Collector, request, run
 from tests.support.fake_model import audit_blocks, expected_answer, fake_engine, random_request
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(300))
 def test_simulation_keeps_blocks_counted_and_answers_right(seed):
     rng = random.Random(seed)
     engine, runner = fake_engine(
@@ -15,6 +15,7 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
         max_num_seqs=rng.choice([1, 4, 16]),
         max_num_batched_tokens=rng.choice([1, 3, 16, 64]),
         enable_prefix_caching=rng.random() < 0.8,
+        runs_ahead=seed % 2,
     )
     engine.on_outputs = collector = Collector()
     unsent = [random_request(rng, str(index), engine.info) for index in range(25)]
@@ -34,9 +35,7 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
     engine.on_pause = meddle
     while unsent or not engine.is_empty():
         meddle()
-        was_empty, num_steps = engine.is_empty(), len(runner.plans)
-        engine.step()
-        assert was_empty or len(runner.plans) > num_steps, "some request must always advance"
+        assert engine.is_empty() or engine.step(), "some request must always advance"
         audit_blocks(engine)
 
     assert engine.metrics().held_blocks == 0
@@ -52,8 +51,19 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
             assert answer.prompt_logprobs == expected.prompt_logprobs or (choice > 0 and not answer.prompt_logprobs)
 
 
-def test_requests_that_arrive_together_compute_their_shared_prefix_once():
-    engine, _ = fake_engine(max_num_batched_tokens=64)
+def test_running_ahead_plans_a_decode_before_its_token_is_known():
+    engine, runner = fake_engine(runs_ahead=True)
+    engine.on_outputs = lambda outputs: launched.append(len(runner.plans))
+    launched = []
+    engine.add(request("r", [1, 2], max_tokens=4, ignore_eos=True))
+    while engine.step():
+        pass
+    assert launched == [2, 3, 4, 4]  # And no step past max_tokens.
+
+
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_requests_that_arrive_together_compute_their_shared_prefix_once(runs_ahead):
+    engine, _ = fake_engine(max_num_batched_tokens=64, runs_ahead=runs_ahead)
     run(engine, *(request(str(last), [*range(1, 41), last], max_tokens=1) for last in range(6)))
     assert engine.metrics().prefill_tokens == 40 + 6
     assert engine.metrics().prefix_cache_hits == 5 * 40

@@ -26,29 +26,36 @@ def _score(state, token_id):
 
 
 class FakeRunner:
-    def __init__(self, info):
+    def __init__(self, info, runs_ahead):
         self.info = info
+        self.runs_ahead = runs_ahead
         self.pool = HostPool(1, info.kv_tokens // info.block_size, 8 * info.block_size)
         self.plans = []
         self.poisoned = set()
         self._blocks = self.pool.blocks[0].view("int64")
+        self._drawn = {}
 
-    def run(self, plan, pause):
+    def forward(self, plan, pause):
         assert sum(row.end - row.start for row in plan.rows) <= self.info.max_num_batched_tokens
         assert len(plan.rows) <= self.info.max_num_seqs
         self.plans.append([(row.sequence.request.request_id, row.start, row.end) for row in plan.rows])
         for source, target in plan.block_copies:
             self._blocks[target] = self._blocks[source]
         pause()
-        return [self._run_row(row) for row in plan.rows]
+        return plan.rows, [row.sequence.token_ids + self._drawn.get(row.sequence, []) for row in plan.rows], []
 
-    def _run_row(self, row):
-        request, token_ids, size, result = (
-            row.sequence.request,
-            row.sequence.token_ids,
-            self.info.block_size,
-            RowResult(),
-        )
+    def sample(self, step):
+        """The KV is written as late as a GPU might write it."""
+        rows, token_ids, results = step
+        results += map(self._run_row, rows, token_ids)
+        self._drawn = {row.sequence: result.token_ids or [0] for row, result in zip(rows, results, strict=True)}
+
+    def collect(self, step, pause):
+        pause()
+        return step[2]
+
+    def _run_row(self, row, token_ids):
+        request, size, result = row.sequence.request, self.info.block_size, RowResult()
         if request.request_id in self.poisoned:
             return RowResult(error="poisoned")
         context = self._blocks[row.block_ids].ravel()[: row.start].tolist()
@@ -63,8 +70,8 @@ class FakeRunner:
         return result
 
 
-def fake_engine(network=None, name="alone", link="shm", blocks_per_pull=1000, **options):
-    network, runner = network or Network(), FakeRunner(make_info(**options))
+def fake_engine(network=None, name="alone", link="shm", blocks_per_pull=1000, runs_ahead=False, **options):
+    network, runner = network or Network(), FakeRunner(make_info(**options), runs_ahead)
     peers = network.peers(name)
     kv_link = ShmLink(runner.pool) if link == "shm" else TcpLink(runner.pool, peers.send)
     kv_link.max_pull_bytes = blocks_per_pull * runner.pool.block_bytes
@@ -113,6 +120,7 @@ def audit_blocks(engine):
     scheduler = engine._scheduler
     pool = scheduler.pool
     holders = Counter(block_id for sequence in scheduler.running for block_id in sequence.block_ids)
+    holders.update(block_id for plan in scheduler._in_flight for each in plan.released for block_id in each)
     holders.update(block_id for lease in engine.handoffs._leases.values() for block_id in lease._block_ids)
     assert [pool.num_holders(block_id) for block_id in range(pool.num_blocks)] == [
         holders[block_id] for block_id in range(pool.num_blocks)

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 EKIDEN = [sys.executable, "-m", "ekiden"]
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}  # These tests start more engines than a host has GPUs.
 
 
 def wait_until(condition, timeout_s=60):
@@ -33,7 +35,9 @@ def is_gone(process):
 
 def failure_of(*arguments):
     """The one line that a command prints when it cannot start."""
-    result = subprocess.run([*EKIDEN, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        [*EKIDEN, *map(str, arguments)], capture_output=True, text=True, timeout=120, env=os.environ | _NO_GPU
+    )
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr
     *_, line = result.stderr.splitlines()
@@ -121,6 +125,7 @@ class Running:
 
 @contextlib.contextmanager
 def launch(*arguments, command=EKIDEN, **options):
+    options["env"] = options.get("env", os.environ) | _NO_GPU
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(

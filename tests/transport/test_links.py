@@ -1,8 +1,9 @@
-"""The contract of a KV link, over real sockets."""
+"""The contract of a KV link, between two processes. The GPU links use a real GPU if there is one."""
 
 import contextlib
-import subprocess
-import sys
+import os
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,17 +13,20 @@ from hypothesis import strategies as st
 
 from ekiden_transport import codec
 from ekiden_transport.keys import Key
-from ekiden_transport.kv.link import Pull
 from ekiden_transport.kv.messages import Close
-from ekiden_transport.kv.pool import HostPool
-from ekiden_transport.kv.shm import ShmLink
-from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.peers import PeerSockets
 from ekiden_transport.tickets import Peer
+from gpu_checks.links import check_pull, gpu_end, linked, pattern, read_block, write_block
+from tests.support.gpu import only_without_gpu, open_gpu
+from tests.support.link_ends import NUM_BLOCKS, SHAPE, host_end
 from tests.support.processes import wait_until
 
 KEYS = {"cluster": Key(b"ours")}
-LINKS = {"shm": lambda pool, peers: ShmLink(pool), "tcp": lambda pool, peers: TcpLink(pool, peers.send)}
+ENDS = {
+    "shm": partial(host_end, "shm"),
+    "tcp": partial(host_end, "tcp"),
+    **{f"{name} on a GPU": partial(gpu_end, open_gpu, name, SHAPE, 30) for name in ("cuda-ipc", "nccl", "tcp")},
+}
 
 
 def open_sockets(keys=KEYS):
@@ -33,90 +37,92 @@ def received(peers):
     return list(peers.receive(dict(peers.poller.poll(0))))
 
 
-class End:
-    def __init__(self, make_link, peers, num_blocks):
-        self.pool, self.peers = HostPool(3, num_blocks, 64), peers
-        self.pool.blocks[:] = np.random.default_rng(num_blocks).integers(256, size=self.pool.blocks.shape)
-        self.link = make_link(self.pool, peers)
+def contents(receiver):
+    return np.stack([read_block(receiver.pool, block_id) for block_id in range(NUM_BLOCKS)])
 
 
-class Ends:
-    def __init__(self, sender, receiver):
-        self.sender, self.receiver = sender, receiver
-
-    def start(self, sources, targets):
-        results, source = [], self.sender.link.source
-        assert self.receiver.link.reaches(source)
-        pull = Pull(Peer("cluster", self.sender.peers.addresses["cluster"]), source, sources, targets, results.append)
-        self.receiver.link.start(pull)
-        return pull, results
-
-    def pull(self, sources, targets):
-        _, results = self.start(sources, targets)
-
-        def pump():
-            for end in (self.sender, self.receiver):
-                for peer, message in received(end.peers):
-                    end.link.handle(peer, message)
-            return results
-
-        return wait_until(pump)
+@pytest.fixture(scope="module", autouse=True)
+def _keep_the_environment():
+    with mock.patch.dict(os.environ):
+        yield
 
 
-@pytest.fixture(scope="module", params=LINKS)
-def ends(request):
-    with open_sockets() as first, open_sockets() as second:
-        yield Ends(End(LINKS[request.param], first, 12), End(LINKS[request.param], second, 9))
+@pytest.fixture(scope="module", params=ENDS)
+def receiver(request):
+    with linked(ENDS[request.param], NUM_BLOCKS) as end:
+        yield end
 
 
-@settings(max_examples=40)
-@given(
-    st.lists(st.tuples(st.integers(0, 11), st.integers(0, 8)), min_size=1, unique_by=lambda pair: pair[1]).map(sorted)
-)
-def test_a_pull_copies_its_blocks_and_touches_no_others(ends, pairs):
-    sources, targets = map(list, zip(*pairs, strict=True))
-    theirs, expected = ends.sender.pool.blocks.copy(), ends.receiver.pool.blocks.copy()
-    expected[:, targets] = theirs[:, sources]
-    assert ends.pull(sources, targets) == [True]
-    assert np.array_equal(ends.receiver.pool.blocks, expected)
-    assert np.array_equal(ends.sender.pool.blocks, theirs)
+block_ids = st.integers(0, NUM_BLOCKS - 1)
 
 
-@pytest.mark.parametrize("bad", [-1, 12])
-def test_a_pull_outside_the_pool_fails_and_writes_nothing(ends, bad):
-    before = ends.receiver.pool.blocks.copy()
-    assert ends.pull([0, bad], [0, 1]) == [False]
-    assert np.array_equal(ends.receiver.pool.blocks, before)
+@settings(max_examples=15)
+@given(st.lists(st.tuples(block_ids, block_ids), min_size=1, unique_by=lambda pair: pair[1]).map(sorted))
+def test_a_pull_copies_its_blocks_and_touches_no_others(receiver, pairs):
+    check_pull(receiver, *map(list, zip(*pairs, strict=True)), NUM_BLOCKS)
 
 
-def test_late_data_never_lands_after_a_cancel(ends):
-    pull, results = ends.start([3], [0])
-    ends.receiver.link.cancel(pull)
-    ends.receiver.pool.blocks[:, 0], results_so_far = 7, results.copy()
-    ends.pull([4], [1])
-    assert (ends.receiver.pool.blocks[:, 0] == 7).all()
+@pytest.mark.parametrize("bad", [-1, NUM_BLOCKS])
+def test_a_pull_outside_the_pool_fails_and_writes_nothing(receiver, bad):
+    before = contents(receiver)
+    assert not receiver.pull([0, bad], [0, 1])
+    assert np.array_equal(contents(receiver), before)
+
+
+def test_pulls_may_overlap(receiver):
+    results = [receiver.start([5 - target], [target])[1] for target in range(4)]
+    wait_until(lambda: receiver.pump() or all(results))
+    assert results == [[True]] * 4
+    assert np.array_equal(contents(receiver)[:4], [pattern(receiver.pool, 5 - target) for target in range(4)])
+
+
+@pytest.mark.parametrize("stage", ["at once", "in its last copy"])
+def test_late_data_never_lands_after_a_cancel(receiver, stage):
+    pull, results = receiver.start([3], [0])
+    while stage != "at once" and not (results or receiver.link._copies):
+        receiver.pump()
+    receiver.link.cancel(pull)
+    results_so_far = results.copy()
+    write_block(receiver.pool, 0, np.full(receiver.pool.block_bytes, 7, np.uint8))
+    check_pull(receiver, [4], [1], 2)
+    assert (read_block(receiver.pool, 0) == 7).all()
     assert results == results_so_far
 
 
-def test_shared_memory_crosses_processes_and_is_let_go_with_its_owner():
-    program = """
-from ekiden_transport.kv.pool import HostPool
-pool = HostPool(1, 2, 8)
-pool.blocks[:, 1] = 5
-print(pool.handle, flush=True)
-input()
-"""
-    link = ShmLink(pool := HostPool(1, 1, 8))
-    with subprocess.Popen(
-        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as owner:
-        source = owner.stdout.readline().strip()
-        assert not link.reaches(source.replace("ekiden-kv-", "ekiden-kv-0"))
-        link.start(Pull(Peer("host"), source, [1], [0], lambda has_arrived: None))
-        owner.kill()
-    assert (pool.blocks == 5).all()
-    link.tidy()
-    assert not link.reaches(source)
+@pytest.mark.parametrize("name", ["shm", "cuda-ipc on a GPU"])
+def test_a_dead_senders_memory_is_let_go(name):
+    with linked(ENDS[name], 1) as receiver:
+        check_pull(receiver, [0], [0], 1)
+    receiver.link.tidy()
+    assert not receiver.link.reaches(receiver.source)
+    assert not any(each is not None for each in receiver.link._mapped.values())
+
+
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_nccl_gives_up_on_a_dead_sender_and_steps_aside(is_connected):
+    with linked(ENDS["nccl on a GPU"], 1) as receiver:
+        if is_connected:
+            check_pull(receiver, [0], [0], 1)
+        receiver.sender.kill()
+        receiver.sender.join()
+        for each in (receiver.link, *(inbound.channel for inbound in receiver.link._inbound.values())):
+            each._timeout_s = 0.2
+        before, (_, queued) = contents(receiver), receiver.start([1], [1])
+        assert (receiver.pull([0], [2]), queued) == (False, [False])
+        assert np.array_equal(contents(receiver), before)
+        assert not receiver.link.reaches(receiver.source)
+
+
+@only_without_gpu
+def test_nccl_needs_another_gpu_and_crosses_hosts_only_if_told_to():
+    from ekiden_transport.kv.nccl import NcclLink
+
+    pool, _ = ENDS["tcp on a GPU"](False, None)
+    local, opted_in = (NcclLink(pool, None, 1, crosses_hosts) for crosses_hosts in (False, True))
+    beside = local.source.replace(pool.device_uuid, "another")
+    abroad = beside + "-elsewhere"
+    assert [local.reaches(each) for each in (local.source, beside, abroad)] == [False, True, False]
+    assert opted_in.reaches(abroad)
 
 
 def test_tcp_admits_only_holders_of_the_key():

@@ -56,7 +56,7 @@ def link(rounds: int = 7) -> None:
 
 
 def _pull_all(link: KvLink, sender: HostPool, sources: list[int], targets: list[int]) -> None:
-    count = link.max_pull_bytes // sender.block_bytes
+    count = link.blocks_per_pull(sender)
     for start in range(0, len(sources), count):
         part = slice(start, start + count)
         link.start(Pull(Peer("host"), sender.handle or "", sources[part], targets[part], lambda _: None))

@@ -16,7 +16,7 @@ import aiohttp
 from .workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EKIDEN = [sys.executable, "-m", "ekiden", "serve", MODEL]
+EKIDEN = [sys.executable, "-m", "ekiden", "serve", MODEL, "--device", "cpu"]
 
 
 class Server(NamedTuple):

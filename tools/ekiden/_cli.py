@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 
 from ekiden._logs import configure_logging
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
+from ekiden_engine.devices import assign_devices
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.keys import create_key
 
@@ -26,15 +27,18 @@ app = typer.Typer(
 
 # The help for each field of `EngineConfig` that is a flag.
 _ENGINE_FLAGS = {
-    "device": "Where the model runs.",
+    "device": "Where the model runs. auto is a GPU for each engine, if there is one.",
+    "device_ids": "The GPU of each engine, such as 0,1. With 0,0, two engines share one.",
+    "gpu_memory_utilization": "The share of a GPU's memory that its engines may use between them.",
+    "reproducible": "Keep the same-answer promise on a GPU. Without it, cuBLAS does the matmuls.",
     "threads": "CPU threads for each engine. By default, the engines split the cores that this process may use.",
     "max_model_len": "The most tokens in a prompt and its output. By default, the model's.",
     "max_num_seqs": "The most sequences that run at once.",
-    "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks.",
+    "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks. 512 on CPUs, 4096 on GPUs.",
     "max_num_queued_reqs": "The most requests running or waiting; more are refused.",
-    "kv_tokens": "The size of each engine's KV pool. By default, about 4 GiB's worth.",
+    "kv_tokens": "The size of each engine's KV pool. By default, 4 GiB on CPUs, and what is free on a GPU.",
     "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
-    "kv_link": "How KV moves. auto is shared memory within a host, and TCP between hosts.",
+    "kv_link": "How KV moves. auto is the fastest that reaches. nccl also allows NCCL between hosts.",
     "kv_lease_timeout": "Seconds after which a reservation, or held KV, that nobody claims is freed.",
     "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
     "kv_host": "The address at which those hosts reach this one. By default, that of the default route.",
@@ -119,7 +123,7 @@ def engine(
     from ekiden._engine_main import run_engine
     from ekiden_engine.models.files import locate_model
 
-    config = EngineConfig(model=model, **engine_options)
+    (config,) = assign_devices(EngineConfig(model=model, **engine_options), 1)
     run_engine(config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}"))
 
 

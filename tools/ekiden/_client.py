@@ -50,6 +50,7 @@ class Options(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     logit_bias: dict[int, float]
+    allowed_token_ids: Sequence[int]
     seed: int | None
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]

@@ -12,6 +12,7 @@ from typing import Any
 from ekiden._child import Child, Launch, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
 from ekiden._logs import configure_logging
+from ekiden._probe import probe_links
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.models.files import locate_model
@@ -20,7 +21,6 @@ from ekiden_transport.connection import EngineConnection
 from ekiden_transport.errors import EngineUnavailableError, StartupError
 from ekiden_transport.keys import load_keyring
 from ekiden_transport.sockets import runtime_folder
-from ekiden_transport.streams import EnginePort
 
 logger = logging.getLogger("ekiden")
 
@@ -68,13 +68,15 @@ async def serve_engines(
     keys = load_keyring(runtime_folder(), launches[0].config.cluster_key)
     async with start_children("ekiden._engine_main", launches) as children, contextlib.AsyncExitStack() as stack:
         frontend = Frontend(model_name, Path(launches[0].folder), listener)
-        ports: list[EnginePort] = []
+        ports: list[EngineConnection] = []
         for child in children:
             ports.append(await EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S))
             stack.callback(ports[-1].close)
             if len(children) > 1:
                 stack.callback(asyncio.create_task(_log_exit(child)).cancel)
-        await frontend.serve(topology.fleet(ports), keys, on_ready)
+        fleet = topology.fleet(ports)
+        await probe_links(ports, topology.roles)
+        await frontend.serve(fleet, keys, on_ready)
         raise EngineUnavailableError(", and ".join([await child.describe_exit() for child in children]))
 
 

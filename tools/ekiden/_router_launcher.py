@@ -21,7 +21,7 @@ from ekiden_engine.fingerprint import digest
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import locate_model
 from ekiden_frontend.router.base import Router
-from ekiden_frontend.router.endpoint import Endpoint, describe_engines, is_healthy, open_session
+from ekiden_frontend.router.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
 from ekiden_transport.errors import StartupError
 from ekiden_transport.messages import EngineInfo
 from ekiden_transport.sockets import host_and_port
@@ -110,17 +110,19 @@ async def _run(
 
 async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, folder: Path) -> EngineInfo:
     for _ in range(_ATTACH_ATTEMPTS):
-        if await is_healthy(session, url):
+        if await read_fingerprint(session, url) is not None:
             break
         await asyncio.sleep(0.1)
     else:
         raise StartupError(f"{url} is listening, but does not answer GET /v1/models")
     model = read_model_config(folder)
     if not (engines := await describe_engines(session, url)):  # MLC's, perhaps. It enforces its own limits.
-        return config.describe(model, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
+        return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
     info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
     if info.fingerprint["model_config"] != digest(model):
         raise StartupError(f"{url} serves {info.model}, which differs in model_config from {config.model}")
+    if info.model != config.model:  # The router need not have the weights, so it cannot compare them.
+        logger.warning("%s serves %r; its answers will go out as those of %r", url, info.model, config.model)
     return info
 
 

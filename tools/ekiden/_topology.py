@@ -1,8 +1,9 @@
-"""How many engines there are, what each is for, and which cores it gets."""
+"""How many engines there are, what each is for, and which cores or GPU it gets."""
 
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from ekiden._child import Launch
 from ekiden_engine.config import EngineConfig, check_at_least
+from ekiden_engine.devices import assign_devices
 from ekiden_engine.host import available_cores, pinnable_cores
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.fleet import Fleet
@@ -53,20 +55,22 @@ class Topology:
             raise StartupError(f"--pd-balance-factor must be between 0 and 1, not {factor}")
         return cls(roles, router_type, factor)
 
-    def fleet(self, ports: list[EnginePort]) -> Fleet:
+    def fleet(self, ports: Sequence[EnginePort]) -> Fleet:
         return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor)
 
 
 def plan_launches(config: EngineConfig, folder: Path, labels: list[str]) -> list[Launch]:
-    """Engines split the cores evenly. Each is pinned to its share, unless the shares would overlap."""
+    """Engines split the cores evenly. Those on the CPU are pinned to their shares, unless these would overlap."""
     count, budget = len(labels), available_cores()
+    configs = assign_devices(config, count) if count else []
     threads = [config.threads or max(1, budget // count + (index < budget % count)) for index in range(count)]
-    cores = pinnable_cores() if count > 1 and sum(threads) <= budget and not config.threads else None
+    is_pinned = count > 1 and sum(threads) <= budget and not config.threads and configs[0].device == "cpu"
+    cores = pinnable_cores() if is_pinned else None
     launches = []
     for index, label in enumerate(labels):
         own = cores and cores[sum(threads[:index]) : sum(threads[: index + 1])]
         if count > 1:
             logger.info("%s: %d of %d cores%s", label, threads[index], budget, f", pinned to {own}" if own else "")
-        own_config = replace(config, threads=threads[index], kv_port=config.kv_port and config.kv_port + index)
+        own_config = replace(configs[index], threads=threads[index], kv_port=config.kv_port and config.kv_port + index)
         launches.append(Launch(own_config, os.fspath(folder), label, own, count))
     return launches

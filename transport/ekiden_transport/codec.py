@@ -17,7 +17,7 @@ _from_peer: msgspec.msgpack.Decoder[PeerMessage] = msgspec.msgpack.Decoder(PeerM
 
 
 class MalformedMessageError(Exception):
-    """The frames are not a message. `request_id` is set if they were meant to open a request with that id."""
+    """The frames are not a message. `request_id` is set if they were meant to open or start a request with that id."""
 
     def __init__(self, message: str, request_id: str | None = None) -> None:
         super().__init__(message)
@@ -34,6 +34,7 @@ class _Envelope(msgspec.Struct):
     request: "_Envelope | None" = None
 
 
+_ANSWERED = ("Submit", "PrepRecv", "RemoteSend", "StartGenerate")
 _UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -80,4 +81,4 @@ def _submitted_id(body: bytes) -> str | None:
         envelope = msgspec.msgpack.decode(body, type=_Envelope)
     except _UNDECODABLE:
         return None
-    return (envelope.request or envelope).request_id if envelope.type in ("Submit", "PrepRecv", "RemoteSend") else None
+    return (envelope.request or envelope).request_id if envelope.type in _ANSWERED else None

@@ -11,12 +11,13 @@ from enum import Enum, auto
 class Event(Enum):
     ADMIT = auto()  # The scheduler has found blocks for the reservation.
     MEET = auto()  # The other end has been heard from.
-    COMPLETE = auto()  # Every position has been adopted; to the sender, the receiver needs nothing more.
+    COMPLETE = auto()  # Every position has been adopted.
     BREAK = auto()  # The peer has closed, gone or fallen silent, or the link has failed.
     PREEMPT = auto()  # The scheduler wants the blocks back.
     START = auto()
     ABORT = auto()
     EXPIRE = auto()  # Nobody has redeemed the ticket, or claimed the KV.
+    DECLINE = auto()  # The receiver goes on without the KV.
     REFUSE = auto()  # The receiver has no such reservation.
 
 
@@ -35,6 +36,7 @@ class LeaseState(Enum):
     OFFERED = auto()
     BOUND = auto()  # A receiver has answered, and only that one is served.
     DELIVERED = auto()
+    DECLINED = auto()
     REFUSED = auto()
     LAPSED = auto()
     ABORTED = auto()
@@ -55,12 +57,19 @@ RESERVATION_TRANSITIONS: dict[ReservationState, dict[Event, ReservationState]] =
     _R.EXPIRED: {},
 }
 
-_HELD = {Event.COMPLETE: _L.DELIVERED, Event.REFUSE: _L.REFUSED, Event.BREAK: _L.LAPSED, Event.ABORT: _L.ABORTED}
+_HELD = {
+    Event.COMPLETE: _L.DELIVERED,
+    Event.DECLINE: _L.DECLINED,
+    Event.REFUSE: _L.REFUSED,
+    Event.BREAK: _L.LAPSED,
+    Event.ABORT: _L.ABORTED,
+}
 
 LEASE_TRANSITIONS: dict[LeaseState, dict[Event, LeaseState]] = {
     _L.OFFERED: _HELD | {Event.MEET: _L.BOUND, Event.EXPIRE: _L.LAPSED},
     _L.BOUND: _HELD,
     _L.DELIVERED: {},
+    _L.DECLINED: {},
     _L.REFUSED: {},
     _L.LAPSED: {},
     _L.ABORTED: {},

@@ -33,6 +33,14 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     """Return the request with a seed, so that any rerun gives the same tokens, or raise `InvalidRequestError`."""
     sampling = request.sampling
     check_sampling(sampling, info.vocab_size)
+    if (
+        sampling.min_tokens
+        and sampling.allowed_token_ids
+        and stop_token_ids(sampling, info).issuperset(sampling.allowed_token_ids)
+    ):
+        raise InvalidRequestError(
+            "allowed_token_ids has only stop tokens, which min_tokens forbids", "allowed_token_ids"
+        )
     check_range("n", sampling.n, 1, info.max_num_seqs)
     check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
     _check_cache_salt(request.cache_salt)
@@ -43,6 +51,10 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     if sampling.seed in (None, -1):
         return replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
     return request
+
+
+def stop_token_ids(sampling: SamplingParams, info: EngineInfo) -> set[int]:
+    return {*sampling.stop_token_ids, *(() if sampling.ignore_eos else info.eos_token_ids)}
 
 
 def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: EngineInfo) -> SamplingParams:
@@ -63,6 +75,10 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         raise InvalidRequestError(f"stop_token_ids has more than {MAX_STOP_TOKEN_IDS} entries", "stop_token_ids")
     _check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     _check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    if (allowed := sampling.allowed_token_ids) is not None:
+        _check_token_ids("allowed_token_ids", allowed, vocab_size)
+        if not allowed:
+            raise InvalidRequestError("allowed_token_ids is empty", "allowed_token_ids")
     for bias in sampling.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)
 
@@ -87,14 +103,20 @@ def check_queue_room(num_open: int, num_new: int, limit: int) -> None:
 def resolve_position(name: str, position: int, request: Submit) -> int:
     """A negative position counts from the prompt's end. The last token always stays with the engine that samples."""
     length = len(request.prompt_token_ids)
-    check_range(name, position, -length, length - 1)
+    _check_position(name, position, -length, length - 1)
     return position % length
 
 
 def resolve_send_window(begin: int, end: int, request: Submit) -> tuple[int, int]:
     end = resolve_position("end", end, request)
-    check_range("begin", begin, 0, end)
+    _check_position("begin", begin, 0, end)
     return begin, end
+
+
+def _check_position(name: str, position: int, low: int, high: int) -> None:
+    if type(position) is not int:
+        raise InvalidRequestError(f"{name} must be an int, not {position!r}", name)
+    check_range(name, position, low, high)
 
 
 def prompt_too_long(detail: str, param: str = "prompt") -> InvalidRequestError:

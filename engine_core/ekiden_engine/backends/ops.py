@@ -6,6 +6,7 @@ never on the other rows, the chunk boundaries or the thread count.
 Shapes use T for the step's tokens, R for its rows and S for the choices that sample.
 """
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.pool import Completion, Done, HostPool, KvPool
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class KvCache:
     """The same memory for the kernels and for the KV links. The order within a block is the backend's own."""
 
     tensor: Tensor  # [layers, KV heads, blocks, block_size, width]
-    pool: HostPool
+    pool: KvPool
 
     @classmethod
     def on_host(cls, dtype: torch.dtype, *shape: int) -> Self:
@@ -59,20 +60,25 @@ class KvCache:
 class Batch:
     """A step's tokens, row after row. All are int32."""
 
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
+    token_ids: Tensor  # [T]: -1 - i stands for `drawn[i]`.
+    drawn: Tensor  # The tokens of the step before, which the host may not have seen yet. A failed draw is -1.
+    positions: Tensor  # [T]: -1 in the rows that pad a step to one of `Ops.decode_sizes`.
     token_rows: Tensor  # [T]: the row that each token is in.
     row_starts: Tensor  # [R + 1]
-    block_tables: Tensor  # [R, blocks]: entries past a row's last position are stale.
+    table_starts: Tensor  # [R]: where each row's blocks start in `block_ids`.
+    block_ids: Tensor
+    num_decodes: int  # This many rows at the start have one token each.
+    max_len: int  # No position reaches it.
 
 
 @dataclass(frozen=True)
 class Sampling:
     """How each of S choices samples.
 
-    Edits are applied first: add `bias`, shrink by `repetition`, subtract `penalty`. Then come temperature, min-p,
-    top-k and top-p; tokens that tie at a cut-off are all kept. The winner is the token with the largest
-    `log(p) - log(-log(1 - u))`, where `u` is in (0, 1) and hashes `noise_keys + token id * NOISE_STRIDE`.
+    Masked tokens are ruled out, and then edits applied: add `bias`, shrink by `repetition`, subtract `penalty`.
+    Then come temperature, min-p, top-k and top-p; tokens that tie at a cut-off are all kept.
+    The winner is the token with the largest `log(p) - log(-log(1 - u))`, where `u` is in (0, 1) and hashes
+    `noise_keys + token id * NOISE_STRIDE`.
     """
 
     logit_rows: Tensor  # [S] int32
@@ -82,6 +88,8 @@ class Sampling:
     edit_starts: Tensor  # [S + 1] int32
     edit_token_ids: Tensor  # [edits] int32, distinct within a choice.
     edits: Tensor  # [edits, 3] float32: bias, repetition, penalty.
+    mask_rows: Tensor  # [S] int32: a row of `masks`, or -1 for none.
+    masks: Tensor  # [masks, words] int32: bit i % 32 of word i // 32 allows token i.
 
 
 # The constants of the SplitMix64 generator. `u` is the top 52 bits of its output, plus a half, over 2**52.
@@ -98,7 +106,12 @@ class Scores:
 
 
 class Ops(ABC):
+    """The defaults suit a backend that computes on the host, as it is called."""
+
     name: str
+    runs_ahead = False  # Whether operations return before their results exist.
+    logit_rows_at_once = 96  # Logits are as wide as the vocabulary, so a long prompt is scored in parts.
+    default_batched_tokens = 512
 
     @abstractmethod
     def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
@@ -116,7 +129,7 @@ class Ops(ABC):
     def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache: ...
 
     @abstractmethod
-    def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
+    def embed(self, table: Linear, batch: Batch) -> Tensor:
         """Rows of the table's weight, so that a tied output layer is stored once."""
 
     @abstractmethod
@@ -147,7 +160,8 @@ class Ops(ABC):
         """[S] int32 token ids, with -1 where the logits have no finite maximum. `logits` is left as it is."""
 
     @abstractmethod
-    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores: ...
+    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
+        """A token id of -1, from a failed draw, is scored as 0."""
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a faster way to call `compute` again, on new values in the same input tensors.
@@ -155,3 +169,30 @@ class Ops(ABC):
         `compute` may only call these operations. A result is valid until any captured function is next called.
         """
         return compute
+
+    def decode_sizes(self, max_rows: int) -> list[int]:
+        """The sizes, ascending, that are captured at the start and padded up to. With none, each is, on first use."""
+        return []
+
+    def logits(self, x: Tensor, layer: Linear) -> Tensor:
+        """`linear`, with a float32 result."""
+        return self.linear(x, layer)
+
+    def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
+        """Bring a host tensor to the operations, without waiting. `target` is part of an earlier result."""
+        return values if target is None else target.copy_(values)
+
+    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Completion]:
+        """Host tensors, which hold the values once the completion says so."""
+        return tensors, Done()
+
+    def kv_budget_bytes(self, rehearse: Callable[[], object]) -> int | None:
+        """What a device has left after `rehearse`, the largest step. None if the pool is in host memory."""
+        return None
+
+    def compiling_variants(self, max_tokens: int) -> contextlib.AbstractContextManager[None]:
+        """Whatever runs within this is afterwards also compiled for every other size of step."""
+        return contextlib.nullcontext()
+
+    def check_device(self) -> None:  # noqa: B027
+        """Raise if an error has left the device unusable, which no retry can mend."""

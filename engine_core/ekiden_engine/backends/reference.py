@@ -35,8 +35,9 @@ class ReferenceOps(Ops):
     def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
         return KvCache.on_host(torch.float32, num_layers, heads.num_kv, num_blocks, block_size, 2 * heads.dim)
 
-    def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
-        return table.weight[token_ids]
+    def embed(self, table: Linear, batch: Batch) -> Tensor:
+        given = batch.token_ids
+        return table.weight[torch.where(given < 0, batch.drawn[(-1 - given).clamp(min=0)].clamp(min=0), given)]
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         y = functional.linear(x, layer.weight, layer.bias)
@@ -59,17 +60,17 @@ class ReferenceOps(Ops):
             queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
         cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
         block_size = kv.shape[2]
-        blocks = batch.block_tables[batch.token_rows, batch.positions // block_size]
+        blocks = batch.block_ids[batch.table_starts[batch.token_rows] + batch.positions // block_size]
         kv[:, blocks, batch.positions % block_size] = torch.cat([_rotate(keys, cos, sin), values], -1).transpose(0, 1)
         return _rotate(queries, cos, sin).flatten(1)
 
     def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
         outputs = []
         block_size = kv.shape[2]
-        for table, start, end in zip(batch.block_tables, batch.row_starts, batch.row_starts[1:], strict=False):
+        for table, start, end in zip(batch.table_starts, batch.row_starts, batch.row_starts[1:], strict=False):
             positions = batch.positions[start:end]
-            context = torch.arange(int(positions[-1]) + 1)
-            keys, values = kv[:, table[context // block_size], context % block_size].chunk(2, dim=-1)
+            context = torch.arange(int(positions[-1]) + 1, device=kv.device)
+            keys, values = kv[:, batch.block_ids[table + context // block_size], context % block_size].chunk(2, dim=-1)
             distance = positions[:, None] - context
             visible = (distance >= 0) & (distance < (window or len(context)))
             by_head = torch.unflatten(queries[start:end], 1, (-1, heads.dim)).transpose(0, 1)
@@ -85,7 +86,7 @@ class ReferenceOps(Ops):
         return torch.tensor([_sample(row, sampling, index) for index, row in rows], dtype=torch.int32)
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        rows, columns = logits[logit_rows], token_ids.long()[:, None]
+        rows, columns = logits[logit_rows], token_ids.long().clamp(min=0)[:, None]
         logprobs = rows.log_softmax(-1)
         top = rows.argsort(dim=-1, descending=True, stable=True)[:, :k]
         ranks = 1 + (rows > rows.gather(1, columns)).sum(-1)
@@ -102,6 +103,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
+    if (mask_row := int(sampling.mask_rows[index])) >= 0:
+        vocabulary = torch.arange(len(logits))
+        logits[(sampling.masks[mask_row, vocabulary // 32] >> vocabulary % 32) & 1 == 0] = -torch.inf
     edited = slice(int(sampling.edit_starts[index]), int(sampling.edit_starts[index + 1]))
     token_ids = sampling.edit_token_ids[edited]
     bias, repetition, penalty = sampling.edits[edited].T

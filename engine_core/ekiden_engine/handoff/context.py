@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_transport.kv.link import KvLink
-from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.pool import KvPool
 from ekiden_transport.messages import EngineInfo, Outputs, Submit
 from ekiden_transport.peers import Peers
 from ekiden_transport.tickets import Kind, Peer, Ticket, check_ticket, open_ticket, prefix_digest, sign_ticket
@@ -27,7 +27,7 @@ class Context:
     scheduler: Scheduler
     peers: Peers
     links: list[KvLink]  # Fastest first.
-    pool: HostPool
+    pool: KvPool
     clock: Callable[[], float]
     report: Callable[[Outputs], None]
     counters: Counters = field(default_factory=Counters)

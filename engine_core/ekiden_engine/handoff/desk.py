@@ -10,19 +10,20 @@ from ekiden_engine.handoff.lease import Lease
 from ekiden_engine.handoff.reservation import Reservation
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.handoff import Event
-from ekiden_transport.kv.messages import Blocks, Close, Fetch, Offer, PeerMessage, Progress
+from ekiden_transport.kv.messages import Close, LinkMessage, Offer, PeerMessage, Progress
 from ekiden_transport.messages import Outputs, SamplingParams, Submit, TokenOutput
 from ekiden_transport.tickets import Peer, open_ticket
 from ekiden_transport.validation import resolve_position, resolve_send_window
 
 _BEATS_PER_TIMEOUT = 10
+_BUSY_TICK_S = 0.001
 
 
 class HandoffDesk:
     """The requests that it is given have passed `accept_request`."""
 
     def __init__(self, context: Context) -> None:
-        self.beat_interval_s = context.info.silence_timeout_s / _BEATS_PER_TIMEOUT
+        self._beat_interval_s = context.info.silence_timeout_s / _BEATS_PER_TIMEOUT
         self._context = context
         self._leases: dict[str, Lease] = {}
         self._reservations: dict[str, Reservation] = {}
@@ -88,7 +89,7 @@ class HandoffDesk:
             for each in self._all():
                 if each.peer == peer:
                     each.fire(Event.BREAK)
-        elif isinstance(message, Fetch | Blocks):
+        elif isinstance(message, LinkMessage):
             for link in self._context.links:
                 link.handle(peer, message)
         elif not self._pass_on(peer, message) and not isinstance(message, Close):
@@ -97,26 +98,38 @@ class HandoffDesk:
     def tick(self) -> bool:
         """Call it often, after reading messages, which may renew what looks overdue. Return whether a beat was due."""
         self._context.scheduler.admit_parked()
+        for link in self._context.links:
+            link.poll()
         if (now_s := self._context.clock()) < self._next_beat_s:
             return False
-        self._next_beat_s = now_s + self.beat_interval_s
+        self._next_beat_s = now_s + self._beat_interval_s
         for each in self._all():
             each.beat()
         for link in self._context.links:
             link.tidy()
         return True
 
+    @property
+    def tick_interval_s(self) -> float:
+        """How long an idle engine may go without `tick`."""
+        return _BUSY_TICK_S if any(link.is_busy for link in self._context.links) else self._beat_interval_s
+
     def break_deadlock(self) -> bool:
         """For when nothing can run. Two engines that each send and receive can fill up waiting for the other.
 
-        Giving up a reservation costs only a local prefill. Return whether one was given up.
+        Giving up a handoff costs only a local prefill. Return whether one was given up.
         """
-        if self._context.scheduler.waiting and any(lease.is_in_use for lease in self._leases.values()):
-            for reservation in reversed(self._reservations.values()):
-                if reservation.blocks_others:
-                    reservation.fire(Event.PREEMPT)
-                    return True
-        return False
+        scheduler = self._context.scheduler
+        if not (scheduler.waiting and (leases := [lease for lease in self._leases.values() if lease.is_in_use])):
+            return False
+        # An export is of no use until its request has ended, which may need the very blocks that it holds.
+        stuck: list[Lease | Reservation] = [
+            each for each in leases if not each.is_send and each.request_id in scheduler.requests
+        ]
+        stuck += [reservation for reservation in self._reservations.values() if reservation.blocks_others]
+        if stuck:
+            stuck[-1].fire(Event.ABORT if isinstance(stuck[-1], Lease) else Event.PREEMPT)
+        return bool(stuck)
 
     def prepare_memory(self) -> bool:
         """When nothing can run, take page faults now, so that the copies will not. Return whether any were due."""

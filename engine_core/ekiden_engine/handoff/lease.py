@@ -10,6 +10,8 @@ from ekiden_transport.kv.messages import Close, Offer, Progress
 from ekiden_transport.messages import Failure, Outputs, TokenOutput
 from ekiden_transport.tickets import Peer
 
+_EVENTS = {"received": Event.COMPLETE, "declined": Event.DECLINE, "gone": Event.REFUSE}
+
 
 class Lease:
     """Holds a sequence's blocks from when each is computed until the receiver has copied it.
@@ -59,7 +61,7 @@ class Lease:
         if self._reservation_id not in ("", message.reservation_id):
             return False
         if isinstance(message, Close):
-            self.fire(Event.COMPLETE if message.is_satisfied else Event.REFUSE)
+            self.fire(_EVENTS[message.outcome])
             return True
         self.peer, self._reservation_id = peer, message.reservation_id
         self.fire(Event.MEET)
@@ -123,4 +125,7 @@ class Lease:
         if self._state is LeaseState.REFUSED:
             message = "kv_addr_info is stale: its reservation has expired, been aborted or been used"
             return Outputs(failures=[Failure(self.request_id, "invalid", message, "kv_addr_info")])
-        return Outputs(failures=[Failure(self.request_id, "unavailable", "the decode engine is gone or silent")])
+        reason = "is gone or silent"
+        if self._state is LeaseState.DECLINED:
+            reason = "gave up on the transfer, and will compute the prompt itself at start_generate"
+        return Outputs(failures=[Failure(self.request_id, "unavailable", f"the decode engine {reason}")])

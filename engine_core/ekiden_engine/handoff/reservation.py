@@ -11,13 +11,14 @@ from ekiden_transport import messages
 from ekiden_transport.handoff import RESERVATION_TRANSITIONS, Event
 from ekiden_transport.handoff import ReservationState as State
 from ekiden_transport.kv.link import KvLink, Pull
-from ekiden_transport.kv.messages import Close, Offer, Progress
+from ekiden_transport.kv.messages import Close, Offer, Outcome, Progress
 from ekiden_transport.messages import Failure, Outputs
 from ekiden_transport.tickets import Peer
 
 logger = logging.getLogger(__name__)
 
 _EXPECTING = (State.QUEUED, State.RESERVED, State.RECEIVING)
+_OUTCOMES: dict[State, Outcome] = {State.FILLED: "received", State.RELEASED: "declined", State.STARTED: "declined"}
 _BYTES_PREPARED_AT_ONCE = 1 << 20
 
 
@@ -67,15 +68,9 @@ class Reservation:
         """Touch a few of the blocks that still await KV, and return whether there were any."""
         context = self._context
         first = max(self._num_resident_blocks, context.num_blocks(self._copied))
-        if not (
-            block_ids := self._sequence.block_ids[
-                first : first + 1 + _BYTES_PREPARED_AT_ONCE // context.pool.block_bytes
-            ]
-        ):
-            return False
-        context.pool.make_resident(block_ids)
+        block_ids = self._sequence.block_ids[first : first + 1 + _BYTES_PREPARED_AT_ONCE // context.pool.block_bytes]
         self._num_resident_blocks = first + len(block_ids)
-        return True
+        return bool(block_ids) and context.pool.make_resident(block_ids)
 
     def send_progress(self) -> None:
         if self.peer is not None:
@@ -85,7 +80,7 @@ class Reservation:
         """Return False if the reservation belongs to another lease."""
         if self._state not in _EXPECTING:
             if isinstance(message, Offer):
-                self._context.peers.send(peer, Close(message.lease_id, self.id, is_satisfied=True))
+                self._send_close(peer, message.lease_id)
         elif self._lease_id not in ("", message.lease_id):
             return False
         elif isinstance(message, Close):
@@ -154,7 +149,7 @@ class Reservation:
             logger.warning("No KV link reaches the sender, which offers %r; see --kv-link", list(sources))
             self.fire(Event.BREAK)
             return
-        end = min(self._end, offer.ready, self._copied + size * max(1, link.max_pull_bytes // context.pool.block_bytes))
+        end = min(self._end, offer.ready, self._copied + size * link.blocks_per_pull(context.pool))
         first, last = self._copied // size, context.num_blocks(end)
         source_block_ids = offer.block_ids[first - offer.first_block : last - offer.first_block]
         if first < offer.first_block or len(source_block_ids) != last - first:
@@ -182,9 +177,11 @@ class Reservation:
             (link, pull), self._pull = self._pull, None
             link.cancel(pull)
         if self.peer is not None:
-            goes_on = self._state not in (State.ABORTED, State.EXPIRED)
-            self._context.peers.send(self.peer, Close(self._lease_id, self.id, is_satisfied=goes_on))
+            self._send_close(self.peer, self._lease_id)
             self.peer = None
+
+    def _send_close(self, peer: Peer, lease_id: str) -> None:
+        self._context.peers.send(peer, Close(lease_id, self.id, _OUTCOMES.get(self._state, "gone")))
 
     def _await_start(self) -> None:
         if self._starts_itself:

@@ -2,6 +2,7 @@
 
 import logging
 import socket
+from typing import Any
 
 from ekiden_engine.config import EngineConfig
 from ekiden_transport.errors import StartupError
@@ -10,6 +11,7 @@ from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.kv.shm import ShmLink
 from ekiden_transport.kv.tcp import TcpLink
+from ekiden_transport.messages import EngineInfo
 from ekiden_transport.peers import Peers, PeerSockets
 from ekiden_transport.sockets import host_and_port, outward_host, runtime_folder
 
@@ -29,8 +31,32 @@ def open_peer_sockets(config: EngineConfig) -> PeerSockets:
     return peers
 
 
-def open_links(config: EngineConfig, pool: HostPool, peers: Peers) -> list[KvLink]:
-    return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]
+def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) -> list[KvLink]:
+    """Fastest first. On a GPU, the last is always the one that stages through the host."""
+    if isinstance(pool, HostPool):
+        return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]
+
+    def cuda_ipc() -> KvLink:
+        from ekiden_transport.kv.cuda_ipc import CudaIpcLink
+
+        if not pool.is_exportable:
+            raise RuntimeError("the pool was not allocated by CuPy")
+        return CudaIpcLink(pool)
+
+    def nccl() -> KvLink:
+        from ekiden_transport.kv.nccl import NcclLink
+
+        return NcclLink(pool, peers.send, info.silence_timeout_s, crosses_hosts=config.kv_link == "nccl")
+
+    links = []
+    for name, open_link in {"cuda-ipc": cuda_ipc, "nccl": nccl}.items():
+        try:
+            links += [open_link()] if config.kv_link in ("auto", name) else []
+        except (ImportError, RuntimeError) as error:
+            logger.warning("The KV link %s is not available: %r", name, error)
+    links.append(TcpLink(pool, peers.send))
+    logger.info("KV links, in order of choice: %s", ", ".join(link.name for link in links))
+    return links
 
 
 def _own_address(host: str | None) -> str:

@@ -33,7 +33,7 @@ class Decoder:
         self.heads = Heads(config.num_query_heads, config.num_kv_heads, config.head_dim)
         self.num_layers = len(config.windows)
         self._ops = ops
-        self._rope = rope_table(config.rope, config.head_dim, max_len)
+        self._rope = ops.upload(rope_table(config.rope, config.head_dim, max_len))
         loader = _Loader(config, checkpoint, ops)
         self._embedding = loader.linear("model.embed_tokens", config.vocab_size, config.hidden_size)
         self._layers = [loader.layer(index) for index in progress(range(self.num_layers))]
@@ -47,7 +47,7 @@ class Decoder:
     def forward(self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
         """Write the batch's keys and values to `kv`, and return its final hidden states."""
         ops = self._ops
-        residual, update = ops.embed(self._embedding, batch.token_ids), None
+        residual, update = ops.embed(self._embedding, batch), None
         for layer, layer_kv in zip(self._layers, kv, strict=True):
             x = ops.add_rms_norm(residual, update, layer.attention_norm)
             x = ops.rotate_and_cache(ops.linear(x, layer.qkv), layer_kv, batch, self.heads, self._rope, layer.qk_norms)
@@ -58,7 +58,7 @@ class Decoder:
         return ops.add_rms_norm(residual, update, self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._head)
+        return self._ops.logits(hidden, self._head)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class _Loader:
         return self.ops.prepare_linear(self.checkpoint.read(f"{name}.weight", num_outputs, num_inputs), bias)
 
     def norm(self, name: str, width: int) -> Norm:
-        return Norm(self._vector(f"{name}.weight", width), self.config.norm_eps)
+        return Norm(self.ops.upload(self._vector(f"{name}.weight", width)), self.config.norm_eps)
 
     def _qkv(self, prefix: str) -> Linear:
         config = self.config

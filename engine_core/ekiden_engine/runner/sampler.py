@@ -3,15 +3,13 @@
 import hashlib
 import itertools
 import struct
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ekiden_engine.backends.ops import Sampling
+from ekiden_engine.backends.ops import Ops, Sampling
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.messages import SamplingParams
 
@@ -26,23 +24,31 @@ class Draw(NamedTuple):
     choice: int
 
 
-def int_tensor(values: Iterable[int]) -> Tensor:
-    return torch.from_numpy(np.fromiter(values, np.int32))
-
-
-def describe_sampling(draws: list[Draw], logit_rows: Tensor) -> Sampling:
+def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int, ops: Ops) -> Sampling:
     sequences = [draw.sequence for draw in draws]
     params = [sequence.request.sampling for sequence in sequences]
     token_ids, edits = zip(*map(_edits, sequences), strict=True)
-    return Sampling(
-        logit_rows=logit_rows,
-        settings=torch.from_numpy(np.array([_settings(each) for each in params], np.float32)),
-        top_k=int_tensor(max(each.top_k, 0) for each in params),
-        noise_keys=torch.from_numpy(np.fromiter(itertools.starmap(_noise_key, draws), np.int64)),
-        edit_starts=int_tensor(itertools.accumulate(map(len, token_ids), initial=0)),
-        edit_token_ids=torch.from_numpy(np.concatenate(token_ids)),
-        edits=torch.from_numpy(np.concatenate(edits)),
-    )
+    allowed = [each.allowed_token_ids for each in params]
+    mask_rows = itertools.count()
+    arrays = {
+        "logit_rows": np.array(logit_rows, np.int32),
+        "settings": np.array([_settings(each) for each in params], np.float32),
+        "top_k": np.array([max(each.top_k, 0) for each in params], np.int32),
+        "noise_keys": np.fromiter(itertools.starmap(_noise_key, draws), np.int64),
+        "edit_starts": np.fromiter(itertools.accumulate(map(len, token_ids), initial=0), np.int32),
+        "edit_token_ids": np.concatenate(token_ids),
+        "edits": np.concatenate(edits),
+        "mask_rows": np.array([next(mask_rows) if each else -1 for each in allowed], np.int32),
+        "masks": _masks([each for each in allowed if each], vocab_size),
+    }
+    return Sampling(**{name: ops.upload(torch.from_numpy(array)) for name, array in arrays.items()})
+
+
+def _masks(allowed: list[tuple[int, ...]], vocab_size: int) -> NDArray[np.int32]:
+    bits = np.zeros((len(allowed), vocab_size + -vocab_size % 32), np.bool_)
+    for row, token_ids in zip(bits, allowed, strict=True):
+        row[list(token_ids)] = True
+    return np.packbits(bits, axis=1, bitorder="little").view(np.int32)
 
 
 def _settings(params: SamplingParams) -> tuple[float, float, float]:

@@ -14,6 +14,7 @@ class Row:
     block_ids: list[int]  # The step holds these, even if the sequence is aborted meanwhile.
     start: int
     end: int
+    is_decode: bool  # Its token may still be in the step before, and so not yet in the sequence.
     scored: range  # Positions that report the logprobs of the prompt token after them.
     choices: tuple[int, ...]  # Each draws a token from the last position: the sequence's own, and its forks'.
 
@@ -22,6 +23,7 @@ class Row:
 class StepPlan:
     rows: list[Row] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
+    released: list[list[int]] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
 
 
 @dataclass(slots=True)

@@ -3,7 +3,8 @@
 Every decision follows one order, `Sequence.rank`. A sequence is only ever preempted for a more urgent one, and no
 sequence outgrows the pool, so the most urgent one always advances, once any handoffs have let go of their blocks.
 
-Sequences may be added, aborted and unparked between `plan` and `commit`.
+Sequences may be added, aborted and unparked between `plan` and `commit`. A second step may be planned before the
+first is committed, if `can_plan_ahead` says so.
 """
 
 import bisect
@@ -37,7 +38,7 @@ class Scheduler:
         self._info = info
         self._arrivals = itertools.count()
         self._counters = _Counters()
-        self._released_in_step: list[list[int]] | None = None  # A step in flight may still write to these.
+        self._in_flight: deque[StepPlan] = deque()
 
     def add(self, request: Submit) -> Sequence:
         """Return the choice that will compute the prompt."""
@@ -58,6 +59,8 @@ class Scheduler:
 
     def admit_parked(self) -> None:
         """These need no share of a step, so they can be admitted at any time."""
+        if any(plan.block_copies for plan in self._in_flight):
+            return  # A preemption may have freed a block that is still to be copied, and a link could overwrite it.
         while self.waiting and (head := self.waiting[0]).is_parked:
             if not self._has_room(head, cached := self._cached_blocks(head)):
                 return
@@ -68,7 +71,7 @@ class Scheduler:
         if self._info.enable_prefix_caching:
             for index in range(sequence.num_computed // self._info.block_size, end // self._info.block_size):
                 self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
-        sequence.num_computed = end
+        sequence.num_computed, sequence.num_planned = end, max(end, sequence.num_planned)
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take a sequence out of the queues, and release its blocks. `unpark` can put it back."""
@@ -94,20 +97,27 @@ class Scheduler:
             **asdict(self._counters),
         )
 
+    def can_plan_ahead(self) -> bool:
+        """Not if the plan might preempt, because a step in flight keeps its blocks."""
+        if self.waiting and self._is_blocked_by_lower_priority(self.waiting[0]):
+            return False
+        num_free = self.pool.num_free
+        return num_free >= len(self.running) or num_free >= sum(map(self._needs_block, self.running))
+
     def plan(self) -> StepPlan:
         plan = StepPlan()
         self._yield_to_higher_priority()
         if can_admit := self._plan_decodes(plan):
             self.admit_parked()
         self._plan_prefills(plan, can_admit)
-        self._released_in_step = [] if plan.rows else None
+        if plan.rows:
+            self._in_flight.append(plan)
         return plan
 
     def commit(self, plan: StepPlan, results: list[RowResult]) -> Outputs:
         outputs = Outputs()
         self._counters.steps += 1
-        released, self._released_in_step = self._released_in_step, None
-        for block_ids in released or ():
+        for block_ids in self._in_flight.popleft().released:
             self.pool.release(block_ids)
         for row, result in zip(plan.rows, results, strict=True):
             request_id = row.sequence.request.request_id
@@ -125,15 +135,21 @@ class Scheduler:
         if not self.waiting:
             return
         head = self.waiting[0]
-        while self.running and self.running[-1].request.priority > head.request.priority:
-            if self._has_room(head, self._cached_blocks(head)):
-                return
+        while self._is_blocked_by_lower_priority(head):
             kept = [each for each in self.running if each.request.priority <= head.request.priority]
             kept_blocks = {block_id for each in kept for block_id in each.block_ids}
             num_needed = self._num_blocks(head) - len(kept_blocks.intersection(self._cached_blocks(head)))
             if len(kept_blocks) + num_needed > self.pool.num_blocks or not self._has_slots([*kept, head]):
                 return
             self._preempt_least_urgent()
+
+    def _is_blocked_by_lower_priority(self, head: Sequence) -> bool:
+        is_outranked = bool(self.running) and self.running[-1].request.priority > head.request.priority
+        return is_outranked and not self._has_room(head, self._cached_blocks(head))
+
+    def _needs_block(self, sequence: Sequence) -> bool:
+        blocks, index = sequence.block_ids, sequence.num_planned // self._info.block_size
+        return sequence.is_decoding and (index == len(blocks) or self.pool.num_holders(blocks[index]) > 1)
 
     def _plan_decodes(self, plan: StepPlan) -> bool:
         """Give each decoding sequence its row. Return False if blocks ran out."""
@@ -147,8 +163,8 @@ class Scheduler:
 
     def _make_last_block_writable(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Return False if the sequence itself had to be preempted."""
-        blocks, index = sequence.block_ids, sequence.num_computed // self._info.block_size
-        while index == len(blocks) or self.pool.num_holders(blocks[index]) > 1:
+        blocks, index = sequence.block_ids, sequence.num_planned // self._info.block_size
+        while self._needs_block(sequence):
             if self.pool.num_free == 0:
                 if self._preempt_least_urgent() is sequence:
                     return False
@@ -162,8 +178,9 @@ class Scheduler:
 
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
         budget = self._info.max_num_batched_tokens - len(plan.rows)
-        unfinished = deque(sequence for sequence in self.running if not (sequence.is_decoding or sequence.is_parked))
+        unfinished = deque(sequence for sequence in self.running if sequence.is_prefilling)
         prefills: list[Row] = []
+        ahead = [row for each in self._in_flight for row in each.rows if not row.is_decode]
 
         def add_row(sequence: Sequence) -> None:
             nonlocal budget
@@ -178,7 +195,7 @@ class Scheduler:
             if budget == 0 or sequence.is_parked:
                 break
             cached = self._cached_blocks(sequence)
-            if self._awaits_prefix(sequence, len(cached), prefills):
+            if self._awaits_prefix(sequence, len(cached), ahead + prefills):
                 continue
             if not self._has_room(sequence, cached):
                 break  # Nothing overtakes it, or a long prompt could starve.
@@ -205,7 +222,7 @@ class Scheduler:
         return self.pool.match(map(sequence.block_hash, range(self._num_reusable_blocks(sequence))))
 
     def _awaits_prefix(self, sequence: Sequence, index: int, prefills: list[Row]) -> bool:
-        """Whether this step will publish the first block that the sequence lacks."""
+        """Whether one of these rows will publish the first block that the sequence lacks."""
         return index < self._num_reusable_blocks(sequence) and any(
             row.start < (index + 1) * self._info.block_size <= row.end
             and row.sequence.block_hash(index) == sequence.block_hash(index)
@@ -224,7 +241,7 @@ class Scheduler:
         """Take blocks for the tokens that the sequence has now, and none for those that it may generate."""
         self.pool.share(cached)
         sequence.block_ids = cached + [self.pool.allocate() for _ in range(self._num_blocks(sequence) - len(cached))]
-        sequence.num_computed = len(cached) * self._info.block_size
+        sequence.num_computed = sequence.num_planned = len(cached) * self._info.block_size
         bisect.insort(self.running, sequence)
         if sequence.num_generated == 0 and sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
@@ -242,16 +259,16 @@ class Scheduler:
         return sequence
 
     def _release_blocks(self, sequence: Sequence) -> None:
-        if self._released_in_step is None:
-            self.pool.release(sequence.block_ids)
+        if self._in_flight:
+            self._in_flight[-1].released.append(sequence.block_ids)
         else:
-            self._released_in_step.append(sequence.block_ids)
+            self.pool.release(sequence.block_ids)
         sequence.block_ids = []
-        sequence.num_computed = 0
+        sequence.num_computed = sequence.num_planned = 0
 
     def _commit_row(self, row: Row, result: RowResult) -> list[TokenOutput]:
         sequence = row.sequence
-        if not sequence.is_decoding:
+        if not row.is_decode:
             self._counters.prefill_tokens += row.end - row.start
         self.advance(sequence, row.end)
         sequence.notify("computed")
@@ -304,12 +321,13 @@ class Scheduler:
 
 
 def _next_row(sequence: Sequence, budget: int) -> Row:
-    start, length = sequence.num_computed, len(sequence.token_ids)
-    end = min(length, start + budget)
+    start, is_decode = sequence.num_planned, sequence.is_decoding
+    length = start + 1 if is_decode else len(sequence.token_ids)
+    end = sequence.num_planned = min(length, start + budget)
     unscored = sequence.unscored_positions
     choices = (sequence.choice, *(fork.choice for fork in sequence.forks)) if end == length < sequence.max_len else ()
     scored = range(max(start, unscored.start), min(end, unscored.stop))
-    return Row(sequence, sequence.block_ids, start, end, scored, choices)
+    return Row(sequence, sequence.block_ids, start, end, is_decode, scored, choices)
 
 
 def _count_choices(sequences: list[Sequence]) -> int:

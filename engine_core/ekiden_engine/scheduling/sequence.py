@@ -5,6 +5,7 @@ from typing import Literal
 
 from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash
 from ekiden_transport.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
+from ekiden_transport.validation import stop_token_ids
 
 Milestone = Literal["admitted", "computed", "preempted"]
 
@@ -17,12 +18,13 @@ class Sequence:
         self.rank = (request.priority, arrival, choice)  # Lower is more urgent.
         self.prompt_len = len(request.prompt_token_ids)
         self.token_ids: list[int] = []  # Empty while this is a fork, so that n does not multiply a waiting prompt.
-        self.stop_token_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else info.eos_token_ids)}
+        self.stop_token_ids = stop_token_ids(sampling, info)
         self.max_len = info.max_sequence_len
         if sampling.max_tokens is not None:
             self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
 
         self.num_computed = 0
+        self.num_planned = 0  # The same, with the steps in flight.
         self.block_ids: list[int] = []
         # The request's other choices, until this one has computed the prompt for them all.
         self.forks: list[Sequence] = []
@@ -48,7 +50,14 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_generated > 0 and self.num_computed == len(self.token_ids) - 1
+        """Whether its next row is one generated token: its last, or one that a step in flight is about to draw."""
+        if self.num_planned == len(self.token_ids):
+            return not self.forks and self.num_planned + 1 < self.max_len
+        return self.num_generated > 0 and self.num_planned == len(self.token_ids) - 1
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.num_planned < len(self.token_ids) and not (self.is_decoding or self.is_parked)
 
     @property
     def unscored_positions(self) -> range:
@@ -77,7 +86,7 @@ class Sequence:
     def inherit(self, other: "Sequence") -> None:
         """Start from the tokens and blocks of another choice. The caller accounts for the blocks."""
         self.token_ids = other.token_ids.copy()
-        self.num_computed = other.num_computed
+        self.num_computed = self.num_planned = other.num_computed
         self.block_ids = other.block_ids.copy()
         self._block_hashes = other._block_hashes.copy()
 

@@ -51,7 +51,11 @@ def with_kv_transfer(
     if params.do_remote_decode and (params.do_remote_prefill or is_streamed):
         raise InvalidRequestError(f"{_FIELD}.do_remote_decode cannot go with do_remote_prefill or stream", _FIELD)
     if params.do_remote_decode:
-        return [replace(request, export_kv=True) for request in requests]
+        # The reply carries all the tickets, so the prompts are held together. If they cannot be, none is exported.
+        fits = (
+            sum(len(each.prompt_token_ids) + 2 * service.info.block_size for each in requests) <= service.info.kv_tokens
+        )
+        return [replace(request, export_kv=fits) for request in requests]
     if params.ekiden_tickets is None or len(params.ekiden_tickets) != len(requests):
         raise InvalidRequestError(
             f"{_FIELD} must be the whole object that an Ekiden server gave for this prompt", _FIELD

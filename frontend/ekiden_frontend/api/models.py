@@ -29,4 +29,5 @@ def _card(service: Service) -> dict[str, Any]:
         "root": service.info.model,
         "parent": None,
         "max_model_len": service.info.max_model_len,
+        "ekiden_fingerprint": service.info.fingerprint,
     }

@@ -26,7 +26,6 @@ UNSUPPORTED: Unsupported = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
-    "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
     "truncate_prompt_tokens": (),
@@ -35,6 +34,7 @@ UNSUPPORTED: Unsupported = {
 _SAMPLING_FIELDS = (
     *("n", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos", "prompt_logprobs"),
+    "allowed_token_ids",
 )
 
 
@@ -64,6 +64,7 @@ class GenerationBody(Struct, kw_only=True):
     min_p: float | None = None
     seed: int | None = None
     logit_bias: dict[int, float] | None = None
+    allowed_token_ids: tuple[int, ...] | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None

@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -37,6 +37,7 @@ from ekiden_transport.messages import (
     TokenOutput,
 )
 from ekiden_transport.streams import EnginePort
+from ekiden_transport.tickets import describe_difference
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +66,16 @@ async def describe_engines(session: aiohttp.ClientSession, url: str) -> list[Jso
         raise EngineUnavailableError(f"cannot read the endpoint {url}: {error!r}") from None
 
 
-async def is_healthy(session: aiohttp.ClientSession, url: str) -> bool:
-    with contextlib.suppress(*_UNREACHABLE):
-        async with session.get(f"{url}/v1/models", timeout=_QUICK) as response:  # MLC has no /health.
-            return response.ok
-    return False
+async def read_fingerprint(session: aiohttp.ClientSession, url: str) -> dict[str, str] | None:
+    """The health check, since MLC has no /health. None if the server is down, and empty if it is of another make."""
+    with contextlib.suppress(*_UNREACHABLE, ValueError):
+        async with session.get(f"{url}/v1/models", timeout=_QUICK) as response:
+            match orjson.loads(await response.read()) if response.ok else None:
+                case {"data": [{"ekiden_fingerprint": dict(fingerprint)}, *_]}:
+                    return fingerprint
+                case dict():
+                    return {}
+    return None
 
 
 @dataclass
@@ -77,10 +83,16 @@ class _Exchange:
     body: Json
     task: asyncio.Task[None] | None = None
     has_reservation: bool = False
+    has_dropped_choice: bool = False
+    ended_choices: set[int] = field(default_factory=set)
+
+    @property
+    def has_ended(self) -> bool:
+        return len(self.ended_choices) >= int(self.body["n"])
 
 
 class Endpoint(EnginePort):
-    """It is left out of routing while its health checks fail, and comes back when they pass."""
+    """It is left out of routing while it is down, or has been replaced by one with another fingerprint."""
 
     def __init__(
         self, url: str, rank: int, session: aiohttp.ClientSession, info: EngineInfo, tokenizer: Tokenizer
@@ -91,14 +103,14 @@ class Endpoint(EnginePort):
         self._rank = rank
         self._session = session
         self._tokenizer = tokenizer
-        self._is_healthy = True
+        self._problem = ""
         self._exchanges: dict[str, _Exchange] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._watch_health())
 
     @property
     def is_reachable(self) -> bool:
-        return self._is_healthy and super().is_reachable
+        return not self._problem and super().is_reachable
 
     async def metrics(self) -> EngineMetrics:
         total = asdict(EngineMetrics())
@@ -122,8 +134,12 @@ class Endpoint(EnginePort):
                 self._run(request.request_id, self._remote_send(request.request_id, begin, end, ticket))
             case StartGenerate(id, begin) if id in self._exchanges:
                 self._run(id, self._generate(id, "/microserving/start_generate", {"begin": begin}))
-            case Abort(id, None):  # One choice cannot be stopped alone over HTTP; its stream ignores it.
+            case Abort(id, None):
                 self._abandon(id)
+            case Abort(id, int(choice)) if exchange := self._exchanges.get(id):
+                exchange.ended_choices.add(choice)  # One choice cannot be stopped alone over HTTP.
+                exchange.has_dropped_choice = True
+                self._hang_up_if_unwanted(id)
 
     def _disconnect(self, reason: str) -> None:
         for task in self._tasks:
@@ -151,6 +167,10 @@ class Endpoint(EnginePort):
             if exchange.has_reservation:
                 self._spawn(self._abort_by_name(exchange.body["user"]))
 
+    def _hang_up_if_unwanted(self, id: str) -> None:
+        if (exchange := self._exchanges.get(id)) and exchange.has_dropped_choice and exchange.has_ended:
+            self._abandon(id)
+
     def _explain(self, error: BaseException) -> EkidenError:
         if isinstance(error, EkidenError):
             return error
@@ -161,13 +181,15 @@ class Endpoint(EnginePort):
     async def _watch_health(self) -> None:
         while True:
             await asyncio.sleep(self.info.silence_timeout_s / _CHECKS_PER_SILENCE)
-            was_healthy, self._is_healthy = self._is_healthy, await is_healthy(self._session, self._url)
-            if self._is_healthy != was_healthy:
-                logger.warning("The endpoint %s is %s", self._url, "back" if self._is_healthy else "down")
-            if self._is_healthy:
-                self._deliver(Outputs())
+            fingerprint = await read_fingerprint(self._session, self._url)
+            problem = "it is down" if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
+            if problem != self._problem:
+                logger.warning("The endpoint %s %s", self._url, f"is left out: {problem!r}" if problem else "is back")
+            self._problem = problem
+            if problem:
+                self._fail_streams(f"the endpoint {self._url} is left out: {problem}")
             else:
-                self._fail_streams(f"the endpoint {self._url} is down")
+                self._deliver(Outputs())
 
     @contextlib.asynccontextmanager
     async def _post(self, id: str, path: str, fields: Json) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -200,26 +222,27 @@ class Endpoint(EnginePort):
 
     async def _generate(self, id: str, path: str, fields: Json) -> None:
         exchange = self._exchanges[id]
-        num_open = exchange.body["n"]
         async with self._post(id, path, fields) as response:
             exchange.has_reservation = False
             async for chunk in _events(response):
                 for choice in chunk["choices"]:
-                    output = await self._read_choice(id, choice)
-                    num_open -= output.finish_reason is not None
+                    output = await self._read_choice(id, exchange.body, choice)
                     self._deliver(Outputs([output]))
-        if num_open > 0:
+                    if output.finish_reason is not None:
+                        exchange.ended_choices.add(output.choice)
+                        self._hang_up_if_unwanted(id)
+        if not exchange.has_ended:
             raise EngineUnavailableError(f"the endpoint {self._url} ended its stream early")
-        del self._exchanges[id]
+        self._exchanges.pop(id, None)
 
-    async def _read_choice(self, id: str, choice: Json) -> TokenOutput:
+    async def _read_choice(self, id: str, body: Json, choice: Json) -> TokenOutput:
         fields = {"request_id": id, "choice": choice.get("index", 0), "finish_reason": choice.get("finish_reason")}
         if fields["finish_reason"] == "preempt":
             raise PreemptedError("the request was preempted; retry later")
         if "engine_output" in choice:
             return msgspec.convert(choice["engine_output"] | fields, TokenOutput)
         # A server of another make sends only text, and hides the token that stopped it.
-        if any(self._exchanges[id].body[name] is not None for name in ("logprobs", "prompt_logprobs")):
+        if any(body[name] is not None for name in ("logprobs", "prompt_logprobs")):
             raise InvalidRequestError(f"logprobs need Ekiden endpoints, and {self._url} is not one", "logprobs")
         token_ids = await self._tokenizer.encode(choice["text"], False, self.info.max_model_len)
         if fields["finish_reason"] == "stop":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -22,13 +22,13 @@ _METRICS_TIMEOUT_S = 5
 
 class Fleet:
     def __init__(
-        self, ports: list[EnginePort], roles: list[Role], router_type: type[Router], pd_balance_factor: float
+        self, ports: Sequence[EnginePort], roles: list[Role], router_type: type[Router], pd_balance_factor: float
     ) -> None:
         self.info = _common_info([port.info for port in ports])
-        self.members = [Member(id, *each) for id, each in enumerate(zip(roles, ports, strict=True))]
+        self._streams: dict[str, RoutedStream] = {}
+        self.members = [Member(id, *each, self._streams) for id, each in enumerate(zip(roles, ports, strict=True))]
         self._router = router_type([EngineHandle(member) for member in self.members], pd_balance_factor)
         self._serials = itertools.count()
-        self._streams: set[RoutedStream] = set()
         self._exported: set[RoutedStream] = set()  # Finished, but an abort can still release their KV.
 
     def check_available(self, num_requests: int) -> None:
@@ -43,12 +43,12 @@ class Fleet:
         """The caller must close the stream. `route` takes the router's place."""
         unique = replace(request, request_id=f"{request.request_id}#{next(self._serials)}")
         stream = RoutedStream(self.members, unique, route or self._route, {request.request_id, *names}, self._forget)
-        self._streams.add(stream)
+        self._streams[unique.request_id] = stream
         return stream
 
     def abort(self, names: Iterable[str]) -> None:
         wanted = set(names)
-        for stream in self._streams | self._exported:
+        for stream in {*self._streams.values(), *self._exported}:
             if not wanted.isdisjoint(stream.names):
                 stream.abort()
 
@@ -79,7 +79,7 @@ class Fleet:
         return member.outputs(request)
 
     def _forget(self, stream: RoutedStream) -> None:
-        self._streams.discard(stream)
+        self._streams.pop(stream.request.request_id, None)
         if stream.kv_ticket is not None:
             self._exported.add(stream)
             forget = functools.partial(self._exported.discard, stream)

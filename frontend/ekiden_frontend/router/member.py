@@ -1,11 +1,11 @@
 """One engine of a fleet: its role, the requests that are open on it, and what they say about its load and cache."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Container, Iterator
 from typing import Literal
 
 from ekiden_frontend.router.prefixes import PrefixIndex
-from ekiden_transport.errors import NotFoundError
+from ekiden_transport.errors import NotFoundError, RequestFailedError
 from ekiden_transport.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
 from ekiden_transport.streams import EnginePort, TokenStream
 from ekiden_transport.validation import resolve_position
@@ -17,13 +17,14 @@ State = Literal["ready", "dead"]
 class Member:
     """Requests are known by their ids, which the fleet makes unique. Each stays open until it is released."""
 
-    def __init__(self, id: int, role: Role, port: EnginePort) -> None:
+    def __init__(self, id: int, role: Role, port: EnginePort, open_ids: Container[str]) -> None:
         self.id = id
         self.role = role
         self.port = port
         self.prefixes = PrefixIndex(port.info)
         self.metrics = EngineMetrics()  # As of the fleet's last refresh.
         self.generating: dict[str, TokenStream] = {}
+        self._open_ids = open_ids
         self._prefills: dict[str, int] = {}  # The tokens to compute, for each of those that has no output yet.
         self._sends: dict[str, int] = {}
 
@@ -86,6 +87,8 @@ class Member:
             stream.close()
 
     def _open(self, message: Submit | PrepRecv, request: Submit, num_received: int) -> TokenStream:
+        if request.request_id not in self._open_ids:  # Nothing would ever release it.
+            raise RequestFailedError("the router changed request_id, or went on after its request had ended")
         self.release(request.request_id)  # A retry replaces the attempt before it.
         stream = self.generating[request.request_id] = self.port.open(message)
         num_spared = max(num_received, self.cached_tokens(request))

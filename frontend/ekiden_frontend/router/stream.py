@@ -68,6 +68,9 @@ class RoutedStream(OutputQueue):
             raise EngineUnavailableError(f"the request was preempted more than {_MAX_RESTARTS} times; retry later")
         except Exception as error:
             self._inbox.put_nowait(error)
+        except asyncio.CancelledError:
+            if not self.task.cancelling():  # It came from something that the router awaited.
+                self._inbox.put_nowait(RequestFailedError("the router was cancelled"))
         finally:
             self._release()
 

@@ -1,8 +1,10 @@
 """The messages between two engines. Positions count tokens."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+
+Outcome = Literal["received", "declined", "gone"]
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -30,11 +32,11 @@ class Progress(_Message, frozen=True):
 
 
 class Close(_Message, frozen=True):
-    """From either end. A receiver is satisfied if its request goes on, with or without the KV."""
+    """From either end. A receiver may have all of the KV, or go on without it, or have no such request."""
 
     lease_id: str
     reservation_id: str
-    is_satisfied: bool = False
+    outcome: Outcome = "gone"
 
 
 class Fetch(_Message, frozen=True):
@@ -47,5 +49,13 @@ class Blocks(_Message, frozen=True):
     data: Any = None  # A buffer, which travels in a frame of its own.
 
 
-LinkMessage = Fetch | Blocks
+class NcclFetch(_Message, frozen=True):
+    """Send these blocks on the communicator, which the first such message creates."""
+
+    unique_id: bytes
+    serial: int  # NCCL has no tags, so the two ends must agree on the order.
+    block_ids: list[int]
+
+
+LinkMessage = Fetch | Blocks | NcclFetch
 PeerMessage = Offer | Progress | Close | LinkMessage

@@ -1,13 +1,76 @@
-"""KV blocks in host memory, which the user's other processes on this host can map."""
+"""A KV pool as its links see it, and the one in host memory, which the user's other processes can map."""
 
 import mmap
 import os
 import secrets
 import weakref
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+
+class Completion(Protocol):
+    """The end of some work on a device. A CUDA event is one."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Done:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class KvPool(Protocol):
+    num_blocks: int
+    block_bytes: int
+
+    def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
+        """Copy blocks to the host, as [planes, blocks, bytes]."""
+
+    def write(self, block_ids: list[int], data: memoryview) -> Completion: ...
+
+    def make_resident(self, block_ids: list[int]) -> bool:
+        """Return False if this pool has no need of it."""
+
+
+class Lane(Protocol):
+    """A stream of its own on a pool's GPU. Its work runs in order, beside the engine's steps."""
+
+    stream: int
+
+    def copy(self, source: "Region", source_ids: list[int], target: "Region", target_ids: list[int]) -> None: ...
+
+    def allocate(self, num_blocks: int) -> "Region": ...
+
+    def mark(self) -> Completion:
+        """The end of all that the stream has been given so far. Any thread may call this."""
+
+
+class Region(NamedTuple):
+    """GPU memory that holds [planes, num_blocks, bytes]."""
+
+    address: int
+    num_blocks: int
+    owner: Any = None  # Keeps the memory alive.
+
+
+class GpuPool(KvPool, Protocol):
+    device_index: int
+    device_uuid: str
+    region: Region
+
+    def open_lane(self) -> Lane: ...
+
+
+def are_within(block_ids: list[int], num_blocks: int) -> bool:
+    return all(0 <= block_id < num_blocks for block_id in block_ids)
 
 
 class HostPool:
@@ -18,6 +81,7 @@ class HostPool:
     """
 
     def __init__(self, num_planes: int, num_blocks: int, plane_block_bytes: int) -> None:
+        self.num_blocks = num_blocks
         self.block_bytes = num_planes * plane_block_bytes
         self.handle: str | None = None
         descriptor = -1
@@ -30,9 +94,17 @@ class HostPool:
         memory = mmap.mmap(descriptor, num_blocks * self.block_bytes)
         self.blocks = np.frombuffer(memory, np.uint8).reshape(num_planes, num_blocks, plane_block_bytes)
 
-    def make_resident(self, block_ids: list[int]) -> None:
+    def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
+        return self.blocks.take(block_ids, axis=1).reshape(-1).data, Done()
+
+    def write(self, block_ids: list[int], data: memoryview) -> Completion:
+        self.blocks[:, block_ids] = np.frombuffer(data, np.uint8).reshape(len(self.blocks), len(block_ids), -1)
+        return Done()
+
+    def make_resident(self, block_ids: list[int]) -> bool:
         """The first touch of a page costs several times what filling it does."""
         self.blocks[:, block_ids, :: mmap.PAGESIZE].any()
+        return True
 
     def map_alike(self, handle: str) -> NDArray[np.uint8] | None:
         """Map, read-only, another pool with blocks of the same shape. None if it is not alive on this host."""

@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ekiden_transport.kv.link import KvLink, Pull
-from ekiden_transport.kv.pool import HostPool, is_alive
+from ekiden_transport.kv.pool import HostPool, are_within, is_alive
 
 
 class ShmLink(KvLink):
     name = "shm"
 
     def __init__(self, pool: HostPool) -> None:
+        super().__init__()
         self._pool = pool
         self._mapped: dict[str, NDArray[np.uint8]] = {}
 
@@ -27,7 +28,7 @@ class ShmLink(KvLink):
 
     def start(self, pull: Pull) -> None:
         theirs = self._mapped[pull.source] if self.reaches(pull.source) else None
-        if theirs is None or not all(0 <= block_id < theirs.shape[1] for block_id in pull.source_block_ids):
+        if theirs is None or not are_within(pull.source_block_ids, theirs.shape[1]):
             pull.on_done(False)
             return
         for source, target, count in _runs(pull.source_block_ids, pull.target_block_ids):

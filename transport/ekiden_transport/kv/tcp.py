@@ -1,13 +1,14 @@
-"""The link between hosts: blocks travel as messages, on the encrypted connection that carries the handoff itself."""
+"""The link that always reaches: blocks travel as messages, on the connection that carries the handoff itself.
+
+A GPU's blocks are staged through pinned host memory.
+"""
 
 import itertools
 from collections.abc import Callable
 
-import numpy as np
-
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.messages import Blocks, Fetch, LinkMessage
-from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.pool import KvPool
 from ekiden_transport.tickets import Peer
 
 
@@ -15,7 +16,8 @@ class TcpLink(KvLink):
     name = "tcp"
     source = ""
 
-    def __init__(self, pool: HostPool, send: Callable[[Peer, LinkMessage], None]) -> None:
+    def __init__(self, pool: KvPool, send: Callable[[Peer, LinkMessage], None]) -> None:
+        super().__init__()
         self._pool = pool
         self._send = send
         self._ids = itertools.count()
@@ -29,22 +31,23 @@ class TcpLink(KvLink):
         self._send(pull.peer, Fetch(pull_id, pull.source_block_ids))
 
     def cancel(self, pull: Pull) -> None:
+        super().cancel(pull)
         self._pulls = {pull_id: other for pull_id, other in self._pulls.items() if other is not pull}
 
     def handle(self, peer: Peer, message: LinkMessage) -> None:
         if isinstance(message, Fetch):
-            self._send(peer, Blocks(message.pull_id, self._gather(message.block_ids)))
-        elif (pull := self._pulls.get(message.pull_id)) and pull.peer == peer:
+            self._serve(peer, message)
+        elif isinstance(message, Blocks) and (pull := self._pulls.get(message.pull_id)) and pull.peer == peer:
             del self._pulls[message.pull_id]
-            data, blocks, count = np.frombuffer(message.data, np.uint8), self._pool.blocks, len(pull.target_block_ids)
-            if is_whole := len(data) == count * self._pool.block_bytes:
-                blocks[:, pull.target_block_ids] = data.reshape(len(blocks), count, -1)
-            pull.on_done(is_whole)
+            if len(message.data) == len(pull.target_block_ids) * self._pool.block_bytes:
+                self._after(self._pool.write(pull.target_block_ids, message.data), lambda: pull.on_done(True), pull)
+            else:
+                pull.on_done(False)
 
-    def _gather(self, block_ids: list[int]) -> memoryview:
-        """A copy, since the blocks may be reused while it is being sent. Empty if the request makes no sense."""
-        blocks = self._pool.blocks
-        is_small = (len(block_ids) - 1) * self._pool.block_bytes < self.max_pull_bytes
-        if not (is_small and all(0 <= block_id < blocks.shape[1] for block_id in block_ids)):
-            return memoryview(b"")
-        return blocks.take(block_ids, axis=1).reshape(-1).data
+    def _serve(self, peer: Peer, fetch: Fetch) -> None:
+        """What is sent is a copy, since the blocks may be reused meanwhile. It is empty if the fetch makes no sense."""
+        if self._can_serve(fetch.block_ids, self._pool):
+            data, copy = self._pool.read(fetch.block_ids)
+            self._after(copy, lambda: self._send(peer, Blocks(fetch.pull_id, data)))
+        else:
+            self._send(peer, Blocks(fetch.pull_id, b""))

@@ -42,8 +42,8 @@ class AttentionArguments(NamedTuple):
     positions: Ints
     token_rows: Ints
     row_starts: Ints
-    block_tables: Ints
-    table_stride: Int
+    table_starts: Ints
+    block_ids: Ints
     num_tokens: Int
     group: Int  # Query heads for each KV head.
     dim: Int
@@ -132,7 +132,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
         states[2 * query], states[2 * query + 1] = -math.inf, 0
 
     for base in range(max(0, position - a.window + 1) // SEGMENT * SEGMENT, position + run_len, SEGMENT):
-        table = advance(a.block_tables, row * a.table_stride + base // BLOCK_SIZE)
+        table = advance(a.block_ids, a.table_starts[row] + base // BLOCK_SIZE)
         _locate_values(a, table, offsets, min(SEGMENT, position + run_len - base))
         after = position + 1 - base  # Where the first query's view ends, counted from the segment's start.
         for first in range(0, num_queries, TILE_ROWS):

@@ -94,6 +94,7 @@ def matmul(arguments: Any, task: int, scratch: Floats) -> None:
 
 class EmbedArguments(NamedTuple):
     token_ids: Ints
+    drawn: Ints
     y: Floats
     y_stride: Int
     weights: Weights
@@ -104,7 +105,8 @@ class EmbedArguments(NamedTuple):
 
 def embed(arguments: Any, token: int, scratch: Floats) -> None:
     a = arguments[0]
-    panel, lane = divmod(a.token_ids[token], PANEL)
+    token_id = a.token_ids[token]
+    panel, lane = divmod(token_id if token_id >= 0 else max(0, a.drawn[-1 - token_id]), PANEL)
     weights = advance_bytes(a.weights, panel * a.panel_bytes)
     for k in range(a.width):
         unpack_weights(advance_bytes(weights, k % PLANES * a.plane_bytes), k // PLANES, scratch)

@@ -54,9 +54,11 @@ class CpuOps(Ops):
         width = heads.dim + _value_stride(heads)
         return KvCache.on_host(torch.float16, num_layers, heads.num_kv, num_blocks, block_size, width)
 
-    def embed(self, table: Linear, token_ids: Tensor) -> Tensor:
-        y = self.activations.take(token_ids.shape[0], table.num_inputs)
-        arguments = matmul.EmbedArguments(token_ids.data_ptr(), *_matrix(y), *_panels(table), table.num_inputs)
+    def embed(self, table: Linear, batch: Batch) -> Tensor:
+        y = self.activations.take(batch.token_ids.shape[0], table.num_inputs)
+        arguments = matmul.EmbedArguments(
+            batch.token_ids.data_ptr(), batch.drawn.data_ptr(), *_matrix(y), *_panels(table), table.num_inputs
+        )
         self._launch(matmul.embed, y.shape[0], arguments, matmul.WEIGHT_TYPES[table.weight.dtype])
         return y
 
@@ -99,7 +101,8 @@ class CpuOps(Ops):
             _value_stride(heads),
             batch.positions.data_ptr(),
             batch.token_rows.data_ptr(),
-            *_matrix(batch.block_tables),
+            batch.table_starts.data_ptr(),
+            batch.block_ids.data_ptr(),
             rope.data_ptr(),
             heads.num_query,
             heads.num_kv,
@@ -122,7 +125,8 @@ class CpuOps(Ops):
             batch.positions.data_ptr(),
             batch.token_rows.data_ptr(),
             batch.row_starts.data_ptr(),
-            *_matrix(batch.block_tables),
+            batch.table_starts.data_ptr(),
+            batch.block_ids.data_ptr(),
             num_tokens,
             group=heads.num_query // heads.num_kv,
             dim=heads.dim,
@@ -149,6 +153,8 @@ class CpuOps(Ops):
             sampling.edit_starts.data_ptr(),
             sampling.edit_token_ids.data_ptr(),
             sampling.edits.data_ptr(),
+            sampling.mask_rows.data_ptr(),
+            *_matrix(sampling.masks),
             token_ids.data_ptr(),
         )
         self._launch(sample, token_ids.shape[0], arguments)

@@ -51,8 +51,8 @@ class RotaryArguments(NamedTuple):
     value_stride: Int
     positions: Ints
     token_rows: Ints
-    block_tables: Ints
-    table_stride: Int
+    table_starts: Ints
+    block_ids: Ints
     rope: Floats
     num_query_heads: Int
     num_kv_heads: Int
@@ -75,7 +75,7 @@ def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
             x[index] = low * cos[index] - high * sin[index]
             x[half + index] = high * cos[index] + low * sin[index]
 
-    block_id = a.block_tables[a.token_rows[token] * a.table_stride + position // BLOCK_SIZE]
+    block_id = a.block_ids[a.table_starts[a.token_rows[token]] + position // BLOCK_SIZE]
     slot = position % BLOCK_SIZE
     for head in range(a.num_kv_heads):
         block = advance(a.kv, head * a.kv_head_stride + block_id * BLOCK_SIZE * (a.dim + a.value_stride))

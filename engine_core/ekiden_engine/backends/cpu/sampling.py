@@ -38,6 +38,9 @@ class SampleArguments(NamedTuple):
     edit_starts: Ints
     edit_token_ids: Ints
     edits: Floats
+    mask_rows: Ints
+    masks: Ints
+    mask_stride: Int
     token_ids: Ints
 
 
@@ -107,6 +110,11 @@ def sample(arguments: Any, choice: int, scratch: Floats) -> None:
     a = arguments[0]
     size = a.vocab_size + -a.vocab_size % LANES
     is_finite = _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
+    if a.mask_rows[choice] >= 0:
+        mask = advance(a.masks, a.mask_rows[choice] * a.mask_stride)
+        for token_id in range(a.vocab_size):
+            if not mask[token_id >> 5] >> (token_id & 31) & 1:
+                scratch[token_id] = -math.inf
     for edit in range(a.edit_starts[choice], a.edit_starts[choice + 1]):
         token_id, repetition = a.edit_token_ids[edit], a.edits[3 * edit + 1]
         biased = scratch[token_id] + a.edits[3 * edit]
@@ -145,7 +153,7 @@ def score(arguments: Any, choice: int, scratch: Floats) -> None:
     a = arguments[0]
     size = a.vocab_size + -a.vocab_size % LANES
     _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
-    peak, own = largest(scratch, 0, size), scratch[a.token_ids[choice]]
+    peak, own = largest(scratch, 0, size), scratch[max(0, a.token_ids[choice])]
     total, likelier = splat(0), splat(0)
     for index in range(0, size, LANES):
         logits = load(scratch, index)

@@ -1,0 +1,99 @@
+"""One GPU: its limits, its streams, copies to and from it, and graphs. Every use of `torch.cuda` is here."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ekiden_transport.errors import StartupError
+from ekiden_transport.kv.pool import Completion
+
+logger = logging.getLogger(__name__)
+
+
+class Gpu:
+    """Checks with no GPU pass a stand-in for `torch.cuda`, and the device that holds their tensors."""
+
+    def __init__(self, index: int, cuda: Any = torch.cuda, device: torch.device | None = None) -> None:
+        if not cuda.is_available():
+            raise StartupError(
+                f"torch {torch.__version__} cannot use a GPU here; install a CUDA build, or use --device cpu"
+            )
+        # All GPUs stay visible, because CUDA IPC between two of them needs both.
+        cuda.set_device(index)
+        properties = cuda.get_device_properties(index)
+        if properties.major < 8:
+            raise StartupError(f"GPU {index} ({properties.name}) is too old: the kernels need compute capability 8.0")
+        self.index = index
+        self.device = device or torch.device("cuda", index)
+        self.name: str = properties.name
+        self.uuid = str(properties.uuid)
+        self.architecture = f"sm{properties.major}{properties.minor}"
+        self.num_sms: int = properties.multi_processor_count
+        self.shared_bytes: int = properties.shared_memory_per_block_optin
+        self.cuda = cuda
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
+        """torch reuses a pinned buffer only once the copy out of it has run, so the host may be any way ahead."""
+        target = self.empty(*values.shape, dtype=values.dtype) if target is None else target
+        return target.copy_(values if values.is_cuda else self._pinned_like(values).copy_(values), non_blocking=True)
+
+    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Completion]:
+        return [self._pinned_like(each).copy_(each, non_blocking=True) for each in tensors], self.mark()
+
+    def mark(self, stream: Any = None) -> Completion:
+        event: Completion = (stream or self.cuda.current_stream(self.index)).record_event()
+        return event
+
+    def new_stream(self) -> Any:
+        return self.cuda.Stream(self.index, priority=-1)  # Urgent, so that a copy does not queue behind a prefill.
+
+    def on(self, stream: Any) -> Any:
+        return self.cuda.stream(stream)
+
+    def synchronize(self) -> None:
+        """Not the whole device, where a link may be waiting for a dead peer."""
+        self.cuda.current_stream(self.index).synchronize()
+
+    def capture(self, compute: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
+        """Graphs that share a memory pool may overwrite each other's results."""
+        compute()  # A capture cannot load kernels, or create cuBLAS's handle.
+        graph = self.cuda.CUDAGraph()
+        with self.cuda.graph(graph, pool=pool):
+            result = compute()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def spare_bytes(self, share: float, rehearse: Callable[[], object]) -> int:
+        """What is free, within `share` of the GPU's memory, beside the most that `rehearse` has in use."""
+        self.cuda.empty_cache()
+        rehearse()
+        self.synchronize()  # torch keeps what it used, for the real steps.
+        free, total = self.cuda.mem_get_info(self.index)
+        return int(min(free, share * total - self.cuda.memory_reserved(self.index)))
+
+    def exportable_bytes(self, num_bytes: int) -> Tensor | None:
+        """Memory that CUDA IPC can share, or None without CuPy."""
+        try:
+            from ekiden_transport.kv.cuda_ipc import ExportableMemory
+
+            memory = ExportableMemory(self.index, num_bytes)
+        except (ImportError, RuntimeError) as error:
+            logger.warning("The KV pool cannot be shared by CUDA IPC: %r", error)
+            return None
+        return self._wrap(memory)
+
+    def _wrap(self, memory: Any) -> Tensor:
+        return torch.as_tensor(memory, device=self.device)
+
+    def _pinned_like(self, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=self.device.type == "cuda")

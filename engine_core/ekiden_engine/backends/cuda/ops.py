@@ -1,0 +1,248 @@
+"""The `Ops` interface on the Triton kernels: each operation allocates its result and queues its launches."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+from triton import cdiv, next_power_of_2
+
+from ekiden_engine.backends.cuda import attention, matmul, rowwise
+from ekiden_engine.backends.cuda.common import launch
+from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.pool import CudaPool
+from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
+from ekiden_engine.backends.ops import Batch, Heads, KvCache, Linear, Norm, Ops, Sampling, Scores
+from ekiden_transport.errors import StartupError
+from ekiden_transport.kv.pool import Completion
+
+_NO_WINDOW = 1 << 30
+_COPY_BLOCK = 1024
+_HEADS_PER_PROGRAM = 8
+_VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
+_SPLIT_BYTES = 256 << 20  # For the segments of split decodes. A batch that would need more fills the GPU unsplit.
+# For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
+_HEADROOM_BYTES = 3 << 29
+
+
+class CudaOps(Ops):
+    """Activations take the type of the first weight: float16 if that is, and otherwise bfloat16."""
+
+    runs_ahead = True
+    logit_rows_at_once = 512
+    default_batched_tokens = 4096
+
+    def __init__(self, gpu: Gpu, reproducible: bool = True, memory_share: float = 0.9) -> None:
+        self.name = f"cuda-{gpu.architecture}-triton{triton.__version__}{'' if reproducible else '-cublas'}"
+        self.gpu = gpu
+        self._reproducible = reproducible
+        self._memory_share = memory_share
+        self._dtype = torch.bfloat16
+        self._graph_pool = gpu.cuda.graph_pool_handle()
+        self._has_weights = False
+        self._uses: dict[tuple[int, int, bool, bool, torch.dtype], Linear] | None = None  # During the warm-up.
+
+    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return self._prepare(weight.to(self.gpu.device), bias, gated=False)
+
+    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
+        weight = torch.stack([gate.to(self.gpu.device), up.to(self.gpu.device)], 1).flatten(0, 1)
+        return self._prepare(weight, None if biases is None else torch.stack(biases, 1).flatten(), gated=True)
+
+    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
+        return heads.num_kv * block_size * 2 * heads.dim * self._dtype.itemsize
+
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
+        if heads.num_query // heads.num_kv > attention.QUERIES.value or heads.dim > 256:
+            raise StartupError("the GPU kernels take heads of up to 256 dimensions, and up to 64 for each KV head")
+        plane_block_bytes = self.kv_block_bytes(heads, block_size) // heads.num_kv
+        pool = CudaPool(self.gpu, num_layers * heads.num_kv, num_blocks, plane_block_bytes)
+        return KvCache(pool.memory.view(self._dtype).view(num_layers, heads.num_kv, num_blocks, block_size, -1), pool)
+
+    def embed(self, table: Linear, batch: Batch) -> Tensor:
+        weight, width = table.weight, table.num_inputs
+        y = self.gpu.empty(batch.token_ids.shape[0], width, dtype=torch.float32)
+        strides = (weight.stride(1), weight.stride(0)) if self._reproducible else (width, matmul.DEPTH.value)
+        launch(matmul.embed, _row_grid(y), batch.token_ids, batch.drawn, weight, y, width, *strides, _COPY_BLOCK)
+        return y
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self.multiply(x, layer, self._dtype)
+
+    def logits(self, x: Tensor, layer: Linear) -> Tensor:
+        return self.multiply(x, layer, torch.float32)
+
+    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        y, width = self.gpu.empty(*residual.shape, dtype=self._dtype), residual.shape[1]
+        block = next_power_of_2(width)
+        arguments = residual, update, norm.weight, y, norm.eps, width, block
+        launch(rowwise.add_rms_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
+        return y
+
+    def rotate_and_cache(
+        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        queries = self.gpu.empty(qkv.shape[0], heads.num_query * heads.dim, dtype=self._dtype)
+        launch(
+            rowwise.rotate_and_cache,
+            (qkv.shape[0], cdiv(heads.num_query + 2 * heads.num_kv, 2 * _HEADS_PER_PROGRAM)),
+            *(qkv, queries, kv, kv.stride(0), rope),
+            *((norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)),
+            *(batch.positions, batch.token_rows, batch.table_starts, batch.block_ids),
+            *(heads.num_query, heads.num_kv, heads.dim, 2 * _HEADS_PER_PROGRAM, next_power_of_2(heads.dim // 2)),
+            largest=torch.finfo(self._dtype).max,
+        )
+        return queries
+
+    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
+        y, window = torch.empty_like(queries), min(window or _NO_WINDOW, _NO_WINDOW)
+        num_rows, group = batch.table_starts.shape[0], heads.num_query // heads.num_kv
+        max_segments, block_dim = cdiv(batch.max_len, attention.SEGMENT.value), max(16, next_power_of_2(heads.dim))
+        block_values = min(block_dim, 128)  # Two sets of wider sums would not fit the registers.
+        num_lanes = heads.num_kv * block_dim // block_values
+        can_split = 4 * batch.num_decodes * heads.num_query * max_segments * heads.dim <= _SPLIT_BYTES
+        num_split = batch.num_decodes if can_split else 0
+
+        def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
+            launch(
+                attention.attention,
+                grid,
+                *(queries, kv, kv.stride(0), y, parts, stats),
+                *(batch.positions, batch.row_starts, batch.table_starts, batch.block_ids, num_split, num_rows),
+                *(window, max_segments, heads.dim**-0.5 * math.log2(math.e)),
+                *(heads.num_query, group, heads.dim, block_dim, block_values),
+                tile=64 if block_dim <= 64 else 32,  # Any more, and a prefill's two sets of sums spill.
+                num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
+            )
+
+        if num_split:
+            parts, stats = (
+                self.gpu.empty(num_split, heads.num_query, max_segments, width, dtype=torch.float32)
+                for width in (heads.dim, 2)
+            )
+            # At least four, so that one long sequence among short ones is still shared out.
+            splits = min(max_segments, max(4, cdiv(4 * self.gpu.num_sms, num_split * num_lanes)))
+            attend((num_split, num_lanes, splits), parts, stats)
+            grid = num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM)
+            shapes = heads.num_query, heads.dim, _HEADS_PER_PROGRAM, block_dim
+            launch(attention.merge_segments, grid, parts, stats, y, batch.positions, window, max_segments, *shapes)
+        if num_split < num_rows:
+            run_len = attention.QUERIES.value // group
+            attend((y.shape[0] // run_len + num_rows - num_split // run_len - num_split, num_lanes, 1), None, None)
+        return y
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        y = self.gpu.empty(rows.shape[0], x.shape[1], dtype=x.dtype)
+        launch(rowwise.take_rows, _row_grid(y), x, rows, y, x.shape[1], _COPY_BLOCK)
+        return y
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        token_ids, vocab_size = torch.empty_like(sampling.logit_rows), logits.shape[1]
+        edited, grid = self.gpu.empty(token_ids.shape[0], vocab_size, dtype=torch.float32), tuple(token_ids.shape)
+        arguments = logits, sampling.logit_rows, sampling.mask_rows, sampling.masks, edited, vocab_size, _COPY_BLOCK
+        launch(copy_masked, _row_grid(edited), *arguments)
+        if sampling.edits.shape[0]:
+            edits = sampling.edit_starts, sampling.edit_token_ids, sampling.edits
+            launch(apply_edits, grid, edited, *edits, vocab_size, _COPY_BLOCK)
+        arguments = (
+            edited,
+            sampling.settings,
+            sampling.top_k,
+            sampling.noise_keys,
+            token_ids,
+            vocab_size,
+            _vocab_block(vocab_size),
+        )
+        launch(choose, grid, *arguments, num_warps=_VOCAB_WARPS)
+        return token_ids
+
+    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
+        count, vocab_size = token_ids.shape[0], logits.shape[1]
+        outputs = (
+            logits.new_empty(count),
+            token_ids.new_empty(count),
+            token_ids.new_empty(count, k),
+            logits.new_empty(count, k),
+        )
+        arguments = logits, logit_rows, token_ids, *outputs, vocab_size, k, _vocab_block(vocab_size)
+        launch(score, (count,), *arguments, num_warps=_VOCAB_WARPS)
+        return Scores(*outputs)
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return self.gpu.capture(compute, self._graph_pool)
+
+    def decode_sizes(self, max_rows: int) -> list[int]:
+        return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, max_rows, 32)) if size < max_rows] + [max_rows]
+
+    def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
+        return self.gpu.upload(values, target)
+
+    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Completion]:
+        return self.gpu.download(tensors)
+
+    def kv_budget_bytes(self, rehearse: Callable[[], object]) -> int:
+        return max(0, self.gpu.spare_bytes(self._memory_share, rehearse) - _HEADROOM_BYTES)
+
+    @contextlib.contextmanager
+    def compiling_variants(self, max_tokens: int) -> Iterator[None]:
+        self._uses = {}
+        yield
+        uses, self._uses = self._uses, None
+        for (*_, dtype), layer in uses.items():
+            most = min(max_tokens, self.logit_rows_at_once) if dtype == torch.float32 else max_tokens
+            sizes = {self.tile(num_rows, layer): num_rows for num_rows in reversed(range(1, most + 1, 64))}
+            for num_rows in sizes.values():
+                self.multiply(self.gpu.empty(num_rows, layer.num_inputs, dtype=self._dtype).zero_(), layer, dtype)
+
+    def check_device(self) -> None:
+        self.gpu.synchronize()
+
+    def _prepare(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Linear:
+        if not self._has_weights and weight.dtype == torch.float16:
+            self._dtype = torch.float16
+        self._has_weights = True
+        num_columns, num_inputs = weight.shape
+        weight = matmul.pack(weight.to(self._dtype)) if self._reproducible else weight.to(self._dtype)
+        if bias is not None:
+            bias = bias.to(self.gpu.device, torch.float32 if self._reproducible else self._dtype)
+            bias = functional.pad(bias, (0, weight.shape[-2] - num_columns))
+        return Linear(weight, bias, num_inputs, num_columns // 2 if gated else num_columns, gated)
+
+    def tile(self, num_rows: int, layer: Linear) -> matmul.Tile:
+        return matmul.choose_tile(
+            64 * cdiv(num_rows, 64), layer.weight.shape[1], self.gpu.num_sms, self.gpu.shared_bytes
+        )
+
+    def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: matmul.Tile | None = None) -> Tensor:
+        """`tile` overrides the choice, for checks and tuning."""
+        if not (self._reproducible or layer.gated):
+            return functional.linear(x, layer.weight, layer.bias).to(dtype)
+        num_rows = x.shape[0]
+        y = self.gpu.empty(num_rows, layer.num_outputs, dtype=dtype)
+        if not self._reproducible:
+            pairs = functional.linear(x, layer.weight, layer.bias)
+            launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK)
+            return y
+        if self._uses is not None:
+            self._uses[layer.num_inputs, layer.num_outputs, layer.gated, layer.bias is None, dtype] = layer
+        tile, num_columns = tile or self.tile(num_rows, layer), layer.weight.shape[1]
+        launch(
+            matmul.matmul,
+            (cdiv(num_rows, tile.rows) * (num_columns // tile.columns),),
+            *(x, layer.weight, layer.bias, y, num_rows, layer.num_inputs, layer.num_outputs, num_columns),
+            *(tile.rows, tile.columns, layer.gated),
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+        )
+        return y
+
+
+def _row_grid(matrix: Tensor) -> tuple[int, int]:
+    return matrix.shape[0], cdiv(matrix.shape[1], _COPY_BLOCK)
+
+
+def _vocab_block(vocab_size: int) -> int:
+    return min(_VOCAB_BLOCK, next_power_of_2(vocab_size))

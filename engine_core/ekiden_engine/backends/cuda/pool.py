@@ -1,0 +1,95 @@
+"""The KV pool on a GPU, as its links see it, with the kernel that gathers and scatters its blocks."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from ekiden_engine.backends.cuda.common import launch
+from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_transport.kv.pool import Completion, Region
+
+_WORDS_PER_PROGRAM = 2048
+
+
+@triton.jit(do_not_specialize=["source_blocks", "target_blocks"])
+def copy_blocks(
+    plan: tl.tensor, source_blocks: tl.tensor, target_blocks: tl.tensor, words: tl.constexpr, block: tl.constexpr
+) -> None:
+    """`plan` is the two addresses, and then pairs of block ids. The grid is (pairs, planes, parts of a block).
+
+    The addresses come as data, since the source may be another process's memory, which no tensor wraps.
+    """
+    source = tl.multiple_of(tl.load(plan).to(tl.pointer_type(tl.int32)), 16)
+    target = tl.multiple_of(tl.load(plan + 1).to(tl.pointer_type(tl.int32)), 16)
+    pair, plane = plan + 2 + 2 * tl.program_id(0), tl.program_id(1).to(tl.int64)
+    index = tl.program_id(2) * block + tl.arange(0, block)
+    values = tl.load(source + (plane * source_blocks + tl.load(pair)) * words + index, index < words)
+    tl.store(target + (plane * target_blocks + tl.load(pair + 1)) * words + index, values, index < words)
+
+
+class CudaLane:
+    def __init__(self, gpu: Gpu, num_planes: int, plane_block_bytes: int) -> None:
+        self._gpu = gpu
+        self._stream = gpu.new_stream()
+        self._num_planes = num_planes
+        self._plane_block_bytes = plane_block_bytes
+        self.stream: int = self._stream.cuda_stream
+
+    def copy(self, source: Region, source_ids: list[int], target: Region, target_ids: list[int]) -> None:
+        plan = torch.tensor([(source.address, target.address), *zip(source_ids, target_ids, strict=True)], device="cpu")
+        words = self._plane_block_bytes // 4
+        grid = len(source_ids), self._num_planes, triton.cdiv(words, _WORDS_PER_PROGRAM)
+        with self._gpu.on(self._stream):
+            sizes = source.num_blocks, target.num_blocks, words, _WORDS_PER_PROGRAM
+            launch(copy_blocks, grid, self._gpu.upload(plan), *sizes)
+
+    def allocate(self, num_blocks: int) -> Region:
+        """It belongs to this stream, so torch reuses it only after the work queued here."""
+        with self._gpu.on(self._stream):
+            memory = self._gpu.empty(self._num_planes * num_blocks * self._plane_block_bytes, dtype=torch.uint8)
+        return Region(memory.data_ptr(), num_blocks, memory)
+
+    def mark(self) -> Completion:
+        return self._gpu.mark(self._stream)
+
+    def to_host(self, region: Region) -> tuple[memoryview, Completion]:
+        with self._gpu.on(self._stream):
+            (host,), copied = self._gpu.download([region.owner])
+        return host.numpy().data, copied
+
+    def from_host(self, data: memoryview, region: Region) -> None:
+        values = np.frombuffer(data, np.uint8)
+        with self._gpu.on(self._stream):
+            self._gpu.upload(torch.from_numpy(values if values.flags.writeable else values.copy()), region.owner)
+
+
+class CudaPool:
+    def __init__(self, gpu: Gpu, num_planes: int, num_blocks: int, plane_block_bytes: int) -> None:
+        self.device_index, self.device_uuid = gpu.index, gpu.uuid
+        self.num_blocks, self.block_bytes = num_blocks, num_planes * plane_block_bytes
+        exportable = gpu.exportable_bytes(num_blocks * self.block_bytes)
+        self.is_exportable = exportable is not None
+        self.memory = gpu.empty(num_blocks * self.block_bytes, dtype=torch.uint8) if exportable is None else exportable
+        self.memory.zero_()  # A handoff sends whole blocks, whose unwritten ends must not be another program's data.
+        gpu.synchronize()
+        self.region = Region(self.memory.data_ptr(), num_blocks, self.memory)
+        self._lane_settings = gpu, num_planes, plane_block_bytes
+        self._lane = self.open_lane()
+
+    def open_lane(self) -> CudaLane:
+        return CudaLane(*self._lane_settings)
+
+    def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
+        staging = self._lane.allocate(len(block_ids))
+        self._lane.copy(self.region, block_ids, staging, list(range(len(block_ids))))
+        return self._lane.to_host(staging)
+
+    def write(self, block_ids: list[int], data: memoryview) -> Completion:
+        staging = self._lane.allocate(len(block_ids))
+        self._lane.from_host(data, staging)
+        self._lane.copy(staging, list(range(len(block_ids))), self.region, block_ids)
+        return self._lane.mark()
+
+    def make_resident(self, block_ids: list[int]) -> bool:
+        return False

@@ -1,0 +1,214 @@
+"""The kernels that choose a token and report logprobs.
+
+One program reads one choice's whole vocabulary. Each of its lanes sums in token order, and the lanes are then folded.
+"""
+
+import triton
+import triton.language as tl
+
+from ekiden_engine.backends import ops
+
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
+_NO_TOKEN = tl.constexpr(2**31 - 1)
+_STRIDE = tl.constexpr(ops.NOISE_STRIDE)
+(_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2), (_SHIFT_3, _) = (map(tl.constexpr, each) for each in ops.NOISE_ROUNDS)
+
+
+@triton.jit
+def copy_masked(
+    logits: tl.tensor,
+    logit_rows: tl.tensor,
+    mask_rows: tl.tensor,
+    masks: tl.tensor,
+    edited: tl.tensor,
+    vocab_size: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    choice, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    inside, mask_row = index < vocab_size, tl.load(mask_rows + choice)
+    values = tl.load(logits + tl.load(logit_rows + choice).to(tl.int64) * vocab_size + index, inside)
+    words = tl.load(masks + mask_row * tl.cdiv(vocab_size, 32) + index // 32, inside & (mask_row >= 0), -1)
+    tl.store(
+        edited + choice * vocab_size + index, tl.where((words >> index % 32) & 1 != 0, values, -float("inf")), inside
+    )
+
+
+@triton.jit
+def apply_edits(
+    edited: tl.tensor,
+    edit_starts: tl.tensor,
+    edit_token_ids: tl.tensor,
+    edits: tl.tensor,
+    vocab_size: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    choice = tl.program_id(0).to(tl.int64)
+    end = tl.load(edit_starts + choice + 1)
+    for start in range(tl.load(edit_starts + choice), end, block):
+        edit = start + tl.arange(0, block)
+        inside = edit < end
+        places = edited + choice * vocab_size + tl.load(edit_token_ids + edit, inside, 0)
+        biased = tl.load(places, inside, 0.0) + tl.load(edits + 3 * edit, inside, 0.0)
+        repetition, penalty = tl.load(edits + 3 * edit + 1, inside, 1.0), tl.load(edits + 3 * edit + 2, inside, 0.0)
+        tl.store(places, tl.where(biased > 0, biased / repetition, biased * repetition) - penalty, inside)
+
+
+@triton.jit
+def _load(row: tl.tensor, index: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    return tl.load(row + index, index < vocab_size, -float("inf"))
+
+
+@triton.jit
+def _first_largest(values: tl.tensor, token_ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    best = tl.max(values)
+    return best, tl.min(tl.where(values == best, token_ids, _NO_TOKEN))
+
+
+@triton.jit
+def _next_likeliest(
+    row: tl.tensor, vocab_size: tl.tensor, last: tl.tensor, last_id: tl.tensor, block: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The logit and token that follow (last, last_id), by falling logit and then rising id. NaN counts as infinity."""
+    best, best_ids = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
+    for start in range(0, vocab_size, block):
+        index = start + tl.arange(0, block)
+        values = _load(row, index, vocab_size)
+        values = tl.where(values == values, values, float("inf"))
+        is_better = (values > best) & ((values < last) | ((values == last) & (index > last_id)))
+        best, best_ids = tl.where(is_better, values, best), tl.where(is_better, index, best_ids)
+    return _first_largest(best, best_ids)
+
+
+@triton.jit
+def _likeliest(row: tl.tensor, vocab_size: tl.tensor, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return _next_likeliest(row, vocab_size, tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32), block)
+
+
+@triton.jit
+def _measure(
+    row: tl.tensor,
+    vocab_size: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    bits: tl.tensor,
+    gap: tl.tensor,
+    by_count: tl.constexpr,
+    block: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The number, or the sum, of the weights that reach each of three floors: `bits` and two more, `gap` apart."""
+    first, second, third = (
+        tl.zeros((block,), tl.float32),
+        tl.zeros((block,), tl.float32),
+        tl.zeros((block,), tl.float32),
+    )
+    for start in range(0, vocab_size, block):
+        index = start + tl.arange(0, block)
+        weights = tl.exp((_load(row, index, vocab_size) - peak) * coldness)
+        amounts = (index < vocab_size).to(tl.float32) if by_count else weights
+        excess = weights.to(tl.int32, bitcast=True) - bits  # Floats that are not negative are ordered as their bits.
+        first += tl.where(excess >= 0, amounts, 0.0)
+        second += tl.where(excess >= gap, amounts, 0.0)
+        third += tl.where(excess >= 2 * gap, amounts, 0.0)
+    return tl.sum(first), tl.sum(second), tl.sum(third)
+
+
+@triton.jit
+def _raise_floor(
+    row: tl.tensor,
+    vocab_size: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    floor: tl.tensor,
+    needed: tl.tensor,
+    by_count: tl.constexpr,
+    block: tl.constexpr,
+) -> tl.tensor:
+    """The bits of the highest floor that keeps `needed`. A search over the bits is exact, and needs no sort."""
+    span = _BITS_OF_ONE + 1 - floor
+    while span > 1:
+        gap = tl.cdiv(span, 4)
+        first, second, third = _measure(row, vocab_size, peak, coldness, floor + gap, gap, by_count, block)
+        floor += gap * (
+            (first >= needed).to(tl.int32) + (second >= needed).to(tl.int32) + (third >= needed).to(tl.int32)
+        )
+        span = gap
+    return floor
+
+
+@triton.jit
+def _exponential_noise(key: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    bits = key.to(tl.uint64, bitcast=True) + token_ids.to(tl.uint64) * tl.full((), _STRIDE, tl.uint64)
+    bits = (bits ^ (bits >> _SHIFT_1)) * tl.full((), _FACTOR_1, tl.uint64)
+    bits = (bits ^ (bits >> _SHIFT_2)) * tl.full((), _FACTOR_2, tl.uint64)
+    uniform = (((bits ^ (bits >> _SHIFT_3)) >> 12).to(tl.float32) + 0.5) * 2.0**-52
+    # Winners have small noise, where the logarithm would lose its digits and the series does not.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
+    return tl.where(uniform < 1 / 32, series, -tl.log(tl.maximum(1 - uniform, 2.0**-25)))
+
+
+@triton.jit
+def choose(
+    edited: tl.tensor,
+    settings: tl.tensor,
+    top_ks: tl.tensor,
+    noise_keys: tl.tensor,
+    token_ids: tl.tensor,
+    vocab_size: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    choice = tl.program_id(0).to(tl.int64)
+    row, temperature = edited + choice * vocab_size, tl.load(settings + 3 * choice)
+    peak, winner = _likeliest(row, vocab_size, block)
+    if tl.abs(peak) == float("inf"):
+        winner = tl.full((), -1, tl.int32)
+    elif temperature > 0:
+        coldness, floor = 1 / temperature, tl.load(settings + 3 * choice + 1).to(tl.int32, bitcast=True)
+        top_k, top_p, key = tl.load(top_ks + choice), tl.load(settings + 3 * choice + 2), tl.load(noise_keys + choice)
+        if top_k > 0:
+            floor = _raise_floor(row, vocab_size, peak, coldness, floor, top_k.to(tl.float32), True, block)
+        if top_p < 1:
+            total, _second, _third = _measure(row, vocab_size, peak, coldness, floor, floor, False, block)
+            floor = _raise_floor(row, vocab_size, peak, coldness, floor, top_p * total, False, block)
+        # Gumbel-max, as the largest weight / noise.
+        best, best_ids = tl.zeros((block,), tl.float32), tl.zeros((block,), tl.int32)
+        for start in range(0, vocab_size, block):
+            index = start + tl.arange(0, block)
+            weights = tl.exp((_load(row, index, vocab_size) - peak) * coldness)
+            scores = weights / _exponential_noise(key, index)
+            is_better = (weights.to(tl.int32, bitcast=True) >= floor) & (scores > best)
+            best, best_ids = tl.where(is_better, scores, best), tl.where(is_better, index, best_ids)
+        _best, winner = _first_largest(best, best_ids)
+    tl.store(token_ids + choice, winner)
+
+
+@triton.jit(do_not_specialize=["k"])
+def score(
+    logits: tl.tensor,
+    logit_rows: tl.tensor,
+    token_ids: tl.tensor,
+    logprobs: tl.tensor,
+    ranks: tl.tensor,
+    top_token_ids: tl.tensor,
+    top_logprobs: tl.tensor,
+    vocab_size: tl.tensor,
+    k: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    choice = tl.program_id(0)
+    row = logits + tl.load(logit_rows + choice).to(tl.int64) * vocab_size
+    own = tl.load(row + tl.maximum(tl.load(token_ids + choice), 0))
+    peak, top_id = _likeliest(row, vocab_size, block)
+    totals, likelier = tl.zeros((block,), tl.float32), tl.zeros((block,), tl.int32)
+    for start in range(0, vocab_size, block):
+        values = _load(row, start + tl.arange(0, block), vocab_size)
+        totals += tl.exp(values - peak)
+        likelier += (values > own).to(tl.int32)
+    log_total = tl.log(tl.sum(totals))
+    tl.store(logprobs + choice, own - peak - log_total)
+    tl.store(ranks + choice, 1 + tl.sum(likelier))
+    top = peak
+    for place in range(k):
+        tl.store(top_token_ids + choice * k + place, top_id)
+        tl.store(top_logprobs + choice * k + place, top - peak - log_total)
+        if place + 1 < k:
+            top, top_id = _next_likeliest(row, vocab_size, top, top_id, block)

@@ -1,0 +1,76 @@
+"""Which GPU each engine gets. It asks the driver, so that a launcher need not import torch."""
+
+import ctypes
+import importlib.metadata
+import importlib.util
+import logging
+
+from msgspec.structs import replace
+
+from ekiden_engine.config import EngineConfig
+from ekiden_transport.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+def count_gpus() -> int:
+    """Those that CUDA_VISIBLE_DEVICES leaves. This creates no context, so it takes no GPU memory."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def assign_devices(config: EngineConfig, num_engines: int) -> list[EngineConfig]:
+    """Each result names the CPU, or one GPU and the engine's share of its memory."""
+    if not _uses_gpus(config):
+        if config.device_ids is not None or config.kv_link in ("cuda-ipc", "nccl"):
+            raise StartupError(f"{'--device-ids' if config.device_ids else f'--kv-link {config.kv_link}'} needs GPUs")
+        return [replace(config, device="cpu")] * num_engines
+    if config.kv_link == "shm":
+        raise StartupError("--kv-link shm is for CPU engines; between GPUs, use auto or cuda-ipc")
+    count, ids = count_gpus(), list(range(num_engines))
+    if config.device_ids is not None:
+        ids = _parse_ids(config.device_ids, num_engines, count)
+    elif num_engines > count:
+        raise StartupError(
+            f"{num_engines} engines need as many GPUs, and there are {count}; "
+            f"--device-ids {','.join(str(index % count) for index in ids)} lets them share"
+        )
+    share = config.gpu_memory_utilization
+    return [
+        replace(config, device="cuda", device_ids=str(id), gpu_memory_utilization=share / ids.count(id)) for id in ids
+    ]
+
+
+def _uses_gpus(config: EngineConfig) -> bool:
+    if config.device == "cpu":
+        return False
+    if not (has_gpu := count_gpus() > 0):
+        problem = "no NVIDIA GPU is visible"
+    elif not (problem := _missing_software()):
+        return True
+    if config.device == "cuda":
+        raise StartupError(f"--device cuda: {problem}")
+    if has_gpu:
+        logger.warning("Using the CPU, because %s", problem)
+    return False
+
+
+def _missing_software() -> str:
+    if importlib.metadata.version("torch").endswith("+cpu"):
+        return "this build of torch has no CUDA; install one that has"
+    return (
+        "" if importlib.util.find_spec("triton") else "Triton is missing; run `pip install '.[cuda]'` in the checkout"
+    )
+
+
+def _parse_ids(text: str, num_engines: int, count: int) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) < count for word in words):
+        raise StartupError(f"--device-ids must be GPU numbers from 0 to {count - 1}, such as 0,0; not {text!r}")
+    if len(words) != num_engines:
+        raise StartupError(f"--device-ids must name one GPU for each of the {num_engines} engines, not {len(words)}")
+    return list(map(int, words))

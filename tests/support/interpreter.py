@@ -1,0 +1,79 @@
+"""Mends what Triton's interpreter gets wrong, and makes it refuse to touch memory that a kernel was not given."""
+
+import weakref
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_raw_ranges = []
+_argument_ranges = []
+
+
+def allow(address, num_bytes, owner):
+    """Let kernels reach memory by its address, for as long as its owner lives."""
+    _raw_ranges.append(span := (address, address + num_bytes))
+    weakref.finalize(owner, _raw_ranges.remove, span)
+
+
+def _checked_mask(pointers, mask):
+    mask = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)  # A broadcast comparison comes as integers.
+    used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
+    size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+    is_inside = np.zeros(used.shape, bool)
+    for start, end in _argument_ranges + _raw_ranges:
+        is_inside |= (used >= start) & (used + size <= end)
+    assert is_inside.all(), "a kernel went out of bounds"
+    return mask
+
+
+def _span(tensor):
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size() * (tensor.numel() > 0)
+
+
+def _wrap(owner, name):
+    def decorate(replacement):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+    return decorate
+
+
+@_wrap(interpreter.GridExecutor, "__call__")
+def _note_arguments(launch, self, *args, **kwargs):
+    _argument_ranges[:] = [_span(each) for each in (*args, *kwargs.values()) if torch.is_tensor(each)]
+    with np.errstate(all="ignore"):
+        return launch(self, *args, **kwargs)
+
+
+@_wrap(interpreter.InterpreterBuilder, "create_masked_load")
+def _load(load, self, pointers, mask, *args, **kwargs):
+    return load(self, pointers, _checked_mask(pointers, mask), *args, **kwargs)
+
+
+@_wrap(interpreter.InterpreterBuilder, "create_masked_store")
+def _store(store, self, pointers, value, mask, *args, **kwargs):
+    return store(self, pointers, value, _checked_mask(pointers, mask), *args, **kwargs)
+
+
+@_wrap(interpreter.InterpreterBuilder, "create_dot")
+def _dot(_, self, a, b, sums, *args, **kwargs):
+    """numpy's float32 sums vary with a tile's shape, as the hardware's do not. In float64 that is rounded away."""
+    total = a.data.astype(np.float64) @ b.data.astype(np.float64) + sums.data
+    return interpreter.TensorHandle(total.astype(np.float32), sums.dtype.scalar)
+
+
+@_wrap(interpreter, "_convert_float")
+def _convert(convert, values, source, target, mode):
+    if (source, target) == (tl.float32, tl.bfloat16):  # It would truncate.
+        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+    return convert(values, source, target, mode)
+
+
+@_wrap(interpreter, "_patch_lang_tensor")
+def _allow_loop_bounds(patch, tensor, scope):
+    """Triton 3.6 cannot loop to a run-time value under numpy 2.4."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda each: int(each.handle.data.item()))

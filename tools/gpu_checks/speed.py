@@ -1,0 +1,154 @@
+"""Decode, prefill and handoff rates, beside the GPU's measured ceilings and beside transformers."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ekiden_engine.backends.cuda import matmul
+from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.ops import CudaOps
+from ekiden_engine.backends.ops import Linear
+from ekiden_engine.engine import Engine
+
+from .links import Receiver
+from .models import Shape, request, run
+
+
+@dataclass(frozen=True)
+class Sizes:
+    ceiling_bytes: int = 2 << 30
+    ceiling_width: int = 8192
+    streams: tuple[int, ...] = (1, 8, 32, 64)
+    context: int = 512
+    decode_steps: int = 64
+    prefill: int = 4096
+    repeats: int = 5
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    read_bytes_per_s: float
+    copy_bytes_per_s: float
+    flops: float
+
+
+def seconds(gpu: Gpu, work: Callable[[], object], repeats: int) -> float:
+    """The median, after one run to warm up."""
+    times = []
+    for _ in range(1 + repeats):
+        gpu.synchronize()
+        start = time.perf_counter()
+        work()
+        gpu.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def measure_ceilings(gpu: Gpu, sizes: Sizes) -> Ceilings:
+    source, target = gpu.empty(2, sizes.ceiling_bytes // 4, dtype=torch.float32).normal_()
+    left, right = gpu.empty(2, sizes.ceiling_width, sizes.ceiling_width, dtype=torch.bfloat16).normal_()
+
+    def rate(amount: int, work: Callable[[], object]) -> float:
+        return 10 * amount / seconds(gpu, lambda: [work() for _ in range(10)], sizes.repeats)
+
+    copy = rate(sizes.ceiling_bytes, lambda: target.copy_(source))
+    # A copy moves each byte twice, so either may show the more of the bus.
+    read = max(2 * copy, rate(sizes.ceiling_bytes, source.sum))
+    return Ceilings(read, copy, rate(2 * sizes.ceiling_width**3, lambda: left @ right.T))
+
+
+def _layer_weights(shape: Shape) -> int:
+    hidden, kv_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
+    return int(shape["num_hidden_layers"] * hidden * (hidden * (2 + 2 * kv_share) + 3 * shape["intermediate_size"]))
+
+
+def decode_step_bytes(shape: Shape, num_streams: int, sizes: Sizes) -> float:
+    """The weights and the KV that one step must read."""
+    kv_width = shape["hidden_size"] * shape["num_key_value_heads"] / shape["num_attention_heads"]
+    kv_values = num_streams * (sizes.context + sizes.decode_steps / 2) * shape["num_hidden_layers"] * 2 * kv_width
+    return float(2 * (_layer_weights(shape) + shape["vocab_size"] * shape["hidden_size"] + kv_values))
+
+
+def prefill_flops(shape: Shape, length: int) -> float:
+    return float(2 * length * (_layer_weights(shape) + shape["num_hidden_layers"] * shape["hidden_size"] * length))
+
+
+def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes) -> float:
+    """Through the engine's whole loop, sampling included."""
+    engine.reset()
+    engine.on_outputs = lambda outputs: None
+    for index in range(num_streams):
+        engine.add(request(f"stream {index}", sizes.context, engine.info.vocab_size, temperature=0))
+    while engine.metrics().prefill_tokens < num_streams * sizes.context:
+        assert engine.step(), "the prompts do not fit"
+    engine.step()
+    start = time.perf_counter()
+    for _ in range(sizes.decode_steps):
+        engine.step()
+    elapsed_s = time.perf_counter() - start
+    engine.abort_all()
+    run(engine)
+    return elapsed_s / sizes.decode_steps
+
+
+def prefill_s(gpu: Gpu, engine: Engine, sizes: Sizes) -> float:
+    def prefill() -> None:
+        engine.reset()
+        run(engine, prompt)
+
+    prompt = request("prefill", sizes.prefill, engine.info.vocab_size, max_tokens=1)
+    return seconds(gpu, prefill, sizes.repeats)
+
+
+def transformers_s(gpu: Gpu, shape: Shape, sizes: Sizes) -> tuple[dict[int, float], float]:
+    """Its decode step for each number of streams, and its prefill, in a bare loop with its default cache."""
+    import transformers
+
+    with torch.device(gpu.device):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
+
+    def prompts(count: int, length: int) -> torch.Tensor:
+        return torch.randint(shape["vocab_size"], (count, length), device=gpu.device)
+
+    def step_s(count: int) -> float:
+        cache, tokens = model(prompts(count, sizes.context), logits_to_keep=1).past_key_values, prompts(count, 1)
+        return seconds(gpu, lambda: model(tokens, past_key_values=cache).logits.argmax(-1), 3 * sizes.repeats)
+
+    with torch.inference_mode():
+        long = prompts(1, sizes.prefill)
+        prefill = seconds(gpu, lambda: model(long, logits_to_keep=1), sizes.repeats)
+        return {count: step_s(count) for count in sizes.streams}, prefill
+
+
+def pull_bytes_per_s(gpu: Gpu, receiver: Receiver, sizes: Sizes) -> float:
+    count = min(receiver.pool.num_blocks, receiver.link.blocks_per_pull(receiver.pool))
+    sources, targets = (torch.randperm(receiver.pool.num_blocks)[:count].tolist() for _ in range(2))
+    return count * receiver.pool.block_bytes / seconds(gpu, lambda: receiver.pull(sources, targets), sizes.repeats)
+
+
+def sweep_tiles(gpu: Gpu, shape: Shape, sizes: Sizes) -> list[str]:
+    """For tuning: the microseconds of each matmul with each tile. A star marks the one that the engine chooses."""
+    hidden, inner, lines = shape["hidden_size"], shape["intermediate_size"], []
+    qkv = hidden + 2 * hidden * shape["num_key_value_heads"] // shape["num_attention_heads"]
+    ops = CudaOps(gpu)
+    for num_inputs, num_outputs in ((hidden, qkv), (hidden, hidden), (hidden, 2 * inner), (inner, hidden)):
+        # Enough copies that no weight is still in L2 when its turn comes again.
+        layers = [
+            ops.prepare_linear(gpu.empty(num_outputs, num_inputs, dtype=torch.bfloat16).normal_()) for _ in range(8)
+        ]
+        for num_rows in (*sizes.streams, sizes.context, sizes.prefill):
+            x, cells = gpu.empty(num_rows, num_inputs, dtype=torch.bfloat16).normal_(), []
+            for tile in (each.fitted(gpu.shared_bytes) for each in matmul.TILES):
+                replay = gpu.capture(partial(_multiply_all, ops, x, layers, tile))
+                star = "*" if tile == ops.tile(num_rows, layers[0]) else ""
+                cells.append(f"{tile.rows}x{tile.columns}{star} {1e6 * seconds(gpu, replay, sizes.repeats) / 8:.0f}")
+            lines.append(f"{num_rows} x {num_inputs} x {num_outputs}: {', '.join(cells)}")
+    return lines
+
+
+def _multiply_all(ops: CudaOps, x: torch.Tensor, layers: list[Linear], tile: matmul.Tile) -> torch.Tensor:
+    return [ops.multiply(x, layer, x.dtype, tile) for layer in layers][-1]
