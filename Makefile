@@ -10,7 +10,7 @@ serve: .venv/serve.stamp
 	@exec $(BIN)/ekiden serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .

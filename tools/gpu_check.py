@@ -19,30 +19,29 @@ def main() -> int:
     sys.path[:0] = [str(Path(__file__).resolve().parents[1] / name) for name in ("engine_core", "transport")]
     os.environ.pop("TRITON_INTERPRET", None)
 
-    from ekiden_transport.errors import StartupError
-    from gpu_checks import compiling, speed, suite
-    from gpu_checks.models import SHAPES
+    try:
+        from ekiden_engine.devices import count_gpus
+        from gpu_checks import compiling, speed, suite
+        from gpu_checks.models import SHAPES
+        from gpu_checks.report import Report
+    except ModuleNotFoundError as error:
+        parser.error(f"{error}; docs/gpu.md lists what this needs")
 
-    report = suite.Report()
+    report, plan = Report(), suite.Plan()
     if arguments.compile_only:
         for sm in arguments.sm:
             for name, case in compiling.cases(sm).items():
                 report.check(f"sm_{sm}, {name}", compiling.check_compiles, sm, *case)
+    elif count_gpus() == 0:
+        parser.error("no NVIDIA GPU is visible, and only --compile-only works without one")
+    elif arguments.tiles:
+        print(*speed.sweep_tiles(plan.open_gpu(0), SHAPES["8B"], plan.sizes), sep="\n")
+        return 0
     else:
-        try:
-            checks = suite.Suite(report, suite.Plan())
-        except StartupError as error:
-            parser.error(f"{error}. Only --compile-only works without a GPU")
-        if arguments.tiles:
-            print(*speed.sweep_tiles(checks.gpu, SHAPES["8B"], speed.Sizes()), sep="\n")
-            return 0
-        suite.check_kernels(report, checks.gpu)
-        checks.run()
+        suite.run_all(report, plan)
     print(report.table())
     return int(report.has_failed)
 
 
 if __name__ == "__main__":
-    status = main()
-    sys.stdout.flush()
-    os._exit(status)  # An abandoned NCCL communicator could hang a normal exit.
+    sys.exit(main())

@@ -4,6 +4,10 @@ import ctypes
 import importlib.metadata
 import importlib.util
 import logging
+import os
+import shutil
+import sysconfig
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -62,9 +66,15 @@ def _uses_gpus(config: EngineConfig) -> bool:
 def _missing_software() -> str:
     if importlib.metadata.version("torch").endswith("+cpu"):
         return "this build of torch has no CUDA; install one that has"
-    return (
-        "" if importlib.util.find_spec("triton") else "Triton is missing; run `pip install '.[cuda]'` in the checkout"
-    )
+    if not importlib.util.find_spec("triton"):
+        return "Triton is missing; run `pip install '.[cuda]'` in the checkout"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler; install gcc"
+    if not any(
+        Path(sysconfig.get_path("include", each), "Python.h").is_file() for each in sysconfig.get_scheme_names()
+    ):
+        return "Triton needs Python's headers; install them, as python3-dev does"
+    return ""
 
 
 def _parse_ids(text: str, num_engines: int, count: int) -> list[int]:

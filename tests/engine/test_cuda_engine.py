@@ -15,6 +15,7 @@ from ekiden_engine.config import EngineConfig
 from ekiden_transport.errors import StartupError
 from gpu_checks import speed, suite
 from gpu_checks.models import llama
+from gpu_checks.report import Report
 from tests.support.engines import Collector, answer, make_engine, random_tokens, request, run
 from tests.support.gpu import only_without_gpu, open_gpu
 from tests.support.models import save_random_model
@@ -111,14 +112,36 @@ def test_gpu_check_passes_at_a_tiny_size():
     plan = suite.Plan(
         open_gpu, shape, shape, SMALL, prompt_len=35, output_len=3, num_others=2, pool_shape=(2, 8, 64), sizes=sizes
     )
-    report = suite.Report()
-    report.check("a fault", lambda: 1 / 0)
-    suite.Suite(report, plan).run()
-    assert [name for name, status, _ in report.rows if status == "FAILED"] == ["a fault"]
-    assert report.has_failed
+    report = Report()
+    suite.check_model(report, plan, "bfloat16")
+    suite.check_engines(report, plan)
+    for link in suite.LINKS:
+        report.isolate(link, 120, suite.check_link, plan, link)
+    assert not report.has_failed, report.table()
     assert all(
-        part in report.table() for part in ("decode, 2 streams", "transformers", "cost of reproducibility", "nccl")
+        part in report.table() for part in ("decode, 2 streams", "transformers", "cost of repro", "handoff, nccl")
     )
+
+
+def test_gpu_check_goes_on_past_faults_crashes_and_hangs():
+    report = Report()
+    report.check("fault", lambda: 1 / 0)
+    report.isolate("crash", 60, getattr, "no such attribute")
+    report.isolate("hang", 0, print)
+    report.check("next", lambda: None)
+    assert [status for _, status, _ in report.rows] == ["FAILED"] * 3 + ["ok"]
+    assert report.has_failed
+
+
+def test_a_decode_with_more_blocks_than_the_split_can_hold_gives_the_same_bits(tiny_folder):
+    ops = CudaOps(open_gpu())
+    engine, options = (
+        make_engine(tiny_folder, ops, **SMALL | {"max_num_seqs": 1}),
+        {"max_tokens": 2, "seed": 0, "logprobs": 0},
+    )
+    split = answer(engine, [5, 6], **options)
+    ops.max_decode_blocks = 0
+    assert answer(engine, [5, 6], **options) == split
 
 
 @pytest.mark.timeout(900)

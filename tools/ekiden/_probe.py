@@ -14,7 +14,7 @@ from ekiden_transport.messages import PrepRecv, RemoteSend, Submit
 
 logger = logging.getLogger("ekiden")
 
-_ATTEMPTS = 2  # A link that fails steps aside, so the second attempt takes the next one.
+_ATTEMPTS = 5  # Enough for NCCL to connect, or to fail and step aside for the next link.
 
 
 async def probe_links(engines: list[EngineConnection], roles: list[Role]) -> None:

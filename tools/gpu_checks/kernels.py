@@ -56,8 +56,8 @@ def _batch(spans: list[Span], tables: Tensor) -> Batch:
         positions=_ints(at for _, start, end in spans for at in range(start, end)),
         token_rows=_ints(row for row, length in enumerate(lengths) for _ in range(length)),
         row_starts=_ints(itertools.accumulate(lengths, initial=0)),
-        table_starts=_ints(sequence * tables.shape[1] for sequence, _, _ in spans),
-        block_ids=tables.flatten(),
+        table_starts=_ints(row * tables.shape[1] for row in range(len(spans))),
+        block_ids=tables[[sequence for sequence, _, _ in spans]].flatten(),
         num_decodes=len(list(itertools.takewhile(lambda length: length == 1, lengths))),
         max_len=16 * tables.shape[1],
     )

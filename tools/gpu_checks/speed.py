@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ekiden_engine.backends.cuda import matmul
 from ekiden_engine.backends.cuda.gpu import Gpu
@@ -77,12 +78,12 @@ def prefill_flops(shape: Shape, length: int) -> float:
     return float(2 * length * (_layer_weights(shape) + shape["num_hidden_layers"] * shape["hidden_size"] * length))
 
 
-def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes) -> float:
+def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes, **sampling: float) -> float:
     """Through the engine's whole loop, sampling included."""
     engine.reset()
     engine.on_outputs = lambda outputs: None
     for index in range(num_streams):
-        engine.add(request(f"stream {index}", sizes.context, engine.info.vocab_size, temperature=0))
+        engine.add(request(f"stream {index}", sizes.context, engine.info.vocab_size, **{"temperature": 0} | sampling))
     while engine.metrics().prefill_tokens < num_streams * sizes.context:
         assert engine.step(), "the prompts do not fit"
     engine.step()
@@ -105,7 +106,7 @@ def prefill_s(gpu: Gpu, engine: Engine, sizes: Sizes) -> float:
 
 
 def transformers_s(gpu: Gpu, shape: Shape, sizes: Sizes) -> tuple[dict[int, float], float]:
-    """Its decode step for each number of streams, and its prefill, in a bare loop with its default cache."""
+    """Its decode step for each number of streams, and its prefill, with `generate` and its default cache."""
     import transformers
 
     with torch.device(gpu.device):
@@ -114,20 +115,30 @@ def transformers_s(gpu: Gpu, shape: Shape, sizes: Sizes) -> tuple[dict[int, floa
     def prompts(count: int, length: int) -> torch.Tensor:
         return torch.randint(shape["vocab_size"], (count, length), device=gpu.device)
 
-    def step_s(count: int) -> float:
-        cache, tokens = model(prompts(count, sizes.context), logits_to_keep=1).past_key_values, prompts(count, 1)
-        return seconds(gpu, lambda: model(tokens, past_key_values=cache).logits.argmax(-1), 3 * sizes.repeats)
+    def generate_s(prompt: torch.Tensor, count: int) -> float:
+        return seconds(
+            gpu, lambda: model.generate(prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False), 2
+        )
 
-    with torch.inference_mode():
-        long = prompts(1, sizes.prefill)
-        prefill = seconds(gpu, lambda: model(long, logits_to_keep=1), sizes.repeats)
-        return {count: step_s(count) for count in sizes.streams}, prefill
+    def step_s(prompt: torch.Tensor) -> float:
+        return abs(generate_s(prompt, 1 + num_steps) - generate_s(prompt, 1)) / num_steps
+
+    num_steps = max(1, sizes.decode_steps // 4)
+    # Not cuDNN's attention, which would build a plan for each new length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        steps = {count: step_s(prompts(count, sizes.context)) for count in sizes.streams}
+        return steps, generate_s(prompts(1, sizes.prefill), 1)
 
 
 def pull_bytes_per_s(gpu: Gpu, receiver: Receiver, sizes: Sizes) -> float:
     count = min(receiver.pool.num_blocks, receiver.link.blocks_per_pull(receiver.pool))
     sources, targets = (torch.randperm(receiver.pool.num_blocks)[:count].tolist() for _ in range(2))
-    return count * receiver.pool.block_bytes / seconds(gpu, lambda: receiver.pull(sources, targets), sizes.repeats)
+
+    def pull_four() -> None:
+        results = [receiver.start(sources, targets)[1] for _ in range(3)]
+        assert receiver.pull(sources, targets) and results == [[True]] * 3, "a pull failed"
+
+    return 4 * count * receiver.pool.block_bytes / seconds(gpu, pull_four, sizes.repeats)
 
 
 def sweep_tiles(gpu: Gpu, shape: Shape, sizes: Sizes) -> list[str]:

@@ -1,13 +1,10 @@
-"""The order of the checks and measurements, and the table that reports them."""
+"""The order of the checks and measurements."""
 
 import gc
-import sys
-import time
-import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -17,34 +14,10 @@ from ekiden_engine.engine import Engine
 
 from . import engines, kernels, links, speed
 from .models import SHAPES, RandomCheckpoint, Shape, llama, random_engine
+from .report import Report
 
+LINKS = ("cuda-ipc", "tcp", "nccl")
 _DECODE_AIM, _PREFILL_AIM, _HANDOFF_AIM, _REPRODUCIBILITY_AIM = 0.85, 0.70, 0.80, 0.10
-
-
-class Report:
-    """A check that raises has failed, and the next one still runs. A missed aim is shown, but is no failure."""
-
-    def __init__(self) -> None:
-        self.rows: list[tuple[str, str, str]] = []
-
-    @property
-    def has_failed(self) -> bool:
-        return any(status == "FAILED" for _, status, _ in self.rows)
-
-    def check(self, name: str, work: Callable[..., object], *arguments: Any) -> None:
-        start = time.perf_counter()
-        try:
-            self.rows.append((name, "ok", str(work(*arguments) or "")))
-        except Exception as error:
-            traceback.print_exc()
-            self.rows.append((name, "FAILED", " ".join(repr(error).split())[:150]))
-        print(f"{name}: {self.rows[-1][1]} ({time.perf_counter() - start:.1f} s)", file=sys.stderr, flush=True)
-
-    def measure(self, name: str, detail: str, is_met: bool | None = None) -> None:
-        self.rows.append((name, {None: "", True: "aim met", False: "aim missed"}[is_met], detail))
-
-    def table(self) -> str:
-        return "\n".join(f"| {' | '.join(row)} |" for row in [("Check", "Result", "Detail"), ("---",) * 3, *self.rows])
 
 
 @dataclass(frozen=True)
@@ -54,7 +27,7 @@ class Plan:
     open_gpu: Callable[[int], Gpu] = Gpu
     shape: Shape = field(default_factory=lambda: SHAPES["8B"])
     small_shape: Shape = field(default_factory=lambda: llama(1024, 2816, 2, 8, 2, vocab=32000))
-    options: dict[str, int] = field(default_factory=lambda: {"kv_tokens": 65536, "max_model_len": 8192})
+    options: dict[str, int] = field(default_factory=lambda: {"kv_tokens": 65536})
     prompt_len: int = 1500
     output_len: int = 24
     num_others: int = 32
@@ -62,17 +35,57 @@ class Plan:
     sizes: speed.Sizes = field(default_factory=speed.Sizes)
 
 
-def check_kernels(report: Report, gpu: Gpu) -> None:
-    for name, dtype in kernels.DTYPES.items():
-        report.check(f"matmul, {name}", kernels.check_matmul, gpu, dtype, True, 4096)
-        report.check(f"cuBLAS and gate, {name}", kernels.check_matmul, gpu, dtype, False)
-        report.check(f"norm, {name}", kernels.check_norm, gpu, dtype)
-        for case, (heads, window) in kernels.ATTENTION_CASES.items():
-            report.check(f"attention, {case}, {name}", kernels.check_attention, gpu, dtype, heads, window, 1100)
-    report.check("sampling and logprobs", kernels.check_sampling, gpu, 128256)
+def run_all(report: Report, plan: Plan) -> None:
+    """The checks of kernels are mostly compiling, so they run side by side. Whatever is timed then runs alone."""
+    groups = [(group, name) for group in (check_matmuls, check_attention, check_model) for name in kernels.DTYPES]
+    with ThreadPoolExecutor(len(groups) + 1) as pool:
+        pool.submit(report.isolate, "sampling", 150, check_sampling, plan)
+        for group, name in groups:
+            pool.submit(report.isolate, f"{group.__name__}, {name}", 150, group, plan, name)
+    report.isolate("engines", 240, check_engines, plan)
+    for link in LINKS:
+        report.isolate(link, 60, check_link, plan, link)
 
 
-class Suite:
+def check_matmuls(report: Report, plan: Plan, name: str) -> None:
+    gpu, dtype = plan.open_gpu(0), kernels.DTYPES[name]
+    report.check(f"matmul, {name}", kernels.check_matmul, gpu, dtype, True, 4096)
+    report.check(f"cuBLAS and gate, {name}", kernels.check_matmul, gpu, dtype, False)
+    report.check(f"norm, {name}", kernels.check_norm, gpu, dtype)
+
+
+def check_attention(report: Report, plan: Plan, name: str) -> None:
+    gpu, dtype = plan.open_gpu(0), kernels.DTYPES[name]
+    for case, (heads, window) in kernels.ATTENTION_CASES.items():
+        report.check(f"attention, {case}, {name}", kernels.check_attention, gpu, dtype, heads, window, 1100)
+
+
+def check_sampling(report: Report, plan: Plan) -> None:
+    report.check("sampling and logprobs", kernels.check_sampling, plan.open_gpu(0), plan.shape["vocab_size"])
+
+
+def check_model(report: Report, plan: Plan, name: str) -> None:
+    arguments = plan.open_gpu(0), plan.small_shape, kernels.DTYPES[name], plan.prompt_len
+    report.check(f"a small model against the reference, {name}", engines.check_accuracy, *arguments)
+
+
+def check_link(report: Report, plan: Plan, name: str) -> None:
+    def check() -> None:
+        with links.linked(partial(links.gpu_end, plan.open_gpu, name, plan.pool_shape, 10), 8) as receiver:
+            links.check_pull(receiver, [7, 0, 3], [1, 5, 2], 8)
+            rate = speed.pull_bytes_per_s(gpu := plan.open_gpu(0), receiver, plan.sizes)
+        share = rate / speed.measure_ceilings(gpu, plan.sizes).copy_bytes_per_s
+        is_met = share >= _HANDOFF_AIM if name == "cuda-ipc" else None
+        report.measure(f"handoff, {name}", f"{rate / 1e9:.1f} GB/s, {share:.0%} of a device copy", is_met)
+
+    report.check(f"{name} between two processes", check)
+
+
+def check_engines(report: Report, plan: Plan) -> None:
+    _EngineChecks(report, plan).run()
+
+
+class _EngineChecks:
     def __init__(self, report: Report, plan: Plan) -> None:
         self.gpu = plan.open_gpu(0)
         self._report = report
@@ -83,28 +96,15 @@ class Suite:
         self._ceilings: speed.Ceilings | None = None
 
     def run(self) -> None:
-        check, plan = self._report.check, self._plan
-        check("ceilings", self._measure_ceilings)
-        for name, dtype in kernels.DTYPES.items():
-            check(
-                f"model against the reference, {name}",
-                engines.check_accuracy,
-                self.gpu,
-                plan.small_shape,
-                dtype,
-                plan.prompt_len,
-            )
         steps: dict[str, Callable[[], object]] = {
+            "ceilings": self._measure_ceilings,
             "engine": self._run_default_engine,
             "graphs and running ahead against eager": self._compare_eager,
             "engine with cuBLAS": lambda: self._time("cuBLAS", self._engine(CudaOps(self.gpu, reproducible=False))),
             "transformers": self._time_transformers,
-            **{
-                f"{link} between two processes": partial(self._check_link, link) for link in ("cuda-ipc", "tcp", "nccl")
-            },
         }
         for name, work in steps.items():
-            check(name, work)
+            self._report.check(name, work)
             gc.collect()  # An engine has cycles, and the next one needs its memory.
         if self._ceilings is not None and "ours" in self._times:
             self._report_speed(self._ceilings)
@@ -125,28 +125,23 @@ class Suite:
         self._report.check(
             "the same answer", engines.check_same_answer, engine, self._requests, self._alone, self._plan.num_others
         )
-        self._time("ours", engine)
+        self._report.measure("decode steps", self._time("ours", engine))
+        count = self._plan.sizes.streams[0]
+        step_s = speed.decode_step_s(engine, count, self._plan.sizes, temperature=0.7, top_k=50, top_p=0.9)
+        self._report.measure(f"decode, {count} streams, with top-k and top-p", f"{count / step_s:.0f} tokens/s")
         return f"{engine.info.backend}, torch {torch.__version__}"
 
     def _compare_eager(self) -> None:
         assert engines.run_alone(self._engine(engines.EagerOps(self.gpu)), self._requests) == self._alone, "they differ"
 
-    def _time(self, name: str, engine: Engine) -> None:
+    def _time(self, name: str, engine: Engine) -> str:
         sizes = self._plan.sizes
         steps = {count: speed.decode_step_s(engine, count, sizes) for count in sizes.streams}
         self._times[name] = steps, speed.prefill_s(self.gpu, engine, sizes)
+        return ", ".join(f"{count} streams {1e3 * step_s:.2f} ms" for count, step_s in steps.items())
 
     def _time_transformers(self) -> None:
         self._times["transformers"] = speed.transformers_s(self.gpu, self._plan.shape, self._plan.sizes)
-
-    def _check_link(self, name: str) -> None:
-        plan = self._plan
-        with links.linked(partial(links.gpu_end, plan.open_gpu, name, plan.pool_shape, 30), 8) as receiver:
-            links.check_pull(receiver, [7, 0, 3], [1, 5, 2], 8)
-            rate = speed.pull_bytes_per_s(self.gpu, receiver, plan.sizes)
-        share = rate / self._ceilings.copy_bytes_per_s if self._ceilings else float("nan")
-        is_met = share >= _HANDOFF_AIM if name == "cuda-ipc" else None
-        self._report.measure(f"handoff, {name}", f"{rate / 1e9:.1f} GB/s, {share:.0%} of a device copy", is_met)
 
     def _report_speed(self, ceilings: speed.Ceilings) -> None:
         shape, sizes = self._plan.shape, self._plan.sizes

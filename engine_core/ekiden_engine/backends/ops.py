@@ -67,7 +67,7 @@ class Batch:
     row_starts: Tensor  # [R + 1]
     table_starts: Tensor  # [R]: where each row's blocks start in `block_ids`.
     block_ids: Tensor
-    num_decodes: int  # This many rows at the start have one token each.
+    num_decodes: int  # This many rows at the start have one token each. It may be an undercount.
     max_len: int  # No position reaches it.
 
 
@@ -112,6 +112,7 @@ class Ops(ABC):
     runs_ahead = False  # Whether operations return before their results exist.
     logit_rows_at_once = 96  # Logits are as wide as the vocabulary, so a long prompt is scored in parts.
     default_batched_tokens = 512
+    max_decode_blocks = 1 << 17  # The most that the tables of `Batch.num_decodes` rows may hold between them.
 
     @abstractmethod
     def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:

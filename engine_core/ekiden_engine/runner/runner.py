@@ -76,6 +76,8 @@ class Runner:
 
     def _forward(self, rows: list[Row], pause: Pause) -> Step:
         num_decodes = len(list(itertools.takewhile(lambda row: row.end - row.start == 1, rows)))
+        if sum(len(row.block_ids) for row in rows[:num_decodes]) > self._ops.max_decode_blocks:
+            num_decodes = 0  # A step this long loses nothing by running as a prefill does.
         if num_decodes < len(rows):
             row_starts = self._inputs.fill(rows)
             batch = self._inputs.batch(len(rows), row_starts[-1], num_decodes)

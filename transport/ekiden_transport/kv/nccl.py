@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _RECEIVER, _SENDER = 0, 1
 _POLL_S = 0.0001
+_TIMEOUTS_TO_CONNECT = 3  # The first transfer includes setting up the communicator.
 _RETRY_AFTER_S = 60
 _IDLE_TIMEOUT_S = 3600  # A receiver drops an idle communicator after this, and a sender after twice as long.
 
@@ -67,7 +68,7 @@ class _Channel:
         self._sizes.put(0)
 
     def _is_overdue(self) -> bool:
-        return time.monotonic() > self.started_s + self._timeout_s
+        return time.monotonic() > self.started_s + self._timeout_s * (1 if self.num_finished else _TIMEOUTS_TO_CONNECT)
 
     def _run(self) -> None:
         communicator = None

@@ -70,7 +70,7 @@ class GpuPool(KvPool, Protocol):
 
 
 def are_within(block_ids: list[int], num_blocks: int) -> bool:
-    return all(0 <= block_id < num_blocks for block_id in block_ids)
+    return min(block_ids, default=0) >= 0 and max(block_ids, default=0) < num_blocks
 
 
 class HostPool:

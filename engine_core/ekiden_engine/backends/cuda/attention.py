@@ -32,6 +32,12 @@ def _normalized(total: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _first_part(table_starts: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Rows' segments lie end to end, as their block tables do, with one spare each for the rounding."""
+    return tl.load(table_starts + row) // (SEGMENT // BLOCK_SIZE) + row
+
+
+@triton.jit
 def _find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's row, first token and number of tokens. Row r's runs are numbered from start // run_len + r."""
     # The last runs go first, since they have the most positions to read.
@@ -45,7 +51,7 @@ def _find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: t
     return low, token, tl.minimum(tl.load(row_starts + low + 1) - token, run_len)
 
 
-@triton.jit(do_not_specialize=["first_row", "end_row", "window", "max_segments"])
+@triton.jit(do_not_specialize=["first_row", "end_row", "window"])
 def attention(
     queries: tl.tensor,
     kv: tl.tensor,
@@ -60,7 +66,6 @@ def attention(
     first_row: tl.tensor,
     end_row: tl.tensor,
     window: tl.tensor,
-    max_segments: tl.tensor,
     scale: tl.tensor,
     num_heads: tl.constexpr,
     group: tl.constexpr,
@@ -121,7 +126,7 @@ def attention(
             values = tl.load(slots[:, None] + (dim + value_dims)[None, :], is_value, 0.0)
             part = dot(weights.to(values.dtype), values, part * decay[:, None])
         if parts is not None:
-            places = (first_head + heads) * max_segments + segment
+            places = (_first_part(table_starts, row) + segment) * num_heads + kv_head * group + heads
             tl.store(parts + places[:, None] * dim + value_dims[None, :], part, is_output)
             # Each slice of the values writes the same two numbers.
             tl.store(stats + 2 * places, part_peak, is_query)
@@ -134,29 +139,30 @@ def attention(
         )
 
 
-@triton.jit(do_not_specialize=["window", "max_segments"])
+@triton.jit(do_not_specialize=["window"])
 def merge_segments(
     parts: tl.tensor,
     stats: tl.tensor,
     y: tl.tensor,
     positions: tl.tensor,
+    table_starts: tl.tensor,
     window: tl.tensor,
-    max_segments: tl.tensor,
     num_heads: tl.constexpr,
     dim: tl.constexpr,
     block_heads: tl.constexpr,
     block_dim: tl.constexpr,
 ) -> None:
-    """The second pass of a split decode. The grid is (rows, groups of heads)."""
+    """The second pass of a split decode. The grid is (rows, groups of heads, slices of the values)."""
     position, own = tl.load(positions + tl.program_id(0)), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
-    heads, dims = tl.program_id(0).to(tl.int64) * num_heads + own, tl.arange(0, block_dim)
+    heads, first_part = tl.program_id(0).to(tl.int64) * num_heads + own, _first_part(table_starts, tl.program_id(0))
+    dims = tl.program_id(2) * block_dim + tl.arange(0, block_dim)
     is_head = own < num_heads
     inside = is_head[:, None] & (dims < dim)[None, :]
     peak, total = tl.full((block_heads,), _NO_PEAK, tl.float32), tl.zeros((block_heads,), tl.float32)
     sums = tl.zeros((block_heads, block_dim), tl.float32)
     first, end = tl.maximum(position - window + 1, 0) // SEGMENT, tl.cdiv(position + 1, SEGMENT)
-    for segment in tl.range(first, end, num_stages=4):
-        places = heads * max_segments + segment
+    for segment in tl.range(first, end, num_stages=8):
+        places = (first_part + segment) * num_heads + own
         part_peak, part_total = tl.load(stats + 2 * places, is_head, 0.0), tl.load(stats + 2 * places + 1, is_head, 0.0)
         part = tl.load(parts + places[:, None] * dim + dims[None, :], inside, 0.0)
         peak, total, sums = _merge(peak, total, sums, part_peak, part_total, part)

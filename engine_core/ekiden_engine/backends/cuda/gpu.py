@@ -1,5 +1,6 @@
 """One GPU: its limits, its streams, copies to and from it, and graphs. Every use of `torch.cuda` is here."""
 
+import gc
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -64,8 +65,14 @@ class Gpu:
         """Graphs that share a memory pool may overwrite each other's results."""
         compute()  # A capture cannot load kernels, or create cuBLAS's handle.
         graph = self.cuda.CUDAGraph()
-        with self.cuda.graph(graph, pool=pool):
-            result = compute()
+        was_collecting = gc.isenabled()
+        gc.disable()  # A finalizer that frees GPU memory would invalidate the capture.
+        try:
+            with self.cuda.graph(graph, pool=pool):
+                result = compute()
+        finally:
+            if was_collecting:
+                gc.enable()
 
         def replay() -> Tensor:
             graph.replay()
@@ -77,7 +84,7 @@ class Gpu:
         """What is free, within `share` of the GPU's memory, beside the most that `rehearse` has in use."""
         self.cuda.empty_cache()
         rehearse()
-        self.synchronize()  # torch keeps what it used, for the real steps.
+        self.synchronize()  # torch still holds what it used, so that is not counted as free.
         free, total = self.cuda.mem_get_info(self.index)
         return int(min(free, share * total - self.cuda.memory_reserved(self.index)))
 

@@ -21,9 +21,8 @@ from ekiden_transport.kv.pool import Completion
 
 _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
-_HEADS_PER_PROGRAM = 8
+_HEADS_PER_PROGRAM, _MERGED_DIMS = 8, 32
 _VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
-_SPLIT_BYTES = 256 << 20  # For the segments of split decodes. A batch that would need more fills the GPU unsplit.
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
 
@@ -103,8 +102,7 @@ class CudaOps(Ops):
         max_segments, block_dim = cdiv(batch.max_len, attention.SEGMENT.value), max(16, next_power_of_2(heads.dim))
         block_values = min(block_dim, 128)  # Two sets of wider sums would not fit the registers.
         num_lanes = heads.num_kv * block_dim // block_values
-        can_split = 4 * batch.num_decodes * heads.num_query * max_segments * heads.dim <= _SPLIT_BYTES
-        num_split = batch.num_decodes if can_split else 0
+        num_split = batch.num_decodes
 
         def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
             launch(
@@ -112,23 +110,26 @@ class CudaOps(Ops):
                 grid,
                 *(queries, kv, kv.stride(0), y, parts, stats),
                 *(batch.positions, batch.row_starts, batch.table_starts, batch.block_ids, num_split, num_rows),
-                *(window, max_segments, heads.dim**-0.5 * math.log2(math.e)),
+                *(window, heads.dim**-0.5 * math.log2(math.e)),
                 *(heads.num_query, group, heads.dim, block_dim, block_values),
                 tile=64 if block_dim <= 64 else 32,  # Any more, and a prefill's two sets of sums spill.
                 num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
             )
 
         if num_split:
+            most_parts = min(num_split * max_segments, self.max_decode_blocks * kv.shape[2] // attention.SEGMENT.value)
             parts, stats = (
-                self.gpu.empty(num_split, heads.num_query, max_segments, width, dtype=torch.float32)
+                self.gpu.empty(most_parts + num_split, heads.num_query, width, dtype=torch.float32)
                 for width in (heads.dim, 2)
             )
             # At least four, so that one long sequence among short ones is still shared out.
             splits = min(max_segments, max(4, cdiv(4 * self.gpu.num_sms, num_split * num_lanes)))
             attend((num_split, num_lanes, splits), parts, stats)
-            grid = num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM)
-            shapes = heads.num_query, heads.dim, _HEADS_PER_PROGRAM, block_dim
-            launch(attention.merge_segments, grid, parts, stats, y, batch.positions, window, max_segments, *shapes)
+            grid = num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.dim, _MERGED_DIMS)
+            shapes = heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS
+            launch(
+                attention.merge_segments, grid, parts, stats, y, batch.positions, batch.table_starts, window, *shapes
+            )
         if num_split < num_rows:
             run_len = attention.QUERIES.value // group
             attend((y.shape[0] // run_len + num_rows - num_split // run_len - num_split, num_lanes, 1), None, None)

@@ -37,12 +37,13 @@ class CudaLane:
         self.stream: int = self._stream.cuda_stream
 
     def copy(self, source: Region, source_ids: list[int], target: Region, target_ids: list[int]) -> None:
-        plan = torch.tensor([(source.address, target.address), *zip(source_ids, target_ids, strict=True)], device="cpu")
+        plan = np.empty((1 + len(source_ids), 2), np.int64)
+        plan[:, 0], plan[:, 1] = [source.address, *source_ids], [target.address, *target_ids]
         words = self._plane_block_bytes // 4
         grid = len(source_ids), self._num_planes, triton.cdiv(words, _WORDS_PER_PROGRAM)
         with self._gpu.on(self._stream):
             sizes = source.num_blocks, target.num_blocks, words, _WORDS_PER_PROGRAM
-            launch(copy_blocks, grid, self._gpu.upload(plan), *sizes)
+            launch(copy_blocks, grid, self._gpu.upload(torch.from_numpy(plan)), *sizes)
 
     def allocate(self, num_blocks: int) -> Region:
         """It belongs to this stream, so torch reuses it only after the work queued here."""
