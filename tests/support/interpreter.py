@@ -1,6 +1,7 @@
 """Mends what Triton's interpreter gets wrong, and makes it refuse to touch memory that a kernel was not given."""
 
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from triton.runtime import interpreter
 
 _raw_ranges = []
 _argument_ranges = []
+_patched_modules = set()
 
 
 def allow(address, num_bytes, owner):
@@ -77,3 +79,15 @@ def _allow_loop_bounds(patch, tensor, scope):
     """Triton 3.6 cannot loop to a run-time value under numpy 2.4."""
     patch(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda each: int(each.handle.data.item()))
+
+
+@_wrap(interpreter, "_patch_lang")
+def _patch_once(patch, function):
+    """It would swap the whole language at every call of every function, which takes most of a kernel's time.
+
+    Nothing is compiled in a process that interprets, so the swap can stand.
+    """
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        patch(function)
+    return SimpleNamespace(restore=lambda: None)
