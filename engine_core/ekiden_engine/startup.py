@@ -36,7 +36,7 @@ def create_engine(
 ) -> Engine:
     """`config` comes from `assign_devices`. `ops` replaces the backend that it would choose."""
     model_config = read_model_config(folder)
-    config.context_len(model_config)
+    config.context_len(model_config)  # Refuses a bad --max-model-len before the slow imports.
     if config.device != "cuda":
         _check_weights_fit(folder, engines_on_host)
     with _phase("Imported the compute libraries"):

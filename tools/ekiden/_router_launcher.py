@@ -18,7 +18,7 @@ from ekiden._launcher import serve_engines
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
-from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.config import ModelConfig, read_model_config
 from ekiden_engine.models.files import locate_model
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
@@ -96,26 +96,25 @@ async def _run(
     listener: socket.socket,
 ) -> None:
     async with start_children(__name__, list(launches.values())) as children, open_session() as session:
-        frontend = Frontend(config.model, folder, listener)
+        frontend, model = Frontend(config.model, folder, listener), read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
         ports: list[EnginePort] = []
         for index, address in enumerate(addresses):
             url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
             ports.append(
-                Endpoint(url, rank, session, await _read_info(session, url, config, folder), frontend.tokenizer)
+                Endpoint(url, rank, session, await _read_info(session, url, config, model), frontend.tokenizer)
             )
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
         await frontend.serve(topology.fleet(ports), keys=None)
 
 
-async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, folder: Path) -> EngineInfo:
+async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, model: ModelConfig) -> EngineInfo:
     for _ in range(_ATTACH_ATTEMPTS):
         if await read_fingerprint(session, url) is not None:
             break
         await asyncio.sleep(0.1)
     else:
         raise StartupError(f"{url} is listening, but does not answer GET /v1/models")
-    model = read_model_config(folder)
     if not (engines := await describe_engines(session, url)):  # MLC's, perhaps. It enforces its own limits.
         return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
     info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
