@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ekiden_engine.models.config import ModelConfig
 from ekiden_transport.errors import StartupError
+from ekiden_transport.kv_events import KvEventsConfig
 from ekiden_transport.messages import EngineInfo
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -32,6 +33,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     cluster_key: str | None = None
     kv_host: str | None = None
     kv_port: int = 0
+    kv_events_config: str | None = None
+    tokens_only: bool = False
+    enable_debug: bool = False
+    engine_id: int = 0  # Its place in its fleet.
 
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_queued_reqs"):
@@ -40,6 +45,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_at_least("--kv-port", self.kv_port, 0)
         check_choice("--device", self.device, get_args(Device))
         check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
+        KvEventsConfig.parse(self.kv_events_config)
         if self.kv_port > 65535:
             raise StartupError(f"--kv-port must be at most 65535, not {self.kv_port}")
         if not 0.1 <= self.kv_lease_timeout <= 86400:

@@ -1,21 +1,28 @@
 """The engine's one loop: plan, forward, commit the step before, sample. It knows no sockets."""
 
+import contextlib
+import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from ekiden_engine.grammar import Grammars, GrammarState
 from ekiden_engine.handoff.context import Context
 from ekiden_engine.handoff.desk import HandoffDesk
+from ekiden_engine.recorder import Recorder
 from ekiden_engine.scheduling.plan import RowResult, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import EkidenError, InvalidRequestError
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.pool import KvPool
+from ekiden_transport.kv_events import KvEvent
 from ekiden_transport.messages import (
     EngineInfo,
     EngineMetrics,
+    Failure,
     Opening,
     Outputs,
     PrepRecv,
@@ -24,7 +31,11 @@ from ekiden_transport.messages import (
     opened_request,
 )
 from ekiden_transport.peers import Peers
-from ekiden_transport.validation import accept_request
+from ekiden_transport.validation import accept_request, check_queue_room
+
+logger = logging.getLogger(__name__)
+
+_COMPILING_TICK_S = 0.001
 
 
 class StepRunner(Protocol):
@@ -41,6 +52,13 @@ class StepRunner(Protocol):
         """Wait for its results."""
 
 
+class _Uncommitted(NamedTuple):
+    plan: StepPlan
+    step: Any
+    start_s: float
+    sampling_s: float
+
+
 class Engine:
     """Every request that `add` accepts ends exactly once, through `on_outputs`.
 
@@ -55,29 +73,56 @@ class Engine:
         peers: Peers,
         links: list[KvLink],
         clock: Callable[[], float] = time.monotonic,
+        grammars: Grammars | None = None,
+        traces: bool = False,
     ) -> None:
         self.info = info
         self.on_outputs: Callable[[Outputs], None] = lambda outputs: None
         self.on_pause: Callable[[], None] = lambda: None
-        self._scheduler = Scheduler(info)
+        self.recorder = Recorder(traces)
+        self._scheduler = Scheduler(info, self.recorder.request_arrived, self.recorder.request_ended)
         self._runner = runner
-        self._uncommitted: tuple[StepPlan, Any] | None = None
-        self.handoffs = HandoffDesk(Context(info, self._scheduler, peers, links, runner.pool, clock, self._report))
+        self._grammars = grammars
+        self._compiling: dict[str, tuple[Opening, Future[Any]]] = {}
+        self._uncommitted: _Uncommitted | None = None
+        self.handoffs = HandoffDesk(
+            Context(info, self._scheduler, peers, links, runner.pool, clock, self._report, self.recorder.trace)
+        )
+
+    @property
+    def tick_interval_s(self) -> float:
+        """How long it may be left alone after `step` has found nothing to do."""
+        return _COMPILING_TICK_S if self._compiling else self.handoffs.tick_interval_s
 
     def add(self, message: Opening) -> None:
         """Raises `InvalidRequestError`, or `EngineUnavailableError` if the queue is full."""
         request = accept_request(opened_request(message), self.info)
         if self.is_open(request.request_id):
             raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
-        if isinstance(message, PrepRecv):
-            self.handoffs.prep_recv(request, message.end)
-        elif isinstance(message, RemoteSend):
-            self.handoffs.remote_send(request, message.begin, message.end, message.ticket)
+        check_queue_room(len(self._scheduler.requests) + len(self._compiling), 1, self.info.max_num_queued_reqs)
+        message = replace(message, request=request) if isinstance(message, PrepRecv | RemoteSend) else request
+        if request.sampling.grammar is None or isinstance(message, RemoteSend):
+            self._open(message)
+        elif self._grammars is None:
+            raise InvalidRequestError("structured output needs a tokenizer, and this engine has none", "grammar")
         else:
-            self.handoffs.submit(request)
+            self._compiling[request.request_id] = message, self._grammars.compile(request.sampling.grammar)
+
+    def add_or_fail(self, message: Opening) -> None:
+        """`add`, with any refusal reported through `on_outputs`."""
+        try:
+            self.add(message)
+        except Exception as error:
+            self._refuse(message, error)
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
-        """A request in mid-handoff is aborted whole, whatever `choice` is."""
+        """A request that is compiling or in mid-handoff is aborted whole, whatever `choice` is."""
+        if request_id in self._compiling:
+            request = opened_request(self._compiling.pop(request_id)[0])
+            self._release_import(request.kv_ticket)
+            ends = [TokenOutput(request_id, each, [], finish_reason="abort") for each in range(request.sampling.n)]
+            self._report(Outputs(ends))
+            return
         is_pending = self.handoffs.is_pending(request_id)
         if is_pending or choice is None:
             self.handoffs.abort(request_id)
@@ -88,44 +133,96 @@ class Engine:
             self._report(Outputs(outputs))
 
     def abort_all(self) -> None:
-        for request_id in [*self._scheduler.requests, *self.handoffs.request_ids()]:
+        for request_id in [*self._compiling, *self._scheduler.requests, *self.handoffs.request_ids()]:
             self.abort(request_id)
 
     def step(self) -> bool:
         """Return False if there is nothing to do until a message or a deadline comes."""
+        self._open_compiled()
         had_step = self._uncommitted is not None
         if had_step and not self._scheduler.can_plan_ahead():
             self._commit()
-        plan = self._scheduler.plan()
+        start_s, plan = time.time(), self._scheduler.plan()
         step = self._runner.forward(plan, self.on_pause) if plan.rows else None
         self._commit()
         if step is None:
-            return had_step or self.handoffs.break_deadlock() or self.handoffs.prepare_memory()
+            return had_step or self._scheduler.unpin_if_stuck() or self._use_idle_time()
+        self._uncommitted = _Uncommitted(plan, step, start_s, time.time())
         self._runner.sample(step)
-        self._uncommitted = plan, step
         if not self._runner.runs_ahead:
             self._commit()
         return True
 
     def is_empty(self) -> bool:
-        return not (self._scheduler.requests or self._uncommitted or self.handoffs.request_ids())
+        return not (self._scheduler.requests or self._compiling or self._uncommitted or self.handoffs.request_ids())
 
     def is_open(self, request_id: str) -> bool:
-        return request_id in self._scheduler.requests or self.handoffs.is_pending(request_id)
+        is_queued = request_id in self._scheduler.requests or request_id in self._compiling
+        return is_queued or self.handoffs.is_pending(request_id)
 
     def reset(self) -> None:
         """Abort everything, and clear the prefix cache and the counters."""
         self.abort_all()
         self._scheduler.reset()
         self.handoffs.reset_counters()
+        self.recorder.reset()
+
+    def reset_prefix_cache(self, force: bool) -> bool:
+        """Running requests keep their own blocks."""
+        if may_reset := force or not (self._scheduler.requests or self.handoffs.request_ids()):
+            self._scheduler.pool.clear_cache()
+        return may_reset
+
+    def watch_cache(self) -> list[KvEvent]:
+        """From now on, changes to the prefix cache are appended to this list. The caller empties it."""
+        self._scheduler.pool.events = events = list[KvEvent]()
+        return events
 
     def metrics(self) -> EngineMetrics:
-        return replace(self._scheduler.metrics(), **self.handoffs.metrics())
+        metrics = replace(self._scheduler.metrics(), **self.handoffs.metrics(), **self.recorder.metrics())
+        return replace(metrics, waiting=metrics.waiting + len(self._compiling))
+
+    def _open(self, message: Opening) -> None:
+        if isinstance(message, PrepRecv):
+            self.handoffs.prep_recv(message.request, message.end)
+        elif isinstance(message, RemoteSend):
+            self.handoffs.remote_send(message.request, message.begin, message.end, message.ticket)
+        else:
+            self.handoffs.submit(message)
+
+    def _open_compiled(self) -> None:
+        for request_id in [request_id for request_id, (_, grammar) in self._compiling.items() if grammar.done()]:
+            message, grammar = self._compiling.pop(request_id)
+            try:
+                compiled = grammar.result()
+                self._open(message)
+            except Exception as error:
+                self._refuse(message, error)
+            else:
+                for sequence in self._scheduler.requests[request_id].values():
+                    sequence.grammar = GrammarState(compiled)
+
+    def _refuse(self, message: Opening, error: Exception) -> None:
+        request = opened_request(message)
+        if not isinstance(error, EkidenError):
+            logger.error("Could not add request %r", request.request_id, exc_info=error)
+        self._release_import(request.kv_ticket)
+        self._report(Outputs(failures=[Failure.from_error(request.request_id, error)]))
+
+    def _release_import(self, ticket: str | None) -> None:
+        if ticket is not None:
+            with contextlib.suppress(InvalidRequestError):
+                self.handoffs.release_kv(ticket)
+
+    def _use_idle_time(self) -> bool:
+        return self.handoffs.break_deadlock() or self.handoffs.prepare_memory()
 
     def _commit(self) -> None:
         if self._uncommitted is not None:
-            (plan, step), self._uncommitted = self._uncommitted, None
-            outputs = self._scheduler.commit(plan, self._runner.collect(step, self.on_pause))
+            (plan, step, start_s, sampling_s), self._uncommitted = self._uncommitted, None
+            results = self._runner.collect(step, self.on_pause)
+            self.recorder.step_ended(plan, start_s, sampling_s)
+            outputs = self._scheduler.commit(plan, results)
             for failure in outputs.failures:
                 self.handoffs.abort(failure.request_id)
             self._report(outputs)

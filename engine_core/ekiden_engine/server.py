@@ -10,10 +10,14 @@ import zmq
 from msgspec.structs import replace
 
 from ekiden_engine.engine import Engine
+from ekiden_engine.profiler import Profiler
 from ekiden_transport import codec
-from ekiden_transport.errors import EkidenError, InvalidRequestError
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.kv_events import KvEventPublisher
 from ekiden_transport.messages import (
     Abort,
+    Debug,
+    DebugName,
     Failure,
     FromEngine,
     GetInfo,
@@ -27,6 +31,8 @@ from ekiden_transport.messages import (
     Reply,
     Reservation,
     Reset,
+    ResetPrefixCache,
+    Span,
     StartGenerate,
     Submit,
     ToEngine,
@@ -48,7 +54,13 @@ class EngineServer:
     """Each client has its own space of request ids: in the engine, they are prefixed with the client's identity."""
 
     def __init__(
-        self, engine: Engine, router: zmq.Socket[bytes], peers: PeerSockets, tokenizer_files: dict[str, bytes]
+        self,
+        engine: Engine,
+        router: zmq.Socket[bytes],
+        peers: PeerSockets,
+        tokenizer_files: dict[str, bytes],
+        publisher: KvEventPublisher | None,
+        enable_debug: bool,
     ) -> None:
         self._engine = engine
         self._router = router
@@ -57,19 +69,25 @@ class EngineServer:
         self._open_requests: dict[str, set[str]] = {}
         self._outboxes: defaultdict[str, Outputs] = defaultdict(Outputs)
         self._num_malformed = 0
-        peers.poller.register(router, zmq.POLLIN)
+        self._profiler = Profiler() if enable_debug else None
+        self._publisher = publisher
+        self._kv_events = engine.watch_cache() if publisher else []
+        for socket in (router, publisher.replay_socket) if publisher else (router,):
+            peers.poller.register(socket, zmq.POLLIN)
         engine.on_outputs, engine.on_pause = self._sort_into_outboxes, self._serve
 
     def run(self) -> NoReturn:
         while True:
             has_work = self._engine.step()
             self._flush(to_all=has_work)
-            self._serve(0 if has_work else self._engine.handoffs.tick_interval_s)
+            self._serve(0 if has_work else self._engine.tick_interval_s)
 
     def _serve(self, timeout_s: float = 0) -> None:
         readable = dict(self._peers.poller.poll(math.ceil(1000 * timeout_s)))
         if self._router in readable:
             self._read_messages()
+        if self._publisher and self._publisher.replay_socket in readable:
+            self._publisher.answer_replay()
         for peer, message in self._peers.receive(readable):
             self._engine.handoffs.handle(peer, message)
         self._flush(to_all=self._engine.handoffs.tick())
@@ -107,18 +125,22 @@ class EngineServer:
                 self._engine.reset()
                 self._num_malformed = self._peers.num_malformed = 0
                 self._send(client, Reply(call_id))
+            case ResetPrefixCache(call_id, force):
+                self._send(client, Reply(call_id, self._engine.reset_prefix_cache(force)))
+            case Debug(call_id, name):
+                self._send(client, Reply(call_id, self._debug(client, name)))
+
+    def _debug(self, client: str, name: DebugName) -> list[Span] | None:
+        if name == "read_trace":
+            own = (span for span in self._engine.recorder.spans if span.request_id.startswith(f"{client}:"))
+            return [replace(span, request_id=span.request_id.partition(":")[2]) for span in own]
+        if self._profiler is not None:
+            (self._profiler.start if name == "start_profile" else self._profiler.stop)()
+        return None
 
     def _open(self, client: str, message: Opening) -> None:
-        request_id = opened_request(message).request_id
-        engine_id = f"{client}:{request_id}"
-        try:
-            self._engine.add(renamed(message, engine_id))
-        except Exception as error:
-            if not isinstance(error, EkidenError):
-                logger.exception("Could not add request %r", request_id)
-            self._outboxes[client].failures.append(Failure.from_error(request_id, error))
-            if ticket := opened_request(message).kv_ticket:
-                self._handle(client, ReleaseKv(ticket))
+        engine_id = f"{client}:{opened_request(message).request_id}"
+        self._engine.add_or_fail(renamed(message, engine_id))
         if self._engine.is_open(engine_id):
             self._open_requests.setdefault(client, set()).add(engine_id)
 
@@ -161,6 +183,9 @@ class EngineServer:
 
     def _flush(self, to_all: bool) -> None:
         """An empty message shows a client that the engine is alive, and fails if the client is not."""
+        if self._publisher and self._kv_events:
+            self._publisher.publish(self._kv_events)
+            self._kv_events.clear()
         for client in {*self._outboxes, *(self._open_requests if to_all else ())}:
             self._send(client, self._outboxes.pop(client, Outputs()))
 

@@ -15,10 +15,11 @@ from rich.progress import track
 from ekiden_engine.config import BLOCK_SIZE, EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import fingerprint
+from ekiden_engine.grammar import Grammars
 from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
 from ekiden_engine.models.config import ModelConfig, read_model_config
-from ekiden_engine.models.files import weight_files
+from ekiden_engine.models.files import read_tokenizer_files, weight_files
 from ekiden_transport.errors import StartupError
 from ekiden_transport.peers import Peers
 
@@ -43,7 +44,11 @@ def create_engine(
         from ekiden_engine.models.weights import Checkpoint
 
         ops = ops or _open_backend(config)
-    return load_engine(config, model_config, Checkpoint(folder), peers, ops, engines_on_host)
+    files, eos_token_ids = {} if config.tokens_only else read_tokenizer_files(folder), model_config.eos_token_ids
+    grammars = None
+    if "tokenizer.json" in files and eos_token_ids:
+        grammars = Grammars(files, model_config.vocab_size, eos_token_ids)
+    return load_engine(config, model_config, Checkpoint(folder), peers, ops, engines_on_host, grammars)
 
 
 def load_engine(
@@ -53,6 +58,7 @@ def load_engine(
     peers: Peers,
     ops: "Ops",
     engines_on_host: int = 1,
+    grammars: Grammars | None = None,
 ) -> Engine:
     import torch
 
@@ -94,7 +100,10 @@ def load_engine(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
         *(ops.name, threads, max_model_len, info.kv_tokens, num_blocks * block_bytes / 2**30),
     )
-    return Engine(info, runner, peers, open_links(config, info, kv.pool, peers))
+    if grammars is not None:
+        grammars.wait_until_ready()
+    links = open_links(config, info, kv.pool, peers)
+    return Engine(info, runner, peers, links, grammars=grammars, traces=config.enable_debug)
 
 
 def _open_backend(config: EngineConfig) -> "Ops":

@@ -1,61 +1,62 @@
-"""The table of routes, and the HTTP server that runs it."""
+"""The HTTP server around the table of routes."""
 
 import asyncio
 import contextlib
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 import uvicorn
+from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from ekiden_frontend.api import chat, completions, microserving, models, operations
-from ekiden_frontend.errors import error_body
-from ekiden_frontend.responses import JsonResponse
+from ekiden_frontend.access import Gate
+from ekiden_frontend.api.openapi import openapi_route
+from ekiden_frontend.api.order import is_valid_id
+from ekiden_frontend.api.routes import DEBUG_ROUTES, ROUTES, Route
+from ekiden_frontend.errors import anthropic_error_body, error_body
+from ekiden_frontend.replies import JsonResponse
 from ekiden_frontend.service import Service
 
-Handler = Callable[[Service, Request], Awaitable[Response]]
-
-_ROUTES: list[tuple[str, str, Handler]] = [
-    ("POST", "/v1/completions", completions.create_completion),
-    ("POST", "/v1/chat/completions", chat.create_chat_completion),
-    ("GET", "/v1/models", models.list_models),
-    ("GET", "/v1/models/{name:path}", models.retrieve_model),
-    ("POST", "/microserving/prep_recv", microserving.prep_recv),
-    ("POST", "/microserving/remote_send", microserving.remote_send),
-    ("POST", "/microserving/start_generate", microserving.start_generate),
-    ("POST", "/abort_requests", operations.abort_requests),
-    ("POST", "/inference/v1/abort_requests", operations.abort_requests),
-    ("GET", "/admin/engines", operations.list_engines),
-    ("POST", "/admin/engines/{id}/role", operations.set_role),
-    ("GET", "/health", operations.health),
-    ("GET", "/metrics", operations.metrics),
-]
 _CLIENT_CLOSED_REQUEST = 499
 _SHUTDOWN_TIMEOUT_S = 3
 _KEEP_ALIVE_S = 75  # Longer than common clients and proxies keep theirs, so that they close first.
 
 
 def create_app(service: Service) -> Starlette:
-    def route(method: str, path: str, handler: Handler) -> Route:
+    gate = Gate(service.config)
+
+    def mount(route: Route) -> routing.Route:
         async def endpoint(request: Request) -> Response:
             try:
-                return await handler(service, request)
+                gate.check(request, route.access)
+                response = await route.handler(service, request)
             except ClientDisconnect:
-                return Response(status_code=_CLIENT_CLOSED_REQUEST)
+                response = Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:
-                return await _error_response(request, error)
+                response = await _error_response(request, error)
+            if is_valid_id(id := request.headers.get("x-request-id", "")):
+                response.headers["x-request-id"] = id
+            return response
 
-        return Route(path, endpoint, methods=[method])
+        return routing.Route(route.path, endpoint, methods=[route.method])
 
-    return Starlette(routes=[route(*each) for each in _ROUTES], exception_handlers={HTTPException: _error_response})
+    routes = ROUTES + DEBUG_ROUTES if service.is_debugging else ROUTES
+    origins, exposed = service.config.origins, ["x-request-id", "retry-after"]
+    cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+    return Starlette(
+        routes=[*map(mount, routes), mount(openapi_route(routes))],
+        middleware=[cors] if origins else [],
+        exception_handlers={HTTPException: _error_response},
+    )
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    body = error_body(error)
+    body = (anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body)(error)
     status = body["error"]["code"]
     headers = {"retry-after": "1"} if status == 503 else getattr(error, "headers", None)
     return JsonResponse(body, status, headers)
@@ -86,3 +87,4 @@ async def serve_http(service: Service, listener: socket.socket) -> None:
         await server.serve([listener])
     finally:
         closed.cancel()
+        await service.grammars.close()

@@ -1,4 +1,4 @@
-"""Turns any exception into OpenAI's error body."""
+"""Turns any exception into an error body."""
 
 import logging
 from typing import Any
@@ -9,7 +9,21 @@ from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError,
 
 logger = logging.getLogger(__name__)
 
-_TYPES = {404: "NotFoundError", 409: "ConflictError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_TYPES = {
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    409: "ConflictError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -30,3 +44,8 @@ def error_body(error: Exception) -> dict[str, Any]:
     return {
         "error": {"message": message, "type": _TYPES.get(status, "BadRequestError"), "param": param, "code": status}
     }
+
+
+def anthropic_error_body(error: Exception) -> dict[str, Any]:
+    detail = error_body(error)["error"]
+    return {"type": "error", "error": detail | {"type": _ANTHROPIC_TYPES.get(detail["code"], "invalid_request_error")}}

@@ -1,8 +1,8 @@
 """Adds text to an engine's tokens. Every route, and the client library, reads its results through this."""
 
 import bisect
-from collections.abc import Iterable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from msgspec import Struct
@@ -15,12 +15,15 @@ from ekiden_transport.messages import FinishReason, Submit, TokenLogprobs, Token
 from ekiden_transport.streams import OutputQueue
 
 
-@dataclass(frozen=True)
-class TextOptions:
+class TextOptions(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     follows_text: bool = True  # A completion goes on from its prompt; a chat reply starts a text of its own.
+    shown_token_ids: frozenset[int] = frozenset()  # Special tokens that a parser of the text needs to see.
+
+    def skipped_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
+        return tokenizer.special_ids - self.shown_token_ids if self.skip_special_tokens else frozenset()
 
 
 class Output(Struct, frozen=True, kw_only=True):
@@ -65,8 +68,16 @@ def join_outputs(pieces: Iterable[Output]) -> list[Output]:
 class TextStream:
     """Yields the outputs of one request. The caller must close it, which aborts whatever is unfinished."""
 
-    def __init__(self, tokens: OutputQueue, tokenizer: Tokenizer | None, options: TextOptions) -> None:
+    def __init__(
+        self,
+        tokens: OutputQueue,
+        tokenizer: Tokenizer | None,
+        options: TextOptions,
+        on_decoded: Callable[[float], None] | None = None,
+    ) -> None:
+        """`on_decoded` is told when the work on each piece began."""
         request = tokens.request
+        self._on_decoded = on_decoded
         self._choices = [ChoiceText(tokenizer, request, options) for _ in range(request.sampling.n)]
         self._tokens = tokens
         self._first: TokenOutput | None = None
@@ -82,7 +93,9 @@ class TextStream:
         if self._first is not None and not choice.has_started:  # The engine reports the prompt once for all choices.
             first = self._first
             tokens = replace(tokens, prompt_logprobs=first.prompt_logprobs, num_cached_tokens=first.num_cached_tokens)
-        output = choice.add(tokens)
+        start_s, output = time.time(), choice.add(tokens)
+        if self._on_decoded is not None:
+            self._on_decoded(start_s)
         if output.finish_reason is not None:
             self._tokens.drop_choice(output.index)
         return output
@@ -98,7 +111,7 @@ class ChoiceText:
         self.has_started = False
         self._request = request
         self._keeps_stop = options.include_stop_str_in_output
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, options.skip_special_tokens, options.follows_text)
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, options.skipped_ids(tokenizer), options.follows_text)
         self._stops = StopMatcher(options.stop, options.include_stop_str_in_output)
         self._num_tokens = 0
         self._num_chars = 0

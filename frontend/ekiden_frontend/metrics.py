@@ -1,19 +1,16 @@
 """The Prometheus series, under vLLM's names so that its dashboards and gateways work."""
 
+import itertools
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ekiden_frontend.router.member import Member
+from ekiden_transport.buckets import bounds_of
 from ekiden_transport.messages import FinishReason, Submit
 
 _LABELS = ("model_name", "engine")
-_SECONDS = (
-    *(0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
-    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560, 7680),
-)
-_COUNTS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 _LINKS = ("shm", "tcp", "cuda-ipc", "nccl")
 
 _REQUEST_COUNTERS = {
@@ -27,8 +24,16 @@ _REQUEST_HISTOGRAMS = {
     "request_time_per_output_token_seconds": "A choice's mean gap between tokens.",
     "request_prompt_tokens": "Prompt length.",
     "request_generation_tokens": "Output length.",
+    "request_max_num_generation_tokens": "The output length of a request's longest choice.",
     "request_params_n": "Choices asked for.",
     "request_params_max_tokens": "Output length asked for.",
+}
+_ENGINE_HISTOGRAMS = {
+    "request_queue_time_seconds": "From reaching the engine to its first step there, any handoff included.",
+    "request_prefill_time_seconds": "From that step to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_inference_time_seconds": "From its first step to its last token.",
+    "iteration_tokens_total": "Tokens in a step.",
 }
 # By series: the field of `EngineMetrics`, and a description.
 _ENGINE_GAUGES = {
@@ -36,6 +41,7 @@ _ENGINE_GAUGES = {
     "vllm:num_requests_waiting": ("waiting", "Sequences that wait for room."),
     "vllm:kv_cache_usage_perc": ("kv_usage", "The share of KV blocks that are held, from 0 to 1."),
     "vllm:gpu_cache_usage_perc": ("kv_usage", "The old name of kv_cache_usage_perc."),
+    "ekiden:pinned_blocks": ("pinned_blocks", "KV blocks of pinned prompts."),
     "ekiden:kv_leases": ("leases", "Open handoffs, as sender or as receiver."),
 }
 _ENGINE_COUNTERS = {
@@ -44,6 +50,9 @@ _ENGINE_COUNTERS = {
     "vllm:prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the cache."),
     "vllm:external_prefix_cache_queries": ("handoff_tokens_wanted", "Prompt tokens awaited from other engines."),
     "vllm:external_prefix_cache_hits": ("handoff_tokens", "Prompt tokens received from other engines."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Drafts verified."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens that the model chose too."),
     "ekiden:steps": ("steps", "Forward passes."),
     "ekiden:prefill_tokens": ("prefill_tokens", "Prompt tokens really computed."),
     "ekiden:malformed_messages": ("malformed_messages", "ZeroMQ messages dropped."),
@@ -81,6 +90,9 @@ class RequestSeries:
         if num_tokens > 1:
             self._histograms["request_time_per_output_token_seconds"].observe(decode_s / (num_tokens - 1))
 
+    def count_longest_choice(self, num_tokens: int) -> None:
+        self._histograms["request_max_num_generation_tokens"].observe(num_tokens)
+
     def count_unfinished(self, failed: bool) -> None:
         self._ended["error" if failed else "abort"].inc()
 
@@ -90,15 +102,16 @@ class Metrics:
 
     def __init__(self, model_name: str, members: list[Member]) -> None:
         self._members = {member: (model_name, str(member.id)) for member in members}
+        self.reset()
+
+    def reset(self) -> None:
         registry = self._registry = CollectorRegistry()
         registry.register(self)
         counters = {
             name: Counter(f"vllm:{name}", text, _LABELS, registry=registry) for name, text in _REQUEST_COUNTERS.items()
         }
         histograms = {
-            name: Histogram(
-                f"vllm:{name}", text, _LABELS, registry=registry, buckets=_SECONDS if "seconds" in name else _COUNTS
-            )
+            name: Histogram(f"vllm:{name}", text, _LABELS, registry=registry, buckets=bounds_of(name))
             for name, text in _REQUEST_HISTOGRAMS.items()
         }
         ended = Counter("vllm:request_success", "Choices ended.", (*_LABELS, "finished_reason"), registry=registry)
@@ -107,6 +120,10 @@ class Metrics:
     def of(self, member: Member | None) -> RequestSeries:
         """A request that ends before any output counts under the first engine."""
         return self._requests[member.id if member else 0]
+
+    def total(self, counter: str) -> int:
+        series = (dict(zip(_LABELS, labels, strict=True)) for labels in self._members.values())
+        return int(sum(self._registry.get_sample_value(f"vllm:{counter}_total", labels) or 0 for labels in series))
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -118,6 +135,7 @@ class Metrics:
                 for member, labels in self._members.items():
                     family.add_metric(labels, getattr(member.metrics, field))
                 yield family
+        yield from itertools.starmap(self._engine_histogram, _ENGINE_HISTOGRAMS.items())
         moved = CounterMetricFamily("ekiden:handoff_bytes", "KV bytes received.", labels=(*_LABELS, "link"))
         config = GaugeMetricFamily(
             "vllm:cache_config_info", "The KV pool.", labels=(*_LABELS, "block_size", "num_gpu_blocks")
@@ -127,3 +145,12 @@ class Metrics:
                 moved.add_metric((*labels, link), num_bytes)
             config.add_metric((*labels, str(member.port.info.block_size), str(member.metrics.total_blocks)), 1)
         yield from (moved, config)
+
+    def _engine_histogram(self, name: str, description: str) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{name}", description, labels=_LABELS)
+        bounds = [*(str(float(bound)) for bound in bounds_of(name)), "+Inf"]
+        for member, labels in self._members.items():
+            seen = member.metrics.histograms.get(name)
+            counts = itertools.accumulate(seen.counts if seen else [0] * len(bounds))
+            family.add_metric(labels, list(zip(bounds, counts, strict=False)), seen.total if seen else 0)
+        return family

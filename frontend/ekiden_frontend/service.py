@@ -1,40 +1,69 @@
 """Everything that the routes need to serve one model."""
 
 import time
+from collections import deque
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.metrics import Metrics
 from ekiden_frontend.router.fleet import Fleet
+from ekiden_frontend.structured.checker import GrammarChecker
 from ekiden_frontend.text.chat_template import ChatTemplate
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.keys import Keyring
+from ekiden_transport.messages import Span
 
 if TYPE_CHECKING:
     from ekiden_frontend.api.microserving import Reserved
+
+_TRACE_SPANS = 100_000
+
+
+@dataclass(frozen=True)
+class TextPath:
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
 
 
 class Service:
     """`keys` are those of its engines. It has none if they belong to other servers."""
 
     def __init__(
-        self, model_name: str, fleet: Fleet, tokenizer: Tokenizer, chat_template: ChatTemplate, keys: Keyring | None
+        self, config: FrontendConfig, fleet: Fleet, text: TextPath | None, keys: Keyring | None, is_debugging: bool
     ) -> None:
-        self.model_name = model_name
+        self.config = config
+        self.model_name = config.served_model_name or fleet.info.model
         self.fleet = fleet
         self.info = fleet.info
-        self.tokenizer = tokenizer
-        self.chat_template = chat_template
-        self.metrics = Metrics(model_name, fleet.members)
+        self.tokenizer = text.tokenizer if text else None
+        self.grammars = GrammarChecker(text.tokenizer.files if text else {}, fleet.info)
+        self.metrics = Metrics(self.model_name, fleet.members)
         self.created = int(time.time())
+        self.num_open_jobs = 0
         self.reservations: dict[str, Reserved] = {}  # By the id that their router chose.
+        self.is_debugging = is_debugging
+        self.spans: deque[Span] = deque(maxlen=_TRACE_SPANS)
+        self.last_finished_request: dict[str, float] = {}
+        self._text = text
         self._keys = keys
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
             raise NotFoundError(f"model {name[:200]!r} does not exist; this server has {self.model_name!r}", "model")
 
+    def text_for(self, field: str) -> TextPath:
+        if self._text is None:
+            raise InvalidRequestError(f"{field} needs a tokenizer, and this server runs with --tokens-only", field)
+        return self._text
+
     def handoff_keys(self, param: str | None = None) -> Keyring:
         if self._keys is None:
             raise InvalidRequestError("this is a router; drive a handoff on its endpoints themselves", param)
         return self._keys
+
+    def trace(self, reply_id: str, name: str, start_s: float) -> None:
+        """Record something that has just ended."""
+        if self.is_debugging:
+            self.spans.append(Span(reply_id, name, start_s, time.time()))

@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import openai
@@ -37,3 +38,15 @@ def cluster_key(tmp_path_factory):
     path = tmp_path_factory.mktemp("key") / "cluster.key"
     subprocess.run([*EKIDEN, "keygen", path], check=True)
     return path
+
+
+@pytest.fixture(scope="session")
+def debug_fleet(tiny_chat_folder, tmp_path_factory):
+    """A prefill and a decode engine, with debugging and KV events on."""
+    folder = tmp_path_factory.mktemp("events")
+    events = {"enable_kv_cache_events": True, "topic": "kv@test"}
+    events |= {"endpoint": f"ipc://{folder}/events", "replay_endpoint": f"ipc://{folder}/replay"}
+    flags = "--prefill", 1, "--decode", 1, "--kv-tokens", 2048, "--max-model-len", 2048, "--enable-debug"
+    with serve(tiny_chat_folder, *flags, "--kv-events-config", json.dumps(events)) as running:
+        running.events_folder = folder
+        yield running

@@ -1,6 +1,7 @@
 import contextlib
 import signal
 
+import psutil
 import pytest
 
 from tests.support.models import SMOLLM
@@ -101,7 +102,7 @@ def test_a_client_that_leaves_stops_its_work_within_two_steps(server, stream, pr
     connection = server.send(COMPLETIONS, body | {"cache_salt": str(stream)})
     wait_until(lambda: server.metric("vllm:num_requests_running"))
     # With the engine frozen, the steps that it takes after the client has left can be counted without a race.
-    (engine,) = server.children
+    engine = psutil.Process(server.engines("pid")[0])
     engine.send_signal(signal.SIGSTOP)
     try:
         scrape = server.send("/metrics")

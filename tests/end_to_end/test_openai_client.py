@@ -1,6 +1,10 @@
-"""The official client against `ekiden serve` on a real model."""
+"""OpenAI's and Anthropic's clients against `ekiden serve` on a real model."""
 
+import typing
+
+import anthropic
 import openai
+import pydantic
 import pytest
 import transformers
 
@@ -133,3 +137,76 @@ def test_a_stop_string_that_spans_tokens_is_cut_and_never_streamed(client):
     assert stopped.usage.completion_tokens == 8
     chunks = client.completions.create(stop="6, 7", stream=True, **options)
     assert "".join(chunk.choices[0].text for chunk in chunks) == choice.text
+
+
+class City(pydantic.BaseModel, extra="forbid"):
+    name: typing.Annotated[str, pydantic.Field(max_length=20)]
+    continent: typing.Literal["Europe", "Asia"] | None
+
+
+def test_parse_gives_a_pydantic_model(client):
+    assert (
+        client.chat.completions.parse(messages=QUESTION, response_format=City, **GREEDY).choices[0].message.parsed.name
+    )
+    assert client.responses.parse(input=QUESTION, text_format=City, **GREEDY).output_parsed.name
+
+
+def test_a_tool_round_trip_on_a_model_that_knows_no_tools(client):
+    options = {"tools": [openai.pydantic_function_tool(City)], **GREEDY}
+    message = client.chat.completions.parse(messages=QUESTION, tool_choice="required", **options).choices[0].message
+    (call,) = message.tool_calls
+    assert isinstance(call.function.parsed_arguments, City)
+    history = [*QUESTION, message, {"role": "tool", "tool_call_id": call.id, "content": "Paris"}]
+    assert (
+        "Paris" in client.chat.completions.create(messages=history, max_tokens=30, **options).choices[0].message.content
+    )
+
+
+def test_responses_repeats_chat_and_takes_its_own_output_back(client):
+    system = {"role": "system", "content": "Be brief."}
+    chat = client.chat.completions.create(messages=[system, *QUESTION], max_tokens=4, **GREEDY)
+    with client.responses.stream(input=QUESTION, instructions="Be brief.", max_output_tokens=4, **GREEDY) as stream:
+        deltas = "".join(event.delta for event in stream if event.type == "response.output_text.delta")
+        response = stream.get_final_response()
+    assert deltas == response.output_text == chat.choices[0].message.content
+    assert (response.status, response.usage.total_tokens) == ("incomplete", chat.usage.total_tokens)
+
+    options = {"tools": [{"type": "function", "name": "now", "parameters": None}], "max_output_tokens": 30, **GREEDY}
+    (call,) = client.responses.create(input=QUESTION, tool_choice={"type": "function", "name": "now"}, **options).output
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Paris"}
+    assert "Paris" in client.responses.create(input=[*QUESTION, call, result], **options).output_text
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        client.responses.create(input="Hi", previous_response_id=response.id, **GREEDY)
+
+
+def test_the_anthropic_client(server):
+    ask, greedy = {"model": SMOLLM, "system": "Be brief.", "messages": QUESTION}, {"extra_body": {"temperature": 0}}
+    with anthropic.Anthropic(base_url=server.address, api_key="x", max_retries=0) as client:
+        whole = client.messages.create(max_tokens=40, stop_sequences=["Paris"], **ask, **greedy)
+        assert (whole.stop_reason, whole.stop_sequence) == ("stop_sequence", "Paris")
+        assert client.messages.count_tokens(**ask).input_tokens == whole.usage.input_tokens
+        with client.messages.stream(max_tokens=3, **ask, **greedy) as stream:
+            cut = stream.get_final_message()
+        assert (cut.stop_reason, cut.usage.output_tokens) == ("max_tokens", 3)
+        assert whole.content[0].text.startswith(cut.content[0].text)
+        assert client.messages.parse(max_tokens=99, output_format=City, **ask, **greedy).parsed_output.name
+
+        ask |= {"max_tokens": 60, "tools": [{"name": "city", "input_schema": City.model_json_schema()}], **greedy}
+        (use,) = client.messages.create(tool_choice={"type": "tool", "name": "city"}, **ask).content
+        City.model_validate(use.input)
+        result = {"type": "tool_result", "tool_use_id": use.id, "content": "Paris"}
+        ask["messages"] = [*QUESTION, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        assert "Paris" in client.messages.create(**ask).content[0].text
+        with pytest.raises(anthropic.BadRequestError, match=r"invalid_request_error.*max_tokens"):
+            client.messages.create(**ask | {"max_tokens": 0})
+
+
+def test_bad_words_and_truncation(client):
+    def text(prompt, **extra):
+        return client.completions.create(prompt=prompt, max_tokens=6, extra_body=extra, **GREEDY).choices[0].text
+
+    assert text("1, 2, 3, 4,").startswith(" 5, 6")
+    assert text("1, 2, 3, 4,", bad_words=["5, 6"]).startswith(" 5, ")
+    assert "5, 6" not in text("1, 2, 3, 4,", bad_words=["5, 6"])
+    assert text("word " * 500000 + "1, 2,", truncate_prompt_tokens=5) == text("1, 2,")
+    assert text([7, 8, 9], truncate_prompt_tokens=2, truncation_side="right") == text([7, 8])

@@ -17,8 +17,7 @@ class RecordingPort(EnginePort):
         self.info = make_info(block_size=16, kv_tokens=100000)
         self.messages = []
 
-    async def metrics(self):
-        raise NotImplementedError
+    metrics = reset = reset_prefix_cache = debug = None
 
     def _send(self, message):
         self.messages.append(message)

@@ -52,7 +52,9 @@ texts = st.text("ab é\n駅伝🎽\ufffd", max_size=12)
 def test_pieces_join_to_the_tokenizers_own_decoding(pair, parts, length, skip_special_tokens):
     backend, tokenizer = pair
     token_ids = [each for part in parts for each in ([part] if isinstance(part, int) else backend.encode(part).ids)]
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens, follows_text=False)
+    detokenizer = Detokenizer(
+        tokenizer, tokenizer.special_ids if skip_special_tokens else frozenset(), follows_text=False
+    )
     text = "".join(map(detokenizer.push, token_ids[:length])) + detokenizer.flush()
     assert text == backend.decode(token_ids[:length], skip_special_tokens)
 
@@ -65,7 +67,7 @@ def test_token_bytes_spell_the_text(pair, text):
 
 def test_a_continuation_keeps_its_leading_space(pair):
     backend, tokenizer = pair
-    assert Detokenizer(tokenizer, True, follows_text=True).push(backend.encode("b a").ids[-1]) == " a"
+    assert Detokenizer(tokenizer, frozenset(), follows_text=True).push(backend.encode("b a").ids[-1]) == " a"
 
 
 @settings(max_examples=500)

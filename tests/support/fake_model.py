@@ -5,6 +5,7 @@ from collections import Counter
 
 from ekiden_engine.engine import Engine
 from ekiden_engine.scheduling.plan import RowResult
+from ekiden_transport.errors import RequestFailedError
 from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.kv.shm import ShmLink
 from ekiden_transport.kv.tcp import TcpLink
@@ -57,7 +58,7 @@ class FakeRunner:
     def _run_row(self, row, token_ids):
         request, size, result = row.sequence.request, self.info.block_size, RowResult()
         if request.request_id in self.poisoned:
-            return RowResult(error="poisoned")
+            return RowResult(error=RequestFailedError("poisoned"))
         context = self._blocks[row.block_ids].ravel()[: row.start].tolist()
         for at in range(row.start, row.end):
             context.append(_read(context, token_ids[at], request))
@@ -122,10 +123,11 @@ def audit_blocks(engine):
     holders = Counter(block_id for sequence in scheduler.running for block_id in sequence.block_ids)
     holders.update(block_id for plan in scheduler._in_flight for each in plan.released for block_id in each)
     holders.update(block_id for lease in engine.handoffs._leases.values() for block_id in lease._block_ids)
+    assert engine.metrics().held_blocks == len(holders)
+    holders.update(pool.pinned)
     assert [pool.num_holders(block_id) for block_id in range(pool.num_blocks)] == [
         holders[block_id] for block_id in range(pool.num_blocks)
     ]
     assert sorted([*pool._blank, *pool._evictable, *holders]) == list(range(pool.num_blocks))
     assert not any(sequence.block_ids for sequence in scheduler.waiting)
-    assert engine.metrics().held_blocks == len(holders)
     assert engine.metrics().running <= engine.info.max_num_seqs

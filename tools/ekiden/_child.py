@@ -29,7 +29,8 @@ class Launch(msgspec.Struct):
     label: str = ""  # Starts its log lines.
     cores: list[int] | None = None
     engines_on_host: int = 1
-    http_address: tuple[str, int] | None = None  # For an endpoint.
+    http_address: tuple[str, int] | None = None  # These two are for an endpoint.
+    api_key: str | None = None
 
 
 class _Report(msgspec.Struct):

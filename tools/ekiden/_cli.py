@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from ekiden._logs import configure_logging
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices
+from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.keys import create_key
 
@@ -43,6 +44,14 @@ _ENGINE_FLAGS = {
     "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
     "kv_host": "The address at which those hosts reach this one. By default, that of the default route.",
     "kv_port": "The first engine's port for them; the others follow it. 0 picks free ports.",
+    "kv_events_config": "Publish changes to the prefix cache over ZeroMQ. It takes vLLM's JSON.",
+    "tokens_only": "Load no tokenizer, and serve token ids alone.",
+    "enable_debug": "Record a trace, and allow the debug routes and calls.",
+}
+_FRONTEND_FLAGS = {
+    "served_model_name": "The model's name in the API. By default, MODEL.",
+    "api_key": "Require this key on all but /health and /metrics. By default, $EKIDEN_API_KEY.",
+    "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
 }
 
 Command = Callable[..., None]
@@ -53,8 +62,8 @@ _MODES = "auto, disagg, round-robin, cache-aware or package.module:Class."
 BalanceFactor = Annotated[float, Option(help="In disagg, the share of a prompt that the decode engine computes.")]
 
 
-def _with_engine_flags(*left_out: str) -> Callable[[Command], Command]:
-    """Give a command the engine's flags, in its `**engine_options`, and print its errors as one line."""
+def _with_flags(*left_out: str) -> Callable[[Command], Command]:
+    """Give a command the frontend's and the engine's flags, in its `**options`, and print its errors as one line."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -64,10 +73,10 @@ def _with_engine_flags(*left_out: str) -> Callable[[Command], Command]:
                 command(**arguments)
 
         *own, _ = inspect.signature(command).parameters.values()
-        fields = inspect.signature(EngineConfig).parameters
+        fields = {**inspect.signature(FrontendConfig).parameters, **inspect.signature(EngineConfig).parameters}
         flags = [
             fields[name].replace(annotation=Annotated[fields[name].annotation, Option(help=text)])
-            for name, text in _ENGINE_FLAGS.items()
+            for name, text in (_FRONTEND_FLAGS | _ENGINE_FLAGS).items()
             if name not in left_out
         ]
         run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
@@ -78,12 +87,11 @@ def _with_engine_flags(*left_out: str) -> Callable[[Command], Command]:
 
 
 @app.command()
-@_with_engine_flags()
+@_with_flags()
 def serve(
     model: Model = DEFAULT_MODEL,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free port.")] = 8000,
-    served_model_name: Annotated[str | None, Option(help="The model's name in the API. By default, MODEL.")] = None,
     engines: Annotated[int | None, Option(help="How many engines, each for both prefill and decode.")] = None,
     prefill: Annotated[int | None, Option(help="How many prefill engines.")] = None,
     decode: Annotated[int | None, Option(help="How many decode engines.")] = None,
@@ -91,7 +99,7 @@ def serve(
         str | None, Option(help=f"{_MODES} By default, disagg with --prefill, and otherwise cache-aware.")
     ] = None,
     pd_balance_factor: BalanceFactor = 0.0,
-    **engine_options: Any,
+    **options: Any,
 ) -> None:
     """Serve a model over HTTP, with the OpenAI API."""
     from ekiden import _launcher
@@ -100,30 +108,29 @@ def serve(
         model,
         host=host,
         port=port,
-        served_model_name=served_model_name,
         engines=engines,
         prefill=prefill,
         decode=decode,
         router_mode=router_mode,
         pd_balance_factor=pd_balance_factor,
-        **engine_options,
+        **options,
     )
 
 
 @app.command()
-@_with_engine_flags()
+@_with_flags(*_FRONTEND_FLAGS)
 def engine(
     model: Model,
     address: Annotated[
         str | None, Option(help="ipc:///path or tcp://127.0.0.1:PORT. By default, a new private socket.")
     ] = None,
-    **engine_options: Any,
+    **options: Any,
 ) -> None:
     """Run one engine on a ZeroMQ address, for the client library."""
     from ekiden._engine_main import run_engine
     from ekiden_engine.models.files import locate_model
 
-    (config,) = assign_devices(EngineConfig(model=model, **engine_options), 1)
+    (config,) = assign_devices(EngineConfig(model=model, **options), 1)
     run_engine(config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}"))
 
 
@@ -140,7 +147,7 @@ class _SpacedLists(TyperCommand):
 
 
 @app.command(cls=_SpacedLists)
-@_with_engine_flags("enable_prefix_caching")
+@_with_flags("enable_prefix_caching")
 def router(
     model: Model,
     router_host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -153,13 +160,14 @@ def router(
     router_mode: Annotated[str, Option(help=_MODES)] = "disagg",
     prefill: Annotated[int, Option(help="How many of the first endpoints are for prefill.")] = 1,
     pd_balance_factor: BalanceFactor = 0.0,
-    **engine_options: Any,
+    **options: Any,
 ) -> None:
     """Route over separate `ekiden serve` endpoints, with MLC's flags. Those that are not running are started."""
+    from ekiden._hosting import split_options
     from ekiden._router_launcher import endpoint_addresses, route
     from ekiden._topology import Topology
 
-    config = EngineConfig(model=model, enable_prefix_caching=enable_prefix_cache, **engine_options)
+    own, config = split_options(model, options | {"enable_prefix_caching": enable_prefix_cache})
     addresses = endpoint_addresses(endpoint_hosts, endpoint_ports, endpoint_num_gpus)
     if len(addresses) > prefill:
         topology = Topology.from_flags(None, prefill, len(addresses) - prefill, router_mode, pd_balance_factor)
@@ -167,7 +175,7 @@ def router(
         raise StartupError(f"disagg needs a decode endpoint: give --endpoint-ports more than {prefill} port(s)")
     else:
         topology = Topology.from_flags(len(addresses), None, None, router_mode, pd_balance_factor)
-    route(config, router_host, router_port, addresses, topology)
+    route(own, config, router_host, router_port, addresses, topology)
 
 
 @app.command()

@@ -14,6 +14,8 @@ from msgspec.structs import asdict, replace
 
 from ekiden_frontend.fields import convert_fields
 from ekiden_frontend.generation import Output, TextOptions, TextStream, join_outputs
+from ekiden_frontend.structured.checker import GrammarChecker
+from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
 from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.connection import EngineConnection
@@ -51,6 +53,8 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     logit_bias: dict[int, float]
     allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
+    structured_outputs: dict[str, Any]
     seed: int | None
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
@@ -68,6 +72,11 @@ class _TokenPrompt(Struct):
     prompt: list[int]
 
 
+class _TextOnlyOptions(Struct):
+    bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+
 class AsyncClient:
     """Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine."""
 
@@ -76,6 +85,7 @@ class AsyncClient:
         self._timeout_s = timeout_s
         self._connection: EngineConnection | None = None
         self._tokenizer: Tokenizer | None = None
+        self._grammars: GrammarChecker | None = None
         self._reserved: dict[str, tuple[TokenStream, TextOptions]] = {}
         self._aborted_in_batch: dict[object, set[str]] = {}
 
@@ -84,7 +94,7 @@ class AsyncClient:
         try:
             files = await self._connection.tokenizer_files()
             if "tokenizer.json" in files:
-                self._tokenizer = Tokenizer(files)
+                self._tokenizer, self._grammars = Tokenizer(files), GrammarChecker(files, self.info)
         except BaseException:
             self._connection.close()
             raise
@@ -92,6 +102,8 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         self._engine.close("the client is closed")
+        if self._grammars is not None:
+            await self._grammars.close()
 
     @property
     def info(self) -> EngineInfo:
@@ -193,11 +205,21 @@ class AsyncClient:
             raise InvalidRequestError(f"{min(unknown)} is not an option of generate", min(unknown))
         given = {name: value for name, value in options.items() if value is not None}
         text_options = convert_fields(given | {"stop": check_stop_strings(given.get("stop"))}, TextOptions)
-        if self._tokenizer is None and (isinstance(prompt, str) or text_options.stop):
-            name = "stop" if text_options.stop else "prompt"
-            raise InvalidRequestError(f"{name} cannot be text, because the model has no tokenizer.json", name)
-        if isinstance(prompt, str) and self._tokenizer is not None:
-            prompt = await self._tokenizer.encode(prompt, True, self.info.max_model_len)
+        extras = convert_fields(given, _TextOnlyOptions)
+        if self._tokenizer is None or self._grammars is None:
+            for name, is_used in {
+                "prompt": isinstance(prompt, str),
+                "stop": text_options.stop,
+                **asdict(extras),
+            }.items():
+                if is_used:
+                    raise InvalidRequestError(f"{name} needs a tokenizer, and the engine has no tokenizer.json", name)
+        else:
+            if isinstance(prompt, str):
+                prompt = await self._tokenizer.encode(prompt, True, self.info.max_model_len)
+            given["bad_words_token_ids"] = self._tokenizer.spell_words(extras.bad_words or [])
+            if answer := extras.structured_outputs and extras.structured_outputs.checked("structured_outputs"):
+                given["grammar"] = await self._grammars.grammar_for(Constraint("structured_outputs", answer))
 
         sampling = convert_fields(asdict(self.info.generation_defaults) | given, SamplingParams)
         token_ids = convert_fields({"prompt": prompt}, _TokenPrompt).prompt

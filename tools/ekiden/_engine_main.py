@@ -10,6 +10,7 @@ from pathlib import Path
 from ekiden._child import Launch, run_as_child
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.models.files import read_tokenizer_files
+from ekiden_transport.kv_events import KvEventPublisher, KvEventsConfig
 from ekiden_transport.sockets import listen
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -39,11 +40,14 @@ def run_engine(
         _on_stop_signals(signal.default_int_handler)
         router, bound = sockets.enter_context(listen(address))
         peers = sockets.enter_context(open_peer_sockets(config))
+        events = KvEventsConfig.parse(config.kv_events_config)
+        publisher = sockets.enter_context(KvEventPublisher(events, config.engine_id)) if events else None
         _on_stop_signals(exit_now)
         folder = find_folder()
         gc.disable()  # Start-up makes many objects that all survive; scanning them is wasted time, then and later.
         engine = create_engine(config, folder, peers, engines_on_host=engines_on_host)
-        server = EngineServer(engine, router, peers, read_tokenizer_files(folder))
+        files = {} if config.tokens_only else read_tokenizer_files(folder)
+        server = EngineServer(engine, router, peers, files, publisher, config.enable_debug)
         gc.freeze()
         gc.enable()
         _on_stop_signals(signal.default_int_handler)

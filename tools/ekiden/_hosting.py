@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import os
 import signal
 import socket
 import threading
@@ -12,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import uvloop
+from msgspec.structs import replace
 
+from ekiden_engine.config import EngineConfig
 from ekiden_engine.models.files import read_tokenizer_files
+from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import StartupError
@@ -56,22 +60,23 @@ def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
 class Frontend:
     """Made while the engines load, so that its imports and its tokenizer add nothing to the start."""
 
-    def __init__(self, model_name: str, folder: Path, listener: socket.socket) -> None:
+    def __init__(self, config: FrontendConfig, engine: EngineConfig, folder: Path, listener: socket.socket) -> None:
         from ekiden_frontend import app
+        from ekiden_frontend.service import TextPath
         from ekiden_frontend.text.chat_template import ChatTemplate
 
-        files = read_tokenizer_files(folder)
-        self.tokenizer = Tokenizer(files)
+        files = {} if engine.tokens_only else read_tokenizer_files(folder)
+        self.text = TextPath(Tokenizer(files), ChatTemplate(files)) if files else None
         self._serve_http = app.serve_http
-        self._template = ChatTemplate(files)
-        self._model_name = model_name
+        self._config = replace(config, served_model_name=config.served_model_name or engine.model)
+        self._is_debugging = engine.enable_debug
         self._listener = listener
 
     async def serve(self, fleet: Fleet, keys: Keyring | None, on_ready: Callable[[str], None] | None = None) -> None:
         """Return if every engine is lost. On cancellation, open requests first end with an error."""
         from ekiden_frontend.service import Service
 
-        service = Service(self._model_name, fleet, self.tokenizer, self._template, keys)
+        service = Service(self._config, fleet, self.text, keys, self._is_debugging)
         url = f"http://{host_and_port(*self._listener.getsockname()[:2])}"
         serving = asyncio.create_task(self._serve_http(service, self._listener))
         try:
@@ -82,10 +87,16 @@ class Frontend:
             await serving
 
     def _announce(self, url: str) -> None:
-        print(f"Serving {self._model_name} at {url}", flush=True)
+        print(f"Serving {self._config.served_model_name} at {url}", flush=True)
 
 
-def require_tokenizer(model: str, folder: Path) -> Path:
-    if not (folder / "tokenizer.json").is_file():
-        raise StartupError(f"{model} has no tokenizer.json; `ekiden engine` can serve it in token ids")
+def require_tokenizer(config: EngineConfig, folder: Path) -> Path:
+    if not (config.tokens_only or (folder / "tokenizer.json").is_file()):
+        raise StartupError(f"{config.model} has no tokenizer.json; --tokens-only serves it in token ids")
     return folder
+
+
+def split_options(model: str, options: dict[str, Any]) -> tuple[FrontendConfig, EngineConfig]:
+    own = {name: options.pop(name) for name in FrontendConfig.__struct_fields__ if name in options}
+    given = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in options.items()}
+    return FrontendConfig(**own), EngineConfig(model=model, **given)

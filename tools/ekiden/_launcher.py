@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ekiden._child import Child, Launch, start_children
-from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
+from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal, split_options
 from ekiden._logs import configure_logging
 from ekiden._probe import probe_links
 from ekiden._topology import Topology, plan_launches
-from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
+from ekiden_engine.config import DEFAULT_MODEL
 from ekiden_engine.models.files import locate_model
+from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.base import Router
 from ekiden_transport.connection import EngineConnection
 from ekiden_transport.errors import EngineUnavailableError, StartupError
@@ -32,14 +33,13 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8000,
-    served_model_name: str | None = None,
     engines: int | None = None,
     prefill: int | None = None,
     decode: int | None = None,
     router_mode: str | None = None,
     router_type: type[Router] | None = None,
     pd_balance_factor: float = 0.0,
-    **engine_options: Any,
+    **options: Any,
 ) -> None:
     """Serve a model over HTTP until SIGINT or SIGTERM. The keywords are the flags of `ekiden serve`.
 
@@ -48,26 +48,25 @@ def serve(
     configure_logging()
     if router_mode and router_type:
         raise StartupError("give either router_mode or router_type")
-    given = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in engine_options.items()}
-    config = EngineConfig(model=os.fspath(model), **given)
+    frontend, config = split_options(os.fspath(model), options)
     topology = Topology.from_flags(engines, prefill, decode, router_type or router_mode, pd_balance_factor)
     with contextlib.suppress(KeyboardInterrupt), bind(host, port) as listener:
-        folder = require_tokenizer(config.model, locate_model(config.model))
+        folder = require_tokenizer(config, locate_model(config.model))
         labels = [f"engine {id}" for id in range(len(topology.roles))] if len(topology.roles) > 1 else [""]
         launches = plan_launches(config, folder, labels)
-        run_until_signal(serve_engines(launches, topology, served_model_name or config.model, listener))
+        run_until_signal(serve_engines(launches, topology, frontend, listener))
 
 
 async def serve_engines(
     launches: list[Launch],
     topology: Topology,
-    model_name: str,
+    config: FrontendConfig,
     listener: socket.socket,
     on_ready: Callable[[str], None] | None = None,
 ) -> None:
     keys = load_keyring(runtime_folder(), launches[0].config.cluster_key)
     async with start_children("ekiden._engine_main", launches) as children, contextlib.AsyncExitStack() as stack:
-        frontend = Frontend(model_name, Path(launches[0].folder), listener)
+        frontend = Frontend(config, launches[0].config, Path(launches[0].folder), listener)
         ports: list[EngineConnection] = []
         for child in children:
             ports.append(await EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S))

@@ -20,6 +20,7 @@ from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
 from ekiden_engine.models.config import ModelConfig, read_model_config
 from ekiden_engine.models.files import locate_model
+from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
 from ekiden_transport.errors import StartupError
@@ -56,20 +57,22 @@ def endpoint_addresses(hosts: str | None, ports: list[int], num_gpus: list[int] 
     return addresses
 
 
-def route(config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology) -> None:
+def route(
+    own: FrontendConfig, config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology
+) -> None:
     with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
         if listener.getsockname()[:2] in [each[:2] for each in addresses]:
             raise StartupError("--router-port is also one of --endpoint-ports")
         missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
         for address in (addresses[index] for index in missing):
             _check_can_launch(address)
-        folder = require_tokenizer(config.model, locate_model(config.model, with_weights=bool(missing)))
+        folder = require_tokenizer(config, locate_model(config.model, with_weights=bool(missing)))
         launches = plan_launches(config, folder, [f"endpoint {index}" for index in missing])
         by_index = {
-            index: replace(launch, http_address=addresses[index][:2])
+            index: replace(launch, http_address=addresses[index][:2], api_key=own.key)
             for index, launch in zip(missing, launches, strict=True)
         }
-        run_until_signal(_run(config, folder, addresses, by_index, topology, listener))
+        run_until_signal(_run(own, config, folder, addresses, by_index, topology, listener))
 
 
 def _is_listening(address: Address) -> bool:
@@ -88,6 +91,7 @@ def _check_can_launch(address: Address) -> None:
 
 
 async def _run(
+    own: FrontendConfig,
     config: EngineConfig,
     folder: Path,
     addresses: list[Address],
@@ -95,15 +99,14 @@ async def _run(
     topology: Topology,
     listener: socket.socket,
 ) -> None:
-    async with start_children(__name__, list(launches.values())) as children, open_session() as session:
-        frontend, model = Frontend(config.model, folder, listener), read_model_config(folder)
+    async with start_children(__name__, list(launches.values())) as children, open_session(own.key) as session:
+        frontend, model = Frontend(own, config, folder, listener), read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
         ports: list[EnginePort] = []
+        tokenizer = frontend.text.tokenizer if frontend.text else None
         for index, address in enumerate(addresses):
             url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
-            ports.append(
-                Endpoint(url, rank, session, await _read_info(session, url, config, model), frontend.tokenizer)
-            )
+            ports.append(Endpoint(url, rank, session, await _read_info(session, url, config, model), tokenizer))
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
         await frontend.serve(topology.fleet(ports), keys=None)
 
@@ -114,7 +117,7 @@ async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineCon
             break
         await asyncio.sleep(0.1)
     else:
-        raise StartupError(f"{url} is listening, but does not answer GET /v1/models")
+        raise StartupError(f"{url} is listening, but does not answer GET /v1/models; if it has a key, give --api-key")
     if not (engines := await describe_engines(session, url)):  # MLC's, perhaps. It enforces its own limits.
         return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
     info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
@@ -128,7 +131,8 @@ async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineCon
 def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
     assert launch.http_address is not None
     with bind(*launch.http_address, "--endpoint-ports") as listener:
-        run_until_signal(serve_engines([launch], Topology(["both"], Router), launch.config.model, listener, on_ready))
+        config = FrontendConfig(api_key=launch.api_key)
+        run_until_signal(serve_engines([launch], Topology(["both"], Router), config, listener, on_ready))
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ def plan_launches(config: EngineConfig, folder: Path, labels: list[str]) -> list
         own = cores and cores[sum(threads[:index]) : sum(threads[: index + 1])]
         if count > 1:
             logger.info("%s: %d of %d cores%s", label, threads[index], budget, f", pinned to {own}" if own else "")
-        own_config = replace(configs[index], threads=threads[index], kv_port=config.kv_port and config.kv_port + index)
+        kv_port = config.kv_port and config.kv_port + index
+        own_config = replace(configs[index], threads=threads[index], kv_port=kv_port, engine_id=index)
         launches.append(Launch(own_config, os.fspath(folder), label, own, count))
     return launches

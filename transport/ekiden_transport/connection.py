@@ -11,6 +11,8 @@ from ekiden_transport import codec
 from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.messages import (
     Call,
+    Debug,
+    DebugName,
     EngineInfo,
     EngineMetrics,
     GetInfo,
@@ -18,6 +20,8 @@ from ekiden_transport.messages import (
     GetTokenizer,
     Reply,
     Reset,
+    ResetPrefixCache,
+    Span,
     ToEngine,
     TokenizerFiles,
 )
@@ -67,6 +71,13 @@ class EngineConnection(EnginePort):
 
     async def reset(self) -> None:
         await self._call(Reset)
+
+    async def reset_prefix_cache(self, force: bool) -> bool:
+        return bool(await self._call(lambda call_id: ResetPrefixCache(call_id, force)))
+
+    async def debug(self, name: DebugName) -> list[Span]:
+        spans = await self._call(lambda call_id: Debug(call_id, name))
+        return spans if isinstance(spans, list) else []
 
     def _disconnect(self, reason: str) -> None:
         for reply in self._calls.values():

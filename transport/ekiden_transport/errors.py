@@ -16,6 +16,14 @@ class InvalidRequestError(EkidenError, ValueError):
         super().__init__(message)
         self.param = param
 
+    def renaming(self, fields: dict[str, str]) -> "InvalidRequestError":
+        """The same error, for a caller who knows its field by another name."""
+        if self.param not in fields:
+            return self
+        name, message = fields[self.param], str(self)
+        is_overflow = message.startswith("prompt is too long")  # Clients match these words.
+        return type(self)(message if is_overflow else message.replace(self.param, name, 1), name)
+
 
 class NotFoundError(InvalidRequestError):
     """The request names a model, an engine or a reservation that does not exist."""

@@ -17,6 +17,7 @@ from ekiden_transport.errors import (
 )
 
 FinishReason = Literal["stop", "length", "abort"]
+DebugName = Literal["start_profile", "stop_profile", "read_trace"]
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):
@@ -47,6 +48,8 @@ class SamplingParams(_Value, frozen=True):
     ignore_eos: bool = False
     logprobs: int | None = None  # The number of alternatives; 0 still reports the chosen token.
     prompt_logprobs: int | None = None
+    bad_words_token_ids: tuple[tuple[int, ...], ...] = ()  # The last token of each may not follow the others.
+    grammar: str | None = None  # llguidance's Lark, or its JSON list of grammars.
 
 
 class TokenLogprobs(_Value, frozen=True):
@@ -69,6 +72,7 @@ class Submit(_Message, frozen=True):
     # A handoff in vLLM's order: one engine computes the prompt and holds its KV, then another pulls it.
     export_kv: bool = False  # The first output carries a ticket.
     kv_ticket: str | None = None
+    pin_prompt: bool = False  # Keep the prompt's KV in the prefix cache.
 
 
 class PrepRecv(_Message, frozen=True):
@@ -123,6 +127,20 @@ class Reset(_Message, frozen=True):
     """Abort every client's requests, and clear the prefix cache and the counters."""
 
     call_id: int
+
+
+class ResetPrefixCache(_Message, frozen=True):
+    """Answered by whether it was done. Unless forced, it is not while any request is open."""
+
+    call_id: int
+    force: bool = False
+
+
+class Debug(_Message, frozen=True):
+    """A named call, for engines started with `--enable-debug`."""
+
+    call_id: int
+    name: DebugName
 
 
 class TokenOutput(_Value, frozen=True):
@@ -208,6 +226,11 @@ class EngineInfo(_Message, frozen=True):
         return min(self.max_model_len, self.kv_tokens)
 
 
+class Histogram(_Value, frozen=True):
+    counts: list[int]  # For each of the series' bounds in `buckets.py`, and then for what is above them.
+    total: float
+
+
 class EngineMetrics(_Message, frozen=True):
     """Current gauges, then counters since the start or the last reset."""
 
@@ -215,6 +238,7 @@ class EngineMetrics(_Message, frozen=True):
     waiting: int = 0
     held_blocks: int = 0  # Not counting cached blocks, which can be evicted.
     total_blocks: int = 0
+    pinned_blocks: int = 0  # Not among the held ones, unless a request is using them.
     leases: int = 0  # Open handoffs, as sender or as receiver.
     steps: int = 0
     prefill_tokens: int = 0  # Computed, so without cache hits and with recomputation after a preemption.
@@ -223,6 +247,9 @@ class EngineMetrics(_Message, frozen=True):
     prefix_cache_queries: int = 0  # In tokens, as are the hits.
     prefix_cache_hits: int = 0
     malformed_messages: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     # The receiver counts each handoff.
     handoffs: int = 0  # Those that delivered every position.
     handoff_fallbacks: int = 0  # Those that left the receiver to compute some.
@@ -230,6 +257,10 @@ class EngineMetrics(_Message, frozen=True):
     handoff_tokens: int = 0
     handoff_bytes: dict[str, int] = {}  # By link.
     handoff_seconds: float = 0.0  # Spent moving bytes, not waiting for them to be computed.
+    histograms: dict[str, Histogram] = {}
+    prefill_seconds: float = 0.0  # Steps that compute any prompt tokens.
+    decode_tokens: int = 0
+    decode_steps: dict[int, tuple[int, float]] = {}  # The other steps: their count and seconds, by batch size.
 
     @property
     def kv_usage(self) -> float:
@@ -242,12 +273,19 @@ class TokenizerFiles(_Message, frozen=True):
     files: dict[str, bytes]
 
 
+class Span(_Value, frozen=True, array_like=True):
+    request_id: str
+    name: str
+    start_s: float  # Since the epoch.
+    end_s: float
+
+
 class Reply(_Message, frozen=True):
     call_id: int
-    value: EngineInfo | EngineMetrics | TokenizerFiles | None = None
+    value: EngineInfo | EngineMetrics | TokenizerFiles | list[Span] | bool | None = None
 
 
-Call = GetInfo | GetMetrics | GetTokenizer | Reset
+Call = GetInfo | GetMetrics | GetTokenizer | Reset | ResetPrefixCache | Debug
 Opening = Submit | PrepRecv | RemoteSend
 ToEngine = Opening | StartGenerate | Abort | ReleaseKv | Call
 FromEngine = Outputs | Reply

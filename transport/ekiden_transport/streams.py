@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, RequestFailedError
 from ekiden_transport.messages import (
     Abort,
+    DebugName,
     EngineInfo,
     EngineMetrics,
     Opening,
     Outputs,
     ReleaseKv,
     Reservation,
+    Span,
     StartGenerate,
     Submit,
     ToEngine,
@@ -159,6 +161,15 @@ class EnginePort(ABC):
 
     @abstractmethod
     async def metrics(self) -> EngineMetrics: ...
+
+    @abstractmethod
+    async def reset(self) -> None: ...
+
+    @abstractmethod
+    async def reset_prefix_cache(self, force: bool) -> bool: ...
+
+    @abstractmethod
+    async def debug(self, name: DebugName) -> list[Span]: ...
 
     @abstractmethod
     def _send(self, message: ToEngine) -> None:

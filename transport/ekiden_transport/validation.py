@@ -11,6 +11,8 @@ from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 128
 MAX_CACHE_SALT_CHARS = 128
+MAX_BAD_WORDS = 128
+MAX_GRAMMAR_CHARS = 1 << 20
 
 _INT32_MAX = 2**31 - 1
 _RANGES: dict[str, tuple[float, float]] = {
@@ -41,20 +43,23 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
         raise InvalidRequestError(
             "allowed_token_ids has only stop tokens, which min_tokens forbids", "allowed_token_ids"
         )
+    if sampling.grammar is not None and not info.eos_token_ids:
+        raise InvalidRequestError("structured output needs a model that has an end token", "grammar")
     check_range("n", sampling.n, 1, info.max_num_seqs)
     check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
     _check_cache_salt(request.cache_salt)
     check_text("request_id", request.request_id)
     check_text("cache_salt", request.cache_salt or "")
     _check_length(len(request.prompt_token_ids), sampling, info)
-    _check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
+    check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
     if sampling.seed in (None, -1):
         return replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
     return request
 
 
 def stop_token_ids(sampling: SamplingParams, info: EngineInfo) -> set[int]:
-    return {*sampling.stop_token_ids, *(() if sampling.ignore_eos else info.eos_token_ids)}
+    ignores_eos = sampling.ignore_eos and sampling.grammar is None  # Nothing can follow a grammar's end.
+    return {*sampling.stop_token_ids, *(() if ignores_eos else info.eos_token_ids)}
 
 
 def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: EngineInfo) -> SamplingParams:
@@ -73,12 +78,20 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         raise InvalidRequestError(f"min_tokens is above max_tokens ({sampling.max_tokens})", "min_tokens")
     if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
         raise InvalidRequestError(f"stop_token_ids has more than {MAX_STOP_TOKEN_IDS} entries", "stop_token_ids")
-    _check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
-    _check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     if (allowed := sampling.allowed_token_ids) is not None:
-        _check_token_ids("allowed_token_ids", allowed, vocab_size)
+        check_token_ids("allowed_token_ids", allowed, vocab_size)
         if not allowed:
             raise InvalidRequestError("allowed_token_ids is empty", "allowed_token_ids")
+        if sampling.grammar is not None:
+            raise InvalidRequestError("allowed_token_ids cannot go with structured output", "allowed_token_ids")
+    if len(sampling.grammar or "") > 2 * MAX_GRAMMAR_CHARS:  # A schema grows as it is quoted.
+        raise InvalidRequestError(f"the grammar has more than {2 * MAX_GRAMMAR_CHARS} characters", "grammar")
+    if len(sampling.bad_words_token_ids) > 2 * MAX_BAD_WORDS or not all(sampling.bad_words_token_ids):
+        raise InvalidRequestError(f"bad_words takes up to {MAX_BAD_WORDS} words, none of them empty", "bad_words")
+    for word in sampling.bad_words_token_ids:
+        check_token_ids("bad_words", word, vocab_size)
     for bias in sampling.logit_bias.values():
         check_range("logit_bias", bias, -100, 100)
 
@@ -138,7 +151,7 @@ def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -
         raise prompt_too_long(f"it has {prompt_len} tokens, and the KV pool (--kv-tokens) holds {info.kv_tokens}")
 
 
-def _check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(f"{name} has token id {token_id}, outside the vocabulary of {vocab_size}", name)

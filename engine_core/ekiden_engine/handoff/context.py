@@ -30,6 +30,7 @@ class Context:
     pool: KvPool
     clock: Callable[[], float]
     report: Callable[[Outputs], None]
+    trace: Callable[[str, str, float], None]
     counters: Counters = field(default_factory=Counters)
 
     def deadline_s(self, has_peer: bool) -> float:

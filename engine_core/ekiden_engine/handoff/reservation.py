@@ -169,6 +169,7 @@ class Reservation:
             return
         counted[link_name] = counted.get(link_name, 0) + num_blocks * context.pool.block_bytes
         context.counters.handoff_seconds += context.clock() - start_s
+        context.trace(self.request_id, "kv_receive", context.clock() - start_s)
         self._copied, self._deadline_s = end, context.deadline_s(has_peer=True)
         self.send_progress()
 

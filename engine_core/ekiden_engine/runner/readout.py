@@ -13,6 +13,7 @@ from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.sampler import Draw, describe_sampling
 from ekiden_engine.scheduling.plan import Row, RowResult
+from ekiden_transport.errors import RequestFailedError
 from ekiden_transport.messages import TokenLogprobs
 
 _NOT_FINITE = "the model gave no finite logit to choose from"
@@ -107,7 +108,7 @@ def _record(owner: _Position, is_drawn: bool, token_id: int, scores: list[Any]) 
     if is_drawn:
         result.token_ids.append(token_id)
     if token_id < 0:
-        result.error = _NOT_FINITE
+        result.error = RequestFailedError(_NOT_FINITE)
     if (count := sampling.logprobs if is_drawn else sampling.prompt_logprobs) is not None:
         logprob, rank, top_ids, top = scores
         alternatives = list(zip(top_ids, top, strict=True))[:count]
@@ -115,4 +116,4 @@ def _record(owner: _Position, is_drawn: bool, token_id: int, scores: list[Any]) 
             TokenLogprobs(token_id, logprob, rank, alternatives)
         )
         if math.isnan(logprob):
-            result.error = _NOT_FINITE
+            result.error = RequestFailedError(_NOT_FINITE)

@@ -14,6 +14,7 @@ from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.readout import Readout
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
+from ekiden_transport.errors import InvalidRequestError, RequestFailedError
 from ekiden_transport.messages import EngineInfo
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ class Runner:
             self._kv[:, :, target] = self._kv[:, :, source]
         try:
             return self._forward(plan.rows, pause)
-        except Exception:
+        except Exception as error:
+            logger.warning("A step raised %r, so its rows are run one by one", error)
             return Step(plan.rows)
 
     def sample(self, step: Step) -> None:
@@ -70,9 +72,11 @@ class Runner:
     def _run_alone(self, row: Row) -> RowResult:
         try:
             return self._read_out(self._forward([row], lambda: None)).results(lambda: None)[0]
+        except InvalidRequestError as error:
+            return RowResult(error=error)
         except Exception as error:
             logger.exception("Request %r failed", row.sequence.request.request_id)
-            return RowResult(error=f"the engine failed on this request: {error!r}")
+            return RowResult(error=RequestFailedError(f"the engine failed on this request: {error!r}"))
 
     def _forward(self, rows: list[Row], pause: Pause) -> Step:
         num_decodes = len(list(itertools.takewhile(lambda row: row.end - row.start == 1, rows)))

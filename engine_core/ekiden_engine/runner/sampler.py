@@ -13,6 +13,8 @@ from ekiden_engine.backends.ops import Ops, Sampling
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.messages import SamplingParams
 
+Mask = NDArray[np.int32]
+
 _GREEDY_BELOW = 1e-5
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
@@ -27,8 +29,9 @@ class Draw(NamedTuple):
 def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int, ops: Ops) -> Sampling:
     sequences = [draw.sequence for draw in draws]
     params = [sequence.request.sampling for sequence in sequences]
-    token_ids, edits = zip(*map(_edits, sequences), strict=True)
-    allowed = [each.allowed_token_ids for each in params]
+    masks = [_mask(sequence, vocab_size) for sequence in sequences]
+    token_ids, edits = zip(*map(_edits, sequences, masks), strict=True)
+    used_masks = [mask for mask in masks if mask is not None]
     mask_rows = itertools.count()
     arrays = {
         "logit_rows": np.array(logit_rows, np.int32),
@@ -38,17 +41,20 @@ def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int,
         "edit_starts": np.fromiter(itertools.accumulate(map(len, token_ids), initial=0), np.int32),
         "edit_token_ids": np.concatenate(token_ids),
         "edits": np.concatenate(edits),
-        "mask_rows": np.array([next(mask_rows) if each else -1 for each in allowed], np.int32),
-        "masks": _masks([each for each in allowed if each], vocab_size),
+        "mask_rows": np.array([-1 if mask is None else next(mask_rows) for mask in masks], np.int32),
+        "masks": np.array(used_masks, np.int32).reshape(len(used_masks), -(-vocab_size // 32)),
     }
     return Sampling(**{name: ops.upload(torch.from_numpy(array)) for name, array in arrays.items()})
 
 
-def _masks(allowed: list[tuple[int, ...]], vocab_size: int) -> NDArray[np.int32]:
-    bits = np.zeros((len(allowed), vocab_size + -vocab_size % 32), np.bool_)
-    for row, token_ids in zip(bits, allowed, strict=True):
-        row[list(token_ids)] = True
-    return np.packbits(bits, axis=1, bitorder="little").view(np.int32)
+def _mask(sequence: Sequence, vocab_size: int) -> Mask | None:
+    if sequence.grammar is not None:
+        return sequence.grammar.allowed_after(sequence.token_ids, sequence.prompt_len)[: -(-vocab_size // 32)]
+    if (allowed := sequence.request.sampling.allowed_token_ids) is None:
+        return None
+    bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
+    bits[list(allowed)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 def _settings(params: SamplingParams) -> tuple[float, float, float]:
@@ -64,12 +70,26 @@ def _noise_key(sequence: Sequence, choice: int) -> int:
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
 
 
-def _edits(sequence: Sequence) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+def _banned(sequence: Sequence, mask: Mask | None) -> set[int]:
+    """By `min_tokens` and bad words. They give way where the mask allows nothing else."""
+    params, token_ids, num_generated = sequence.request.sampling, sequence.token_ids, sequence.num_generated
+    banned = set(sequence.stop_token_ids) if num_generated < params.min_tokens else set()
+    for *start, last in params.bad_words_token_ids:
+        if len(start) <= num_generated and token_ids[len(token_ids) - len(start) :] == start:
+            banned.add(last)
+    if banned and mask is not None:
+        num_lost = sum(int(mask[token_id // 32]) >> token_id % 32 & 1 for token_id in banned)
+        if num_lost == np.bitwise_count(mask.view(np.uint32)).sum():
+            return set()
+    return banned
+
+
+def _edits(sequence: Sequence, mask: Mask | None) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """The tokens whose logits change, and a (bias, repetition, penalty) for each."""
     params = sequence.request.sampling
     biases = params.logit_bias
-    if sequence.num_generated < params.min_tokens:
-        biases = biases | dict.fromkeys(sequence.stop_token_ids, -np.inf)
+    if params.min_tokens or params.bad_words_token_ids:
+        biases = biases | dict.fromkeys(_banned(sequence, mask), -np.inf)
     is_counted = params.presence_penalty != 0 or params.frequency_penalty != 0
     if not biases and not is_counted and params.repetition_penalty == 1:
         return _NO_EDITS

@@ -5,6 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from ekiden_transport.kv_events import AllBlocksCleared, BlockRemoved, KvEvent
+
 BlockHash = bytes
 
 
@@ -17,11 +19,18 @@ def chain_hash(parent: BlockHash, token_ids: Sequence[int]) -> BlockHash:
     return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes()).digest()
 
 
+def short_hash(block_hash: BlockHash) -> int:
+    """A block's name in KV events."""
+    return int.from_bytes(block_hash[-8:])
+
+
 class BlockPool:
     """A block is held, cached (unheld but findable by its hash) or blank. Cached blocks are evicted oldest first."""
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.events: list[KvEvent] | None = None
+        self.pinned: set[int] = set()  # The pin is one of their holders.
         self._holders = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # A stack, so that memory already touched is reused first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -32,6 +41,11 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._blank) + len(self._evictable)
 
+    @property
+    def num_held(self) -> int:
+        """Not counting those that only a pin holds."""
+        return self.num_blocks - self.num_free - sum(self._holders[block_id] == 1 for block_id in self.pinned)
+
     def num_holders(self, block_id: int) -> int:
         return self._holders[block_id]
 
@@ -40,7 +54,9 @@ class BlockPool:
             block_id = self._blank.pop()
         else:
             block_id, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[self._hash_by_block.pop(block_id)]
+            del self._block_by_hash[block_hash := self._hash_by_block.pop(block_id)]
+            if self.events is not None:
+                self.events.append(BlockRemoved([short_hash(block_hash)]))
         self._holders[block_id] = 1
         return block_id
 
@@ -63,11 +79,22 @@ class BlockPool:
             else:
                 self._blank.append(block_id)
 
-    def publish(self, block_id: int, block_hash: BlockHash) -> None:
-        """Make a held block findable, now that its KV is complete. Of two equal blocks, the first is kept."""
-        if block_hash not in self._block_by_hash:
+    def publish(self, block_id: int, block_hash: BlockHash) -> bool:
+        """Make a held block findable, now that its KV is complete. Return False if an equal block already is."""
+        if is_new := block_hash not in self._block_by_hash:
             self._block_by_hash[block_hash] = block_id
             self._hash_by_block[block_id] = block_hash
+        return is_new
+
+    def pin(self, block_ids: list[int]) -> None:
+        """At most half of the pool is pinned."""
+        added = [each for each in block_ids if each not in self.pinned][: self.num_blocks // 2 - len(self.pinned)]
+        self.share(added)
+        self.pinned.update(added)
+
+    def unpin_all(self) -> None:
+        self.release(list(self.pinned))
+        self.pinned.clear()
 
     def match(self, block_hashes: Iterable[BlockHash]) -> list[int]:
         """The blocks of the longest published prefix."""
@@ -79,6 +106,9 @@ class BlockPool:
         return block_ids
 
     def clear_cache(self) -> None:
+        self.unpin_all()
+        if self.events is not None:
+            self.events.append(AllBlocksCleared())
         self._blank.extend(self._evictable)
         self._evictable.clear()
         self._block_by_hash.clear()

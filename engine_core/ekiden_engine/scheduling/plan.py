@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.errors import EkidenError
 from ekiden_transport.messages import TokenLogprobs
 
 
@@ -31,4 +32,4 @@ class RowResult:
     token_ids: list[int] = field(default_factory=list)  # One for each choice.
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # The same, if the request asks for them.
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # One for each scored position.
-    error: str | None = None
+    error: EkidenError | None = None

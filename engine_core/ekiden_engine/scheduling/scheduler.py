@@ -10,13 +10,14 @@ first is committed, if `can_plan_ahead` says so.
 import bisect
 import itertools
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from ekiden_engine.scheduling.blocks import BlockPool
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenOutput
-from ekiden_transport.validation import check_queue_room
 
 
 @dataclass
@@ -30,23 +31,27 @@ class _Counters:
 
 
 class Scheduler:
-    def __init__(self, info: EngineInfo) -> None:
+    def __init__(self, info: EngineInfo, on_add: Callable[[str], None], on_end: Callable[[str], None]) -> None:
+        """The two callbacks are given a request's id."""
         self.pool = BlockPool(info.kv_tokens // info.block_size)
         self.running: list[Sequence] = []  # Those that hold blocks. Both lists are sorted by rank.
         self.waiting: list[Sequence] = []
         self.requests: dict[str, dict[int, Sequence]] = {}  # The unfinished choices, by request id.
         self._info = info
+        self._on_add, self._on_end = on_add, on_end
         self._arrivals = itertools.count()
         self._counters = _Counters()
         self._in_flight: deque[StepPlan] = deque()
 
     def add(self, request: Submit) -> Sequence:
         """Return the choice that will compute the prompt."""
-        check_queue_room(len(self.requests), 1, self._info.max_num_queued_reqs)
         arrival = next(self._arrivals)
         choices = [Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n)]
-        self.requests[request.request_id] = dict(enumerate(choices))
         choices[0].lead(choices[1:])
+        if request.pin_prompt:
+            self._check_room_to_pin(choices[0])
+        self.requests[request.request_id] = dict(enumerate(choices))
+        self._on_add(request.request_id)
         bisect.insort(self.waiting, choices[0])
         return choices[0]
 
@@ -70,7 +75,11 @@ class Scheduler:
         """Record that the KV before `end` is in the sequence's blocks, whichever engine computed it."""
         if self._info.enable_prefix_caching:
             for index in range(sequence.num_computed // self._info.block_size, end // self._info.block_size):
-                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+                is_new = self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+                if is_new and self.pool.events is not None:
+                    self.pool.events.append(sequence.describe_block(index))
+            if sequence.request.pin_prompt and sequence.num_computed < sequence.prompt_len <= end:
+                self.pool.pin(self._prompt_blocks(sequence))
         sequence.num_computed, sequence.num_planned = end, max(end, sequence.num_planned)
 
     def withdraw(self, sequence: Sequence) -> None:
@@ -84,6 +93,15 @@ class Scheduler:
             self.withdraw(sequence)
             bisect.insort(self.waiting, sequence)
 
+    def unpin_if_stuck(self) -> bool:
+        """Pins give way to a sequence that cannot run beside them, even alone. Return whether they did."""
+        if not (self.pool.pinned and self.waiting):
+            return False
+        in_the_way = self.pool.pinned.difference(self._cached_blocks(self.waiting[0]))
+        if is_stuck := self._num_blocks(self.waiting[0]) + len(in_the_way) > self.pool.num_blocks:
+            self.pool.unpin_all()
+        return is_stuck
+
     def reset(self) -> None:
         self.pool.clear_cache()
         self._counters = _Counters()
@@ -92,7 +110,8 @@ class Scheduler:
         return EngineMetrics(
             running=_count_choices(self.running),
             waiting=_count_choices(self.waiting),
-            held_blocks=self.pool.num_blocks - self.pool.num_free,
+            held_blocks=self.pool.num_held,
+            pinned_blocks=len(self.pool.pinned),
             total_blocks=self.pool.num_blocks,
             **asdict(self._counters),
         )
@@ -127,8 +146,16 @@ class Scheduler:
                 outputs.tokens.extend(self._commit_row(row, result))
             else:
                 self.abort(request_id)
-                outputs.failures.append(Failure(request_id, "failed", result.error))
+                outputs.failures.append(Failure.from_error(request_id, result.error))
         return outputs
+
+    def _prompt_blocks(self, sequence: Sequence) -> list[int]:
+        return self.pool.match(map(sequence.block_hash, range(sequence.prompt_len // self._info.block_size)))
+
+    def _check_room_to_pin(self, sequence: Sequence) -> None:
+        num_others = len(self.pool.pinned.difference(self._prompt_blocks(sequence)))
+        if num_others + sequence.prompt_len // self._info.block_size > self.pool.num_blocks // 2:
+            raise InvalidRequestError("pinned prompts may take only half of the KV pool", "debug_config")
 
     def _yield_to_higher_priority(self) -> None:
         """Preempt for the first waiting sequence, if that lets it in at the cost of lower priorities alone."""
@@ -311,6 +338,7 @@ class Scheduler:
         sequence.is_finished = True
         if not choices:
             del self.requests[sequence.request.request_id]
+            self._on_end(sequence.request.request_id)
         if not sequence.token_ids:
             next(iter(choices.values())).forks.remove(sequence)
             return

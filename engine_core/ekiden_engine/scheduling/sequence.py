@@ -1,11 +1,15 @@
 """One choice of a request: its tokens, how many of them have KV, and when it must stop."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash
+from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash, short_hash
+from ekiden_transport.kv_events import BlockStored
 from ekiden_transport.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
 from ekiden_transport.validation import stop_token_ids
+
+if TYPE_CHECKING:
+    from ekiden_engine.grammar import GrammarState
 
 Milestone = Literal["admitted", "computed", "preempted"]
 
@@ -22,6 +26,8 @@ class Sequence:
         self.max_len = info.max_sequence_len
         if sampling.max_tokens is not None:
             self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
+
+        self.grammar: GrammarState | None = None
 
         self.num_computed = 0
         self.num_planned = 0  # The same, with the steps in flight.
@@ -89,6 +95,16 @@ class Sequence:
         self.num_computed = self.num_planned = other.num_computed
         self.block_ids = other.block_ids.copy()
         self._block_hashes = other._block_hashes.copy()
+
+    def describe_block(self, index: int) -> BlockStored:
+        size, salt = self._block_size, self.request.cache_salt
+        return BlockStored(
+            [short_hash(self.block_hash(index))],
+            short_hash(self.block_hash(index - 1)) if index else None,
+            self.token_ids[index * size : (index + 1) * size],
+            size,
+            extra_keys=[[salt]] if salt and not index else None,
+        )
 
     def block_hash(self, index: int) -> BlockHash:
         """The key of a full block: it covers the salt and every token up to the block's end."""

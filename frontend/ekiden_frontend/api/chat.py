@@ -1,141 +1,48 @@
 """POST /v1/chat/completions"""
 
-import asyncio
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-
-import msgspec
-from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.job import Job, Json
-from ekiden_frontend.api.kv_transfer import read_object_with_tickets, with_kv_transfer
+from ekiden_frontend.api.choices import ChoicesFormat
+from ekiden_frontend.api.conversation import UNSUPPORTED_IN_CHAT, ChatBody, order_chat
+from ekiden_frontend.api.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.logprobs import chat_logprobs, vllm_prompt_logprobs
-from ekiden_frontend.api.options import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.order import Order
 from ekiden_frontend.api.parsing import convert_body
+from ekiden_frontend.api.turn import Block, Turn
 from ekiden_frontend.generation import Output
+from ekiden_frontend.replies import Json
 from ekiden_frontend.service import Service
-from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.validation import MAX_LOGPROBS, check_range
-
-_INLINE_MESSAGES = 64  # Longer conversations are rendered in a thread, so that streams keep flowing.
-_UNSUPPORTED = UNSUPPORTED | {
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "documents": ([],),
-    "chat_template": (),
-    "echo": (False,),
-    "modalities": (["text"],),
-}
-
-
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-
-
-class Message(Struct, omit_defaults=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-
-
-class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    add_special_tokens: bool = False
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    def check(self) -> None:
-        super().check()
-        check_range("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS)
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.continue_final_message and self.add_generation_prompt:
-            raise InvalidRequestError(
-                "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
-            )
-        for name in ("max_completion_tokens", "max_tokens"):
-            if (value := getattr(self, name)) is not None and value < 1 and value != -1:
-                raise InvalidRequestError(f"{name} must be at least 1, not {value}", name)
+from ekiden_frontend.text.reply_parser import ReplyLayout
 
 
 async def create_chat_completion(service: Service, request: Request) -> Response:
+    """Reply to a conversation."""
     async with read_object_with_tickets(service, request) as values:
-        return await _complete(service, request, convert_body(values, ChatBody, _UNSUPPORTED))
+        body = convert_body(values, ChatBody, UNSUPPORTED_IN_CHAT)
+        return await _ChatFormat(*await order_chat(service, request, body, "chatcmpl-"), body).respond(request)
 
 
-async def _complete(service: Service, request: Request, body: ChatBody) -> Response:
-    service.check_model(body.model)
-    body.check()
-    body.max_tokens = body.max_completion_tokens or body.max_tokens
-    info, base_id = service.info, body.base_id(request)
-    options = body.text_options(follows_text=body.continue_final_message)
-    sampling = body.sampling(info, body.top_logprobs if body.logprobs else None)
-    try:
-        prompt = await _tokenize(service, body)
-        submit = body.engine_request(f"chatcmpl-{base_id}", prompt, sampling, info)
-    except InvalidRequestError as error:
-        error.param = "messages" if error.param == "prompt" else error.param
-        raise
-    requests = with_kv_transfer(service, body.kv_transfer_params, [submit], body.stream)
-    job = Job.start(service, base_id, submit.request_id, requests, options)
-    return await job.respond(request, _ChatFormat(service.tokenizer, body, prompt), body.streaming)
-
-
-async def _tokenize(service: Service, body: ChatBody) -> list[int]:
-    def render() -> str:
-        messages = [_for_template(message, index) for index, message in enumerate(body.messages)]
-        return service.chat_template.render(
-            messages, body.add_generation_prompt, body.continue_final_message, body.chat_template_kwargs
-        )
-
-    text = render() if len(body.messages) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
-    return await service.tokenizer.encode(text, body.add_special_tokens, service.info.max_model_len)
-
-
-def _for_template(message: Message, index: int) -> dict[str, Any]:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise InvalidRequestError(f"messages[{index}].content is required", "messages")
-    if isinstance(content, list):
-        if any(part.type != "text" or part.text is None for part in content):
-            raise InvalidRequestError(f"messages[{index}].content: this model takes only text parts", "messages")
-        content = "\n".join(part.text or "" for part in content)
-    fields: dict[str, Any] = msgspec.to_builtins(message)
-    return fields | {"content": content or ""}
-
-
-@dataclass(frozen=True)
-class _ChatFormat:
-    tokenizer: Tokenizer
-    body: ChatBody
-    prompt: list[int]
-
+class _ChatFormat(ChoicesFormat):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, order: Order, layout: ReplyLayout, body: ChatBody) -> None:
+        super().__init__(order)
+        self._body = body
+        self._is_plain = layout == ReplyLayout()
+        self._turns = [Turn(layout) for _ in range(order.sampling.n)]
+
     def reply_fields(self, outputs: list[Output]) -> Json:
-        messages = ({"role": "assistant", "content": output.text, "refusal": None} for output in outputs)
-        fields: Json = {"choices": [self._choice(each, "message", next(messages)) for each in outputs]}
-        count, logprobs = self.body.prompt_logprobs, outputs[0].prompt_logprobs
+        fields: Json = {"choices": [self._choice(each, "message", self._message(each)) for each in outputs]}
+        count, logprobs = self._body.prompt_logprobs, outputs[0].prompt_logprobs
         if count is not None and logprobs is not None:
             fields["prompt_logprobs"] = vllm_prompt_logprobs(self.tokenizer, logprobs, count)
         return fields | self._prompt_fields()
 
     def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
-        chunk = {"choices": [self._choice(output, "delta", {"content": output.text})]}
+        delta = {"content": output.text} if self._is_plain else self._delta(output)
+        chunk = {"choices": [self._choice(output, "delta", delta)]}
         if not is_first:
             return [chunk]
         # The role waits for the first token, because benchmarks take any first chunk as that token's time.
@@ -143,15 +50,45 @@ class _ChatFormat:
         role = {"index": output.index, "delta": delta, "logprobs": None, "finish_reason": None}
         return [{"choices": [role]} | self._prompt_fields(), chunk]
 
+    def _message(self, output: Output) -> Json:
+        (turn := self._turns[output.index]).add(output)
+        content = turn.text_of("content")
+        message: Json = {"role": "assistant", "content": content or (None if turn.calls else ""), "refusal": None}
+        if turn.calls:
+            message["tool_calls"] = [_call(block, block.text) for block in turn.calls]
+        return message | self._reasoning(turn.text_of("reasoning"))
+
+    def _delta(self, output: Output) -> Json:
+        turn, texts = self._turns[output.index], {"content": "", "reasoning": ""}
+        calls: dict[int, Json] = {}
+        for action, block, text in turn.add(output):
+            if block.kind != "call":
+                texts[block.kind] += text
+            elif action == "open":
+                calls[block.index] = {"index": turn.calls.index(block)} | _call(block, "")
+            elif action == "extend":
+                empty = {"index": turn.calls.index(block), "function": {"arguments": ""}}
+                calls.setdefault(block.index, empty)["function"]["arguments"] += text
+        delta: Json = {"content": texts["content"], "tool_calls": list(calls.values())}
+        return {key: value for key, value in delta.items() if value} | self._reasoning(texts["reasoning"])
+
+    def _reasoning(self, text: str) -> Json:
+        """vLLM has renamed the field, and clients know one name or the other."""
+        return {"reasoning": text, "reasoning_content": text} if text and self._body.include_reasoning else {}
+
     def _prompt_fields(self) -> Json:
-        return {"prompt_token_ids": self.prompt} if self.body.return_token_ids else {}
+        return {"prompt_token_ids": self.order.requests[0].prompt_token_ids} if self._body.return_token_ids else {}
 
     def _choice(self, output: Output, key: str, message: Json) -> Json:
         choice = {
             "index": output.index,
             key: message,
             "logprobs": None if output.logprobs is None else chat_logprobs(self.tokenizer, output.logprobs),
-            "finish_reason": output.finish_reason,
+            "finish_reason": self._turns[output.index].finish_reason or output.finish_reason,
             "stop_reason": output.stop_reason,
         }
-        return choice | {"token_ids": output.token_ids} if self.body.return_token_ids else choice
+        return choice | {"token_ids": output.token_ids} if self._body.return_token_ids else choice
+
+
+def _call(block: Block, arguments: str) -> Json:
+    return {"id": block.call_id, "type": "function", "function": {"name": block.name, "arguments": arguments}}

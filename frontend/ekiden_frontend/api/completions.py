@@ -1,7 +1,6 @@
 """POST /v1/completions"""
 
 import asyncio
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from msgspec import to_builtins
@@ -9,24 +8,26 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.job import Job, Json
-from ekiden_frontend.api.kv_transfer import read_object_with_tickets, with_kv_transfer
+from ekiden_frontend.api.choices import ChoicesFormat
+from ekiden_frontend.api.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.logprobs import completion_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.options import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.order import Order
 from ekiden_frontend.api.parsing import convert_body
 from ekiden_frontend.generation import Output
+from ekiden_frontend.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.detokenizer import Detokenizer
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.messages import SamplingParams, Submit, TokenLogprobs
+from ekiden_transport.messages import SamplingParams, TokenLogprobs
 from ekiden_transport.validation import MAX_LOGPROBS, check_range
 
 MAX_CHOICES = 2048
 MAX_PROMPT_LOGPROBS = 1_000_000
 _DEFAULT_MAX_TOKENS = 16
 _ENGINE_OUTPUT_FIELDS = ("token_ids", "logprobs", "prompt_logprobs", "num_cached_tokens")
-_UNSUPPORTED = UNSUPPORTED | {"suffix": ("",)}
+UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED | {"suffix": ("",)}
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -48,38 +49,34 @@ class _Echo(NamedTuple):
 
 
 async def create_completion(service: Service, request: Request) -> Response:
+    """Continue one prompt or several."""
     async with read_object_with_tickets(service, request) as values:
-        body = convert_body(values, CompletionBody, _UNSUPPORTED)
-        service.check_model(body.model)
-        base_id, options = body.base_id(request), body.text_options(follows_text=True)
-        requests = await engine_requests(service, body, base_id)
-        format = await CompletionFormat.create(service.tokenizer, body, requests)
-        requests = with_kv_transfer(service, body.kv_transfer_params, requests, body.stream)
-        job = Job.start(service, base_id, f"cmpl-{base_id}", requests, options)
-        return await job.respond(request, format, body.streaming)
+        body = convert_body(values, CompletionBody, UNSUPPORTED_IN_COMPLETIONS)
+        order = await order_completion(service, request, body)
+        return await (await CompletionFormat.create(order, body)).respond(request)
 
 
-async def engine_requests(service: Service, body: CompletionBody, base_id: str) -> list[Submit]:
-    body.check()
-    info = service.info
-    sampling = _sampling(body, body.sampling(info, body.logprobs))
+async def order_completion(service: Service, request: Request, body: CompletionBody, id: str | None = None) -> Order:
+    order = Order(service, request, body, "cmpl-")
+    if id is not None:
+        order.base_id = order.reply_id = id
+    sampling = order.sampling = _sampling(body, replace(order.sampling, logprobs=body.logprobs))
     prompts = _split_prompts(body.prompt)
-    if len(prompts) > (most := min(MAX_CHOICES // max(1, sampling.n), info.max_num_queued_reqs)) and len(prompts) > 1:
+    most = min(MAX_CHOICES // max(1, sampling.n), service.info.max_num_queued_reqs)
+    if len(prompts) > max(1, most):
         raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {most} with this n", "prompt")
-    requests = []
-    for index, prompt in enumerate(prompts):
-        if isinstance(prompt, str):
-            prompt = await service.tokenizer.encode(prompt, body.add_special_tokens, info.max_model_len)
-        requests.append(body.engine_request(f"cmpl-{base_id}-{index}", prompt, sampling, info))
+    await order.constrain(body.constraint())
+    for prompt in () if body.debug.special_request else prompts:
+        order.add(await order.tokenize(prompt, body.add_special_tokens))
         if len(prompts) > 1:
             await asyncio.sleep(0)  # A large batch must not hold up other streams.
     if sampling.prompt_logprobs is not None:  # Each choice repeats its prompt's.
-        count = sum(len(each.prompt_token_ids) for each in requests) * sampling.n * (1 + sampling.prompt_logprobs)
+        count = sum(len(each.prompt_token_ids) for each in order.requests) * sampling.n * (1 + sampling.prompt_logprobs)
         if count > MAX_PROMPT_LOGPROBS:
             name = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
             detail = f"prompt tokens * n * ({name} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
             raise InvalidRequestError(f"{name} asks for too much: {detail}", name)
-    return requests
+    return order
 
 
 def _sampling(body: CompletionBody, sampling: SamplingParams) -> SamplingParams:
@@ -102,30 +99,31 @@ def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
     return list(prompt)
 
 
-async def _echo(tokenizer: Tokenizer, prompt: str | list[int], body: CompletionBody) -> _Echo:
-    if not body.echo:
-        return _Echo("", [])
+async def _echo(tokenizer: Tokenizer | None, prompt: str | list[int], body: CompletionBody) -> _Echo:
+    if not body.echo or tokenizer is None:
+        return _Echo("", [0] * len(prompt) if body.echo else [])
     await asyncio.sleep(0)
     if isinstance(prompt, str):
         return _Echo(prompt, [] if body.logprobs is None else await tokenizer.offsets(prompt, body.add_special_tokens))
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens=False, follows_text=False)
+    detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
     offsets, pieces = zip(*((detokenizer.offset, detokenizer.push(token_id)) for token_id in prompt), strict=True)
     return _Echo("".join(pieces) + detokenizer.flush(), list(offsets))
 
 
-@dataclass(frozen=True)
-class CompletionFormat:
-    tokenizer: Tokenizer
-    body: CompletionBody
-    requests: list[Submit]
-    echoes: list[_Echo]
-
+class CompletionFormat(ChoicesFormat):
     reply_object = chunk_object = "text_completion"
 
+    def __init__(self, order: Order, body: CompletionBody, echoes: list[_Echo]) -> None:
+        super().__init__(order)
+        self.body = body
+        self.echoes = echoes
+
     @classmethod
-    async def create(cls, tokenizer: Tokenizer, body: CompletionBody, requests: list[Submit]) -> Self:
-        echoes = [await _echo(tokenizer, prompt, body) for prompt in _split_prompts(body.prompt)]
-        return cls(tokenizer, body, requests, echoes)
+    async def create(cls, order: Order, body: CompletionBody) -> Self:
+        prompts = _split_prompts(body.prompt)
+        if body.truncate_prompt_tokens is not None or body.debug.special_request:
+            prompts = [each.prompt_token_ids for each in order.requests]
+        return cls(order, body, [await _echo(order.service.tokenizer, prompt, body) for prompt in prompts])
 
     def reply_fields(self, outputs: list[Output]) -> Json:
         return {"choices": [self._choice(output, is_first=True) for output in outputs]}
@@ -134,8 +132,8 @@ class CompletionFormat:
         return [{"choices": [self._choice(output, is_first)]}]
 
     def _choice(self, output: Output, is_first: bool) -> Json:
-        body, prompt_index = self.body, output.index // self.requests[0].sampling.n
-        prompt, echo = self.requests[prompt_index].prompt_token_ids, self.echoes[prompt_index]
+        body, prompt_index = self.body, output.index // self.order.sampling.n
+        prompt, echo = self.order.requests[prompt_index].prompt_token_ids, self.echoes[prompt_index]
         choice: Json = {
             "index": output.index,
             "text": (echo.text if is_first else "") + output.text + (body.suffix if output.finish_reason else ""),
@@ -147,7 +145,7 @@ class CompletionFormat:
             choice["prompt_logprobs"] = vllm_prompt_logprobs(
                 self.tokenizer, output.prompt_logprobs, body.prompt_logprobs
             )
-        if body.return_token_ids:
+        if body.return_token_ids or self.order.service.tokenizer is None:
             choice |= {"token_ids": output.token_ids, "prompt_token_ids": prompt if is_first else None}
         if body.return_engine_outputs:
             choice["engine_output"] = to_builtins({name: getattr(output, name) for name in _ENGINE_OUTPUT_FIELDS})

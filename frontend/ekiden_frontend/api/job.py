@@ -5,41 +5,34 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.kv_transfer import describe_exports
-from ekiden_frontend.api.options import StreamOptions
-from ekiden_frontend.generation import Output, TextOptions, TextStream, join_outputs
-from ekiden_frontend.responses import EventStream, JsonResponse, unless_disconnected
+from ekiden_frontend.api.kv_transfer import describe_exports, with_kv_transfer
+from ekiden_frontend.api.order import Order
+from ekiden_frontend.generation import Output, TextStream, join_outputs
+from ekiden_frontend.replies import EventStream, Framing, Json, JsonResponse, unless_disconnected
 from ekiden_frontend.router.stream import RoutedStream
-from ekiden_frontend.service import Service
-from ekiden_transport.messages import Submit
 
 logger = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 
 _INLINE_LOGPROBS = 256  # A reply with more is written in a thread, so that streams keep flowing.
 
 
 class ReplyFormat(Protocol):
-    """How one route writes its choices."""
+    """How one route writes its replies."""
 
-    reply_object: str
-    chunk_object: str
+    framing: Framing
 
-    def reply_fields(self, outputs: list[Output]) -> Json:
-        """`choices`, and any other field of the route's own."""
+    def whole(self, job: "Job", outputs: list[Output]) -> Json: ...
 
-    def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
-        """The same for each chunk that a piece becomes. `is_first` is per choice."""
+    def chunks(self, job: "Job") -> AsyncIterator[Json]: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class _Progress:
     first_s: float
     last_s: float
@@ -49,66 +42,57 @@ class _Progress:
 class Job:
     """A choice's index is `prompt index * n + its index within the prompt`."""
 
-    def __init__(
-        self, service: Service, base_id: str, reply_id: str, streams: list[RoutedStream], options: TextOptions
-    ) -> None:
-        self._service = service
-        self._base_id = base_id
-        self._reply_id = reply_id
+    def __init__(self, order: Order, streams: list[RoutedStream]) -> None:
+        self.order = order
+        self.created = int(order.arrived_s)
+        self.num_prompt_tokens = sum(len(stream.request.prompt_token_ids) for stream in streams)
+        self.num_tokens = 0
+        service = self._service = order.service
         self._routed = streams
-        self._streams = [TextStream(stream, service.tokenizer, options) for stream in streams]
-        self._n = streams[0].request.sampling.n
-        self._start_s = time.monotonic()
+        on_decoded = (
+            (lambda at_s: service.trace(order.reply_id, "detokenization", at_s)) if service.is_debugging else None
+        )
+        self._streams = [TextStream(stream, service.tokenizer, order.text, on_decoded) for stream in streams]
+        self._n = order.sampling.n
         self._progress: dict[int, _Progress] = {}
         self._cached_tokens: dict[int, int] = {}  # By prompt, from its first output on.
-        self._num_prompt_tokens = sum(len(stream.request.prompt_token_ids) for stream in streams)
-        self._num_tokens = 0
         self._unfinished = set(range(len(streams) * self._n))
         self._failed = False
         self._pumps: list[asyncio.Task[None]] = []
+        service.num_open_jobs += 1
 
     @classmethod
-    def start(cls, service: Service, base_id: str, reply_id: str, requests: list[Submit], options: TextOptions) -> Self:
+    def start(cls, order: Order) -> Self:
         """Route all of the requests or none."""
-        service.fleet.check_available(len(requests))
-        streams = [service.fleet.start(request, (base_id, reply_id)) for request in requests]
-        return cls(service, base_id, reply_id, streams, options)
+        fleet, body = order.service.fleet, order.body
+        requests = with_kv_transfer(order.service, body.kv_transfer_params, order.requests, body.stream)
+        fleet.check_available(len(requests))
+        route = None if order.engine_id is None else fleet.members[order.engine_id].generate
+        names = order.base_id, order.reply_id
+        return cls(
+            order, [fleet.start(each, (*names, f"{order.reply_id}-{at}"), route) for at, each in enumerate(requests)]
+        )
 
-    async def respond(self, request: Request, format: ReplyFormat, stream: StreamOptions | None) -> Response:
-        """Answer with events if `stream` is given, else with one object."""
-        headers = {"x-request-id": self._base_id}
-        envelope = {
-            "id": self._reply_id,
-            "object": format.chunk_object if stream else format.reply_object,
-            "created": int(time.time()),
-            "model": self._service.model_name,
-        }
-        if stream:
-            return EventStream(self._chunks(envelope, format, stream), headers, self._close)
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(self._cached_tokens.values())
+
+    async def respond(self, request: Request, format: ReplyFormat, is_streamed: bool) -> Response:
+        headers = {"x-request-id": self.order.base_id}
+        if is_streamed:
+            return EventStream(format.chunks(self), format.framing, headers, self._close)
         try:
             outputs = await unless_disconnected(request, self._collect())
         finally:
             self._close()
-        exports = describe_exports(self._routed, request, self._reply_id)
+        exports = describe_exports(self._routed, request, self.order.reply_id)
         is_large = (
             sum(len(each.logprobs or ()) + len(each.prompt_logprobs or ()) for each in outputs) > _INLINE_LOGPROBS
         )
-        fields = await asyncio.to_thread(format.reply_fields, outputs) if is_large else format.reply_fields(outputs)
-        return JsonResponse(envelope | fields | {"usage": self._usage()} | exports, headers=headers)
+        reply = await asyncio.to_thread(format.whole, self, outputs) if is_large else format.whole(self, outputs)
+        return JsonResponse(reply | exports, headers=headers)
 
-    async def _collect(self) -> list[Output]:
-        return join_outputs([output async for output, _ in self._outputs()])
-
-    async def _chunks(self, envelope: Json, format: ReplyFormat, options: StreamOptions) -> AsyncIterator[Json]:
-        async for output, is_first in self._outputs():
-            if options.include_usage:
-                envelope["usage"] = self._usage() if options.continuous_usage_stats else None
-            for fields in format.chunk_fields(output, is_first):
-                yield envelope | fields
-        if options.include_usage:
-            yield envelope | {"choices": [], "usage": self._usage()}
-
-    async def _outputs(self) -> AsyncIterator[tuple[Output, bool]]:
+    async def outputs(self) -> AsyncIterator[tuple[Output, bool]]:
         """Each piece, with whether it is the first of its choice."""
         try:
             async for output in self._streams[0] if len(self._streams) == 1 else self._merged():
@@ -119,15 +103,38 @@ class Job:
             self._failed = True
             raise
 
+    def timings(self) -> dict[str, float]:
+        """Under MLC's names."""
+        start_s = self.order.arrived_s
+        first_s = min((each.first_s for each in self._progress.values()), default=start_s)
+        last_s = max((each.last_s for each in self._progress.values()), default=start_s)
+        num_prefilled = self.num_prompt_tokens - self.num_cached_tokens
+        num_decoded = max(0, self.num_tokens - len(self._progress))
+        return {
+            "prompt_tokens": self.num_prompt_tokens,
+            "completion_tokens": self.num_tokens,
+            "prefill_tokens": num_prefilled,
+            "decode_tokens": num_decoded,
+            "jump_forward_tokens": 0,
+            "prefill_tokens_per_s": num_prefilled / max(first_s - start_s, 1e-6),
+            "decode_tokens_per_s": num_decoded / max(last_s - first_s, 1e-6),
+            "end_to_end_latency_s": last_s - start_s,
+            "ttft_s": first_s - start_s,
+            "inter_token_latency_s": (last_s - first_s) * len(self._progress) / max(1, num_decoded),
+        }
+
+    async def _collect(self) -> list[Output]:
+        return join_outputs([output async for output, _ in self.outputs()])
+
     async def _merged(self) -> AsyncIterator[Output]:
-        merged: asyncio.Queue[Output | Exception] = asyncio.Queue()
+        merged: asyncio.Queue[Output | Exception] = asyncio.Queue(1)
 
         async def pump(stream: TextStream, first_index: int) -> None:
             try:
                 async for output in stream:
-                    merged.put_nowait(replace(output, index=first_index + output.index))
+                    await merged.put(replace(output, index=first_index + output.index))
             except Exception as error:
-                merged.put_nowait(error)
+                await merged.put(error)
 
         self._pumps = [asyncio.create_task(pump(each, index * self._n)) for index, each in enumerate(self._streams)]
         while self._unfinished:
@@ -136,32 +143,26 @@ class Job:
             yield item
 
     def _account(self, output: Output) -> None:
-        now_s, prompt = time.monotonic(), output.index // self._n
+        now_s, start_s, prompt = time.time(), self.order.arrived_s, output.index // self._n
         series = self._service.metrics.of(self._routed[prompt].member)
         if prompt not in self._cached_tokens:
             self._cached_tokens[prompt] = output.num_cached_tokens
             series.count_prompt(self._routed[prompt].request)
         if is_first := output.index not in self._progress:
-            self._progress[output.index] = _Progress(now_s, self._start_s)
+            self._progress[output.index] = _Progress(now_s, start_s)
         progress = self._progress[output.index]
         series.count_output(len(output.token_ids), now_s - progress.last_s, is_first)
         progress.last_s = now_s
         progress.num_tokens += len(output.token_ids)
-        self._num_tokens += len(output.token_ids)
+        self.num_tokens += len(output.token_ids)
         if output.finish_reason is not None:
             self._unfinished.remove(output.index)
-            total_s, decode_s = now_s - self._start_s, now_s - progress.first_s
-            series.count_finish(output.finish_reason, progress.num_tokens, total_s, decode_s)
-
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._num_prompt_tokens,
-            "completion_tokens": self._num_tokens,
-            "total_tokens": self._num_prompt_tokens + self._num_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
-        }
+            series.count_finish(output.finish_reason, progress.num_tokens, now_s - start_s, now_s - progress.first_s)
+            if self._unfinished.isdisjoint(choices := range(prompt * self._n, (prompt + 1) * self._n)):
+                series.count_longest_choice(max(self._progress[index].num_tokens for index in choices))
 
     def _close(self) -> None:
+        self._service.num_open_jobs -= 1
         for stream in self._routed:
             if self._unfinished:
                 stream.abort()  # No client will learn of any KV that it exported.
@@ -170,8 +171,10 @@ class Job:
             pump.cancel()
         for index in self._unfinished:
             self._service.metrics.of(self._routed[index // self._n].member).count_unfinished(self._failed)
+        if self._service.is_debugging and not self._unfinished:
+            self._service.last_finished_request = self.timings()
         ending = "failed" if self._failed else "abandoned" if self._unfinished else "finished"
         logger.info(
             "Request %s %s: %d prompt tokens, %d generated, %.2f s",
-            *(self._base_id, ending, self._num_prompt_tokens, self._num_tokens, time.monotonic() - self._start_s),
+            *(self.order.base_id, ending, self.num_prompt_tokens, self.num_tokens, time.time() - self.order.arrived_s),
         )

@@ -30,6 +30,9 @@ class KvTransferParams(Struct):
 async def read_object_with_tickets(service: Service, request: Request) -> AsyncIterator[dict[str, Any]]:
     """If the request is refused, the KV that waits for it elsewhere is released."""
     values = await read_object(request)
+    match values:  # Older proxies put the object among the extra arguments.
+        case {"sampling_params": {"extra_args": dict(extra)}} | {"vllm_xargs": dict(extra)} if not values.get(_FIELD):
+            values[_FIELD] = extra.get(_FIELD)
     try:
         yield values
     except Exception:

@@ -10,12 +10,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.completions import CompletionBody, CompletionFormat, engine_requests
+from ekiden_frontend.api.completions import CompletionBody, CompletionFormat, order_completion
 from ekiden_frontend.api.job import Job
-from ekiden_frontend.api.options import UNSUPPORTED, DebugConfig, check_id
+from ekiden_frontend.api.options import UNSUPPORTED, DebugConfig
+from ekiden_frontend.api.order import Order, check_id
 from ekiden_frontend.api.parsing import read_body
-from ekiden_frontend.generation import TextOptions
-from ekiden_frontend.responses import JsonResponse, unless_disconnected
+from ekiden_frontend.replies import JsonResponse, unless_disconnected
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.router.stream import RoutedStream
 from ekiden_frontend.service import Service
@@ -30,17 +30,17 @@ class _Body(CompletionBody, kw_only=True):
     user: str | None = None
 
 
-class _PrepRecvBody(_Body, kw_only=True):
+class PrepRecvBody(_Body, kw_only=True):
     end: int
 
 
-class _RemoteSendBody(_Body, kw_only=True):
+class RemoteSendBody(_Body, kw_only=True):
     begin: int
     end: int
     kv_addr_info: str
 
 
-class _StartGenerateBody(_Body, kw_only=True):
+class StartGenerateBody(_Body, kw_only=True):
     begin: int
 
 
@@ -52,17 +52,18 @@ class Reserved:
     """As in MLC, the prompt and the sampling are frozen at `prep_recv`."""
 
     body: CompletionBody
-    options: TextOptions
+    order: Order
     member: Member
     stream: RoutedStream
     is_answered: bool = False
 
 
 async def prep_recv(service: Service, request: Request) -> Response:
-    body, user, submit = await _read(service, request, _PrepRecvBody)
+    """Reserve room for a prompt's KV on a decode engine."""
+    body, order, submit = await _read(service, request, PrepRecvBody)
     if not body.user:
         raise InvalidRequestError("user is required: it is the id by which start_generate finds this request", "user")
-    end, options = resolve_position("end", body.end, submit), body.text_options(follows_text=True)
+    user, end = order.reply_id, resolve_position("end", body.end, submit)
     if replaced := service.reservations.pop(user, None):
         _end(replaced)
     service.fleet.check_available(1)
@@ -79,7 +80,7 @@ async def prep_recv(service: Service, request: Request) -> Response:
         if service.reservations.get(user) is reserved:
             _end(service.reservations.pop(user))
 
-    reserved = service.reservations[user] = Reserved(body, options, member, service.fleet.start(submit, [user], route))
+    reserved = service.reservations[user] = Reserved(body, order, member, service.fleet.start(submit, [user], route))
     reserved.stream.task.add_done_callback(forget_if_unclaimed)
     try:
         await _await_answer(request, reserved.stream)
@@ -94,7 +95,8 @@ async def prep_recv(service: Service, request: Request) -> Response:
 
 
 async def remote_send(service: Service, request: Request) -> Response:
-    body, user, submit = await _read(service, request, _RemoteSendBody)
+    """Compute a prompt's KV, and send it to a reservation."""
+    body, order, submit = await _read(service, request, RemoteSendBody)
     begin, end = resolve_send_window(body.begin, body.end, submit)
     service.fleet.check_available(1)
 
@@ -102,7 +104,7 @@ async def remote_send(service: Service, request: Request) -> Response:
         await service.fleet.least_busy("prefill").remote_send(request, begin, end, body.kv_addr_info)
         yield TokenOutput(request.request_id, 0, [])
 
-    stream = service.fleet.start(submit, [user], route)
+    stream = service.fleet.start(submit, [order.reply_id], route)
     try:
         await _await_answer(request, stream)
     finally:
@@ -111,36 +113,36 @@ async def remote_send(service: Service, request: Request) -> Response:
 
 
 async def start_generate(service: Service, request: Request) -> Response:
-    body, user, submit = await _read(service, request, _StartGenerateBody)
-    begin = resolve_position("begin", body.begin, submit)
+    """Generate from a reservation."""
+    body, order, submit = await _read(service, request, StartGenerateBody)
+    user, begin = order.reply_id, resolve_position("begin", body.begin, submit)
     if (reserved := _find(service, user)) is None:
         if begin > 0:
             raise NotFoundError("user names no reservation: it has expired, been aborted or been used", "user")
-        format = await CompletionFormat.create(service.tokenizer, body, [submit])
-        job = Job.start(service, user, user, [submit], body.text_options(follows_text=True))
-        return await job.respond(request, format, body.streaming)
+        return await (await CompletionFormat.create(order, body)).respond(request)
 
     frozen = reserved.stream.request
     if submit.prompt_token_ids != frozen.prompt_token_ids:
         raise InvalidRequestError("prompt differs from the one that prep_recv was given", "prompt")
-    shown = replace(reserved.body, **{name: getattr(body, name) for name in _PRESENTATION})
-    format = await CompletionFormat.create(service.tokenizer, shown, [frozen])
+    shown = reserved.order.body = replace(reserved.body, **{name: getattr(body, name) for name in _PRESENTATION})
+    format = await CompletionFormat.create(reserved.order, shown)
     if _find(service, user) is not reserved:
         raise NotFoundError("the reservation has just ended", "user")
     reserved.member.start_generate(frozen, begin)
     del service.reservations[user]
-    return await Job(service, user, user, [reserved.stream], reserved.options).respond(request, format, body.streaming)
+    return await Job(reserved.order, [reserved.stream]).respond(request, format, body.stream)
 
 
-async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, str, Submit]:
+async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, Order, Submit]:
     service.handoff_keys()
     body = await read_body(request, kind, UNSUPPORTED)
     body.debug_config = body.debug_config or DebugConfig()  # These routes always speak MLC's dialect.
     user = check_id(body.user or f"cmpl-{secrets.token_hex(16)}", "user")
-    submit, *others = await engine_requests(service, body, user)
-    if others:
+    body.model = None
+    order = await order_completion(service, request, body, user)
+    if len(order.requests) != 1:
         raise InvalidRequestError("prompt must be one prompt on the microserving routes", "prompt")
-    return body, user, submit
+    return body, order, order.requests[0]
 
 
 async def _await_answer(request: Request, stream: RoutedStream) -> None:

@@ -1,58 +1,79 @@
 """Health, metrics, aborts and the fleet's administration."""
 
+import importlib.metadata
+
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.job import Json
 from ekiden_frontend.api.parsing import read_body
-from ekiden_frontend.responses import JsonResponse
+from ekiden_frontend.replies import Json, JsonResponse
 from ekiden_frontend.router.member import Member, Role
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import NotFoundError
 
 
-class _AbortBody(Struct):
+class AbortBody(Struct):
     request_ids: str | list[str]
 
 
-class _RoleBody(Struct):
+class RoleBody(Struct):
     role: Role
 
 
 async def health(service: Service, request: Request) -> Response:
+    """200 if an engine is ready, or else 503."""
     service.fleet.check_available(0)
     return Response()
 
 
 async def metrics(service: Service, request: Request) -> Response:
+    """The Prometheus series."""
     await service.fleet.refresh_metrics()
     return Response(service.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
+async def load(service: Service, request: Request) -> Response:
+    """How many generating requests are open."""
+    return JsonResponse({"server_load": service.num_open_jobs})
+
+
+async def version(service: Service, request: Request) -> Response:
+    """Ekiden's version."""
+    return JsonResponse({"version": importlib.metadata.version("ekiden")})
+
+
+async def reset_prefix_cache(service: Service, request: Request) -> Response:
+    """Empty the prefix caches. An engine with open requests declines, unless `reset_running_requests` is true."""
+    force = request.query_params.get("reset_running_requests", "").lower() in ("1", "true", "yes", "on")
+    return JsonResponse({"success": await service.fleet.reset_prefix_caches(force)})
+
+
 async def abort_requests(service: Service, request: Request) -> Response:
-    ids = (await read_body(request, _AbortBody)).request_ids
+    """End requests by id."""
+    ids = (await read_body(request, AbortBody)).request_ids
     service.fleet.abort([ids] if isinstance(ids, str) else ids)
     return Response()
 
 
 async def list_engines(service: Service, request: Request) -> Response:
+    """Each engine's role, state and counters."""
     await service.fleet.refresh_metrics()
     return JsonResponse({"engines": [_describe(member) for member in service.fleet.members]})
 
 
 async def set_role(service: Service, request: Request) -> Response:
-    """Open requests stay where they are."""
+    """Change an engine's role. Open requests stay where they are."""
     members = {str(member.id): member for member in service.fleet.members}
     if (member := members.get(request.path_params["id"])) is None:
         raise NotFoundError(f"there is no such engine; the ids are 0 to {len(members) - 1}")
-    member.role = (await read_body(request, _RoleBody)).role
+    member.role = (await read_body(request, RoleBody)).role
     return JsonResponse({"id": member.id, "role": member.role})
 
 
 def _describe(member: Member) -> Json:
     info = member.port.info
     head = {"id": member.id, "pid": info.pid, "rank_pids": [info.pid], "role": member.role, "state": member.state}
-    return head | asdict(member.metrics) | {"config": msgspec.to_builtins(info, str_keys=True)}
+    return head | dict(msgspec.to_builtins(asdict(member.metrics) | {"config": info}, str_keys=True))

@@ -1,41 +1,24 @@
-"""The request fields that completions and chat share, and their translation into an engine request."""
+"""The request fields that the generating routes share."""
 
-import secrets
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
-from msgspec.structs import replace
-from starlette.requests import Request
+from msgspec import Meta, Struct
 
 from ekiden_frontend.api.kv_transfer import KvTransferParams
 from ekiden_frontend.api.parsing import Unsupported
-from ekiden_frontend.generation import TextOptions
-from ekiden_frontend.text.stops import check_stop_strings
+from ekiden_frontend.structured.constraint import Constraint, Schema, StructuredOutputs
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
-from ekiden_transport.validation import accept_request, fit_default_max_tokens
-
-MAX_REQUEST_ID_CHARS = 256
 
 UNSUPPORTED: Unsupported = {
     "best_of": (1,),
     "use_beam_search": (False,),
     "prompt_embeds": (),
-    "response_format": ({"type": "text"}, {"type": "text", "schema": None}, {"type": "text", "json_schema": None}),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "bad_words": ([],),
     "logits_processors": ([],),
-    "truncate_prompt_tokens": (),
-    "return_tokens_as_token_ids": (False,),
+    "logprob_token_ids": ([],),
+    "repetition_detection": ({},),
+    "thinking_token_budget": (),
+    "lora_request": (),
 }
-_SAMPLING_FIELDS = (
-    *("n", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos", "prompt_logprobs"),
-    "allowed_token_ids",
-)
 
 
 class StreamOptions(Struct):
@@ -48,13 +31,37 @@ class DebugConfig(Struct):
 
     ignore_eos: bool | None = None
     pinned_system_prompt: bool | None = None
-    special_request: str | None = None
+    special_request: Literal["query_engine_metrics"] | None = None
 
 
-class GenerationBody(Struct, kw_only=True):
-    """A sampling field that is None takes the model's default."""
+class ResponseFormat(Struct):
+    """OpenAI nests the schema in `json_schema`. MLC gives it as a string, under either key."""
 
-    model: str | None = None
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
+    schema: Schema | None = None
+    json_schema: dict[str, Any] | str | None = None
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
+
+    def structured_outputs(self) -> StructuredOutputs | None:
+        if self.type == "text":
+            return None
+        if self.type == "structural_tag":
+            tags = {"structures": self.structures, "triggers": self.triggers} if self.structures else {}
+            return StructuredOutputs(structural_tag=tags)
+        schema: Any = self.schema if self.json_schema is None else self.json_schema
+        if isinstance(self.json_schema, dict) and ("schema" in schema or isinstance(schema.get("name"), str)):
+            schema = schema.get("schema")
+        if schema is None and self.type == "json_schema":
+            raise InvalidRequestError("response_format.json_schema.schema is required", "response_format")
+        if not isinstance(schema, dict | bool | str | None):
+            raise InvalidRequestError("response_format.json_schema.schema must be an object", "response_format")
+        return StructuredOutputs(json_object=True) if schema is None else StructuredOutputs(json=schema)
+
+
+class SamplingFields(Struct, kw_only=True):
+    """A field that is None takes its default."""
+
     n: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -65,6 +72,8 @@ class GenerationBody(Struct, kw_only=True):
     seed: int | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: list[Annotated[str, Meta(min_length=1)]] | None = None
+    bad_words_token_ids: tuple[tuple[int, ...], ...] | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -74,9 +83,22 @@ class GenerationBody(Struct, kw_only=True):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs | None = None
+
+
+class GenerationBody(SamplingFields, kw_only=True):
+    model: str | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     request_id: str | None = None
     priority: int = 0
     cache_salt: str | None = None
@@ -84,48 +106,23 @@ class GenerationBody(Struct, kw_only=True):
     kv_transfer_params: KvTransferParams | None = None
 
     @property
-    def ignores_all_stops(self) -> bool:
-        return self.debug_config is not None and bool(self.debug_config.ignore_eos)
-
-    @property
-    def streaming(self) -> StreamOptions | None:
-        return (self.stream_options or StreamOptions()) if self.stream else None
+    def debug(self) -> DebugConfig:
+        return self.debug_config or DebugConfig()
 
     @property
     def can_stream_prompt_logprobs(self) -> bool:
         return False
 
-    def check(self) -> None:
-        if self.stream and self.prompt_logprobs is not None and not self.can_stream_prompt_logprobs:
-            raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-        for name in ("pinned_system_prompt", "special_request"):
-            if getattr(self.debug_config, name, None):
-                raise InvalidRequestError(f"debug_config.{name} is not supported", "debug_config")
-
-    def base_id(self, request: Request) -> str:
-        return check_id(request.headers.get("x-request-id") or self.request_id or secrets.token_hex(8), "request_id")
-
-    def text_options(self, follows_text: bool) -> TextOptions:
-        stop = () if self.ignores_all_stops else check_stop_strings(self.stop)
-        return TextOptions(stop, self.include_stop_str_in_output, self.skip_special_tokens, follows_text)
-
-    def sampling(self, info: EngineInfo, logprobs: int | None) -> SamplingParams:
-        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
-        if self.ignores_all_stops:
-            given |= {"ignore_eos": True, "stop_token_ids": ()}
-        return replace(info.generation_defaults, logprobs=logprobs, **given)
-
-    def engine_request(self, request_id: str, prompt: list[int], sampling: SamplingParams, info: EngineInfo) -> Submit:
-        """`sampling.max_tokens` is the route's default. A body in MLC's dialect is never refused for its own."""
-        if self.max_tokens is not None:
-            sampling = replace(sampling, max_tokens=None if self.max_tokens == -1 else self.max_tokens)
-        if self.max_tokens is None or self.debug_config is not None:
-            sampling = fit_default_max_tokens(sampling, len(prompt), info)
-        return accept_request(Submit(request_id, prompt, sampling, self.priority, self.cache_salt), info)
-
-
-def check_id(id: str, field: str) -> str:
-    """An id goes into a response header and the log."""
-    if len(id) > MAX_REQUEST_ID_CHARS or not (id.isascii() and id.isprintable() and id == id.strip()):
-        raise InvalidRequestError(f"{field} must be at most {MAX_REQUEST_ID_CHARS} printable ASCII characters", field)
-    return id
+    def constraint(self) -> Constraint | None:
+        spellings = {
+            "response_format": self.response_format and self.response_format.structured_outputs(),
+            "structured_outputs": self.structured_outputs,
+            "guided_json": StructuredOutputs(json=self.guided_json),
+            "guided_regex": StructuredOutputs(regex=self.guided_regex),
+            "guided_choice": StructuredOutputs(choice=self.guided_choice),
+            "guided_grammar": StructuredOutputs(grammar=self.guided_grammar),
+        }
+        given = [Constraint(name, each) for name, each in spellings.items() if each and each.checked(name)]
+        if len(given) > 1:
+            raise InvalidRequestError(f"{given[1].field} cannot go with {given[0].field}", given[1].field)
+        return given[0] if given else None

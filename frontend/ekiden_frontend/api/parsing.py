@@ -23,7 +23,7 @@ async def read_body(request: Request, kind: type[T], unsupported: Unsupported | 
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    return _parse_object(await _read_bytes(request))
+    return _parse_object(await _read_bytes(request) or bytearray(b"{}"))
 
 
 def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:

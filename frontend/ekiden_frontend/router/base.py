@@ -54,8 +54,7 @@ class EngineHandle:
 
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         """Run the whole request here."""
-        self._member.submit(request)
-        return self._member.outputs(request)
+        return self._member.generate(request)
 
     async def prep_recv(self, request: Submit, end: int) -> Reservation:
         """Reserve room for the KV before `end`, waiting for it if memory is short."""

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,12 +24,14 @@ from ekiden_transport.errors import (
 )
 from ekiden_transport.messages import (
     Abort,
+    DebugName,
     EngineInfo,
     EngineMetrics,
     Outputs,
     PrepRecv,
     RemoteSend,
     Reservation,
+    Span,
     StartGenerate,
     Submit,
     ToEngine,
@@ -49,10 +50,11 @@ _CHECKS_PER_SILENCE = 10
 _UNREACHABLE = (aiohttp.ClientError, TimeoutError)
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(api_key: str | None) -> aiohttp.ClientSession:
     """No call has a time limit of its own, because queues can be long. A failed health check ends them."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # Servers commonly close idle ones at 5 s.
+        headers={"authorization": f"Bearer {api_key}"} if api_key else None,
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_TIMEOUT_S),
     )
 
@@ -95,7 +97,7 @@ class Endpoint(EnginePort):
     """It is left out of routing while it is down, or has been replaced by one with another fingerprint."""
 
     def __init__(
-        self, url: str, rank: int, session: aiohttp.ClientSession, info: EngineInfo, tokenizer: Tokenizer
+        self, url: str, rank: int, session: aiohttp.ClientSession, info: EngineInfo, tokenizer: Tokenizer | None
     ) -> None:
         super().__init__()
         self.info = info
@@ -113,13 +115,31 @@ class Endpoint(EnginePort):
         return not self._problem and super().is_reachable
 
     async def metrics(self) -> EngineMetrics:
-        total = asdict(EngineMetrics())
+        total: Json = {}
         for engine in await describe_engines(self._session, self._url):
-            for name, value in asdict(msgspec.convert(engine, EngineMetrics)).items():
-                total[name] = (
-                    dict(Counter(total[name]) + Counter(value)) if isinstance(value, dict) else total[name] + value
-                )
-        return EngineMetrics(**total)
+            total = _summed(total, {name: engine[name] for name in EngineMetrics.__struct_fields__ if name in engine})
+        return msgspec.convert(total, EngineMetrics, str_keys=True)
+
+    async def reset(self) -> None:
+        await self._operate("/debug/reset_engine")
+
+    async def reset_prefix_cache(self, force: bool) -> bool:
+        return bool((await self._operate(f"/reset_prefix_cache?reset_running_requests={force}"))["success"])
+
+    async def debug(self, name: DebugName) -> list[Span]:
+        """An endpoint keeps a trace of its own, under its own request ids."""
+        if name != "read_trace":
+            await self._operate(f"/debug/cuda_profiler_{name.removesuffix('_profile')}")
+        return []
+
+    async def _operate(self, path: str) -> Any:
+        try:
+            async with self._session.post(self._url + path, json={"model": None}, timeout=_QUICK) as reply:
+                if reply.status != 200:
+                    raise NotFoundError(f"the endpoint {self._url} answered {path} with status {reply.status}")
+                return await reply.json()
+        except _UNREACHABLE as error:
+            raise self._explain(error) from None
 
     def _send(self, message: ToEngine) -> None:
         match message:
@@ -242,25 +262,42 @@ class Endpoint(EnginePort):
         if "engine_output" in choice:
             return msgspec.convert(choice["engine_output"] | fields, TokenOutput)
         # A server of another make sends only text, and hides the token that stopped it.
-        if any(body[name] is not None for name in ("logprobs", "prompt_logprobs")):
-            raise InvalidRequestError(f"logprobs need Ekiden endpoints, and {self._url} is not one", "logprobs")
+        for name in ("logprobs", "prompt_logprobs", "structured_outputs", "bad_words_token_ids"):
+            if body[name] not in (None, ()):
+                raise InvalidRequestError(f"{name} needs Ekiden endpoints, and {self._url} is not one", name)
+        if self._tokenizer is None:
+            raise RequestFailedError(f"{self._url} sends only text, and this router runs with --tokens-only")
         token_ids = await self._tokenizer.encode(choice["text"], False, self.info.max_model_len)
         if fields["finish_reason"] == "stop":
             token_ids.append(min(self.info.eos_token_ids, default=0))
         return msgspec.convert(fields | {"token_ids": token_ids}, TokenOutput)
 
 
+def _summed(total: Any, more: Any) -> Any:
+    if total is None or more is None:
+        return more if total is None else total
+    if isinstance(total, dict):
+        return {key: _summed(total.get(key), more.get(key)) for key in total | more}
+    return list(map(_summed, total, more)) if isinstance(total, list) else total + more
+
+
 def _body(request: Submit) -> Json:
     """Every value is spelled out, so that the endpoint's own defaults never apply."""
     sampling = request.sampling
-    return asdict(sampling) | {
+    fields = asdict(sampling)
+    grammar = fields.pop("grammar")
+    return fields | {
+        "structured_outputs": grammar and {"grammar": grammar},
         "prompt": request.prompt_token_ids,
         "max_tokens": -1 if sampling.max_tokens is None else sampling.max_tokens,
         "priority": request.priority,
         "cache_salt": request.cache_salt,
         "user": f"cmpl-{secrets.token_hex(16)}",
         "stream": True,
-        "debug_config": {"ignore_eos": sampling.ignore_eos and not sampling.stop_token_ids},
+        "debug_config": {
+            "ignore_eos": sampling.ignore_eos and not sampling.stop_token_ids,
+            "pinned_system_prompt": request.pin_prompt,
+        },
         "return_engine_outputs": True,
     }
 

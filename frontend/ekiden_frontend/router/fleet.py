@@ -4,20 +4,24 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ekiden_frontend.router.base import EngineHandle, Router
 from ekiden_frontend.router.member import Member, Role
 from ekiden_frontend.router.stream import Route, RoutedStream
-from ekiden_transport.errors import EkidenError, StartupError
+from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
 from ekiden_transport.messages import EngineInfo, Submit, TokenOutput
 from ekiden_transport.streams import EnginePort
 from ekiden_transport.tickets import describe_difference
 from ekiden_transport.validation import check_queue_room
 
+T = TypeVar("T")
+
 _METRICS_TIMEOUT_S = 5
+_CALL_TIMEOUT_S = 30
 
 
 class Fleet:
@@ -63,6 +67,28 @@ class Fleet:
 
         await asyncio.gather(*map(refresh, self.members))
 
+    async def ask_all(self, call: Callable[[EnginePort], Awaitable[T]]) -> list[tuple[Member, T]]:
+        """The answer of each engine that is alive."""
+        members = [member for member in self.members if member.state != "dead"]
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT_S):
+                return list(zip(members, await asyncio.gather(*(call(each.port) for each in members)), strict=True))
+        except TimeoutError:
+            raise EngineUnavailableError(f"an engine did not answer within {_CALL_TIMEOUT_S} s") from None
+
+    async def reset(self) -> None:
+        for stream in {*self._streams.values(), *self._exported}:
+            stream.abort()
+        for member, _ in await self.ask_all(lambda port: port.reset()):
+            member.prefixes.clear()
+
+    async def reset_prefix_caches(self, force: bool) -> bool:
+        answers = await self.ask_all(lambda port: port.reset_prefix_cache(force))
+        for member, is_reset in answers:
+            if is_reset:
+                member.prefixes.clear()
+        return all(is_reset for _, is_reset in answers)
+
     async def wait_closed(self) -> None:
         for member in self.members:
             await member.port.closed.wait()
@@ -74,9 +100,8 @@ class Fleet:
     def _route(self, request: Submit) -> AsyncIterator[TokenOutput]:
         if not request.export_kv and request.kv_ticket is None:
             return self._router.translate_request(request, request.request_id)
-        member = self.least_busy("prefill" if request.export_kv else "decode")  # A proxy is running this handoff.
-        member.submit(request)
-        return member.outputs(request)
+        # A proxy is running this handoff.
+        return self.least_busy("prefill" if request.export_kv else "decode").generate(request)
 
     def _forget(self, stream: RoutedStream) -> None:
         self._streams.pop(stream.request.request_id, None)

@@ -47,8 +47,9 @@ class Member:
     def cached_tokens(self, request: Submit) -> int:
         return self.prefixes.match(request.prompt_token_ids[:-1], request.cache_salt)
 
-    def submit(self, request: Submit) -> None:
+    def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         self._open(request, request, 0)
+        return self.outputs(request)
 
     async def prep_recv(self, request: Submit, end: int) -> Reservation:
         end = resolve_position("end", end, request)

@@ -33,6 +33,9 @@ class PrefixIndex:
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
 
+    def clear(self) -> None:
+        self._blocks.clear()
+
     def _keys(self, token_ids: list[int], cache_salt: str | None) -> Iterator[int]:
         key, size = hash(cache_salt), self._block_size
         for end in range(size, len(token_ids) + 1, size):

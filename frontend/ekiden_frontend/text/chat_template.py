@@ -1,5 +1,6 @@
 """Renders a model's chat template in a sandbox, in the dialect of Jinja that transformers defines."""
 
+import functools
 import json
 from datetime import datetime
 from typing import Any, NoReturn
@@ -10,8 +11,9 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ekiden_frontend.text.files import read_json
+from ekiden_frontend.text.markup import THOUGHT_END, THOUGHT_START, detect_tool_format
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.tokenizer_files import read_json
 
 _END_MARK = "\ue000ekiden-continue\ue000"
 
@@ -26,11 +28,16 @@ class ChatTemplate:
             for name, token in settings.items()
             if name.endswith("_token") and (isinstance(token, str) or (isinstance(token, dict) and "content" in token))
         }
-        self._source = _find_source(files, settings)
-        self._template: jinja2.Template | None = None
+        sources = _find_sources(files, settings)
+        self._source = sources.get("default", "")
+        tool_source = sources.get("tool_use", self._source)
+        self.tool_format = detect_tool_format(tool_source)
+        self.thinks = THOUGHT_END in self._source or THOUGHT_START in self._source
+        self._templates: list[jinja2.Template] = []  # Without tools, and with them.
         self._problem = "this model has no chat template; use /v1/completions"
         try:
-            self._template = _environment().from_string(self._source) if self._source else None
+            if self._source:
+                self._templates = list(map(functools.cache(_environment().from_string), (self._source, tool_source)))
         except jinja2.TemplateError as error:
             self._problem = f"this model's chat template does not compile: {error}"
 
@@ -41,7 +48,8 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        if self._template is None:
+        """`variables` may have `tools` and `documents`."""
+        if not self._templates:
             raise InvalidRequestError(self._problem, "messages")
         if "developer" not in self._source:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
@@ -50,7 +58,8 @@ class ChatTemplate:
             messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content'] or ''}{_END_MARK} "}]
         context = {"tools": None, "documents": None} | self._special_tokens | (variables or {})
         try:
-            text = self._template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
+            template = self._templates[bool(context["tools"])]
+            text = template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # A template is a program, and can raise anything at the caller's data.
             raise InvalidRequestError(f"the chat template refused these messages: {error}", "messages") from None
         if not continue_final_message:
@@ -61,14 +70,14 @@ class ChatTemplate:
         return text if rest.startswith(" ") else text.rstrip()
 
 
-def _find_source(files: dict[str, bytes], settings: dict[str, Any]) -> str:
+def _find_sources(files: dict[str, bytes], settings: dict[str, Any]) -> dict[str, str]:
+    """By name. A few models have a second template, for requests with tools."""
     if "chat_template.jinja" in files:
-        return files["chat_template.jinja"].decode("utf-8-sig", "replace")
+        return {"default": files["chat_template.jinja"].decode("utf-8-sig", "replace")}
     source = settings.get("chat_template") or read_json(files, "chat_template.json").get("chat_template")
-    if isinstance(source, list):
-        named = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
-        source = named.get("default")
-    return source if isinstance(source, str) else ""
+    listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
+    named = {str(each.get("name")): each.get("template") for each in listed if isinstance(each, dict)}
+    return {name: template for name, template in named.items() if isinstance(template, str)}
 
 
 class _GenerationTag(jinja2.ext.Extension):

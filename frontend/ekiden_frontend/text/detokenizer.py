@@ -6,9 +6,9 @@ from ekiden_frontend.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, follows_text: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped_ids: frozenset[int], follows_text: bool) -> None:
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped_ids
         self._follows_text = follows_text
         self._pending: list[int] = []  # The tokens since the last character boundary that is certain.
         self._settled_chars = 0  # The length of the text before them.

@@ -38,7 +38,7 @@ class StopMatcher:
             end, start = min(found)
             self.match, self._held = text[start:end], ""
             return text[: end if self._keep_match else start]
-        held_from = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        held_from = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[held_from:]
         return text[:held_from]
 
@@ -47,7 +47,7 @@ class StopMatcher:
         return held
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` starts that more text could turn into `stop`."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:

@@ -1,9 +1,12 @@
 """Compiles kernels to C functions, cached on disk, and packs their arguments."""
 
+import contextlib
+import fcntl
 import functools
 import hashlib
 import struct
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
@@ -22,6 +25,7 @@ Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Weights = Annotated[Any, None]  # Its element type is chosen when the kernel is compiled.
 
+_LOCK_TIMEOUT_S = 10
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # For functions that kernels call.
@@ -50,9 +54,28 @@ def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
     folder = _cache_folder()
     original, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
+        with _one_process_at_a_time(folder):
+            return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = original
+
+
+@contextlib.contextmanager
+def _one_process_at_a_time(folder: Path | None) -> Iterator[None]:
+    """Engines that start together then compile each kernel once. A process that is frozen is not waited for long."""
+    with contextlib.ExitStack() as stack:
+        if folder is not None:
+            lock, deadline_s = stack.enter_context((folder / "lock").open("w")), time.monotonic() + _LOCK_TIMEOUT_S
+            while time.monotonic() < deadline_s:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    time.sleep(0.005)
+                    continue
+                except OSError:  # Some file systems have no locks.
+                    pass
+                break
+        yield
 
 
 @functools.cache

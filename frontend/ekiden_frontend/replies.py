@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 from sse_starlette import EventSourceResponse
@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ekiden_frontend.errors import error_body
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 
 class JsonResponse(Response):
@@ -22,12 +23,29 @@ class JsonResponse(Response):
         return orjson.dumps(content)
 
 
-class EventStream(EventSourceResponse):
-    """Sends each chunk as an event, then `[DONE]`. `on_close` runs however the stream ends, even if it never starts."""
+class Framing(NamedTuple):
+    """How an API writes its events."""
 
-    def __init__(self, chunks: AsyncIterator[Any], headers: Mapping[str, str], on_close: Callable[[], None]) -> None:
+    event: Callable[[Json], bytes]
+    error: Callable[[Exception], Json]
+    ending: bytes = b""
+
+
+def named_event(chunk: Json) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), orjson.dumps(chunk))
+
+
+DATA_EVENTS = Framing(lambda chunk: b"data: %b\n\n" % orjson.dumps(chunk), error_body, b"data: [DONE]\n\n")
+
+
+class EventStream(EventSourceResponse):
+    """`on_close` runs however the stream ends, even if it never starts."""
+
+    def __init__(
+        self, chunks: AsyncIterator[Json], framing: Framing, headers: Mapping[str, str], on_close: Callable[[], None]
+    ) -> None:
         # No pings: they break common clients.
-        super().__init__(_events(chunks), headers=headers, ping=0)
+        super().__init__(_events(chunks, framing), headers=headers, ping=0)
         self._on_close = on_close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,13 +55,14 @@ class EventStream(EventSourceResponse):
             self._on_close()
 
 
-async def _events(chunks: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+async def _events(chunks: AsyncIterator[Json], framing: Framing) -> AsyncIterator[bytes]:
     try:
         async for chunk in chunks:
-            yield b"data: %b\n\n" % orjson.dumps(chunk)
+            yield framing.event(chunk)
     except Exception as error:
-        yield b"data: %b\n\n" % orjson.dumps(error_body(error))
-    yield b"data: [DONE]\n\n"
+        yield framing.event(framing.error(error))
+    if framing.ending:
+        yield framing.ending
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -1,0 +1,36 @@
+"""Profiles an engine between two debug calls: its Python with cProfile, and its GPU with whatever tool is attached."""
+
+import cProfile
+import logging
+import os
+import sys
+import time
+
+from ekiden_engine.host import cache_folder
+
+logger = logging.getLogger(__name__)
+
+
+class Profiler:
+    def __init__(self) -> None:
+        self._profile: cProfile.Profile | None = None
+
+    def start(self) -> None:
+        if self._profile is None:
+            self._profile = cProfile.Profile()
+            self._profile.enable()
+            _switch_gpu_profiler("start")
+
+    def stop(self) -> None:
+        if (profile := self._profile) is not None:
+            self._profile = None
+            profile.disable()
+            _switch_gpu_profiler("stop")
+            if folder := cache_folder("profiles"):
+                profile.dump_stats(path := folder / f"engine-{os.getpid()}-{time.time_ns()}.prof")
+                logger.info("Wrote a profile to %s", path)
+
+
+def _switch_gpu_profiler(action: str) -> None:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        getattr(torch.cuda.profiler, action)()

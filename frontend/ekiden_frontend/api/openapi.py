@@ -1,0 +1,65 @@
+"""GET /openapi.json, generated from the table of routes and the types that their bodies are checked against."""
+
+import functools
+import importlib.metadata
+import inspect
+import re
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ekiden_frontend.api.routes import Route
+from ekiden_frontend.replies import Json, JsonResponse
+from ekiden_frontend.service import Service
+
+
+class ErrorDetail(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class Error(msgspec.Struct):
+    error: ErrorDetail
+
+
+def openapi_route(routes: list[Route]) -> Route:
+    document = functools.cache(functools.partial(_describe, routes))
+
+    async def handler(service: Service, request: Request) -> Response:
+        return JsonResponse(document(service.config.key is not None))
+
+    return Route("GET", "/openapi.json", handler)
+
+
+def _describe(routes: list[Route], has_key: bool) -> Json:
+    kinds = [Error, *dict.fromkeys(route.body for route in routes if route.body)]
+    references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    content = {kind: {"application/json": {"schema": each}} for kind, each in zip(kinds, references, strict=True)}
+    paths: Json = {}
+    for route in routes:
+        path = route.path.replace(":path", "")
+        operation: Json = {
+            "operationId": re.sub(r"\W+", "_", f"{route.method.lower()}{path}").strip("_"),
+            "summary": inspect.getdoc(route.handler) or "",
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in re.findall(r"{(\w+)}", path)
+            ],
+            "responses": {
+                "200": {"description": "Success"},
+                "default": {"description": "Error", "content": content[Error]},
+            },
+            "security": [{"key": []}] if has_key and route.access != "open" else [],
+        }
+        if route.body:
+            operation["requestBody"] = {"required": True, "content": content[route.body]}
+        paths.setdefault(path, {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Ekiden", "version": importlib.metadata.version("ekiden")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }

@@ -1,0 +1,57 @@
+"""What a reply must look like, whichever API asked for it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ekiden_frontend.text.markup import ToolFormat
+from ekiden_frontend.text.reply_parser import Thinking
+from ekiden_transport.errors import InvalidRequestError
+
+Schema = dict[str, Any] | bool | str  # A string is its JSON.
+
+
+class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
+    """vLLM's spelling, into which the others are translated. It has one of the first six fields."""
+
+    json: Schema | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # GBNF, or llguidance's Lark or JSON.
+    json_object: bool | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool | None = None
+
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or bool(self.json_object)
+
+    def checked(self, field: str) -> "StructuredOutputs | None":
+        """None if it constrains nothing."""
+        kinds = self.json, self.regex, self.choice, self.grammar, self.json_object or None, self.structural_tag
+        if (count := sum(each is not None for each in kinds)) > 1:
+            raise InvalidRequestError(f"{field} must have only one kind of constraint", field)
+        if self.disable_additional_properties:
+            raise InvalidRequestError(f"{field}.disable_additional_properties is not supported", field)
+        return self if count else None
+
+
+class Function(Struct, frozen=True):
+    name: str
+    parameters: dict[str, Any]
+    is_strict: bool
+
+
+class Calls(Struct, frozen=True):
+    format: ToolFormat
+    functions: list[Function]
+    choice: Literal["optional", "required"]
+    may_repeat: bool
+
+
+class Constraint(Struct, frozen=True):
+    field: str  # To blame in an error.
+    answer: StructuredOutputs | None = None
+    calls: Calls | None = None
+    thinking: Thinking = "off"

@@ -1,0 +1,85 @@
+"""Reads text that is still arriving. A method yields whenever its result depends on what has not come yet.
+
+A parser written with these therefore does the same, however the text is split.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from ekiden_frontend.text.stops import partial_match
+
+T = TypeVar("T")
+Waiting = Generator[None, None, T]
+Emit = Callable[[str], None]
+
+SPACE = " \t\r\n"
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.text = ""
+        self.has_ended = False
+        self.position = 0  # A parser may set it back.
+
+    def peek(self) -> Waiting[str]:
+        """The next character, or nothing at the end."""
+        while self.position == len(self.text) and not self.has_ended:
+            yield
+        return self.text[self.position : self.position + 1]
+
+    def take_while(self, is_wanted: Callable[[str], bool]) -> Waiting[str]:
+        start = self.position
+        while (char := (yield from self.peek())) and is_wanted(char):
+            self.position += 1
+        return self.text[start : self.position]
+
+    def skip(self, chars: str = SPACE) -> Waiting[str]:
+        return self.take_while(chars.__contains__)
+
+    def accept(self, literal: str, after: str = SPACE) -> Waiting[bool]:
+        """Pass the literal and any of the characters `after` that come first, or else nothing."""
+        start = self.position
+        yield from self.skip(after)
+        while (seen := self.text[self.position : self.position + len(literal)]) != literal:
+            if self.has_ended or not literal.startswith(seen):
+                self.position = start
+                return False
+            yield
+        self.position += len(literal)
+        return True
+
+    def until(self, mark: str, emit: Emit) -> Waiting[bool]:
+        """Emit the text before the mark and the space that precedes it. If there is no mark, emit all."""
+        while True:
+            rest = self.text[self.position :]
+            found = rest.find(mark) if mark else -1
+            length = len(rest)
+            if found >= 0 or (mark and not self.has_ended):
+                length = len(rest[: found if found >= 0 else partial_match(rest, mark)].rstrip(SPACE))
+            emit(rest[:length])
+            self.position += length
+            if found >= 0 or self.has_ended:
+                return found >= 0
+            yield
+
+    def json_value(self, emit: Emit) -> Waiting[bool]:
+        """Emit one value, of which only the brackets and quotes are checked. Return whether it was complete."""
+        if (yield from self.peek()) not in ("{", "[", '"'):
+            emit(word := (yield from self.take_while(lambda char: char.isalnum() or char in "+-.")))
+            return bool(word)
+        depth, in_string, is_escaped = 0, False, False
+        while (yield from self.peek()):
+            start = self.position
+            for char in self.text[start:]:
+                self.position += 1
+                if is_escaped or (in_string and char == "\\"):
+                    is_escaped = not is_escaped
+                elif char == '"':
+                    in_string = not in_string
+                elif not in_string:
+                    depth += (char in "{[") - (char in "}]")
+                if depth == 0 and not in_string:
+                    emit(self.text[start : self.position])
+                    return True
+            emit(self.text[start:])
+        return False

@@ -1,0 +1,177 @@
+"""Splits a chat reply into its reasoning, its content and its tool calls, as it arrives."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import orjson
+
+from ekiden_frontend.text.markup import ARGUMENTS_MARK, CALL_ID_MARK, THOUGHT_END, THOUGHT_START, ToolFormat
+from ekiden_frontend.text.reader import SPACE, Emit, Reader, Waiting
+
+Kind = Literal["reasoning", "content", "call", "arguments"]
+Thinking = Literal["off", "possible", "started"]
+
+
+class Part(NamedTuple):
+    """A `call` is a function's whole name. `arguments` are a piece of those of the last call."""
+
+    kind: Kind
+    text: str
+
+
+@dataclass(frozen=True)
+class ReplyLayout:
+    """What a reply may hold besides content."""
+
+    thinking: Thinking = "off"
+    tool_format: ToolFormat | None = None
+    tool_names: frozenset[str] = frozenset()
+    has_one_call: bool = False  # Any others are dropped.
+
+
+class ReplyParser:
+    """Text that looks like a call is held until it has a name and arguments. If it never does, it is content."""
+
+    def __init__(self, layout: ReplyLayout) -> None:
+        self.num_calls = 0
+        self.num_thought_chars = 0  # With its marks. It is known once the thought has ended.
+        self._layout = layout
+        self._reader = Reader()
+        self._parts: list[Part] = []
+        self._steps = self._parse()
+
+    def push(self, text: str, is_last: bool) -> list[Part]:
+        if self._layout.thinking == "off" and self._layout.tool_format is None:
+            return [Part("content", text)] if text else []
+        self._reader.text += text
+        self._reader.has_ended = is_last
+        next(self._steps, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _emitter(self, kind: Kind) -> Emit:
+        def emit(text: str) -> None:
+            is_dropped = kind in ("call", "arguments") and self._layout.has_one_call and self.num_calls > 1
+            if text and not is_dropped:
+                self._parts.append(Part(kind, text))
+
+        return emit
+
+    def _parse(self) -> Waiting[None]:
+        reader, thinking, format = self._reader, self._layout.thinking, self._layout.tool_format
+        if thinking == "started" or (thinking == "possible" and (yield from reader.accept(THOUGHT_START))):
+            yield from reader.skip()
+            yield from reader.until(THOUGHT_END, self._emitter("reasoning"))
+            yield from reader.accept(THOUGHT_END)
+            self.num_thought_chars = reader.position
+            yield from reader.skip()
+        if format is not None and format.may_be_bare:
+            yield from self._object_calls(is_marked=False)
+        while (yield from reader.until(format.opener if format else "", self._emitter("content"))):
+            assert format is not None
+            start = reader.position
+            yield from reader.accept(format.opener)
+            after_opener = reader.position
+            if not (yield from self._marked_calls(format)):
+                reader.position = after_opener
+                self._emitter("content")(reader.text[start:after_opener])
+
+    def _marked_calls(self, format: ToolFormat) -> Waiting[bool]:
+        reader = self._reader
+        is_list = yield from reader.accept("[")
+        if not (yield from self._object_calls(is_marked=True)) and (
+            is_list or not (yield from self._named_call(format))
+        ):
+            return False
+        if is_list:
+            yield from reader.accept("]")
+        if format.closer:
+            yield from reader.accept(format.closer, SPACE + "}")  # Small models often close one brace too many.
+        yield from reader.skip()
+        return True
+
+    def _named_call(self, format: ToolFormat) -> Waiting[bool]:
+        reader = self._reader
+        yield from reader.skip()
+        name = yield from reader.take_while(lambda char: char.isalnum() or char in "_-.")
+        if (yield from reader.accept(CALL_ID_MARK)):
+            yield from reader.take_while(str.isalnum)
+        yield from reader.accept(ARGUMENTS_MARK)
+        yield from reader.skip()
+        if not (name and (format.is_list or format.names_first) and (yield from reader.peek()) == "{"):
+            return False
+        yield from reader.json_value(self._start_call(name))
+        return True
+
+    def _object_calls(self, is_marked: bool) -> Waiting[bool]:
+        """Pass as many calls in a row as there are, and return whether there were any."""
+        reader, num_calls = self._reader, self.num_calls
+        while True:
+            start, has_calls = reader.position, self.num_calls > num_calls
+            if not ((yield from reader.accept("{", SPACE + ",;" * has_calls)) and (yield from self._call(is_marked))):
+                reader.position = start
+                if has_calls:
+                    yield from reader.skip()
+                return has_calls
+
+    def _call(self, is_marked: bool) -> Waiting[bool]:
+        """The rest of an object. Without an opener, it is a call only if it names a tool and has arguments."""
+        reader = self._reader
+        name: str | None = None
+        arguments: str | None = None
+        while (key := (yield from self._string())) is not None and (yield from reader.accept(":")):
+            yield from reader.skip()
+            is_arguments = key in ("arguments", "parameters")
+            if key == "name":
+                name = yield from self._string()
+                if not name or not (is_marked or name in self._layout.tool_names):
+                    return False
+            elif is_arguments and name and (yield from reader.peek()) == "{":
+                yield from reader.json_value(self._start_call(name))
+                yield from self._finish_object()
+                return True
+            elif (value := (yield from self._value())) is None:
+                return False
+            elif is_arguments:
+                arguments = _decode_string(value) or (value if value.startswith("{") else "{}")
+            yield from reader.accept(",")
+        if not (name and (is_marked or arguments) and (yield from reader.accept("}"))):
+            return False
+        self._start_call(name)(arguments or "{}")
+        return True
+
+    def _start_call(self, name: str) -> Emit:
+        self.num_calls += 1
+        self._emitter("call")(name)
+        return self._emitter("arguments")
+
+    def _finish_object(self) -> Waiting[None]:
+        while (yield from self._reader.accept(",")) or (yield from self._reader.accept(":")):
+            yield from self._value()
+        yield from self._reader.accept("}")
+
+    def _value(self) -> Waiting[str | None]:
+        pieces: list[str] = []
+        yield from self._reader.skip()
+        return "".join(pieces) if (yield from self._reader.json_value(pieces.append)) else None
+
+    def _string(self) -> Waiting[str | None]:
+        yield from self._reader.skip()
+        return _decode_string((yield from self._value()) or "") if (yield from self._reader.peek()) == '"' else None
+
+
+def _decode_string(value: str) -> str | None:
+    with contextlib.suppress(orjson.JSONDecodeError):
+        return str(orjson.loads(value)) if value.startswith('"') else None
+    return None
+
+
+def join_parts(parts: list[Part]) -> list[Part]:
+    """Neighbouring pieces of one kind become one."""
+    runs: list[tuple[Kind, list[str]]] = []
+    for kind, text in parts:
+        if kind == "call" or not runs or runs[-1][0] != kind:
+            runs.append((kind, []))
+        runs[-1][1].append(text)
+    return [Part(kind, "".join(pieces)) for kind, pieces in runs]
