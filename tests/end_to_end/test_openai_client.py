@@ -197,7 +197,7 @@ def test_the_anthropic_client(server):
         result = {"type": "tool_result", "tool_use_id": use.id, "content": "Paris"}
         ask["messages"] = [*QUESTION, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
         assert "Paris" in client.messages.create(**ask).content[0].text
-        with pytest.raises(anthropic.BadRequestError, match=r"invalid_request_error.*max_tokens"):
+        with pytest.raises(anthropic.BadRequestError, match=r"max_tokens.*invalid_request_error"):
             client.messages.create(**ask | {"max_tokens": 0})
 
 

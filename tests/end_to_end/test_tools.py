@@ -120,7 +120,8 @@ def test_forced_calls_are_enforced_and_go_back_into_the_history(servers, format)
     token_ids = server.ok("/tokenize", {"messages": history, "tools": TOOLS})["tokens"]
     call["function"]["arguments"] = CALLS[0][1]
     tokenizer = transformers.AutoTokenizer.from_pretrained(server.folder)
-    assert token_ids == tokenizer.apply_chat_template(history, tools=TOOLS, add_generation_prompt=True)["input_ids"]
+    expected = tokenizer.apply_chat_template(history, tools=TOOLS, add_generation_prompt=True, tokenize=False)
+    assert server.ok("/detokenize", {"tokens": token_ids}) == {"prompt": expected}
 
 
 @pytest.mark.parametrize(("format", "opener"), [("hermes", 49152), ("llama", 49156), ("mistral", 49157)])
