@@ -84,7 +84,9 @@ class Engine:
         self._runner = runner
         self._grammars = grammars
         self._compiling: dict[str, tuple[Opening, Future[Any]]] = {}
+        self._leaving: list[str] = []
         self._uncommitted: _Uncommitted | None = None
+        self._waiting_since_s: float | None = None
         self.handoffs = HandoffDesk(
             Context(info, self._scheduler, peers, links, runner.pool, clock, self._report, self.recorder.trace)
         )
@@ -132,6 +134,10 @@ class Engine:
         if outputs:
             self._report(Outputs(outputs))
 
+    def migrate(self, request_id: str) -> None:
+        """At the next step, end the request with tickets to its KV."""
+        self._leaving.append(request_id)
+
     def abort_all(self) -> None:
         for request_id in [*self._compiling, *self._scheduler.requests, *self.handoffs.request_ids()]:
             self.abort(request_id)
@@ -140,8 +146,10 @@ class Engine:
         """Return False if there is nothing to do until a message or a deadline comes."""
         self._open_compiled()
         had_step = self._uncommitted is not None
-        if had_step and not self._scheduler.can_plan_ahead():
+        if had_step and (self._leaving or not self._scheduler.can_plan_ahead()):
             self._commit()
+        while self._leaving:
+            self._send_away(self._leaving.pop())
         start_s, plan = time.time(), self._scheduler.plan()
         step = self._runner.forward(plan, self.on_pause) if plan.rows else None
         self._commit()
@@ -180,7 +188,8 @@ class Engine:
 
     def metrics(self) -> EngineMetrics:
         metrics = replace(self._scheduler.metrics(), **self.handoffs.metrics(), **self.recorder.metrics())
-        return replace(metrics, waiting=metrics.waiting + len(self._compiling))
+        wait_s = 0.0 if self._waiting_since_s is None else time.monotonic() - self._waiting_since_s
+        return replace(metrics, waiting=metrics.waiting + len(self._compiling), device_wait_seconds=wait_s)
 
     def _open(self, message: Opening) -> None:
         if isinstance(message, PrepRecv):
@@ -202,6 +211,19 @@ class Engine:
                 for sequence in self._scheduler.requests[request_id].values():
                     sequence.grammar = GrammarState(compiled)
 
+    def _send_away(self, request_id: str) -> None:
+        if not self.is_open(request_id):
+            return
+        tickets = {}
+        if compiling := self._compiling.pop(request_id, None):
+            self._release_import(opened_request(compiling[0]).kv_ticket)
+        elif self.handoffs.is_pending(request_id):
+            self.handoffs.abort(request_id)
+        else:
+            tickets = self.handoffs.hold_for_migration(request_id)
+        self._scheduler.abort(request_id)
+        self._report(Outputs(failures=[Failure(request_id, "moved", "the request has left", tickets=tickets)]))
+
     def _refuse(self, message: Opening, error: Exception) -> None:
         request = opened_request(message)
         if not isinstance(error, EkidenError):
@@ -220,7 +242,9 @@ class Engine:
     def _commit(self) -> None:
         if self._uncommitted is not None:
             (plan, step, start_s, sampling_s), self._uncommitted = self._uncommitted, None
+            self._waiting_since_s = time.monotonic()
             results = self._runner.collect(step, self.on_pause)
+            self._waiting_since_s = None
             self.recorder.step_ended(plan, start_s, sampling_s)
             outputs = self._scheduler.commit(plan, results)
             for failure in outputs.failures:

@@ -23,6 +23,7 @@ from ekiden_transport.messages import (
     GetInfo,
     GetMetrics,
     GetTokenizer,
+    Migrate,
     Opening,
     Outputs,
     PrepRecv,
@@ -111,6 +112,8 @@ class EngineServer:
                 self._start_generate(client, request_id, begin)
             case Abort(request_id, choice):
                 self._engine.abort(f"{client}:{request_id}", choice)
+            case Migrate(request_id):
+                self._engine.migrate(f"{client}:{request_id}")
             case ReleaseKv(ticket):
                 with contextlib.suppress(InvalidRequestError):
                     self._engine.handoffs.release_kv(ticket)

@@ -15,11 +15,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ekiden_frontend.access import Gate
+from ekiden_frontend.admission import Admission
 from ekiden_frontend.api.openapi import openapi_route
 from ekiden_frontend.api.order import is_valid_id
 from ekiden_frontend.api.routes import DEBUG_ROUTES, ROUTES, Route
 from ekiden_frontend.errors import anthropic_error_body, error_body
 from ekiden_frontend.replies import JsonResponse
+from ekiden_frontend.router.suspicion import PoisonedRequestError
 from ekiden_frontend.service import Service
 
 _CLIENT_CLOSED_REQUEST = 499
@@ -28,13 +30,14 @@ _KEEP_ALIVE_S = 75  # Longer than common clients and proxies keep theirs, so tha
 
 
 def create_app(service: Service) -> Starlette:
-    gate = Gate(service.config)
+    gate, admission = Gate(service.config), Admission(service.fleet)
 
     def mount(route: Route) -> routing.Route:
         async def endpoint(request: Request) -> Response:
             try:
                 gate.check(request, route.access)
-                response = await route.handler(service, request)
+                with admission.hold(request, route):
+                    response = await route.handler(service, request)
             except ClientDisconnect:
                 response = Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:
@@ -59,6 +62,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     body = (anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body)(error)
     status = body["error"]["code"]
     headers = {"retry-after": "1"} if status == 503 else getattr(error, "headers", None)
+    if isinstance(error, PoisonedRequestError):
+        headers = {"x-should-retry": "false"}
     return JsonResponse(body, status, headers)
 
 
@@ -69,7 +74,7 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(service: Service, listener: socket.socket) -> None:
-    """Serve until the connections to all engines have closed, which also ends every open request with an error."""
+    """Serve until the fleet is closed, which also ends every open request with an error."""
     config = uvicorn.Config(
         create_app(service),
         http="httptools",
@@ -77,11 +82,12 @@ async def serve_http(service: Service, listener: socket.socket) -> None:
         lifespan="off",
         log_config=None,
         access_log=False,
+        backlog=socket.SOMAXCONN,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
     )
     server = _Server(config)
-    closed = asyncio.create_task(service.fleet.wait_closed())
+    closed = asyncio.create_task(service.fleet.closed.wait())
     closed.add_done_callback(lambda _: setattr(server, "should_exit", True))
     try:
         await server.serve([listener])

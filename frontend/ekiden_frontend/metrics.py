@@ -35,6 +35,11 @@ _ENGINE_HISTOGRAMS = {
     "request_inference_time_seconds": "From its first step to its last token.",
     "iteration_tokens_total": "Tokens in a step.",
 }
+_INCIDENTS = {
+    "restarts": "Replacements of this engine.",
+    "failovers": "Requests that went on elsewhere after it was lost.",
+    "migrations": "Requests that left it with their KV.",
+}
 # By series: the field of `EngineMetrics`, and a description.
 _ENGINE_GAUGES = {
     "vllm:num_requests_running": ("running", "Sequences that hold KV blocks."),
@@ -135,6 +140,11 @@ class Metrics:
                 for member, labels in self._members.items():
                     family.add_metric(labels, getattr(member.metrics, field))
                 yield family
+        for field, description in _INCIDENTS.items():
+            counted = CounterMetricFamily(f"ekiden:engine_{field}", description, labels=_LABELS)
+            for member, labels in self._members.items():
+                counted.add_metric(labels, getattr(member.incidents, field))
+            yield counted
         yield from itertools.starmap(self._engine_histogram, _ENGINE_HISTOGRAMS.items())
         moved = CounterMetricFamily("ekiden:handoff_bytes", "KV bytes received.", labels=(*_LABELS, "link"))
         config = GaugeMetricFamily(

@@ -1,6 +1,7 @@
 """JSON replies and event streams. Both notice a client that leaves without waiting for a write to fail."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,8 @@ from ekiden_frontend.errors import error_body
 
 T = TypeVar("T")
 Json = dict[str, Any]
+
+_SEND_TIMEOUT_S = 300  # A client that reads nothing for this long gives up its place in the queue.
 
 
 class JsonResponse(Response):
@@ -45,12 +48,13 @@ class EventStream(EventSourceResponse):
         self, chunks: AsyncIterator[Json], framing: Framing, headers: Mapping[str, str], on_close: Callable[[], None]
     ) -> None:
         # No pings: they break common clients.
-        super().__init__(_events(chunks, framing), headers=headers, ping=0)
+        super().__init__(_events(chunks, framing), headers=headers, ping=0, send_timeout=_SEND_TIMEOUT_S)
         self._on_close = on_close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await super().__call__(scope, receive, send)
+            with contextlib.suppress(TimeoutError):
+                await super().__call__(scope, receive, send)
         finally:
             self._on_close()
 

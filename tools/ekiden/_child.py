@@ -6,6 +6,7 @@ standard input closes, which also happens if the launcher is killed outright.
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -18,9 +19,12 @@ import msgspec
 
 from ekiden._logs import configure_logging
 from ekiden_engine.config import EngineConfig
+from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError
+from ekiden_transport.sockets import remove_leftovers, runtime_folder
 
 _STOP_TIMEOUT_S = 3
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Launch(msgspec.Struct):
@@ -30,7 +34,7 @@ class Launch(msgspec.Struct):
     cores: list[int] | None = None
     engines_on_host: int = 1
     http_address: tuple[str, int] | None = None  # These two are for an endpoint.
-    api_key: str | None = None
+    frontend: FrontendConfig | None = None
 
 
 class _Report(msgspec.Struct):
@@ -40,8 +44,23 @@ class _Report(msgspec.Struct):
 
 class Child:
     def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
+        self.pid = process.pid
+        self.name = name
         self._process = process
-        self._name = name
+
+    @classmethod
+    async def start(cls, module: str, launch: Launch) -> "Child":
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", module),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
+        )
+        assert process.stdin is not None
+        if not process.stdin.is_closing():
+            process.stdin.write(msgspec.json.encode(launch) + b"\n")
+        await asyncio.sleep(0)  # uvloop writes at the end of its iteration, and the caller may not yield soon.
+        return cls(process, launch.label or "the engine")
 
     async def wait_until_ready(self) -> str:
         """Return the address that the child has bound."""
@@ -54,40 +73,37 @@ class Child:
             raise StartupError(report.error)
         return report.address
 
-    async def wait_for_exit(self) -> str:
+    async def wait_for_exit(self) -> None:
         await self._process.wait()
-        return await self.describe_exit()
 
     async def describe_exit(self) -> str:
         code = await self.stop()
         ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        return f"{self._name} {ending}"
+        return f"{self.name} {ending}"
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
 
     async def stop(self) -> int:
         assert self._process.stdin is not None
         self._process.stdin.close()
-        try:
-            return await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + 1)
-        except TimeoutError:
-            self._process.kill()
-            return await self._process.wait()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + 1)
+        self.kill()
+        if code := await self._process.wait():
+            remove_leftovers(runtime_folder())
+        return code
 
 
 @contextlib.asynccontextmanager
 async def start_children(module: str, launches: list[Launch]) -> AsyncIterator[list[Child]]:
-    children = []
+    """Whichever children are in the list at the end are stopped."""
+    children: list[Child] = []
     try:
         for launch in launches:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", module),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
-            )
-            children.append(Child(process, launch.label or "the engine"))
-            assert process.stdin is not None
-            process.stdin.write(msgspec.json.encode(launch) + b"\n")
-        await asyncio.sleep(0)  # uvloop writes at the end of its iteration, and the caller may not yield soon.
+            children.append(await Child.start(module, launch))
         yield children
     finally:
         await asyncio.gather(*(child.stop() for child in children))
@@ -97,6 +113,7 @@ def run_as_child(run: Callable[[Launch, Callable[[str], None]], None]) -> NoRetu
     """`run` calls its second argument with its address once it is ready, and returns after SIGTERM."""
     launch = msgspec.json.decode(sys.stdin.buffer.readline() or sys.exit(1), type=Launch)
     configure_logging(launch.label)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)  # A stopped child would never see its input end.
     if launch.cores is not None:
         os.sched_setaffinity(0, launch.cores)  # Before any thread starts, so that all of them inherit it.
     reports = os.dup(sys.stdout.fileno())

@@ -52,6 +52,8 @@ _FRONTEND_FLAGS = {
     "served_model_name": "The model's name in the API. By default, MODEL.",
     "api_key": "Require this key on all but /health and /metrics. By default, $EKIDEN_API_KEY.",
     "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
+    "stall_timeout": "Seconds without progress after which an engine is replaced.",
+    "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
 }
 
 Command = Callable[..., None]

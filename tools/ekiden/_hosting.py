@@ -5,6 +5,7 @@ import contextlib
 import errno
 import logging
 import os
+import resource
 import signal
 import socket
 import threading
@@ -26,8 +27,6 @@ from ekiden_transport.sockets import host_and_port
 
 logger = logging.getLogger("ekiden")
 
-_BACKLOG = 2048
-
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     """The port is taken before anything loads. Clients that connect early wait for the server to be ready."""
@@ -35,7 +34,7 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise StartupError(f"{flag} must be between 0 and 65535, not {port}")
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"port {port} is already in use on {host}; choose another with {flag}") from None
@@ -43,17 +42,25 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
-    """The first SIGINT or SIGTERM cancels `main`, and its clean-up is then left to finish."""
+    """SIGINT or SIGTERM cancels `main`, with the signal's name. It may hold out for a second one, but no longer."""
 
     async def supervise() -> None:
         task = asyncio.create_task(main)
+
+        def interrupt(name: str) -> None:
+            if not task.cancelling():
+                task.cancel(name)
+
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+                asyncio.get_running_loop().add_signal_handler(number, interrupt, number.name)
         with contextlib.suppress(asyncio.CancelledError):
             await task
         logger.info("Stopped")
 
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each stream takes one.
     uvloop.run(supervise())
 
 
@@ -72,17 +79,30 @@ class Frontend:
         self._is_debugging = engine.enable_debug
         self._listener = listener
 
-    async def serve(self, fleet: Fleet, keys: Keyring | None, on_ready: Callable[[str], None] | None = None) -> None:
-        """Return if every engine is lost. On cancellation, open requests first end with an error."""
+    async def serve(
+        self,
+        fleet: Fleet,
+        keys: Keyring | None,
+        upkeep: Coroutine[Any, Any, None],
+        on_ready: Callable[[str], None] | None = None,
+    ) -> None:
+        """Serve until cancelled, or until `upkeep` raises. Requests that are still open then end with an error."""
         from ekiden_frontend.service import Service
 
         service = Service(self._config, fleet, self.text, keys, self._is_debugging)
-        url = f"http://{host_and_port(*self._listener.getsockname()[:2])}"
-        serving = asyncio.create_task(self._serve_http(service, self._listener))
+        serving, keeping = asyncio.create_task(self._serve_http(service, self._listener)), asyncio.create_task(upkeep)
         try:
-            (on_ready or self._announce)(url)
-            await asyncio.shield(serving)
+            (on_ready or self._announce)(f"http://{host_and_port(*self._listener.getsockname()[:2])}")
+            for ended in (await asyncio.wait([serving, keeping], return_when=asyncio.FIRST_COMPLETED))[0]:
+                ended.result()
+        except asyncio.CancelledError as interruption:
+            if interruption.args != ("SIGTERM",) or (task := asyncio.current_task()) is None:
+                raise
+            logger.info("Finishing the open requests, for up to %g s", self._config.shutdown_timeout)
+            task.uncancel()
+            await fleet.stop_admitting(self._config.shutdown_timeout)
         finally:
+            keeping.cancel()
             fleet.close()
             await serving
 

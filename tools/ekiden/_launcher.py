@@ -1,31 +1,29 @@
 """`ekiden serve`: starts engine processes, and serves HTTP in this one."""
 
-import asyncio
 import contextlib
-import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ekiden._child import Child, Launch, start_children
+from ekiden._child import Launch, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal, split_options
 from ekiden._logs import configure_logging
 from ekiden._probe import probe_links
+from ekiden._supervisor import ENGINE_MODULE, Supervisor, connect
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import DEFAULT_MODEL
 from ekiden_engine.models.files import locate_model
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.base import Router
 from ekiden_transport.connection import EngineConnection
-from ekiden_transport.errors import EngineUnavailableError, StartupError
+from ekiden_transport.errors import StartupError
 from ekiden_transport.keys import load_keyring
 from ekiden_transport.sockets import runtime_folder
 
-logger = logging.getLogger("ekiden")
-
-_CONNECT_TIMEOUT_S = 60
+_LEAST_START_TIMEOUT_S = 60
 
 
 def serve(
@@ -43,7 +41,7 @@ def serve(
 ) -> None:
     """Serve a model over HTTP until SIGINT or SIGTERM. The keywords are the flags of `ekiden serve`.
 
-    Raises `StartupError` if it cannot start, and `EngineUnavailableError` if every engine dies.
+    Raises `StartupError` if it cannot start, and `EngineUnavailableError` if its engines die and cannot be replaced.
     """
     configure_logging()
     if router_mode and router_type:
@@ -64,20 +62,16 @@ async def serve_engines(
     listener: socket.socket,
     on_ready: Callable[[str], None] | None = None,
 ) -> None:
-    keys = load_keyring(runtime_folder(), launches[0].config.cluster_key)
-    async with start_children("ekiden._engine_main", launches) as children, contextlib.AsyncExitStack() as stack:
+    keys, start_s = load_keyring(runtime_folder(), launches[0].config.cluster_key), time.monotonic()
+    async with start_children(ENGINE_MODULE, launches) as children, contextlib.AsyncExitStack() as stack:
         frontend = Frontend(config, launches[0].config, Path(launches[0].folder), listener)
         ports: list[EngineConnection] = []
         for child in children:
-            ports.append(await EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S))
+            ports.append(await connect(child))
             stack.callback(ports[-1].close)
-            if len(children) > 1:
-                stack.callback(asyncio.create_task(_log_exit(child)).cancel)
-        fleet = topology.fleet(ports)
+        # A replacement loads beside engines that are busy, and so takes longer.
+        start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))
+        fleet = topology.fleet(ports, patience_s=2 * start_timeout_s)
         await probe_links(ports, topology.roles)
-        await frontend.serve(fleet, keys, on_ready)
-        raise EngineUnavailableError(", and ".join([await child.describe_exit() for child in children]))
-
-
-async def _log_exit(child: Child) -> None:
-    logger.error("%s, and gets no more requests", await child.wait_for_exit())
+        supervisor = Supervisor(fleet, children, launches, config.stall_timeout, start_timeout_s)
+        await frontend.serve(fleet, keys, supervisor.run(), on_ready)

@@ -7,14 +7,16 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import SplitResult, urlsplit
 
 import aiohttp
 import msgspec
 from msgspec.structs import replace
 
-from ekiden._child import Launch, run_as_child, start_children
+from ekiden._child import Child, Launch, run_as_child, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
 from ekiden._launcher import serve_engines
+from ekiden._supervisor import BackOff
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
@@ -31,6 +33,7 @@ from ekiden_transport.streams import EnginePort
 logger = logging.getLogger("ekiden")
 
 _PROBE_TIMEOUT_S = 5
+_PATIENCE_S = 60
 _ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attempt waits 10 s.
 
 
@@ -69,7 +72,7 @@ def route(
         folder = require_tokenizer(config, locate_model(config.model, with_weights=bool(missing)))
         launches = plan_launches(config, folder, [f"endpoint {index}" for index in missing])
         by_index = {
-            index: replace(launch, http_address=addresses[index][:2], api_key=own.key)
+            index: replace(launch, http_address=addresses[index][:2], frontend=replace(own, shutdown_timeout=0))
             for index, launch in zip(missing, launches, strict=True)
         }
         run_until_signal(_run(own, config, folder, addresses, by_index, topology, listener))
@@ -108,7 +111,25 @@ async def _run(
             url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
             ports.append(Endpoint(url, rank, session, await _read_info(session, url, config, model), tokenizer))
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
-        await frontend.serve(topology.fleet(ports), keys=None)
+        await frontend.serve(topology.fleet(ports, _PATIENCE_S), None, _keep_alive(children, launches, launched))
+
+
+async def _keep_alive(children: list[Child], launches: dict[int, Launch], urls: dict[int, str]) -> None:
+    """Each endpoint replaces its own engine. One that has died itself is started again, on the same port."""
+
+    async def keep(place: int, launch: Launch, url: SplitResult) -> None:
+        back_off = BackOff()
+        while True:
+            await children[place].wait_for_exit()
+            logger.error("%s, and is being replaced", await children[place].describe_exit())
+            await back_off.wait()
+            children[place] = await Child.start(__name__, replace(launch, http_address=(url.hostname, url.port)))
+            with contextlib.suppress(StartupError):
+                await children[place].wait_until_ready()
+                back_off.note_ready()
+
+    keeping = (keep(place, launch, urlsplit(urls[index])) for place, (index, launch) in enumerate(launches.items()))
+    await asyncio.gather(asyncio.Event().wait(), *keeping)
 
 
 async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, model: ModelConfig) -> EngineInfo:
@@ -131,7 +152,7 @@ async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineCon
 def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
     assert launch.http_address is not None
     with bind(*launch.http_address, "--endpoint-ports") as listener:
-        config = FrontendConfig(api_key=launch.api_key)
+        config = launch.frontend or FrontendConfig()
         run_until_signal(serve_engines([launch], Topology(["both"], Router), config, listener, on_ready))
 
 

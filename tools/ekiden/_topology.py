@@ -55,8 +55,8 @@ class Topology:
             raise StartupError(f"--pd-balance-factor must be between 0 and 1, not {factor}")
         return cls(roles, router_type, factor)
 
-    def fleet(self, ports: Sequence[EnginePort]) -> Fleet:
-        return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor)
+    def fleet(self, ports: Sequence[EnginePort], patience_s: float) -> Fleet:
+        return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor, patience_s)
 
 
 def plan_launches(config: EngineConfig, folder: Path, labels: list[str]) -> list[Launch]:

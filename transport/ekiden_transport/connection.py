@@ -8,7 +8,7 @@ import zmq
 import zmq.asyncio
 
 from ekiden_transport import codec
-from ekiden_transport.errors import EngineUnavailableError
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError
 from ekiden_transport.messages import (
     Call,
     Debug,
@@ -82,7 +82,7 @@ class EngineConnection(EnginePort):
     def _disconnect(self, reason: str) -> None:
         for reply in self._calls.values():
             if not reply.done():
-                reply.set_exception(EngineUnavailableError(reason))
+                reply.set_exception(EngineLostError(reason))
         for task in self._tasks:
             task.cancel()
         self._socket.disable_monitor()

@@ -35,3 +35,22 @@ class EngineUnavailableError(EkidenError):
 
 class RequestFailedError(EkidenError):
     """The engine accepted the request and could not compute it."""
+
+
+class EngineLostError(EngineUnavailableError):
+    """The engine has died or stalled. `num_affected` is how many requests it had; 0 if this was not yet one."""
+
+    def __init__(self, message: str, num_affected: int = 0) -> None:
+        super().__init__(message)
+        self.num_affected = num_affected
+
+
+class RequestMovedError(Exception):
+    """The request has been taken off its engine, to go on elsewhere. Its tickets, by choice, lead to its KV.
+
+    It is no `EkidenError`, so that a router which handles those lets it through.
+    """
+
+    def __init__(self, tickets: dict[int, str] | None = None) -> None:
+        super().__init__("the request has left its engine")
+        self.tickets = tickets or {}

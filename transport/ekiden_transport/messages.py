@@ -9,11 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ekiden_transport.errors import (
-    EkidenError,
     EngineUnavailableError,
     InvalidRequestError,
     NotFoundError,
     RequestFailedError,
+    RequestMovedError,
 )
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -73,6 +73,13 @@ class Submit(_Message, frozen=True):
     export_kv: bool = False  # The first output carries a ticket.
     kv_ticket: str | None = None
     pin_prompt: bool = False  # Keep the prompt's KV in the prefix cache.
+    # To resume one choice of an earlier request: its index there, and what it has generated. `n` must then be 1.
+    first_choice: int = 0
+    output_token_ids: list[int] = []
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.prompt_token_ids + self.output_token_ids
 
 
 class PrepRecv(_Message, frozen=True):
@@ -109,6 +116,12 @@ class Abort(_Message, frozen=True):
 
     request_id: str
     choice: int | None = None
+
+
+class Migrate(_Message, frozen=True):
+    """Stop a request, and hold its KV for another engine. It ends with a `Failure` of the kind `moved`."""
+
+    request_id: str
 
 
 class GetInfo(_Message, frozen=True):
@@ -169,9 +182,10 @@ class Failure(_Value, frozen=True):
     """The end of a request that did not succeed."""
 
     request_id: str
-    kind: Literal["invalid", "not_found", "unavailable", "failed"]
+    kind: Literal["invalid", "not_found", "unavailable", "failed", "moved"]
     message: str
     param: str | None = None
+    tickets: dict[int, str] = {}  # For each choice that has moved, and has KV.
 
     @classmethod
     def from_error(cls, request_id: str, error: Exception) -> Self:
@@ -181,7 +195,9 @@ class Failure(_Value, frozen=True):
             )
         return cls(request_id, "unavailable" if isinstance(error, EngineUnavailableError) else "failed", str(error))
 
-    def to_error(self) -> EkidenError:
+    def to_error(self) -> Exception:
+        if self.kind == "moved":
+            return RequestMovedError(self.tickets)
         if self.kind in ("invalid", "not_found"):
             return (InvalidRequestError if self.kind == "invalid" else NotFoundError)(self.message, self.param)
         return (EngineUnavailableError if self.kind == "unavailable" else RequestFailedError)(self.message)
@@ -240,6 +256,7 @@ class EngineMetrics(_Message, frozen=True):
     total_blocks: int = 0
     pinned_blocks: int = 0  # Not among the held ones, unless a request is using them.
     leases: int = 0  # Open handoffs, as sender or as receiver.
+    device_wait_seconds: float = 0.0  # How long it has now been waiting for one step on its GPU.
     steps: int = 0
     prefill_tokens: int = 0  # Computed, so without cache hits and with recomputation after a preemption.
     generation_tokens: int = 0
@@ -287,7 +304,7 @@ class Reply(_Message, frozen=True):
 
 Call = GetInfo | GetMetrics | GetTokenizer | Reset | ResetPrefixCache | Debug
 Opening = Submit | PrepRecv | RemoteSend
-ToEngine = Opening | StartGenerate | Abort | ReleaseKv | Call
+ToEngine = Opening | StartGenerate | Abort | Migrate | ReleaseKv | Call
 FromEngine = Outputs | Reply
 
 

@@ -25,7 +25,7 @@ def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.So
     """Bind a ROUTER socket, and yield it with the address that it really has. Only a key opens it to other hosts."""
     if address is None:
         folder = runtime_folder()
-        _remove_leftovers(folder)
+        remove_leftovers(folder)
         address = f"ipc://{folder}/engine-{os.getpid()}-{secrets.token_hex(4)}"
     path = None if key else _check_address(address)
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router, _admitting_only(key, router):
@@ -127,7 +127,7 @@ def _is_abandoned_socket(path: Path) -> bool:
     return False
 
 
-def _remove_leftovers(folder: Path) -> None:
+def remove_leftovers(folder: Path) -> None:
     for path in folder.glob("engine-*-*"):
         # A socket refuses connections between bind and listen too, so its process must be gone as well.
         pid = path.name.split("-")[1]

@@ -5,16 +5,19 @@ import contextlib
 import itertools
 import time
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable
 from typing import Self
 
 from msgspec.structs import replace
 
-from ekiden_transport.errors import EkidenError, EngineUnavailableError, RequestFailedError
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
 from ekiden_transport.messages import (
     Abort,
     DebugName,
     EngineInfo,
     EngineMetrics,
+    Migrate,
     Opening,
     Outputs,
     ReleaseKv,
@@ -29,21 +32,31 @@ from ekiden_transport.messages import (
 )
 from ekiden_transport.validation import check_queue_room
 
+# A reader that is this many steps behind gets all that a choice has as one output.
+_STEPS_BEHIND_TO_MERGE = 8
+
 
 class OutputQueue:
-    """The outputs of one request, until each choice has finished or an error has ended them all."""
+    """The outputs of one request, until each choice has finished or an error has ended them all. It has one reader."""
 
     def __init__(self, request: Submit) -> None:
         self.request = request
         self._open_choices = set(range(request.sampling.n))
-        self._inbox: asyncio.Queue[TokenOutput | Exception] = asyncio.Queue()
+        self._inbox: deque[TokenOutput | Exception] = deque()
+        self._reader: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> TokenOutput:
         while self._open_choices:
-            output = await self._inbox.get()
+            if not self._inbox:
+                self._reader = asyncio.get_running_loop().create_future()
+                await self._reader
+                continue
+            if len(self._inbox) > _STEPS_BEHIND_TO_MERGE * self.request.sampling.n:
+                self._inbox = deque(_merged(self._inbox))
+            output = self._inbox.popleft()
             if isinstance(output, Exception):
                 self._open_choices.clear()
                 raise output
@@ -53,6 +66,11 @@ class OutputQueue:
                 return output
         raise StopAsyncIteration
 
+    def _append(self, news: TokenOutput | Exception) -> None:
+        self._inbox.append(news)
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
     def drop_choice(self, choice: int) -> None:
         """Stop one choice, and ignore whatever more arrives for it."""
         self._open_choices.discard(choice)
@@ -60,6 +78,26 @@ class OutputQueue:
     def close(self) -> None:
         """Abort whatever is unfinished."""
         self._open_choices.clear()
+
+
+def _merged(inbox: Iterable[TokenOutput | Exception]) -> list[TokenOutput | Exception]:
+    merged: list[TokenOutput | Exception] = []
+    open_choices: dict[int, tuple[int, TokenOutput]] = {}  # Each with its place in the result.
+    for news in inbox:
+        if isinstance(news, Exception):
+            return [*merged, news]
+        if news.choice in open_choices and news.token_ids:
+            place, first = open_choices[news.choice]
+            first.token_ids.extend(news.token_ids)
+            (first.logprobs or []).extend(news.logprobs or ())
+            if news.finish_reason is not None:
+                merged[place] = replace(first, finish_reason=news.finish_reason)
+        else:
+            first = replace(news, token_ids=news.token_ids.copy(), logprobs=news.logprobs and news.logprobs.copy())
+            if news.token_ids:
+                open_choices[news.choice] = len(merged), first
+            merged.append(first)
+    return merged
 
 
 class TokenStream(OutputQueue):
@@ -100,22 +138,27 @@ class TokenStream(OutputQueue):
     def start_generate(self, begin: int) -> None:
         self._port._send(StartGenerate(self._wire_id, begin))
 
+    def migrate(self) -> None:
+        """It will end with `RequestMovedError`, unless it finishes first."""
+        self._port._send(Migrate(self._wire_id))
+
     def drop_choice(self, choice: int) -> None:
         if choice in self._open_choices:
             self._port._send(Abort(self._wire_id, choice))
         super().drop_choice(choice)
 
     def close(self) -> None:
-        if self._port._streams.pop(self._wire_id, None) and self._open_choices:
+        self._port._streams.pop(self._wire_id, None)
+        if self._open_choices:  # Also after an error that was never read, which may have had tickets.
             self._port._send(Abort(self._wire_id))
         super().close()
 
-    def _put(self, news: Reservation | TokenOutput | EkidenError) -> None:
+    def _put(self, news: Reservation | TokenOutput | Exception) -> None:
         self._has_news.set()
         if isinstance(news, Reservation):
             self._reservation = replace(news, request_id=self.request.request_id)
         else:
-            self._inbox.put_nowait(news)
+            self._append(news)
 
 
 class EnginePort(ABC):
@@ -149,6 +192,12 @@ class EnginePort(ABC):
             if stream.request.request_id == request_id:
                 self._send(Abort(wire_id))
 
+    def evict_all(self) -> None:
+        """End every open request with `RequestMovedError`, and keep none of their KV."""
+        for wire_id in list(self._streams):
+            self._send(Abort(wire_id))
+            self._fail(wire_id, RequestMovedError())
+
     def release_kv(self, ticket: str) -> None:
         self._send(ReleaseKv(ticket))
 
@@ -180,14 +229,14 @@ class EnginePort(ABC):
 
     def _check_open(self) -> None:
         if self.closed.is_set():
-            raise EngineUnavailableError(self._close_reason)
+            raise EngineLostError(self._close_reason)
 
     def _fail_streams(self, reason: str) -> None:
-        for wire_id in list(self._streams):
+        for wire_id in (affected := list(self._streams)):
             self._send(Abort(wire_id))
-            self._fail(wire_id, EngineUnavailableError(reason))
+            self._fail(wire_id, EngineLostError(reason, len(affected)))
 
-    def _fail(self, wire_id: str, error: EkidenError) -> None:
+    def _fail(self, wire_id: str, error: Exception) -> None:
         if stream := self._streams.pop(wire_id, None):
             stream._put(error)
 

@@ -39,7 +39,7 @@ class Peer(NamedTuple):
 def prefix_digest(request: Submit, end: int) -> bytes:
     """Covers all of a request that shapes, or limits the sharing of, the KV before `end`."""
     salt = f"{request.cache_salt or ''}/".encode()
-    return hashlib.sha256(salt + array("i", request.prompt_token_ids[:end]).tobytes()).digest()
+    return hashlib.sha256(salt + array("i", request.token_ids[:end]).tobytes()).digest()
 
 
 def sign_ticket(ticket: Ticket, keys: Keyring) -> str:
@@ -70,7 +70,7 @@ def check_ticket(ticket: Ticket, request: Submit, fingerprint: dict[str, str]) -
     field = FIELD_OF_KIND[ticket.kind]
     if difference := describe_difference(fingerprint, ticket.fingerprint):
         raise InvalidRequestError(f"{field} comes from an engine that this one cannot pair with: {difference}", field)
-    if ticket.end >= len(request.prompt_token_ids) or ticket.prefix_digest != prefix_digest(request, ticket.end):
+    if ticket.end >= len(request.token_ids) or ticket.prefix_digest != prefix_digest(request, ticket.end):
         raise InvalidRequestError(f"{field} was issued for another prompt or cache_salt", field)
 
 

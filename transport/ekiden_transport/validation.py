@@ -52,6 +52,7 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     check_text("cache_salt", request.cache_salt or "")
     _check_length(len(request.prompt_token_ids), sampling, info)
     check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
+    _check_resumption(request, info)
     if sampling.seed in (None, -1):
         return replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
     return request
@@ -155,6 +156,18 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
             raise InvalidRequestError(f"{name} has token id {token_id}, outside the vocabulary of {vocab_size}", name)
+
+
+def _check_resumption(request: Submit, info: EngineInfo) -> None:
+    check_range("first_choice", request.first_choice, 0, _INT32_MAX)
+    if output := request.output_token_ids:
+        sampling, name = request.sampling, "output_token_ids"
+        if sampling.n != 1 or sampling.prompt_logprobs is not None or request.export_kv:
+            raise InvalidRequestError(f"{name} needs n to be 1, and no prompt_logprobs or export of KV", name)
+        room = info.max_sequence_len - len(request.prompt_token_ids)
+        if len(output) >= (room if sampling.max_tokens is None else min(room, sampling.max_tokens)):
+            raise InvalidRequestError(f"{name} leaves nothing to generate", name)
+        check_token_ids(name, output, info.vocab_size)
 
 
 def _check_cache_salt(salt: str | None) -> None:

@@ -28,6 +28,7 @@ class HandoffDesk:
         self._leases: dict[str, Lease] = {}
         self._reservations: dict[str, Reservation] = {}
         self._by_request: dict[str, Lease | Reservation] = {}
+        self._departed: dict[str, list[Lease]] = {}  # By the id that their request had.
         self._next_beat_s = 0.0
 
     def submit(self, request: Submit) -> None:
@@ -55,7 +56,7 @@ class HandoffDesk:
                 raise InvalidRequestError(f"begin is {begin}, but the reservation starts at {ticket.begin}", "begin")
             if ticket.begin < end:
                 prompt, nothing = request.prompt_token_ids[:end], SamplingParams(max_tokens=0, seed=0)
-                prefill = replace(request, prompt_token_ids=prompt, sampling=nothing)
+                prefill = replace(request, prompt_token_ids=prompt, output_token_ids=[], sampling=nothing)
                 self._lease(prefill, range(ticket.begin, end), (peer, ticket.id))
                 return
         self._context.report(Outputs([TokenOutput(request.request_id, 0, [], finish_reason="length")]))
@@ -70,6 +71,17 @@ class HandoffDesk:
         ticket, peer = open_ticket(ticket_text, "lease", self._context.peers.keys)
         self._context.peers.send(peer, Close(ticket.id, ""))
 
+    def hold_for_migration(self, request_id: str) -> dict[int, str]:
+        """A ticket for each choice that has KV. No step may be in flight, and the caller then ends the request."""
+        tickets = {}
+        for sequence in self._context.scheduler.requests[request_id].values():
+            if (end := min(sequence.num_computed, len(sequence.token_ids) - 1)) > 0:
+                lease = Lease(self._context, sequence, range(end), self._forget)
+                self._leases[lease.id] = lease
+                self._departed.setdefault(request_id, []).append(lease)
+                tickets[sequence.choice] = lease.hold()
+        return tickets
+
     def is_pending(self, request_id: str) -> bool:
         """Whether the request's next output depends on a handoff."""
         held = self._by_request.get(request_id)
@@ -79,9 +91,11 @@ class HandoffDesk:
         """End the request's part in a handoff. The caller ends the request."""
         if held := self._by_request.get(request_id):
             held.fire(Event.ABORT)
+        for lease in self._departed.get(request_id, []).copy():
+            lease.fire(Event.ABORT)
 
     def request_ids(self) -> list[str]:
-        return list(self._by_request)
+        return [*self._by_request, *self._departed]
 
     def handle(self, peer: Peer, message: PeerMessage | None) -> None:
         """None means that the peer is lost."""
@@ -165,3 +179,7 @@ class HandoffDesk:
         del (self._leases if isinstance(ended, Lease) else self._reservations)[ended.id]
         if self._by_request.get(ended.request_id) is ended:  # An exported lease can outlive the use of its id.
             del self._by_request[ended.request_id]
+        elif isinstance(ended, Lease) and ended in (siblings := self._departed.get(ended.request_id, [])):
+            siblings.remove(ended)
+            if not siblings:
+                del self._departed[ended.request_id]

@@ -3,6 +3,8 @@
 import secrets
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ekiden_engine.handoff.context import Context
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
 from ekiden_transport.handoff import LEASE_TRANSITIONS, Event, LeaseState
@@ -17,7 +19,8 @@ class Lease:
     """Holds a sequence's blocks from when each is computed until the receiver has copied it.
 
     For `RemoteSend` the receiver is known from the start, and the lease's end is the request's. For `export_kv` the
-    lease waits for whoever brings its ticket, and the request runs on by itself.
+    lease waits for whoever brings its ticket, and the request runs on by itself. So does that of a migration, whose
+    request has ended here.
     """
 
     def __init__(
@@ -48,6 +51,14 @@ class Lease:
     def is_in_use(self) -> bool:
         """False while an export's prompt is still to be computed."""
         return self.is_send or self._sequence.watcher is None
+
+    def hold(self) -> str:
+        """Take the whole window, which has been computed, and return the ticket to it."""
+        sequence = self._sequence
+        self._extend(self._end)
+        self._deadline_s, sequence.watcher = self._context.deadline_s(has_peer=False), None
+        request = replace(sequence.request, output_token_ids=sequence.token_ids[sequence.prompt_len :])
+        return self._context.issue_ticket("lease", self.id, request, 0, self._end)
 
     def send_offer(self) -> None:
         if self.peer is not None:
@@ -91,10 +102,7 @@ class Lease:
             # A block that is still being filled is offered only at the end of the window.
             self._extend(self._end if sequence.num_computed == self._end else sequence.num_computed // size * size)
         elif sequence.num_computed >= sequence.prompt_len:
-            self._extend(self._end)
-            self._deadline_s = self._context.deadline_s(has_peer=False)
-            sequence.kv_ticket = self._context.issue_ticket("lease", self.id, sequence.request, 0, self._end)
-            sequence.watcher = None
+            sequence.kv_ticket = self.hold()
 
     def _extend(self, ready: int) -> None:
         if ready > self._ready:

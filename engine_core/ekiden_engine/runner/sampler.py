@@ -66,7 +66,7 @@ def _noise_key(sequence: Sequence, choice: int) -> int:
     """Noise depends on the seed, the choice and the position alone, so a sequence has no random state to carry."""
     seed = sequence.request.sampling.seed
     assert seed is not None
-    key = struct.pack("<QQQ", seed % 2**64, choice, len(sequence.token_ids))
+    key = struct.pack("<QQQ", seed % 2**64, sequence.request.first_choice + choice, len(sequence.token_ids))
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
 
 

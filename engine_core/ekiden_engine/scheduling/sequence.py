@@ -84,7 +84,7 @@ class Sequence:
 
     def lead(self, forks: list["Sequence"]) -> None:
         """Become the choice that computes the prompt."""
-        self.token_ids = list(self.request.prompt_token_ids)
+        self.token_ids = self.request.token_ids
         self.forks = forks
         if self.request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []

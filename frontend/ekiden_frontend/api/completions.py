@@ -36,7 +36,10 @@ class CompletionBody(GenerationBody, kw_only=True):
     logprobs: int | None = None
     add_special_tokens: bool = True
     suffix: str = ""
-    return_engine_outputs: bool = False  # For `ekiden router`, which needs each output exactly as it was.
+    # For `ekiden router`, which needs each output exactly as it was, and resumes choices.
+    return_engine_outputs: bool = False
+    first_choice: int = 0
+    output_token_ids: tuple[int, ...] = ()
 
     @property
     def can_stream_prompt_logprobs(self) -> bool:
@@ -67,7 +70,8 @@ async def order_completion(service: Service, request: Request, body: CompletionB
         raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {most} with this n", "prompt")
     await order.constrain(body.constraint())
     for prompt in () if body.debug.special_request else prompts:
-        order.add(await order.tokenize(prompt, body.add_special_tokens))
+        token_ids = await order.tokenize(prompt, body.add_special_tokens)
+        order.add(token_ids, first_choice=body.first_choice, output_token_ids=list(body.output_token_ids))
         if len(prompts) > 1:
             await asyncio.sleep(0)  # A large batch must not hold up other streams.
     if sampling.prompt_logprobs is not None:  # Each choice repeats its prompt's.

@@ -1,6 +1,7 @@
 """The engine requests behind one HTTP request: their merged outputs, their usage, and the reply that carries them."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -67,7 +68,7 @@ class Job:
         fleet, body = order.service.fleet, order.body
         requests = with_kv_transfer(order.service, body.kv_transfer_params, order.requests, body.stream)
         fleet.check_available(len(requests))
-        route = None if order.engine_id is None else fleet.members[order.engine_id].generate
+        route = None if order.engine_id is None else functools.partial(fleet.route_to, order.engine_id)
         names = order.base_id, order.reply_id
         return cls(
             order, [fleet.start(each, (*names, f"{order.reply_id}-{at}"), route) for at, each in enumerate(requests)]

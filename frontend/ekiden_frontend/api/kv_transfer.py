@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 
 from ekiden_frontend.api.parsing import read_object
-from ekiden_frontend.router.stream import RoutedStream, release_kv
+from ekiden_frontend.router.stream import RoutedStream
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.messages import Submit
@@ -41,7 +41,7 @@ async def read_object_with_tickets(service: Service, request: Request) -> AsyncI
                 for ticket in tickets[: service.info.max_num_queued_reqs]:
                     with contextlib.suppress(InvalidRequestError):
                         open_ticket(str(ticket), "lease", service.handoff_keys())
-                        release_kv(service.fleet.members, ticket)
+                        service.fleet.roster.release_kv(ticket)
         raise
 
 

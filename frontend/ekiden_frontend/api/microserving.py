@@ -1,8 +1,9 @@
 """POST /microserving/prep_recv, /remote_send and /start_generate: MLC's three verbs, tied together by `user`."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -19,7 +20,7 @@ from ekiden_frontend.replies import JsonResponse, unless_disconnected
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.router.stream import RoutedStream
 from ekiden_frontend.service import Service
-from ekiden_transport.errors import InvalidRequestError, NotFoundError
+from ekiden_transport.errors import EngineLostError, InvalidRequestError, NotFoundError, RequestMovedError
 from ekiden_transport.messages import Reservation, Submit, TokenOutput
 from ekiden_transport.validation import resolve_position, resolve_send_window
 
@@ -53,9 +54,11 @@ class Reserved:
 
     body: CompletionBody
     order: Order
-    member: Member
+    request: Submit  # As its engine knows it.
     stream: RoutedStream
+    member: Member | None = None
     is_answered: bool = False
+    is_started: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 async def prep_recv(service: Service, request: Request) -> Response:
@@ -67,28 +70,37 @@ async def prep_recv(service: Service, request: Request) -> Response:
     if replaced := service.reservations.pop(user, None):
         _end(replaced)
     service.fleet.check_available(1)
-    member = service.fleet.least_busy("decode")
     answers: list[Reservation] = []
 
     async def route(request: Submit) -> AsyncIterator[TokenOutput]:
-        answers.append(await member.prep_recv(request, end))
-        yield TokenOutput(request.request_id, 0, [])  # Wakes this handler. The rest is for start_generate's.
-        async for output in member.outputs(request):
-            yield output
+        if reserved.is_started.is_set():  # It is being resumed.
+            outputs = service.fleet.route(request)
+        else:
+            member = reserved.member = service.fleet.least_busy("decode")
+            answers.append(await member.prep_recv(request, end))
+            reserved.request = request
+            yield TokenOutput(request.request_id, 0, [])  # Wakes this handler. The rest is for start_generate's.
+            outputs = member.outputs(request)
+        try:
+            async for output in outputs:
+                yield output
+        except (EngineLostError, RequestMovedError):
+            await _wait_for_start(reserved, service.info.kv_lease_timeout_s)
+            raise
 
-    def forget_if_unclaimed(_: object) -> None:
+    def forget_if_unclaimed() -> None:
         if service.reservations.get(user) is reserved:
             _end(service.reservations.pop(user))
 
-    reserved = service.reservations[user] = Reserved(body, order, member, service.fleet.start(submit, [user], route))
-    reserved.stream.task.add_done_callback(forget_if_unclaimed)
+    reserved = service.reservations[user] = Reserved(body, order, submit, service.fleet.start(submit, [user], route))
+    reserved.stream.on_end = forget_if_unclaimed
     try:
         await _await_answer(request, reserved.stream)
     except BaseException:
         reserved.stream.close()
         raise
     reserved.is_answered = True
-    if reserved.stream.task.done():
+    if reserved.stream.has_ended:
         reserved.stream.close()
     (answer,) = answers
     return JsonResponse({"kv_append_metadata": answer.ticket, "prefix_matched_length": answer.prefix_matched_length})
@@ -121,14 +133,16 @@ async def start_generate(service: Service, request: Request) -> Response:
             raise NotFoundError("user names no reservation: it has expired, been aborted or been used", "user")
         return await (await CompletionFormat.create(order, body)).respond(request)
 
-    frozen = reserved.stream.request
+    frozen = reserved.request
     if submit.prompt_token_ids != frozen.prompt_token_ids:
         raise InvalidRequestError("prompt differs from the one that prep_recv was given", "prompt")
     shown = reserved.order.body = replace(reserved.body, **{name: getattr(body, name) for name in _PRESENTATION})
     format = await CompletionFormat.create(reserved.order, shown)
     if _find(service, user) is not reserved:
         raise NotFoundError("the reservation has just ended", "user")
+    assert reserved.member is not None
     reserved.member.start_generate(frozen, begin)
+    reserved.is_started.set()
     del service.reservations[user]
     return await Job(reserved.order, [reserved.stream]).respond(request, format, body.stream)
 
@@ -148,6 +162,14 @@ async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, O
 async def _await_answer(request: Request, stream: RoutedStream) -> None:
     if (await unless_disconnected(request, stream.__anext__())).finish_reason == "abort":
         raise HTTPException(409, "the request was aborted")
+
+
+async def _wait_for_start(reserved: Reserved, timeout_s: float) -> None:
+    """A reservation that has lost its engine can still be started, on another."""
+    try:
+        await asyncio.wait_for(reserved.is_started.wait(), timeout_s)
+    except TimeoutError:
+        raise NotFoundError("the reservation has expired") from None
 
 
 def _find(service: Service, user: str) -> Reserved | None:

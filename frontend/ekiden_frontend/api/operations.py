@@ -11,6 +11,7 @@ from starlette.responses import Response
 from ekiden_frontend.api.parsing import read_body
 from ekiden_frontend.replies import Json, JsonResponse
 from ekiden_frontend.router.member import Member, Role
+from ekiden_frontend.router.upkeep import drain
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import NotFoundError
 
@@ -25,7 +26,7 @@ class RoleBody(Struct):
 
 async def health(service: Service, request: Request) -> Response:
     """200 if an engine is ready, or else 503."""
-    service.fleet.check_available(0)
+    service.fleet.check_ready()
     return Response()
 
 
@@ -66,14 +67,35 @@ async def list_engines(service: Service, request: Request) -> Response:
 
 async def set_role(service: Service, request: Request) -> Response:
     """Change an engine's role. Open requests stay where they are."""
+    member = _find_member(service, request)
+    member.role = (await read_body(request, RoleBody)).role
+    return JsonResponse(_summary(member))
+
+
+async def drain_engine(service: Service, request: Request) -> Response:
+    """Give an engine no more requests, and move those that it has, with their KV."""
+    await drain(member := _find_member(service, request), service.fleet.roster)
+    return JsonResponse(_summary(member))
+
+
+async def resume_engine(service: Service, request: Request) -> Response:
+    """End a drain."""
+    (member := _find_member(service, request)).is_draining = False
+    return JsonResponse(_summary(member))
+
+
+def _find_member(service: Service, request: Request) -> Member:
     members = {str(member.id): member for member in service.fleet.members}
     if (member := members.get(request.path_params["id"])) is None:
         raise NotFoundError(f"there is no such engine; the ids are 0 to {len(members) - 1}")
-    member.role = (await read_body(request, RoleBody)).role
-    return JsonResponse({"id": member.id, "role": member.role})
+    return member
+
+
+def _summary(member: Member) -> Json:
+    return {"id": member.id, "role": member.role, "state": member.state}
 
 
 def _describe(member: Member) -> Json:
     info = member.port.info
-    head = {"id": member.id, "pid": info.pid, "rank_pids": [info.pid], "role": member.role, "state": member.state}
+    head = _summary(member) | {"pid": member.pid, "rank_pids": [member.pid]} | vars(member.incidents)
     return head | dict(msgspec.to_builtins(asdict(member.metrics) | {"config": info}, str_keys=True))

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from typing import Any
 
 from msgspec.structs import replace
 from starlette.requests import Request
@@ -72,7 +73,7 @@ class Order:
         self.service.trace(self.reply_id, "tokenization", start_s)
         return token_ids
 
-    def add(self, prompt: list[int], field: str = "prompt") -> None:
+    def add(self, prompt: list[int], field: str = "prompt", **more: Any) -> None:
         """`sampling.max_tokens` is the route's default. A body in MLC's dialect is never refused for its own."""
         body, sampling, info = self.body, self.sampling, self.service.info
         if body.max_tokens is not None:
@@ -80,7 +81,7 @@ class Order:
         if body.max_tokens is None or body.debug_config is not None:
             sampling = fit_default_max_tokens(sampling, len(prompt), info)
         pins = bool(body.debug.pinned_system_prompt)
-        request = Submit(self.reply_id, prompt, sampling, self._priority, body.cache_salt, pin_prompt=pins)
+        request = Submit(self.reply_id, prompt, sampling, self._priority, body.cache_salt, pin_prompt=pins, **more)
         try:
             self.requests.append(accept_request(request, info))
         except InvalidRequestError as error:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Unsupported = dict[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 << 20
+MAX_NESTING = 100
 
 
 async def read_body(request: Request, kind: type[T], unsupported: Unsupported | None = None) -> T:
@@ -52,7 +53,22 @@ def _parse_object(body: bytearray) -> dict[str, Any]:
         raise _blame_a_field(body) or InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise InvalidRequestError("the body must be a JSON object")
+    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        for name, value in values.items():
+            if _is_too_deep(value):
+                raise InvalidRequestError(f"{name[:100]} is nested more than {MAX_NESTING} levels deep", name[:100])
     return values
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        parents = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
+        # The first test passes over a list of token ids at C's speed.
+        level = [child for parent in parents if not {dict, list}.isdisjoint(map(type, parent)) for child in parent]
+        if not level:
+            return False
+    return True
 
 
 def _blame_a_field(body: bytearray) -> InvalidRequestError | None:

@@ -60,6 +60,8 @@ ROUTES = [
     Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache, access="operator"),
     Route("GET", "/admin/engines", operations.list_engines, access="operator"),
     Route("POST", "/admin/engines/{id}/role", operations.set_role, operations.RoleBody, "operator"),
+    Route("POST", "/admin/engines/{id}/drain", operations.drain_engine, access="operator"),
+    Route("POST", "/admin/engines/{id}/resume", operations.resume_engine, access="operator"),
 ]
 DEBUG_ROUTES = [
     Route("POST", "/debug/reset_engine", debug.reset_engine, debug.DebugBody, "operator"),

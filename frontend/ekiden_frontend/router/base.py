@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Sequence
 
 from ekiden_frontend.router.member import Member, Role, State
-from ekiden_transport.errors import EkidenError, EngineUnavailableError, NotFoundError
+from ekiden_transport.errors import EkidenError, EngineLostError, NotFoundError
 from ekiden_transport.messages import Reservation, Submit, TokenOutput
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class EngineHandle:
 
     @property
     def state(self) -> State:
-        return self._member.state
+        return "draining" if self._member.is_isolated and self._member.state == "ready" else self._member.state
 
     @property
     def num_in_flight(self) -> int:
@@ -71,7 +71,10 @@ class EngineHandle:
 
 
 class Router:
-    """Override `translate_request`. However it ends, the request is then released on every engine."""
+    """Override `translate_request`. However it ends, the request is then released on every engine.
+
+    If an engine is lost, let the error through: it is called again, with what remains of the request.
+    """
 
     def __init__(self, engines: Sequence[EngineHandle], pd_balance_factor: float = 0.0) -> None:
         self.engines = engines
@@ -85,7 +88,7 @@ class Router:
     def ready_engines(self, role: Role | None = None) -> list[EngineHandle]:
         """Those that may take the role. If none may, all that are ready."""
         if not (ready := [engine for engine in self.engines if engine.state == "ready"]):
-            raise EngineUnavailableError("no engine is ready")
+            raise EngineLostError("no engine is ready")
         return [engine for engine in ready if engine.role in (role or engine.role, "both")] or ready
 
     def least_busy(self, role: Role | None = None) -> EngineHandle:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,22 +10,32 @@ from typing import Any
 import aiohttp
 import msgspec
 import orjson
-from msgspec.structs import asdict
 
+from ekiden_frontend.router.endpoint_wire import (
+    Json,
+    as_longer_prompt,
+    completion_body,
+    read_error,
+    read_events,
+    summed,
+)
 from ekiden_frontend.router.stream import PreemptedError
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import (
     EkidenError,
+    EngineLostError,
     EngineUnavailableError,
     InvalidRequestError,
     NotFoundError,
     RequestFailedError,
+    RequestMovedError,
 )
 from ekiden_transport.messages import (
     Abort,
     DebugName,
     EngineInfo,
     EngineMetrics,
+    Migrate,
     Outputs,
     PrepRecv,
     RemoteSend,
@@ -42,7 +51,6 @@ from ekiden_transport.tickets import describe_difference
 
 logger = logging.getLogger(__name__)
 
-Json = dict[str, Any]
 
 _CONNECT_TIMEOUT_S = 5
 _QUICK = aiohttp.ClientTimeout(total=10)
@@ -117,7 +125,7 @@ class Endpoint(EnginePort):
     async def metrics(self) -> EngineMetrics:
         total: Json = {}
         for engine in await describe_engines(self._session, self._url):
-            total = _summed(total, {name: engine[name] for name in EngineMetrics.__struct_fields__ if name in engine})
+            total = summed(total, {name: engine[name] for name in EngineMetrics.__struct_fields__ if name in engine})
         return msgspec.convert(total, EngineMetrics, str_keys=True)
 
     async def reset(self) -> None:
@@ -144,16 +152,19 @@ class Endpoint(EnginePort):
     def _send(self, message: ToEngine) -> None:
         match message:
             case Submit(id):
-                self._exchanges[id] = _Exchange(_body(message))
+                self._exchanges[id] = _Exchange(self._body(message))
                 self._run(id, self._generate(id, "/v1/completions", {}))
             case PrepRecv(request, end):
-                self._exchanges[request.request_id] = _Exchange(_body(request), has_reservation=True)
+                self._exchanges[request.request_id] = _Exchange(self._body(request), has_reservation=True)
                 self._run(request.request_id, self._prep_recv(request.request_id, end))
             case RemoteSend(request, begin, end, ticket):
-                self._exchanges[request.request_id] = _Exchange(_body(request))
+                self._exchanges[request.request_id] = _Exchange(self._body(request))
                 self._run(request.request_id, self._remote_send(request.request_id, begin, end, ticket))
             case StartGenerate(id, begin) if id in self._exchanges:
                 self._run(id, self._generate(id, "/microserving/start_generate", {"begin": begin}))
+            case Migrate(id) if id in self._exchanges:  # No route exports a running request's KV.
+                self._abandon(id)
+                self._fail(id, RequestMovedError())
             case Abort(id, None):
                 self._abandon(id)
             case Abort(id, int(choice)) if exchange := self._exchanges.get(id):
@@ -164,6 +175,9 @@ class Endpoint(EnginePort):
     def _disconnect(self, reason: str) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def _body(self, request: Submit) -> Json:
+        return completion_body(request if self.info.fingerprint else as_longer_prompt(request))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -195,18 +209,33 @@ class Endpoint(EnginePort):
         if isinstance(error, EkidenError):
             return error
         if isinstance(error, _UNREACHABLE):
-            return EngineUnavailableError(f"the endpoint {self._url} is unreachable: {error!r}")
+            return self._lose(f"is unreachable: {error!r}")
         return RequestFailedError(f"cannot read the reply of the endpoint {self._url}: {error!r}")
+
+    def _lose(self, problem: str) -> EngineLostError:
+        """It is left out until its next health check."""
+        self._problem = self._problem or "it is down"
+        return EngineLostError(f"the endpoint {self._url} {problem}")
+
+    async def _is_accepting(self) -> bool:
+        """An Ekiden server refuses new requests while it replaces its engine or shuts down."""
+        with contextlib.suppress(*_UNREACHABLE):
+            async with self._session.get(f"{self._url}/health", timeout=_QUICK) as response:
+                return response.status != 503
+        return False
 
     async def _watch_health(self) -> None:
         while True:
             await asyncio.sleep(self.info.silence_timeout_s / _CHECKS_PER_SILENCE)
             fingerprint = await read_fingerprint(self._session, self._url)
             problem = "it is down" if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
+            is_lost = bool(problem)
+            if not is_lost and not await self._is_accepting():
+                problem = "it takes no new requests"
             if problem != self._problem:
                 logger.warning("The endpoint %s %s", self._url, f"is left out: {problem!r}" if problem else "is back")
             self._problem = problem
-            if problem:
+            if is_lost:
                 self._fail_streams(f"the endpoint {self._url} is left out: {problem}")
             else:
                 self._deliver(Outputs())
@@ -217,8 +246,10 @@ class Endpoint(EnginePort):
         async with self._session.post(
             self._url + path, data=data, headers={"content-type": "application/json"}
         ) as reply:
+            if reply.status == 503 and not await self._is_accepting():
+                raise self._lose("takes no new requests")
             if reply.status != 200:
-                raise _error(reply.status, await reply.read())
+                raise read_error(reply.status, await reply.read())
             yield reply
 
     async def _abort_by_name(self, user: str) -> None:
@@ -244,7 +275,10 @@ class Endpoint(EnginePort):
         exchange = self._exchanges[id]
         async with self._post(id, path, fields) as response:
             exchange.has_reservation = False
-            async for chunk in _events(response):
+            async for chunk in read_events(response):
+                if error := chunk.get("error"):
+                    code = error.get("code")
+                    raise self._lose(f"has stopped: {error}") if code == 503 else read_error(code, orjson.dumps(chunk))
                 for choice in chunk["choices"]:
                     output = await self._read_choice(id, exchange.body, choice)
                     self._deliver(Outputs([output]))
@@ -252,7 +286,7 @@ class Endpoint(EnginePort):
                         exchange.ended_choices.add(output.choice)
                         self._hang_up_if_unwanted(id)
         if not exchange.has_ended:
-            raise EngineUnavailableError(f"the endpoint {self._url} ended its stream early")
+            raise self._lose("ended its stream early")
         self._exchanges.pop(id, None)
 
     async def _read_choice(self, id: str, body: Json, choice: Json) -> TokenOutput:
@@ -271,59 +305,3 @@ class Endpoint(EnginePort):
         if fields["finish_reason"] == "stop":
             token_ids.append(min(self.info.eos_token_ids, default=0))
         return msgspec.convert(fields | {"token_ids": token_ids}, TokenOutput)
-
-
-def _summed(total: Any, more: Any) -> Any:
-    if total is None or more is None:
-        return more if total is None else total
-    if isinstance(total, dict):
-        return {key: _summed(total.get(key), more.get(key)) for key in total | more}
-    return list(map(_summed, total, more)) if isinstance(total, list) else total + more
-
-
-def _body(request: Submit) -> Json:
-    """Every value is spelled out, so that the endpoint's own defaults never apply."""
-    sampling = request.sampling
-    fields = asdict(sampling)
-    grammar = fields.pop("grammar")
-    return fields | {
-        "structured_outputs": grammar and {"grammar": grammar},
-        "prompt": request.prompt_token_ids,
-        "max_tokens": -1 if sampling.max_tokens is None else sampling.max_tokens,
-        "priority": request.priority,
-        "cache_salt": request.cache_salt,
-        "user": f"cmpl-{secrets.token_hex(16)}",
-        "stream": True,
-        "debug_config": {
-            "ignore_eos": sampling.ignore_eos and not sampling.stop_token_ids,
-            "pinned_system_prompt": request.pin_prompt,
-        },
-        "return_engine_outputs": True,
-    }
-
-
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
-    pending = bytearray()  # Not aiohttp's lines, whose limit the logprobs of a long prompt would pass.
-    async for data in response.content.iter_any():
-        pending += data
-        if b"\n" in data:
-            *lines, pending = pending.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data: {"):
-                    if "error" in (event := orjson.loads(line[6:])):
-                        raise _error(event["error"].get("code"), bytes(line[6:]))
-                    yield event
-
-
-def _error(status: int | None, body: bytes) -> EkidenError:
-    """The endpoint's own error, so that the client gets its status and message."""
-    try:
-        error = orjson.loads(body)["error"]
-        message, param = str(error["message"]), error.get("param")
-    except (ValueError, TypeError, KeyError):
-        message, param = body[:500].decode(errors="replace"), None
-    if status in (429, 503):
-        return EngineUnavailableError(message)
-    if status in (400, 404, 413, 422):
-        return (NotFoundError if status == 404 else InvalidRequestError)(message, param)
-    return RequestFailedError(message)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from ekiden_frontend.router.base import EngineHandle, Router
 from ekiden_frontend.router.member import Member, Role
+from ekiden_frontend.router.roster import Roster
 from ekiden_frontend.router.stream import Route, RoutedStream
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
 from ekiden_transport.messages import EngineInfo, Submit, TokenOutput
@@ -22,23 +24,50 @@ T = TypeVar("T")
 
 _METRICS_TIMEOUT_S = 5
 _CALL_TIMEOUT_S = 30
+_LIMITS = ("max_model_len", "max_num_seqs", "max_num_queued_reqs", "kv_tokens")
+_SHUTTING_DOWN = "the server is shutting down"
 
 
 class Fleet:
+    """`patience_s` is how long a request that has lost its engine waits for another."""
+
     def __init__(
-        self, ports: Sequence[EnginePort], roles: list[Role], router_type: type[Router], pd_balance_factor: float
+        self,
+        ports: Sequence[EnginePort],
+        roles: list[Role],
+        router_type: type[Router],
+        pd_balance_factor: float,
+        patience_s: float = 30,
     ) -> None:
         self.info = _common_info([port.info for port in ports])
-        self._streams: dict[str, RoutedStream] = {}
-        self.members = [Member(id, *each, self._streams) for id, each in enumerate(zip(roles, ports, strict=True))]
+        self.roster = Roster(patience_s)
+        self.members = self.roster.members
+        self.members += (
+            Member(id, *each, self.roster.open_ids) for id, each in enumerate(zip(roles, ports, strict=True))
+        )
+        self.closed = asyncio.Event()
+        self._streams: set[RoutedStream] = set()
         self._router = router_type([EngineHandle(member) for member in self.members], pd_balance_factor)
         self._serials = itertools.count()
         self._exported: set[RoutedStream] = set()  # Finished, but an abort can still release their KV.
+        self._refusal = ""
+
+    def check_ready(self) -> None:
+        if self._refusal or not any(member.state == "ready" for member in self.members):
+            raise EngineUnavailableError(self._refusal or "no engine is ready")
 
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
-        self._router.ready_engines()
+        self.check_ready()
         check_queue_room(len(self._streams), num_requests, self.info.max_num_queued_reqs)
+
+    def check_can_join(self, info: EngineInfo) -> None:
+        """An engine that comes later must be able to take over any request that has been accepted."""
+        if difference := describe_difference(self.info.fingerprint, info.fingerprint):
+            raise StartupError(f"the engine cannot pair with the others: {difference}")
+        for name in _LIMITS:
+            if getattr(info, name) < getattr(self.info, name):
+                raise StartupError(f"the engine's {name} is {getattr(info, name)}, under {getattr(self.info, name)}")
 
     def least_busy(self, role: Role) -> Member:
         return self.members[Router.least_busy(self._router, role).id]
@@ -46,13 +75,21 @@ class Fleet:
     def start(self, request: Submit, names: Collection[str], route: Route | None = None) -> RoutedStream:
         """The caller must close the stream. `route` takes the router's place."""
         unique = replace(request, request_id=f"{request.request_id}#{next(self._serials)}")
-        stream = RoutedStream(self.members, unique, route or self._route, {request.request_id, *names}, self._forget)
-        self._streams[unique.request_id] = stream
+        self._streams.add(stream := RoutedStream(self.roster, unique, route or self.route, names, self._forget))
         return stream
+
+    def route(self, request: Submit) -> AsyncIterator[TokenOutput]:
+        if not request.export_kv and request.kv_ticket is None:
+            return self._router.translate_request(request, request.request_id)
+        # A proxy is running this handoff, or the request is migrating.
+        return self.least_busy("prefill" if request.export_kv else "decode").generate(request)
+
+    def route_to(self, id: int, request: Submit) -> AsyncIterator[TokenOutput]:
+        return (self.members[id].generate if self.members[id].is_routable else self.route)(request)
 
     def abort(self, names: Iterable[str]) -> None:
         wanted = set(names)
-        for stream in {*self._streams.values(), *self._exported}:
+        for stream in self._streams | self._exported:
             if not wanted.isdisjoint(stream.names):
                 stream.abort()
 
@@ -62,14 +99,14 @@ class Fleet:
         async def refresh(member: Member) -> None:
             with contextlib.suppress(TimeoutError, EkidenError):
                 member.metrics = await asyncio.wait_for(member.port.metrics(), _METRICS_TIMEOUT_S)
-            if member.state == "dead":
+            if not member.port.is_reachable:
                 member.metrics = replace(member.metrics, running=0, waiting=0, held_blocks=0, leases=0)
 
         await asyncio.gather(*map(refresh, self.members))
 
     async def ask_all(self, call: Callable[[EnginePort], Awaitable[T]]) -> list[tuple[Member, T]]:
         """The answer of each engine that is alive."""
-        members = [member for member in self.members if member.state != "dead"]
+        members = [member for member in self.members if member.port.is_reachable]
         try:
             async with asyncio.timeout(_CALL_TIMEOUT_S):
                 return list(zip(members, await asyncio.gather(*(call(each.port) for each in members)), strict=True))
@@ -77,7 +114,7 @@ class Fleet:
             raise EngineUnavailableError(f"an engine did not answer within {_CALL_TIMEOUT_S} s") from None
 
     async def reset(self) -> None:
-        for stream in {*self._streams.values(), *self._exported}:
+        for stream in self._streams | self._exported:
             stream.abort()
         for member, _ in await self.ask_all(lambda port: port.reset()):
             member.prefixes.clear()
@@ -89,22 +126,22 @@ class Fleet:
                 member.prefixes.clear()
         return all(is_reset for _, is_reset in answers)
 
-    async def wait_closed(self) -> None:
-        for member in self.members:
-            await member.port.closed.wait()
+    async def stop_admitting(self, timeout_s: float) -> None:
+        """Return once the open requests have ended, or the time is up."""
+        self._refusal, deadline_s = _SHUTTING_DOWN, time.monotonic() + timeout_s
+        while self._streams and time.monotonic() < deadline_s:  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
 
-    def close(self, reason: str = "the server is shutting down") -> None:
+    def close(self, reason: str = _SHUTTING_DOWN) -> None:
+        self._refusal = reason
+        for stream in self._streams.copy():
+            stream.fail(EngineUnavailableError(reason))
         for member in self.members:
             member.port.close(reason)
-
-    def _route(self, request: Submit) -> AsyncIterator[TokenOutput]:
-        if not request.export_kv and request.kv_ticket is None:
-            return self._router.translate_request(request, request.request_id)
-        # A proxy is running this handoff.
-        return self.least_busy("prefill" if request.export_kv else "decode").generate(request)
+        self.closed.set()
 
     def _forget(self, stream: RoutedStream) -> None:
-        self._streams.pop(stream.request.request_id, None)
+        self._streams.discard(stream)
         if stream.kv_ticket is not None:
             self._exported.add(stream)
             forget = functools.partial(self._exported.discard, stream)
@@ -116,5 +153,4 @@ def _common_info(infos: list[EngineInfo]) -> EngineInfo:
     for id, info in enumerate(infos):
         if difference := describe_difference(infos[0].fingerprint, info.fingerprint):
             raise StartupError(f"engines 0 and {id} cannot pair: {difference}")
-    limits = ("max_model_len", "max_num_seqs", "max_num_queued_reqs", "kv_tokens")
-    return replace(infos[0], **{name: min(getattr(info, name) for info in infos) for name in limits})
+    return replace(infos[0], **{name: min(getattr(info, name) for info in infos) for name in _LIMITS})

@@ -2,16 +2,24 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Container, Iterator
+from dataclasses import dataclass
 from typing import Literal
 
 from ekiden_frontend.router.prefixes import PrefixIndex
-from ekiden_transport.errors import NotFoundError, RequestFailedError
+from ekiden_transport.errors import EngineLostError, NotFoundError, RequestFailedError
 from ekiden_transport.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
 from ekiden_transport.streams import EnginePort, TokenStream
 from ekiden_transport.validation import resolve_position
 
 Role = Literal["both", "prefill", "decode"]
-State = Literal["ready", "dead"]
+State = Literal["starting", "ready", "draining", "dead"]
+
+
+@dataclass
+class Incidents:
+    restarts: int = 0
+    failovers: int = 0  # Requests that had to go on elsewhere after this engine was lost.
+    migrations: int = 0  # Those that took their KV with them.
 
 
 class Member:
@@ -20,17 +28,31 @@ class Member:
     def __init__(self, id: int, role: Role, port: EnginePort, open_ids: Container[str]) -> None:
         self.id = id
         self.role = role
-        self.port = port
-        self.prefixes = PrefixIndex(port.info)
-        self.metrics = EngineMetrics()  # As of the fleet's last refresh.
+        self.incidents = Incidents()
+        self.is_isolated = False  # It is kept for one request, which may be what kills engines.
         self.generating: dict[str, TokenStream] = {}
         self._open_ids = open_ids
         self._prefills: dict[str, int] = {}  # The tokens to compute, for each of those that has no output yet.
         self._sends: dict[str, int] = {}
+        self.attach(port)
+
+    def attach(self, port: EnginePort) -> None:
+        """A replacement keeps the id and the role."""
+        self.port = port
+        self.pid = port.info.pid  # While it is starting, that of the new process.
+        self.prefixes = PrefixIndex(port.info)
+        self.metrics = EngineMetrics()  # As of the fleet's last refresh.
+        self.is_starting = self.is_draining = False
 
     @property
     def state(self) -> State:
-        return "ready" if self.port.is_reachable else "dead"
+        if not self.port.is_reachable:
+            return "starting" if self.is_starting else "dead"
+        return "draining" if self.is_draining else "ready"
+
+    @property
+    def is_routable(self) -> bool:
+        return self.state == "ready" and not self.is_isolated
 
     @property
     def num_in_flight(self) -> int:
@@ -90,9 +112,11 @@ class Member:
     def _open(self, message: Submit | PrepRecv, request: Submit, num_received: int) -> TokenStream:
         if request.request_id not in self._open_ids:  # Nothing would ever release it.
             raise RequestFailedError("the router changed request_id, or went on after its request had ended")
+        if not self.port.is_reachable:
+            raise EngineLostError(f"engine {self.id} is {self.state}")
         self.release(request.request_id)  # A retry replaces the attempt before it.
         stream = self.generating[request.request_id] = self.port.open(message)
         num_spared = max(num_received, self.cached_tokens(request))
-        self._prefills[request.request_id] = len(request.prompt_token_ids) - num_spared
+        self._prefills[request.request_id] = len(request.token_ids) - num_spared
         self.prefixes.add(request.prompt_token_ids, request.cache_salt)
         return stream

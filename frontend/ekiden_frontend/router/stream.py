@@ -1,30 +1,55 @@
-"""One request's way through the fleet, run in a task of its own so that it can be ended at any stage."""
+"""One request's way through the fleet. It keeps a journal of its tokens, so that it can go on from any engine.
+
+A leg is one run of the router, in a task of its own. When a leg is cut short, each choice that is still open gets a
+new one, with its prompt and its output so far.
+"""
 
 import asyncio
+import contextlib
+import itertools
+import time
 from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from ekiden_frontend.router.member import Member
-from ekiden_transport.errors import EngineUnavailableError, RequestFailedError
+from ekiden_frontend.router.roster import NoEngineError, Roster
+from ekiden_frontend.router.suspicion import PoisonedRequestError, Suspicion
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
 from ekiden_transport.messages import Submit, TokenOutput
 from ekiden_transport.streams import OutputQueue
 
 Route = Callable[[Submit], AsyncIterator[TokenOutput]]
 
-_MAX_RESTARTS = 8
+_MAX_PREEMPTIONS = 8
+_RETRY_S = 0.05
+# Generation pauses while its reader is this far behind: in tokens and logprobs, or in steps if that is more.
+_MAX_UNREAD, _MAX_UNREAD_STEPS = 8192, 32
 
 
 class PreemptedError(EngineUnavailableError):
     """An MLC endpoint has dropped the request for lack of memory. Ekiden's engines recompute instead."""
 
 
+@dataclass(eq=False)
+class _Leg:
+    request: Submit
+    choices: range  # The stream's own numbers for them.
+    suspicion: Suspicion
+    stranded_s: float | None = None  # Since when no engine has taken it.
+    member: Member | None = None  # From its first output on.
+    first_token_s: float | None = None
+    num_tokens: int = 0
+    task: asyncio.Task[None] = field(init=False)
+
+
 class RoutedStream(OutputQueue):
-    """`names` are the ids by which a client may abort it."""
+    """`names` are the ids by which a client may abort it. `request.request_id` must be unique."""
 
     def __init__(
         self,
-        members: list[Member],
+        roster: Roster,
         request: Submit,
         route: Route,
         names: Collection[str],
@@ -32,99 +57,192 @@ class RoutedStream(OutputQueue):
     ) -> None:
         super().__init__(request)
         self.names = names
-        self.member: Member | None = None  # The engine that generates, from its first output on.
+        self.member: Member | None = None  # The engine of its latest output.
         self.kv_ticket: str | None = None
-        self._members = members
+        self.on_end: Callable[[], None] = lambda: None  # Called when no more outputs will be added.
+        self._roster = roster
+        self._route = route
         self._on_close = on_close
-        self._token_ids: list[int] = []  # Of the first choice.
-        self.task = asyncio.create_task(self._pump(route))
+        sampling = request.sampling
+        self._journal = {choice: list(request.output_token_ids) for choice in range(sampling.n)}  # Unfinished ones.
+        self._legs: list[_Leg] = []
+        self._leg_ids = (f"{request.request_id}.{serial}" for serial in itertools.count(1))
+        self._num_preemptions = 0
+        self._num_unread = 0
+        self._max_unread = max(_MAX_UNREAD // (1 + (sampling.logprobs or 0)), _MAX_UNREAD_STEPS * sampling.n)
+        self._has_caught_up = asyncio.Event()
+        self._has_caught_up.set()
+        self._start(_Leg(request, range(sampling.n), Suspicion()))
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._legs
+
+    async def __anext__(self) -> TokenOutput:
+        if not self._inbox:
+            self._num_unread = 0
+            self._has_caught_up.set()
+        return await super().__anext__()
 
     def drop_choice(self, choice: int) -> None:
-        if self.member and (stream := self.member.generating.get(self.request.request_id)):
-            stream.drop_choice(choice)
         super().drop_choice(choice)
+        if self._journal.pop(choice, None) is None:
+            return
+        for leg in [leg for leg in self._legs if choice in leg.choices]:
+            if self._journal.keys().isdisjoint(leg.choices):
+                self._end(leg)
+            elif leg.member and (stream := leg.member.generating.get(leg.request.request_id)):
+                stream.drop_choice(choice - leg.choices.start)
 
     def abort(self) -> None:
         """The reader gets what has arrived, and then the reason `abort` for each open choice."""
         self._stop()
-        self._release_kv(self.kv_ticket)
+        self._roster.release_kv(self.kv_ticket)
         self.kv_ticket = None
         for choice in sorted(self._open_choices):
-            self._inbox.put_nowait(TokenOutput(self.request.request_id, choice, [], finish_reason="abort"))
+            self._append(TokenOutput(self.request.request_id, choice, [], finish_reason="abort"))
+
+    def fail(self, error: Exception) -> None:
+        self._stop()
+        self._append(error)
 
     def close(self) -> None:
         self._stop()
-        if self.member is None:  # Its engine may never have heard of the request.
-            self._release_kv(self.request.kv_ticket)
         super().close()
         self._on_close(self)
 
-    async def _pump(self, route: Route) -> None:
+    def _start(self, leg: _Leg) -> None:
+        self._legs.append(leg)
+        self._roster.open_ids.add(leg.request.request_id)
+        leg.task = asyncio.create_task(self._run(leg))
+
+    async def _run(self, leg: _Leg) -> None:
         try:
-            for _ in range(1 + _MAX_RESTARTS):
-                if await self._follow(route):
-                    # Read only if a choice is still open.
-                    raise RequestFailedError("the router stopped before the request had finished")
-            raise EngineUnavailableError(f"the request was preempted more than {_MAX_RESTARTS} times; retry later")
-        except Exception as error:
-            self._inbox.put_nowait(error)
+            await self._follow(leg)
+            if not self._journal.keys().isdisjoint(leg.choices):
+                raise RequestFailedError("the router stopped before the request had finished")
         except asyncio.CancelledError:
-            if not self.task.cancelling():  # It came from something that the router awaited.
-                self._inbox.put_nowait(RequestFailedError("the router was cancelled"))
+            if leg in self._legs:  # It came from something that the router awaited.
+                self.fail(RequestFailedError("the router was cancelled"))
+        except Exception as error:
+            if leg in self._legs:
+                self._recover(leg, error)
         finally:
-            self._release()
+            self._end(leg)
 
-    async def _follow(self, route: Route) -> bool:
-        """Return False if the request was preempted, and can go on from the tokens that it has sent."""
-        try:
-            async for output in route(self._remainder()):
-                if self.task.cancelling():  # A router has swallowed its cancellation, as `wait_for` can.
-                    break
-                self._note(output)
-                self._inbox.put_nowait(output)
-        except PreemptedError:
-            if self.member is not None and self.request.sampling.n > 1:
-                raise
-            self._release()
-            return False
-        return True
+    async def _follow(self, leg: _Leg) -> None:
+        if leg.stranded_s is not None:
+            await asyncio.sleep(_RETRY_S)
+        await self._has_caught_up.wait()
+        async with contextlib.AsyncExitStack() as isolation:
+            if leg.suspicion.is_suspect:
+                outputs = (await isolation.enter_async_context(self._roster.isolated_engine())).generate(leg.request)
+            else:
+                await self._roster.wait_for_engine()
+                outputs = self._route(leg.request)
+            async for output in outputs:
+                if leg not in self._legs:  # A router has swallowed its cancellation, as `wait_for` can.
+                    return
+                self._note(leg, output)
+                if leg.suspicion.is_suspect:
+                    leg.suspicion = leg.suspicion.after_tokens(leg.num_tokens)
+                    if not leg.suspicion.is_suspect:
+                        await isolation.aclose()
+                if self._num_unread > self._max_unread:
+                    self._has_caught_up.clear()
+                    raise RequestMovedError
 
-    def _remainder(self) -> Submit:
-        if not (count := len(self._token_ids)):
-            return self.request
-        sampling = self.request.sampling
-        max_tokens = sampling.max_tokens and max(0, sampling.max_tokens - count)
-        sampling = replace(sampling, max_tokens=max_tokens, min_tokens=max(0, sampling.min_tokens - count))
-        return replace(
-            self.request, prompt_token_ids=self.request.prompt_token_ids + self._token_ids, sampling=sampling
-        )
-
-    def _note(self, output: TokenOutput) -> None:
+    def _note(self, leg: _Leg, output: TokenOutput) -> None:
         if not isinstance(output, TokenOutput):
             raise TypeError(f"translate_request must yield the outputs of an engine, not {output!r}")
-        if self.member is None:
-            self.member = next((each for each in self._members if self.request.request_id in each.generating), None)
-        if output.choice == 0:
-            self._token_ids += output.token_ids
+        if leg.first_token_s is None:
+            self.member = leg.member = self._find_member(leg) or self.member
+            leg.first_token_s = time.monotonic() if output.token_ids else None
+        if leg.choices.start:
+            output = replace(output, choice=leg.choices.start + output.choice)
+        if (tokens := self._journal.get(output.choice)) is None:
+            return
+        tokens += output.token_ids
+        leg.num_tokens += len(output.token_ids)
+        self._num_unread += len(output.token_ids)
         self.kv_ticket = self.kv_ticket or output.kv_ticket
+        if output.finish_reason is not None:
+            del self._journal[output.choice]
+            if output.choice == 0 and leg.member is not None:  # For the next turn of a chat.
+                leg.member.prefixes.add(self.request.prompt_token_ids + tokens[:-1], self.request.cache_salt)
+        self._append(output)
+
+    def _recover(self, leg: _Leg, error: Exception) -> None:
+        now_s, member, is_resumed = time.monotonic(), self._find_member(leg), leg.request is not self.request
+        stranded_s, leg.stranded_s = None if leg.num_tokens else leg.stranded_s, None
+        match error:
+            case RequestMovedError():
+                if member and error.tickets:
+                    member.incidents.migrations += 1
+                return self._resume(leg, error.tickets)
+            case EngineLostError() if error.num_affected:
+                generated_for_s = leg.first_token_s and now_s - leg.first_token_s
+                leg.suspicion = leg.suspicion.after_loss(error.num_affected == 1, generated_for_s)
+                if leg.suspicion.is_guilty:
+                    return self.fail(PoisonedRequestError("this request keeps stopping the engines that run it"))
+                if member:
+                    member.incidents.failovers += 1
+            case PreemptedError() if self._num_preemptions < _MAX_PREEMPTIONS:
+                self._num_preemptions += 1
+            case PreemptedError() | NoEngineError():
+                return self.fail(error)
+            # An engine that had already gone, or a full queue, must not end a request that was accepted.
+            case EngineUnavailableError() if is_resumed or isinstance(error, EngineLostError):
+                leg.stranded_s = stranded_s or now_s
+                if now_s > leg.stranded_s + self._roster.patience_s:
+                    return self.fail(error)
+            case _:
+                return self.fail(error)
+        return self._resume(leg, {})
+
+    def _resume(self, leg: _Leg, tickets: dict[int, str]) -> None:
+        """A leg that has had no token starts again whole."""
+        unused = {leg.choices.start + choice: ticket for choice, ticket in tickets.items()}
+        successors = {leg.choices: replace(leg.request, kv_ticket=None) if unused else leg.request}
+        if leg.num_tokens:
+            successors = {range(each, each + 1): self._remainder(each) for each in leg.choices if each in self._journal}
+        for choices, request in successors.items():
+            request = replace(request, request_id=next(self._leg_ids))
+            if not request.export_kv and choices.start in unused:
+                request = replace(request, kv_ticket=unused.pop(choices.start))
+            self._start(_Leg(request, choices, leg.suspicion, leg.stranded_s))
+        for ticket in unused.values():
+            self._roster.release_kv(ticket)
+
+    def _remainder(self, choice: int) -> Submit:
+        request, tokens = self.request, self._journal[choice]
+        return replace(
+            request,
+            sampling=replace(request.sampling, n=1, prompt_logprobs=None),
+            first_choice=request.first_choice + choice,
+            output_token_ids=tokens.copy(),
+            export_kv=False,
+            kv_ticket=None,
+        )
+
+    def _find_member(self, leg: _Leg) -> Member | None:
+        return next((each for each in self._roster.members if leg.request.request_id in each.generating), None)
 
     def _stop(self) -> None:
-        self.task.cancel()
-        self._release()
+        for leg in self._legs.copy():
+            self._end(leg)
 
-    def _release(self) -> None:
-        request = self.request
-        if self.member is not None and request.request_id in self.member.generating:  # For the next turn of a chat.
-            self.member.prefixes.add(request.prompt_token_ids + self._token_ids[:-1], request.cache_salt)
-        for member in self._members:
-            member.release(request.request_id)
-
-    def _release_kv(self, ticket: str | None) -> None:
-        if ticket is not None:
-            release_kv(self._members, ticket)
-
-
-def release_kv(members: list[Member], ticket: str) -> None:
-    """Any engine can pass this on to the one that holds the KV."""
-    if member := next((each for each in members if each.state == "ready"), None):
-        member.port.release_kv(ticket)
+    def _end(self, leg: _Leg) -> None:
+        if leg not in self._legs:
+            return
+        self._legs.remove(leg)
+        self._roster.open_ids.discard(leg.request.request_id)
+        if leg.task is not asyncio.current_task():
+            leg.task.cancel()
+        for member in self._roster.members:
+            member.release(leg.request.request_id)
+        is_passed_on = any(each.request.kv_ticket == leg.request.kv_ticket for each in self._legs)
+        if not (leg.num_tokens or is_passed_on):  # No engine may ever have heard of the ticket.
+            self._roster.release_kv(leg.request.kv_ticket)
+        if not self._legs:
+            self.on_end()

@@ -1,0 +1,63 @@
+"""Notices an engine that has stalled, and empties one that is draining."""
+
+import asyncio
+import contextlib
+import time
+
+from ekiden_frontend.router.member import Member
+from ekiden_frontend.router.roster import Roster
+from ekiden_transport.errors import EkidenError
+from ekiden_transport.streams import EnginePort, TokenStream
+
+_CHECKS_PER_TIMEOUT = 10
+_DRAIN_POLL_S = 0.01
+_DRAIN_WAIT_S = 30
+
+_drains: set[asyncio.Task[None]] = set()
+
+
+async def wait_until_lost(port: EnginePort, stall_timeout_s: float) -> bool:
+    """Return whether it stalled, rather than closed. An engine answers between the layers of a long prefill.
+
+    Checks are counted rather than seconds, so that a pause of this process is not held against the engine.
+    """
+    interval_s, asking = stall_timeout_s / _CHECKS_PER_TIMEOUT, None
+    try:
+        while not port.closed.is_set():
+            asking = asyncio.create_task(port.metrics())
+            for _ in range(_CHECKS_PER_TIMEOUT):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(port.closed.wait(), interval_s)
+                if asking.done():
+                    break
+            else:
+                return not port.closed.is_set()
+            if not asking.exception() and asking.result().device_wait_seconds > stall_timeout_s:
+                return True
+        return False
+    finally:
+        if asking is not None and not asking.cancel():
+            asking.exception()
+
+
+async def drain(member: Member, roster: Roster) -> None:
+    """Return once the engine is empty, or no other is ready, or it is taking long. Its requests go on leaving."""
+    member.is_draining = True
+    _drains.add(moving := asyncio.create_task(_move_requests(member, roster)))
+    moving.add_done_callback(_drains.discard)
+    deadline_s = time.monotonic() + _DRAIN_WAIT_S
+    with contextlib.suppress(TimeoutError, EkidenError):
+        while member.state == "draining" and roster.routable():
+            metrics = await asyncio.wait_for(member.port.metrics(), deadline_s - time.monotonic())
+            if not (member.num_in_flight or metrics.leases):
+                return
+            await asyncio.sleep(_DRAIN_POLL_S)
+
+
+async def _move_requests(member: Member, roster: Roster) -> None:
+    asked: set[TokenStream] = set()
+    while member.state == "draining" and member.generating:
+        for stream in set(member.generating.values()) - asked if roster.routable() else ():
+            stream.migrate()
+            asked.add(stream)
+        await asyncio.sleep(_DRAIN_POLL_S)

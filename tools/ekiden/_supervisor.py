@@ -1,0 +1,124 @@
+"""Replaces the processes of a fleet when they die or stall."""
+
+import asyncio
+import logging
+import time
+
+from msgspec.structs import replace
+
+from ekiden._child import Child, Launch
+from ekiden_frontend.router.fleet import Fleet
+from ekiden_frontend.router.member import Member
+from ekiden_frontend.router.upkeep import wait_until_lost
+from ekiden_transport.connection import EngineConnection
+from ekiden_transport.errors import EkidenError, EngineUnavailableError
+
+logger = logging.getLogger("ekiden")
+
+ENGINE_MODULE = "ekiden._engine_main"
+_CONNECT_TIMEOUT_S = 60
+_FAILED_STARTS_TO_GIVE_UP = 5
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 8
+_STABLE_AFTER_S = 10
+
+
+class BackOff:
+    """No delay after a process that had run for a while, and then a doubling one."""
+
+    def __init__(self) -> None:
+        self._delay_s = 0.0
+        self._ready_s: float | None = None
+
+    def note_ready(self) -> None:
+        self._ready_s = time.monotonic()
+
+    async def wait(self) -> None:
+        if self._ready_s is not None and time.monotonic() > self._ready_s + _STABLE_AFTER_S:
+            self._delay_s = 0
+        await asyncio.sleep(self._delay_s)
+        self._delay_s, self._ready_s = min(_LONGEST_DELAY_S, 2 * self._delay_s or _FIRST_DELAY_S), None
+
+
+async def connect(child: Child) -> EngineConnection:
+    connecting = asyncio.create_task(EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S))
+    exiting = asyncio.create_task(child.wait_for_exit())
+    try:
+        await asyncio.wait([connecting, exiting], return_when=asyncio.FIRST_COMPLETED)
+        if not connecting.done():
+            raise EngineUnavailableError(f"{await child.describe_exit()} while it was starting")
+        return connecting.result()
+    finally:
+        connecting.cancel()
+        exiting.cancel()
+
+
+class Supervisor:
+    """It keeps `children` up to date. Each has the index of its member and its launch."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        children: list[Child],
+        launches: list[Launch],
+        stall_timeout_s: float,
+        start_timeout_s: float,
+    ) -> None:
+        self._fleet = fleet
+        self._children = children
+        self._launches = launches
+        self._stall_timeout_s = stall_timeout_s
+        self._start_timeout_s = start_timeout_s
+        self._failed_starts = [0] * len(children)
+
+    async def run(self) -> None:
+        """Raises `EngineUnavailableError` once no engine is left, and none will start."""
+        tasks = [asyncio.create_task(self._keep_alive(member)) for member in self._fleet.members[: len(self._children)]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _keep_alive(self, member: Member) -> None:
+        back_off = BackOff()
+        while True:
+            child = self._children[member.id]
+            if await wait_until_lost(member.port, self._stall_timeout_s):
+                member.port.close(reason := f"{child.name} made no progress for {self._stall_timeout_s:g} s")
+                child.kill()
+                await child.stop()
+            else:
+                reason = await child.describe_exit()
+            logger.error("%s, and is being replaced", reason)
+            while not member.port.is_reachable:
+                await back_off.wait()
+                await self._try_to_replace(member)
+            back_off.note_ready()
+
+    async def _try_to_replace(self, member: Member) -> None:
+        launch, port = self._launches[member.id], None
+        # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
+        config = replace(launch.config, kv_tokens=member.port.info.kv_tokens)
+        try:
+            child = self._children[member.id] = await Child.start(ENGINE_MODULE, replace(launch, config=config))
+            member.is_starting, member.pid = True, child.pid
+            port = await asyncio.wait_for(connect(child), self._start_timeout_s)
+            self._fleet.check_can_join(port.info)
+        except (EkidenError, OSError) as error:
+            member.is_starting = False
+            if port is not None:
+                port.close()
+            await self._children[member.id].stop()
+            self._note_failed_start(member, str(error) or f"it was not ready within {self._start_timeout_s:.0f} s")
+        else:
+            member.attach(port)
+            member.incidents.restarts += 1
+            self._failed_starts[member.id] = 0
+            logger.info("Replaced %s", child.name)
+
+    def _note_failed_start(self, member: Member, reason: str) -> None:
+        self._failed_starts[member.id] += 1
+        logger.error("Could not replace %s: %s", self._children[member.id].name, reason)
+        is_any_alive = any(each.port.is_reachable for each in self._fleet.members)
+        if not is_any_alive and min(self._failed_starts) >= _FAILED_STARTS_TO_GIVE_UP:
+            raise EngineUnavailableError(f"no engine is left, and none will start: {reason}")
