@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from ekiden_engine.grammar import Grammars, GrammarState
+from ekiden_engine.grammar import Grammars
 from ekiden_engine.handoff.context import Context
 from ekiden_engine.handoff.desk import HandoffDesk
 from ekiden_engine.recorder import Recorder
@@ -35,7 +35,7 @@ from ekiden_transport.validation import accept_request, check_queue_room
 
 logger = logging.getLogger(__name__)
 
-_COMPILING_TICK_S = 0.001
+_GRAMMAR_TICK_S = 0.001
 
 
 class StepRunner(Protocol):
@@ -94,7 +94,8 @@ class Engine:
     @property
     def tick_interval_s(self) -> float:
         """How long it may be left alone after `step` has found nothing to do."""
-        return _COMPILING_TICK_S if self._compiling else self.handoffs.tick_interval_s
+        awaits_thread = self._compiling or any(each.grammar for each in self._scheduler.running)
+        return _GRAMMAR_TICK_S if awaits_thread else self.handoffs.tick_interval_s
 
     def add(self, message: Opening) -> None:
         """Raises `InvalidRequestError`, or `EngineUnavailableError` if the queue is full."""
@@ -203,13 +204,14 @@ class Engine:
         for request_id in [request_id for request_id, (_, grammar) in self._compiling.items() if grammar.done()]:
             message, grammar = self._compiling.pop(request_id)
             try:
+                assert self._grammars is not None
                 compiled = grammar.result()
                 self._open(message)
             except Exception as error:
                 self._refuse(message, error)
             else:
                 for sequence in self._scheduler.requests[request_id].values():
-                    sequence.grammar = GrammarState(compiled)
+                    sequence.grammar = self._grammars.follow(compiled)
 
     def _send_away(self, request_id: str) -> None:
         if not self.is_open(request_id):

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -11,33 +12,61 @@ from numpy.typing import NDArray
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.grammar import GrammarCompiler, describe_error
 
+Mask = NDArray[np.int32]
+
+_SLOW_MASK_S = 0.005
 _CACHED_GRAMMARS = 64
 _THREADS = 2
 _STACK_BYTES = 128 << 20  # llguidance recurses. This is far more than the check of a grammar gives it.
 
 
 class GrammarState:
-    """One choice's place in its grammar. It follows from the tokens alone, so there is nothing to save or hand off."""
+    """One choice's place in its grammar. It follows from the tokens alone, so there is nothing to save or hand off.
 
-    def __init__(self, compiled: LLMatcher) -> None:
+    A mask is computed within its step, unless the last one was slow. The choice then sits out steps until it is ready.
+    """
+
+    def __init__(self, compiled: LLMatcher, pool: ThreadPoolExecutor) -> None:
+        self.is_slow = False
         self._compiled = compiled
+        self._pool = pool
         self._matcher: LLMatcher | None = None
-        self._num_consumed = 0
+        self._consumed: list[int] = []
+        self._ahead: tuple[list[int], Future[Mask]] | None = None
 
-    def allowed_after(self, token_ids: list[int], prompt_len: int) -> NDArray[np.int32]:
-        """A mask, as in `Sampling.masks`. The tokens must go on from those of the last call."""
+    def prepare(self, output: list[int]) -> bool:
+        """Start on the mask that follows these tokens, and return whether it is ready."""
+        if self._ahead is None:
+            self._ahead = output, self._pool.submit(self._compute, output)
+        return self._ahead[1].done()
+
+    def allowed_after(self, output: list[int]) -> Mask:
+        """As in `Sampling.masks`. `output` is all that the choice has generated."""
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[1].exception() is None and ahead[0] == output:
+            return ahead[1].result()
+        return self._compute(output)
+
+    def _compute(self, output: list[int]) -> Mask:
         matcher = self._matcher = self._matcher or self._compiled.deep_copy()
-        matcher.consume_tokens(token_ids[prompt_len + self._num_consumed :])
-        self._num_consumed = len(token_ids) - prompt_len
+        num_kept = len(self._consumed)
+        while self._consumed[:num_kept] != output[:num_kept]:
+            num_kept -= 1
+        if num_kept < len(self._consumed):
+            matcher.rollback(len(self._consumed) - num_kept)
+        matcher.consume_tokens(output[num_kept:])
+        self._consumed, start_s = output, time.thread_time()
         mask = matcher.compute_bitmask()
+        self.is_slow = time.thread_time() - start_s > _SLOW_MASK_S
         if matcher.is_error():
-            raise InvalidRequestError(f"the grammar cannot go on: {describe_error(matcher)}", "grammar")
+            raise InvalidRequestError(f"grammar is too complex to follow: {describe_error(matcher)}", "grammar")
         return np.frombuffer(mask, np.int32)
 
 
 class Grammars:
     def __init__(self, files: dict[str, bytes], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "ekiden-grammar")
+        self._slow_masks = ThreadPoolExecutor(1, "ekiden-mask")
         self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._start_compiling)
         threading.stack_size(_STACK_BYTES)
         self._compiler = self._pool.submit(GrammarCompiler, files, vocab_size, eos_token_ids)
@@ -45,6 +74,9 @@ class Grammars:
     def wait_until_ready(self) -> None:
         """Reading the vocabulary holds the interpreter's lock, so it must end before any request runs."""
         self._compiler.exception()
+
+    def follow(self, compiled: LLMatcher) -> GrammarState:
+        return GrammarState(compiled, self._slow_masks)
 
     def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
         return self._pool.submit(lambda: self._compiler.result().compile(grammar))

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.metrics import Metrics
@@ -17,6 +18,7 @@ from ekiden_transport.messages import Span
 
 if TYPE_CHECKING:
     from ekiden_frontend.api.microserving import Reserved
+    from ekiden_frontend.api.order import Order
 
 _TRACE_SPANS = 100_000
 
@@ -42,6 +44,7 @@ class Service:
         self.metrics = Metrics(self.model_name, fleet.members)
         self.created = int(time.time())
         self.num_open_jobs = 0
+        self.orders: WeakSet[Order] = WeakSet()
         self.reservations: dict[str, Reserved] = {}  # By the id that their router chose.
         self.is_debugging = is_debugging
         self.spans: deque[Span] = deque(maxlen=_TRACE_SPANS)

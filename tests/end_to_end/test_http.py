@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import signal
 
 import psutil
@@ -30,6 +31,7 @@ BAD_ANYWHERE = {
     "cache_salt": ["", "a/b"],
     "request_id": ["a\r\nb"],
     "best_of": [2],
+    "guided_json": [functools.reduce(lambda inner, _: {"items": inner}, range(101), {})],
     "use_beam_search": [True],
 }
 BAD_BY_ROUTE = {
@@ -68,7 +70,8 @@ def test_nulls_and_unknown_fields_are_ignored_and_the_request_id_is_echoed(serve
     with contextlib.closing(server.send(COMPLETIONS, body, {"x-request-id": "abc"})) as connection:
         assert connection.getresponse().getheader("x-request-id") == "abc"
     chunks = server.events(COMPLETIONS, body | {"request_id": "xyz"})
-    assert [(chunk["id"], chunk["model"]) for chunk in chunks] == [("cmpl-xyz", SMOLLM)] * 16
+    assert {(chunk["id"], chunk["model"]) for chunk in chunks} == {("cmpl-xyz", SMOLLM)}
+    assert server.ok(COMPLETIONS, body)["usage"]["completion_tokens"] == 16
 
 
 def test_health_and_unknown_routes(server):

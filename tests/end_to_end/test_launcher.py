@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import SMOLLM
-from tests.support.processes import failure_of, is_gone, launch, serve, wait_until
+from tests.support.processes import failure_of, frozen, is_gone, launch, serve, wait_until
 
 ENDLESS = {"prompt": "a", "n": 8, "max_tokens": 30000, "ignore_eos": True, "stream": True}
 
@@ -75,19 +76,43 @@ def test_no_engine_outlives_its_launcher(tiny_chat_folder, runtime, number, is_r
     with serve(tiny_chat_folder, env=env) as server:
         wait_until(lambda: server.address if is_ready else len(list(folder.glob("*/engine-*"))) == 2)
         children = server.children
+        if is_ready and number == signal.SIGKILL:
+            children[0].suspend()
         server.process.send_signal(number)
         wait_until(lambda: all(map(is_gone, children)), timeout_s=20)
         assert "Traceback" not in server.log
     assert [path.name for path in folder.glob("*/*")] == ["host.key"]
 
 
-def test_a_dead_engine_fails_its_streams_and_the_server(tiny_chat_folder):
-    with serve(tiny_chat_folder) as server, contextlib.closing(server.send("/v1/completions", ENDLESS)) as connection:
+def test_an_engine_that_cannot_be_replaced_fails_its_streams_and_the_server(tiny_chat_folder, tmp_path, runtime):
+    folder, env = runtime
+    model = shutil.copytree(tiny_chat_folder, tmp_path / "model")
+    with serve(model, env=env) as server, contextlib.closing(server.send("/v1/completions", ENDLESS)) as connection:
         response = connection.getresponse()
+        (model / "config.json").unlink()
         server.children[0].kill()
+        wait_until(lambda: server.call("/health")[0] == 503)
         assert last_events(response) == (503, "data: [DONE]")
         assert server.process.wait() == 1
-        assert "error: the engine was ended by SIGKILL" in server.log
+        assert re.search(
+            "the engine was ended by SIGKILL.*error: no engine is left.*config.json", server.log, re.DOTALL
+        )
+    assert [path.name for path in folder.glob("*/*")] == ["host.key"]
+
+
+def test_sigterm_stops_admission_and_lets_streams_finish_until_the_deadline(tiny_chat_folder):
+    with serve(tiny_chat_folder, "--shutdown-timeout", 4) as server, contextlib.ExitStack() as stack:
+        with frozen(server.engines("pid")[0]):
+            short, endless = (
+                stack.enter_context(contextlib.closing(server.send("/v1/completions", ENDLESS | each))).getresponse()
+                for each in ({"max_tokens": 3}, {})
+            )
+            server.process.terminate()
+            wait_until(lambda: server.call("/health")[0] == 503)
+            assert server.call("/v1/completions", {"prompt": "a"})[0] == 503
+        assert short.read().count(b'"finish_reason":"length"') == 8
+        assert last_events(endless) == (503, "data: [DONE]")
+        assert server.process.wait() == 0
 
 
 def test_a_hub_cache_that_another_tool_half_filled_is_completed(smollm_folder, tmp_path):

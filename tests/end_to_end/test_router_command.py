@@ -5,6 +5,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from tests.support.bodies import COMPLETIONS, assert_answers_like, completion, essence
@@ -47,6 +48,12 @@ def test_it_launches_endpoints_with_mlcs_flags_and_they_go_with_it(single, tiny_
         for _ in range(2):
             assert essence(front.ok(COMPLETIONS, body)) == essence(single.ok(COMPLETIONS, body))
         assert front.engines("prefill_tokens") == [200, 200]  # As in MLC, the prefix cache is off by default.
+        body = completion(20, n=2, max_tokens=600, presence_penalty=1)
+        with contextlib.closing(front.send(COMPLETIONS, body)) as connection:
+            wait_until(lambda: front.engines("running")[1])
+            psutil.Process(front.engines("pid")[1]).parent().kill()
+            assert essence(json.load(connection.getresponse())) == essence(single.ok(COMPLETIONS, body))
+        wait_until(lambda: front.engines("state") == ["ready"] * 2)
         children = front.children
         front.process.kill()
         wait_until(lambda: all(map(is_gone, children)), 20)
@@ -109,7 +116,8 @@ def test_an_mlc_endpoints_preemption_is_resumed_and_its_errors_pass_through(mlc_
         assert (choice["text"], choice["finish_reason"]) == ("one two", "stop")
         assert [(len(body["prompt"]), body["max_tokens"]) for body in mlc_endpoint.bodies] == [(1, 9), (2, 8)]
 
-        for scripts, status in (([400], 400), ([503], 503), ([[("cut", None)]], 503), ([[("", "preempt")]] * 9, 503)):
+        cut = [[("one", None)], [("", "stop")]]
+        for scripts, status in (([400], 400), ([503], 503), (cut, 200), ([[("", "preempt")]] * 9, 503)):
             mlc_endpoint.scripts = scripts
             assert (front.call(COMPLETIONS, {"prompt": [5]})[0], mlc_endpoint.scripts) == (status, [])
 

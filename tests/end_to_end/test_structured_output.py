@@ -1,5 +1,6 @@
 """A random model obeys nothing but the grammar, which makes it a hard test of one."""
 
+import contextlib
 import json
 import re
 
@@ -134,3 +135,11 @@ def test_mlcs_schema_survives_the_three_verbs(single, second):
     reply = second.ok("/microserving/start_generate", body | {"begin": -1})
     jsonschema.validate(json.loads(reply["choices"][0]["text"]), SCHEMA)
     assert essence(reply) == essence(single.ok(COMPLETIONS, body))
+
+
+def test_a_grammar_with_slow_masks_sits_out_steps_and_gives_the_same_answer(single):
+    grammar = 'root ::= expr\nexpr ::= expr " "? expr | "(" expr ")" | [a-z]'
+    body = {"prompt": "a", "guided_grammar": grammar, "max_tokens": 18, "min_tokens": 18, "seed": 1}
+    alone = essence(single.ok(COMPLETIONS, body))
+    with contextlib.closing(single.send(COMPLETIONS, {"prompt": "b", "max_tokens": 30000, "ignore_eos": True})):
+        assert essence(single.ok(COMPLETIONS, body)) == alone

@@ -188,3 +188,16 @@ def test_messages_has_a_block_for_each_too(servers):
             thought, text, *calls = message.content
             assert (thought.thinking, text.text, message.stop_reason) == ("Hm", "Sure.", "tool_use")
             assert [(call.name, call.input) for call in calls] == CALLS
+
+
+def test_a_loose_tool_whose_schema_cannot_be_enforced_is_still_called(servers):
+    tools = [{"function": {"name": "f", "parameters": {"type": "dict"}}}]
+    reply = servers["llama"].ok(CHAT, ASK | {"tools": tools, "tool_choice": "required", "max_tokens": 20})
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "f"
+
+
+def test_a_strict_tool_forces_no_call_within_a_thought(servers):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    bias = {"logit_bias": {49154: 99, 49152: 80, 49155: 60, 2: 40}, "repetition_penalty": 100, "temperature": 0}
+    body = {"messages": ASK["messages"], "tools": strict, "max_tokens": 9} | bias
+    assert servers["hermes"].ok(CHAT, body)["choices"][0]["message"]["reasoning"] == "<tool_call>"

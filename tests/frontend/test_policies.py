@@ -48,7 +48,7 @@ def route(mode, roles, prompts, factor=0.0):
         decisions = [[kinds[type(each)](each) for each in port.messages] for port in ports]
         for stream in streams:
             stream.close()
-        await asyncio.wait([stream.task for stream in streams])
+        await asyncio.sleep(0)
         assert [(member.num_in_flight, member.queued_tokens) for member in fleet.members] == [(0, 0)] * len(roles)
         return decisions
 

@@ -34,6 +34,11 @@ def parse(pieces, format=None, thinking="off", **options):
         (markup.HERMES, "Write <tool_call> first. <tool \n", None),
         (markup.HERMES, '<tool_call>{"name": 3}</tool_call>', None),
         (markup.HERMES, CALL_F, None),
+        (
+            markup.HERMES,
+            f'<tool_call>{{"name": "f", "arguments": {{"a\n</tool_call><tool_call>{CALL_G}',
+            [("call", "f"), ("arguments", '{"a'), *G],
+        ),
         (markup.LLAMA, f"<|python_tag|>{CALL_F.replace('arguments', 'parameters')}; {CALL_G}", F + G),
         (markup.LLAMA, ' {"type": "function", "name": "g", "parameters": {}}', G),
         (markup.LLAMA, '{"name": "Ada", "parameters": {}}', None),

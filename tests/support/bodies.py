@@ -28,10 +28,29 @@ def essence(reply):
     return reply["choices"], {name: count for name, count in reply["usage"].items() if name.endswith("tokens")}
 
 
+def join_chunks(whole, piece):
+    """What a client makes of two chunks. Servers merge some when their reader is behind."""
+    if isinstance(whole, dict) and isinstance(piece, dict):
+        return {
+            key: piece[key] if key == "index" else join_chunks(whole.get(key), piece.get(key)) for key in whole | piece
+        }
+    return piece if whole is None else whole if piece is None else whole + piece
+
+
+def joined_choices(chunks):
+    choices = {}
+    for choice in (choice for chunk in chunks for choice in chunk["choices"]):
+        if calls := choice.get("delta", {}).pop("tool_calls", None):
+            choice["calls"] = "".join(
+                call["function"].get("name", "") + call["function"]["arguments"] for call in calls
+            )
+        choices[choice["index"]] = join_chunks(choices.get(choice["index"]), choice)
+    return [choices[index] for index in sorted(choices)]
+
+
 def streamed_essence(server, path, body):
     *chunks, last = server.events(path, body | {"stream_options": {"include_usage": True}})
-    by_index = sorted((chunk["choices"][0] for chunk in chunks), key=lambda choice: choice["index"])
-    return essence(last | {"choices": by_index})
+    return essence(last | {"choices": joined_choices(chunks)})
 
 
 def assert_answers_like(single, fleet):

@@ -66,7 +66,8 @@ class FakeRunner:
             if at in row.scored:
                 result.prompt_logprobs.append(_score(context[-1], token_ids[at + 1]))
         result.token_ids = [
-            _choose(context[-1], request.sampling.seed, each, self.info.vocab_size) for each in row.choices
+            _choose(context[-1], request.sampling.seed, request.first_choice + each, self.info.vocab_size)
+            for each in row.choices
         ]
         return result
 

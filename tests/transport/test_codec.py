@@ -33,3 +33,11 @@ def test_a_damaged_message_is_malformed_or_well_typed(at, num_lost, inserted):
     with contextlib.suppress(codec.MalformedMessageError):
         message = codec.decode_to_engine([version, body[:at] + inserted + body[at + num_lost :]])
         assert all(isinstance(token_id, int) for token_id in message.prompt_token_ids)
+
+
+@given(st.lists(st.binary(max_size=40), max_size=3))
+def test_arbitrary_bytes_are_malformed_for_every_decoder(frames):
+    for decode in (codec.decode_to_engine, codec.decode_from_engine, codec.decode_from_peer):
+        for attempt in (frames, [codec.VERSION_FRAME, *frames]):
+            with pytest.raises(codec.MalformedMessageError):
+                decode(attempt)

@@ -1,3 +1,4 @@
+import base64
 import stat
 
 import pytest
@@ -59,3 +60,11 @@ def test_the_first_key_format_is_read_and_other_files_are_not(tmp_path):
     path.write_text("ekiden-key-1:0f")
     with pytest.raises(StartupError, match="not a key"):
         read_key(path)
+
+
+@given(st.binary(max_size=80), st.booleans())
+def test_arbitrary_bytes_are_no_ticket_even_when_signed(data, is_signed):
+    body = base64.urlsafe_b64encode(data)
+    signed = (body + b"." + KEYS["host"].sign(body).hex().encode()).decode()
+    with pytest.raises(InvalidRequestError):
+        open_ticket(signed if is_signed else data.decode(errors="surrogateescape"), "lease", KEYS)

@@ -5,7 +5,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.vocabulary import Vocabulary
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_lexer_fuel=2_000_000, step_max_items=500_000, verbose_errors=False
+)
 _MAX_REASON_CHARS = 400
 
 

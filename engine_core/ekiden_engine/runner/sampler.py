@@ -10,10 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from ekiden_engine.backends.ops import Ops, Sampling
+from ekiden_engine.grammar import Mask
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.messages import SamplingParams
-
-Mask = NDArray[np.int32]
 
 _GREEDY_BELOW = 1e-5
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
@@ -49,7 +48,7 @@ def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int,
 
 def _mask(sequence: Sequence, vocab_size: int) -> Mask | None:
     if sequence.grammar is not None:
-        return sequence.grammar.allowed_after(sequence.token_ids, sequence.prompt_len)[: -(-vocab_size // 32)]
+        return sequence.grammar.allowed_after(sequence.token_ids[sequence.prompt_len :])[: -(-vocab_size // 32)]
     if (allowed := sequence.request.sampling.allowed_token_ids) is None:
         return None
     bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)

@@ -184,7 +184,7 @@ class Scheduler:
         for sequence in self.running:  # Preemption shortens the list from its end.
             if len(plan.rows) == self._info.max_num_batched_tokens:
                 break
-            if sequence.is_decoding and self._make_last_block_writable(sequence, plan):
+            if sequence.is_decoding and not sequence.awaits_mask() and self._make_last_block_writable(sequence, plan):
                 plan.rows.append(_next_row(sequence, 1))
         return len(self.running) == num_running
 

@@ -78,6 +78,11 @@ class Sequence:
             return "stop"
         return "length" if len(self.token_ids) >= self.max_len else None
 
+    def awaits_mask(self) -> bool:
+        if self.grammar is None or not self.grammar.is_slow:
+            return False
+        return self.num_planned == len(self.token_ids) or not self.grammar.prepare(self.token_ids[self.prompt_len :])
+
     def notify(self, milestone: Milestone) -> None:
         if self.watcher is not None:
             self.watcher(milestone)

@@ -132,6 +132,8 @@ def _thinking(prompt: str, body: ChatBody) -> Thinking:
     """Some templates open the thought themselves, and some close an empty one to turn thinking off."""
     if (prompt := prompt.rstrip()).endswith(THOUGHT_START):
         return "started"
+    if body.continue_final_message and isinstance(begun := body.messages[-1].content, str):
+        return "started" if begun.lstrip().startswith(THOUGHT_START) and THOUGHT_END not in begun else "off"
     return "off" if prompt.endswith(THOUGHT_END) or body.continue_final_message else "possible"
 
 

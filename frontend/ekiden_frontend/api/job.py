@@ -17,6 +17,7 @@ from ekiden_frontend.api.order import Order
 from ekiden_frontend.generation import Output, TextStream, join_outputs
 from ekiden_frontend.replies import EventStream, Framing, Json, JsonResponse, unless_disconnected
 from ekiden_frontend.router.stream import RoutedStream
+from ekiden_transport.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
@@ -70,9 +71,10 @@ class Job:
         fleet.check_available(len(requests))
         route = None if order.engine_id is None else functools.partial(fleet.route_to, order.engine_id)
         names = order.base_id, order.reply_id
-        return cls(
-            order, [fleet.start(each, (*names, f"{order.reply_id}-{at}"), route) for at, each in enumerate(requests)]
-        )
+        streams = [fleet.start(each, (*names, f"{order.reply_id}-{at}"), route) for at, each in enumerate(requests)]
+        for stream in streams if order.is_aborted else ():
+            stream.abort()
+        return cls(order, streams)
 
     @property
     def num_cached_tokens(self) -> int:
@@ -100,8 +102,10 @@ class Job:
                 is_first = output.index not in self._progress
                 self._account(output)
                 yield output, is_first
-        except Exception:
+        except Exception as error:
             self._failed = True
+            if isinstance(error, InvalidRequestError):
+                raise error.renaming({"grammar": self.order.constraint_field}) from None
             raise
 
     def timings(self) -> dict[str, float]:

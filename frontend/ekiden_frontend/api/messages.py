@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from ekiden_frontend.api.conversation import UNSUPPORTED_IN_CHAT, ChatBody, order_chat, render_chat
 from ekiden_frontend.api.job import Job
+from ekiden_frontend.api.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.messages_input import UNSUPPORTED_IN_MESSAGES, CountTokensBody, MessagesBody
 from ekiden_frontend.api.parsing import convert_body, read_object
 from ekiden_frontend.api.tokenization import tokenize_any_length
@@ -32,24 +33,24 @@ _DELTAS = {
 
 async def create_message(service: Service, request: Request) -> Response:
     """Reply to a conversation, in the form of Anthropic's Messages API."""
-    try:
-        chat = await _read_as_chat(request, MessagesBody)
-        order, layout = await order_chat(service, request, chat, "msg_")
-    except InvalidRequestError as error:
-        raise error.renaming(_OWN_NAMES) from None
-    return await Job.start(order).respond(request, _MessageFormat(Turn(layout)), chat.stream)
+    async with read_object_with_tickets(service, request) as values:
+        try:
+            chat = _as_chat(values, MessagesBody)
+            order, layout = await order_chat(service, request, chat, "msg_")
+        except InvalidRequestError as error:
+            raise error.renaming(_OWN_NAMES) from None
+        return await Job.start(order).respond(request, _MessageFormat(Turn(layout)), chat.stream)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
     """Count the tokens of a Messages request's prompt."""
-    chat = await _read_as_chat(request, CountTokensBody)
+    chat = _as_chat(await read_object(request), CountTokensBody)
     service.check_model(chat.model)
     token_ids = await tokenize_any_length(service, await render_chat(service, chat), chat.add_special_tokens)
     return JsonResponse({"input_tokens": len(token_ids)})
 
 
-async def _read_as_chat(request: Request, kind: type[CountTokensBody]) -> ChatBody:
-    values = await read_object(request)
+def _as_chat(values: Json, kind: type[CountTokensBody]) -> ChatBody:
     body = convert_body(values, kind, UNSUPPORTED_IN_MESSAGES)
     return convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
 
@@ -62,6 +63,11 @@ class _MessageFormat:
 
     def whole(self, job: Job, outputs: list[Output]) -> Json:
         self._turn.add(outputs[0])
+        if self._turn.finish_reason == "tool_calls":
+            for call in (call for call in self._turn.calls if _parse_input(call.text) is None):
+                call.kind = "content"  # A client would otherwise run the tool without its input.
+            if all(call.kind == "content" for call in self._turn.calls):
+                self._turn.finish_reason = "stop"
         return _message(job) | self._ending() | {"content": [_block(each, each.text) for each in self._turn.blocks]}
 
     async def chunks(self, job: Job) -> AsyncIterator[Json]:
@@ -100,10 +106,13 @@ def _block(block: Block, text: str) -> Json:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    arguments = {}
-    with contextlib.suppress(orjson.JSONDecodeError):  # They may have been cut short.
-        arguments = orjson.loads(text)
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _parse_input(text) or {}}
+
+
+def _parse_input(text: str) -> Json | None:
+    with contextlib.suppress(orjson.JSONDecodeError):
+        return value if isinstance(value := orjson.loads(text), dict) else None
+    return None
 
 
 def _event(change: Change) -> Json:

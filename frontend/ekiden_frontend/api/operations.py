@@ -55,7 +55,9 @@ async def reset_prefix_cache(service: Service, request: Request) -> Response:
 async def abort_requests(service: Service, request: Request) -> Response:
     """End requests by id."""
     ids = (await read_body(request, AbortBody)).request_ids
-    service.fleet.abort([ids] if isinstance(ids, str) else ids)
+    service.fleet.abort(names := {ids} if isinstance(ids, str) else set(ids))
+    for order in service.orders:
+        order.is_aborted |= order.base_id in names or order.reply_id in names
     return Response()
 
 

@@ -18,6 +18,9 @@ UNSUPPORTED: Unsupported = {
     "repetition_detection": ({},),
     "thinking_token_budget": (),
     "lora_request": (),
+    "guided_decoding": (),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
 }
 
 
@@ -37,14 +40,14 @@ class DebugConfig(Struct):
 class ResponseFormat(Struct):
     """OpenAI nests the schema in `json_schema`. MLC gives it as a string, under either key."""
 
-    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] | None = None
     schema: Schema | None = None
     json_schema: dict[str, Any] | str | None = None
     structures: list[dict[str, Any]] | None = None
     triggers: list[str] | None = None
 
     def structured_outputs(self) -> StructuredOutputs | None:
-        if self.type == "text":
+        if self.type in ("text", None):
             return None
         if self.type == "structural_tag":
             tags = {"structures": self.structures, "triggers": self.triggers} if self.structures else {}

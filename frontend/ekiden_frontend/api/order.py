@@ -44,7 +44,10 @@ class Order:
         self.engine_id = _read_header(request, "x-data-parallel-rank")
         priority = _read_header(request, "x-vllm-priority")
         self._priority = body.priority if priority is None else priority
+        self.constraint_field = "grammar"
+        self.is_aborted = False  # Before it has reached the fleet.
         self._check()
+        service.orders.add(self)
 
         stop = () if body.debug.ignore_eos else check_stop_strings(body.stop)
         if stop:
@@ -62,7 +65,9 @@ class Order:
         if constraint is not None:
             self.service.text_for(constraint.field)
             self.sampling = replace(self.sampling, grammar=await self.service.grammars.grammar_for(constraint))
-            self.text = replace(self.text, follows_text=True)  # A grammar's leading space is meant.
+            self.constraint_field = constraint.field
+            if constraint.answer and constraint.answer.structural_tag is None:  # A leading space is then meant.
+                self.text = replace(self.text, follows_text=True)
 
     async def tokenize(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
         start_s, truncation = time.time(), self._truncation()

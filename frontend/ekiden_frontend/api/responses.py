@@ -9,9 +9,10 @@ from starlette.responses import Response
 
 from ekiden_frontend.api.conversation import UNSUPPORTED_IN_CHAT, ChatBody, order_chat
 from ekiden_frontend.api.job import Job
+from ekiden_frontend.api.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.logprobs import chat_logprobs
 from ekiden_frontend.api.order import Order
-from ekiden_frontend.api.parsing import convert_body, read_object
+from ekiden_frontend.api.parsing import convert_body
 from ekiden_frontend.api.responses_input import UNSUPPORTED_IN_RESPONSES, ResponsesBody
 from ekiden_frontend.api.turn import Block, Change, Turn
 from ekiden_frontend.errors import error_body
@@ -28,14 +29,14 @@ _TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text", "call": 
 
 async def create_response(service: Service, request: Request) -> Response:
     """Reply to a conversation, in the form of OpenAI's Responses API."""
-    values = await read_object(request)
-    body = convert_body(values, ResponsesBody, UNSUPPORTED_IN_RESPONSES)
-    try:
-        chat = convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
-        order, layout = await order_chat(service, request, chat, "resp_")
-    except InvalidRequestError as error:
-        raise error.renaming(_OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
-    return await Job.start(order).respond(request, _ResponseFormat(order, layout, body), body.stream)
+    async with read_object_with_tickets(service, request) as values:
+        body = convert_body(values, ResponsesBody, UNSUPPORTED_IN_RESPONSES)
+        try:
+            chat = convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
+            order, layout = await order_chat(service, request, chat, "resp_")
+        except InvalidRequestError as error:
+            raise error.renaming(_OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
+        return await Job.start(order).respond(request, _ResponseFormat(order, layout, body), body.stream)
 
 
 class _ResponseFormat:
@@ -92,8 +93,9 @@ class _ResponseFormat:
         return f"{prefix}_{self._order.base_id}_{block.index}"
 
     def _part(self, block: Block) -> Json:
+        logprobs = self._logprobs[self._turn.num_reasoning_tokens :]
         part: Json = {"type": _TEXT_TYPES[block.kind], "text": block.text}
-        return part | {"annotations": [], "logprobs": self._logprobs} if block.kind == "content" else part
+        return part | {"annotations": [], "logprobs": logprobs} if block.kind == "content" else part
 
     def _item(self, block: Block) -> Json:
         is_cut = block is self._turn.blocks[-1] and self._turn.finish_reason in ("length", "abort")

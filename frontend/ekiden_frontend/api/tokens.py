@@ -21,6 +21,7 @@ from ekiden_transport.messages import SamplingParams
 from ekiden_transport.validation import check_range
 
 _UNSUPPORTED: Unsupported = {"features": ({},), "content_parts": ([],), "ec_transfer_params": ({},)}
+_RETIRED: Unsupported = {f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")}
 _SHARED_FIELDS = (
     *("model", "request_id", "stream", "stream_options", "priority", "cache_salt"),
     *("kv_transfer_params", "return_token_ids"),
@@ -51,8 +52,8 @@ async def generate(service: Service, request: Request) -> Response:
     """Generate token ids from token ids."""
     async with read_object_with_tickets(service, request) as values:
         if isinstance(given := values.get("sampling_params"), dict):  # Apart, so that an error names its own field.
-            values["sampling_params"] = convert_body(given, TokensSampling, UNSUPPORTED)
-        body = convert_body(values, TokensBody, _UNSUPPORTED)
+            values["sampling_params"] = convert_body(given, TokensSampling, UNSUPPORTED | _RETIRED)
+        body = convert_body(values, TokensBody, _UNSUPPORTED | _RETIRED)
         params = body.sampling_params
         if body.output_mode == "text":
             service.text_for("output_mode")

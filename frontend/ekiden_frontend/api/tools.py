@@ -25,7 +25,7 @@ class _Function(Struct):
 
 class _Tool(Struct):
     function: _Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class _Tools(Struct):
@@ -34,7 +34,7 @@ class _Tools(Struct):
 
 class ToolChoice(Struct):
     function: _Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 def plan_calls(
@@ -63,6 +63,8 @@ def with_calls(constraint: Constraint | None, calls: Calls | None) -> Constraint
     if calls is None:
         return constraint
     if calls.choice == "required":
+        if constraint and constraint.answer and not constraint.answer.is_json:
+            raise InvalidRequestError(f"{constraint.field} cannot go with a forced tool call", constraint.field)
         return Constraint("tools", calls=calls)
     if not calls.format.is_native:
         return constraint

@@ -48,8 +48,9 @@ async def drain(member: Member, roster: Roster) -> None:
     deadline_s = time.monotonic() + _DRAIN_WAIT_S
     with contextlib.suppress(TimeoutError, EkidenError):
         while member.state == "draining" and roster.routable():
+            has_requests = member.num_in_flight > 0
             metrics = await asyncio.wait_for(member.port.metrics(), deadline_s - time.monotonic())
-            if not (member.num_in_flight or metrics.leases):
+            if not (has_requests or metrics.leases):
                 return
             await asyncio.sleep(_DRAIN_POLL_S)
 

@@ -54,7 +54,7 @@ def _parsed(value: Schema) -> Any:
 def _with_options(schema: Schema, options: dict[str, Any]) -> Any:
     parsed = _parsed(schema)
     parsed = {} if parsed is True else parsed
-    return {"x-guidance": options} | parsed if isinstance(parsed, dict) else parsed
+    return parsed | {"x-guidance": options | parsed.get("x-guidance", {})} if isinstance(parsed, dict) else parsed
 
 
 def _structural_tags(value: Any) -> str:
@@ -79,9 +79,11 @@ class _Frame:
     def __init__(self, find_special: FindSpecial) -> None:
         self._find_special = find_special
         self._rules: list[str] = []
+        self._may_think = False
 
     def write(self, constraint: Constraint, answers: list[Grammar]) -> str:
         options = [f"@{answers[0]['name']}"] if answers else []
+        self._may_think = constraint.thinking != "off"
         if calls := constraint.calls:
             has_free_text = calls.choice == "optional" and not answers
             options += self._calls_among_text(calls) if has_free_text else [self._calls(calls, self._opener(calls))]
@@ -109,8 +111,15 @@ class _Frame:
 
     def _calls_among_text(self, calls: Calls) -> list[str]:
         if calls.format.may_be_bare:
-            return [r"/(\s*[^{\s](?s:.*))?/", self._calls(calls, f"{self._mark(calls.format.opener)}?")]
-        return [_ANY_TEXT, self._calls(calls, self._text_through(calls.format.opener))]
+            return [f"{self._text(r'[{]')}?", self._calls(calls, f"{self._mark(calls.format.opener)}?")]
+        text = self._text()
+        return [f"{text}?", self._calls(calls, self._text_through(calls.format.opener, f"{text}?"))]
+
+    def _text(self, *openings: str) -> str:
+        """Free text that starts in none of these ways. Nor as a thought, within which a call must not be forced."""
+        ruled_out = "|".join([THOUGHT_START, *openings] if self._may_think else openings)
+        self._rules.append("TEXT: /(?s:.+)/" + (rf" & ~/\s*({ruled_out})(?s:.*)/" if ruled_out else ""))
+        return "TEXT"
 
     def _calls(self, calls: Calls, first_opener: str) -> str:
         format = calls.format
@@ -128,6 +137,8 @@ class _Frame:
         # Only a strict tool is promised its schema, so a keyword that cannot be enforced does not refuse the others.
         options = _COMPACT if function.is_strict else _COMPACT | {"lenient": True, "coerce_one_of": True}
         schema = _with_options({"type": "object"} | function.parameters, options)
+        if not function.is_strict and LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema)):
+            schema = _with_options({"type": "object"}, _COMPACT)
         arguments = self._rule(f"%json {json.dumps(schema, ensure_ascii=False)}")
         if calls.format.names_first:
             return f"{_quote(function.name)} {self._mark(ARGUMENTS_MARK)} {arguments}"

@@ -62,15 +62,23 @@ class Reader:
                 return found >= 0
             yield
 
-    def json_value(self, emit: Emit) -> Waiting[bool]:
-        """Emit one value, of which only the brackets and quotes are checked. Return whether it was complete."""
+    def json_value(self, emit: Emit, closer: str = "") -> Waiting[bool]:
+        """Emit one value, of which only the brackets and quotes are checked. Return whether it was complete.
+
+        A value that lacks its end stops before `closer`, where that cannot be a part of it.
+        """
         if (yield from self.peek()) not in ("{", "[", '"'):
             emit(word := (yield from self.take_while(lambda char: char.isalnum() or char in "+-.")))
             return bool(word)
         depth, in_string, is_escaped = 0, False, False
         while (yield from self.peek()):
-            start = self.position
+            start, mark = self.position, f"\n{closer}" if in_string else closer
+            if closer and (yield from self.accept(mark, after="")):
+                self.position = start
+                return False
             for char in self.text[start:]:
+                if closer and self.position > start and char == ("\n" if in_string else closer[0]):
+                    break
                 self.position += 1
                 if is_escaped or (in_string and char == "\\"):
                     is_escaped = not is_escaped
@@ -81,5 +89,5 @@ class Reader:
                 if depth == 0 and not in_string:
                     emit(self.text[start : self.position])
                     return True
-            emit(self.text[start:])
+            emit(self.text[start : self.position])
         return False

@@ -128,7 +128,8 @@ class ReplyParser:
                 if not name or not (is_marked or name in self._layout.tool_names):
                     return False
             elif is_arguments and name and (yield from reader.peek()) == "{":
-                yield from reader.json_value(self._start_call(name))
+                closer = self._layout.tool_format.closer if self._layout.tool_format else ""
+                yield from reader.json_value(self._start_call(name), closer)
                 yield from self._finish_object()
                 return True
             elif (value := (yield from self._value())) is None:

@@ -1,0 +1,111 @@
+"""Real engines are killed, frozen and drained under real streams."""
+
+import asyncio
+import contextlib
+import json
+import socket
+
+import psutil
+import pytest
+
+from tests.support.bodies import CHAT, COMPLETIONS, chat, completion, essence, joined_choices
+from tests.support.processes import serve, wait_until
+from tools.bench import chaos
+
+
+@pytest.fixture(scope="module")
+def fleet_process(tiny_chat_folder):
+    with serve(tiny_chat_folder, *chaos.fleet_flags(), "--max-num-queued-reqs", 40) as running:
+        yield running
+
+
+@pytest.fixture
+def fleet(fleet_process):
+    wait_until(lambda: fleet_process.engines("state") == ["ready"] * 3)
+    yield fleet_process
+    fleet_process.wait_until_idle()
+    assert "Traceback" not in fleet_process.log
+
+
+@contextlib.contextmanager
+def midstream(server, path, body):
+    """Yields after the first chunk, with a list that is then filled with the joined choices."""
+    with contextlib.closing(server.send(path, body | {"stream": True})) as connection:
+        response, choices = connection.getresponse(), []
+        lines = [response.readline()]
+        yield choices
+        choices += joined_choices(
+            json.loads(line[6:]) for line in lines + list(response) if line.startswith(b"data: {")
+        )
+
+
+def busiest(fleet):
+    return max(fleet.ok("/admin/engines")["engines"], key=lambda engine: engine["running"])
+
+
+def test_draining_moves_a_stream_with_its_kv_and_computes_nothing_again(fleet, single):
+    body = chat(100, n=2, max_tokens=700, frequency_penalty=1, guided_regex="[a-z ]{9000}")
+    with fleet.counting("prefill_tokens", "migrations") as growth, midstream(fleet, CHAT, body) as choices:
+        id = busiest(fleet)["id"]
+        assert fleet.ok(f"/admin/engines/{id}/drain", b"")["state"] == "draining"
+        assert (fleet.engines("running")[id], fleet.engines("held_blocks")[id]) == (0, 0)
+    assert fleet.ok(f"/admin/engines/{id}/resume", b"")["state"] == "ready"
+    assert choices == joined_choices(single.events(CHAT, body))
+    assert (sum(growth["prefill_tokens"]), sum(growth["migrations"])) == (
+        fleet.ok("/tokenize", {"messages": body["messages"]})["count"],
+        1,
+    )
+
+
+def test_a_client_that_stops_reading_pauses_its_request_and_loses_nothing(fleet, single):
+    body = completion(5, n=8, max_tokens=1200, logprobs=20)
+    with contextlib.closing(fleet.send(COMPLETIONS, body | {"stream": True})) as connection:
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+        response, before = connection.getresponse(), fleet.total("generation_tokens")
+        wait_until(lambda: fleet.total("generation_tokens") > before + 99 and not fleet.total("running"))
+        assert fleet.total("generation_tokens") - before < 8 * 1100
+        choices = joined_choices(json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+    expected = single.ok(COMPLETIONS, body | {"logprobs": None})["choices"]
+    assert [each["token_ids"] for each in choices] == [each["token_ids"] for each in expected]
+
+
+def test_the_excess_over_the_queues_limit_is_refused_with_retry_after(fleet):
+    many = completion(1, prompt=[[5]] * 40, max_tokens=30000)
+    with contextlib.closing(fleet.send(COMPLETIONS, many)):
+        wait_until(lambda: fleet.ok("/load")["server_load"])
+        with contextlib.closing(fleet.send(COMPLETIONS, completion(5))) as connection:
+            response = connection.getresponse()
+            assert (response.status, response.getheader("retry-after")) == (503, "1")
+        assert fleet.call("/health")[0] == 200
+
+
+def test_a_reservation_can_be_started_after_its_engine_has_died(fleet, single):
+    body = completion(40, user="orphan")
+    fleet.ok("/microserving/prep_recv", body | {"end": -1})
+    psutil.Process(busiest(fleet)["pid"]).kill()
+    wait_until(lambda: fleet.engines("state") != ["ready"] * 3)
+    assert essence(fleet.ok("/microserving/start_generate", body | {"begin": -1})) == essence(
+        single.ok(COMPLETIONS, body)
+    )
+
+
+def test_chaos(fleet, single):
+    tally = asyncio.run(chaos.run(fleet.address, single.address, num_requests=80, num_faults=6, seed=0))
+    assert not any(name.isupper() for name in tally), tally
+    assert tally["same"] + tally["disconnected"] == 80
+    assert tally["failovers"]
+
+
+def test_the_only_engine_is_replaced_and_its_stream_goes_on(tiny_chat_folder, single):
+    body = completion(300, n=2, max_tokens=500, repetition_penalty=1.2)
+    with serve(tiny_chat_folder, "--stall-timeout", 1, "--threads", 1) as server:
+        engine = psutil.Process(server.engines("pid")[0])
+        with midstream(server, COMPLETIONS, body) as choices:
+            engine.suspend()
+            wait_until(lambda: server.call("/health")[0] == 503)
+            assert server.call(COMPLETIONS, body)[0] == 503
+            starting = wait_until(lambda: server.engines("state") == ["starting"] and server.engines("pid"))
+            psutil.Process(starting[0]).kill()
+        assert choices == joined_choices(single.events(COMPLETIONS, body))
+        assert (server.engines("restarts"), engine.is_running()) == ([1], False)
+        assert "made no progress for 1 s" in server.log

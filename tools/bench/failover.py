@@ -1,0 +1,94 @@
+"""How long a stream pauses when its engine is killed or drained, and how the server takes crowds and long runs."""
+
+import asyncio
+import itertools
+import os
+import resource
+import statistics
+import sys
+import time
+from collections import Counter
+
+import aiohttp
+import psutil
+import typer
+
+from .chaos import engines_of
+from .servers import EKIDEN, running, session, token_times
+from .workloads import random_tokens
+
+app = typer.Typer()
+
+
+async def _pause_s(url: str, length: int, fault: str) -> tuple[float, float]:
+    """The longest gap in a stream of that length, and the time of its prefill."""
+    async with session(url) as http:
+        while any(each["state"] != "ready" for each in await engines_of(http)):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        streaming = asyncio.create_task(token_times(http, random_tokens(length), 64))
+        before = sum(each["generation_tokens"] for each in await engines_of(http))
+        while sum(each["generation_tokens"] for each in await engines_of(http)) < before + 8:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        engine = max(await engines_of(http), key=lambda each: each["running"])
+        if fault == "kill":
+            os.kill(engine["pid"], 9)
+        for action in ("drain", "resume") if fault == "drain" else ():
+            async with http.post(f"/admin/engines/{engine['id']}/{action}"):
+                pass
+        times = await streaming
+        return max(b - a for a, b in itertools.pairwise(times)), times[0]
+
+
+@app.command()
+def pauses(rounds: int = 3) -> None:
+    with running([*EKIDEN, "--engines", "2"]) as server:
+        print("| Fault | Tokens | Pause (s) | Prefill (s) |")
+        for fault, length in (("kill", 100), ("kill", 2000), ("drain", 2000)):
+            runs = [asyncio.run(_pause_s(server.url, length, fault)) for _ in range(rounds)]
+            pause_s, prefill_s = map(statistics.median, zip(*runs, strict=True))
+            print(f"| {fault} | {length} | {pause_s:.3f} | {prefill_s:.3f} |")
+
+
+async def _statuses(url: str, count: int, concurrency: int, output: int) -> tuple[Counter[int], float]:
+    """And the median time of a refusal."""
+    slots, refusals = asyncio.Semaphore(concurrency), [0.0]
+    async with session(url) as http:
+
+        async def complete() -> int:
+            async with slots:
+                start = time.perf_counter()
+                try:
+                    await token_times(http, random_tokens(20), output)
+                except aiohttp.ClientResponseError as error:
+                    refusals.append(time.perf_counter() - start)
+                    return error.status
+                return 200
+
+        return Counter(await asyncio.gather(*(complete() for _ in range(count)))), statistics.median(refusals)
+
+
+def _serve(model: str, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "ekiden", "serve", model, *flags]
+
+
+@app.command()
+def crowd(model: str, streams: int = 2000) -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    for limit in (streams, streams // 4):
+        with running(_serve(model, f"--max-num-queued-reqs={limit}")) as server:
+            statuses, refusal_s = asyncio.run(_statuses(server.url, streams, streams, 32))
+            print(f"Limit {limit}: {dict(statuses)}; median refusal {refusal_s:.2f} s")
+
+
+@app.command()
+def soak(model: str, requests: int = 20000) -> None:
+    with running(_serve(model, "--prefill=1", "--decode=1", "--kv-tokens=4096")) as server:
+        processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
+        for quarter in range(1, 5):
+            statuses, _ = asyncio.run(_statuses(server.url, requests // 4, 32, 4))
+            usage = [f"{each.memory_info().rss / 1e6:.1f} MB, {each.num_fds()} files" for each in processes]
+            print(quarter * requests // 4, dict(statuses), " | ".join(usage))
+
+
+if __name__ == "__main__":
+    app()
