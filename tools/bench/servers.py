@@ -1,8 +1,7 @@
 """Starts servers, and times streamed completions against them."""
 
-import asyncio
 import contextlib
-import json
+import random
 import socket
 import subprocess
 import sys
@@ -13,7 +12,8 @@ from typing import NamedTuple
 
 import aiohttp
 
-from .workloads import Workload
+from ekiden._bench import figures, load, plan, timing
+from ekiden._bench.workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EKIDEN = [sys.executable, "-m", "ekiden", "serve", MODEL, "--device", "cpu"]
@@ -50,38 +50,17 @@ def _is_healthy(url: str) -> bool:
 
 
 def session(url: str) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(force_close=True, limit=0)
-    return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(total=900))
+    return aiohttp.ClientSession(url, connector=load.fresh_connections(), timeout=aiohttp.ClientTimeout(total=900))
 
 
 async def token_times(http: aiohttp.ClientSession, prompt: list[int], output: int) -> list[float]:
     """The seconds from sending a request to each of its chunks."""
-    body = {"prompt": prompt, "max_tokens": output, "temperature": 0, "ignore_eos": True}
-    start, times, generated = time.perf_counter(), [], None
-    async with http.post(
-        "/v1/completions", json=body | {"stream": True, "stream_options": {"include_usage": True}}
-    ) as response:
-        response.raise_for_status()
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                chunk = json.loads(line[6:])
-                if chunk.get("choices"):
-                    times.append(time.perf_counter() - start)
-                if chunk.get("usage"):
-                    generated = chunk["usage"]["completion_tokens"]
-    if generated != output:
-        raise RuntimeError(f"asked for {output} tokens, and the server reported {generated}")
-    return times
+    return (await timing.time_stream(http, "", timing.Dialect(), prompt, output)).chunks_s
 
 
 async def tokens_per_s(url: str, work: Workload) -> float:
-    prompts, slots = work.prompts(), asyncio.Semaphore(work.concurrency)
     async with session(url) as http:
-
-        async def complete(prompt: list[int]) -> None:
-            async with slots:
-                await token_times(http, prompt, work.output)
-
-        start = time.perf_counter()
-        await asyncio.gather(*map(complete, prompts))
-        return work.requests * work.output / (time.perf_counter() - start)
+        round = await load.run_round(http, plan.Server(url, ""), plan.Case("", work), random.Random())
+    if errors := [each.error for each in round.outcomes if each.error]:
+        raise RuntimeError(f"{len(errors)} requests to {url} failed: {errors[0]}")
+    return figures.tokens_per_s(round)

@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
+from ekiden._bench.command import bench
 from ekiden._logs import configure_logging
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices
@@ -178,6 +179,9 @@ def router(
     else:
         topology = Topology.from_flags(len(addresses), None, None, router_mode, pd_balance_factor)
     route(own, config, router_host, router_port, addresses, topology)
+
+
+app.command()(bench)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""`ekiden bench`: a load generator for any OpenAI-compatible server."""
