@@ -13,6 +13,7 @@ Device = Literal["auto", "cpu", "cuda"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK_SIZE = 16
+_MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register tiles on AVX2, and one on AVX-512.
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -28,6 +29,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_queued_reqs: int = 1024
     kv_tokens: int | None = None
     enable_prefix_caching: bool = True
+    quantization: Literal["int8"] | None = None
+    speculative: str | None = None
+    num_speculative_tokens: int | None = None
     kv_link: KvLinkName = "auto"
     kv_lease_timeout: float = 30.0
     cluster_key: str | None = None
@@ -45,6 +49,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_at_least("--kv-port", self.kv_port, 0)
         check_choice("--device", self.device, get_args(Device))
         check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
+        check_choice("--quantization", self.quantization or "int8", ("int8",))
+        if (count := self.num_speculative_tokens) is not None and not (self.speculative and count in range(1, 33)):
+            raise StartupError("--num-speculative-tokens needs --speculative, and must be from 1 to 32")
         KvEventsConfig.parse(self.kv_events_config)
         if self.kv_port > 65535:
             raise StartupError(f"--kv-port must be at most 65535, not {self.kv_port}")
@@ -62,22 +69,28 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     def context_len(self, model: ModelConfig) -> int:
         if self.max_model_len is not None and self.max_model_len > model.max_positions:
             raise StartupError(f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}")
-        return self.max_model_len or model.max_positions
+        return self.max_model_len or model.context_len
 
     def describe(self, model: ModelConfig, default_batched_tokens: int, **measured: Any) -> EngineInfo:
         """`measured` has the fields that only a loaded engine knows."""
+        needs_whole_prompts = model.pooling is not None and (model.family.is_encoder or model.pooling.mode != "last")
+        batched_tokens = self.max_num_batched_tokens or default_batched_tokens
         return EngineInfo(
             model=self.model,
             vocab_size=model.vocab_size,
             max_model_len=self.context_len(model),
             max_num_seqs=self.max_num_seqs,
-            max_num_batched_tokens=self.max_num_batched_tokens or default_batched_tokens,
+            max_num_batched_tokens=max(batched_tokens, self.context_len(model) * needs_whole_prompts),
             max_num_queued_reqs=self.max_num_queued_reqs,
             block_size=BLOCK_SIZE,
-            enable_prefix_caching=self.enable_prefix_caching,
+            enable_prefix_caching=self.enable_prefix_caching and not needs_whole_prompts,
             eos_token_ids=model.eos_token_ids,
             generation_defaults=model.generation_defaults,
             kv_lease_timeout_s=self.kv_lease_timeout,
+            embedding_size=model.hidden_size if model.pooling else 0,
+            needs_whole_prompts=needs_whole_prompts,
+            image_format=model.vision.image_format if model.vision else None,
+            max_draft_len=(self.num_speculative_tokens or _MAX_DRAFT_LEN) if self.speculative else 0,
             **measured,
         )
 

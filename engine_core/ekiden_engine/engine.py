@@ -15,6 +15,7 @@ from ekiden_engine.handoff.desk import HandoffDesk
 from ekiden_engine.recorder import Recorder
 from ekiden_engine.scheduling.plan import RowResult, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
+from ekiden_engine.speculation.speculator import Speculator
 from ekiden_transport.errors import EkidenError, InvalidRequestError
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.pool import KvPool
@@ -74,6 +75,7 @@ class Engine:
         links: list[KvLink],
         clock: Callable[[], float] = time.monotonic,
         grammars: Grammars | None = None,
+        speculator: Speculator | None = None,
         traces: bool = False,
     ) -> None:
         self.info = info
@@ -83,6 +85,7 @@ class Engine:
         self._scheduler = Scheduler(info, self.recorder.request_arrived, self.recorder.request_ended)
         self._runner = runner
         self._grammars = grammars
+        self._speculator = speculator
         self._compiling: dict[str, tuple[Opening, Future[Any]]] = {}
         self._leaving: list[str] = []
         self._uncommitted: _Uncommitted | None = None
@@ -147,11 +150,15 @@ class Engine:
         """Return False if there is nothing to do until a message or a deadline comes."""
         self._open_compiled()
         had_step = self._uncommitted is not None
-        if had_step and (self._leaving or not self._scheduler.can_plan_ahead()):
+        will_draft = self._speculator is not None and not self._speculator.is_resting
+        if had_step and (self._leaving or will_draft or not self._scheduler.can_plan_ahead()):
             self._commit()
         while self._leaving:
             self._send_away(self._leaving.pop())
-        start_s, plan = time.time(), self._scheduler.plan()
+        plan = self._scheduler.plan()
+        if self._speculator is not None:
+            self._speculator.extend(plan, self._scheduler)
+        start_s = time.time()
         step = self._runner.forward(plan, self.on_pause) if plan.rows else None
         self._commit()
         if step is None:
@@ -211,7 +218,7 @@ class Engine:
                 self._refuse(message, error)
             else:
                 for sequence in self._scheduler.requests[request_id].values():
-                    sequence.grammar = self._grammars.follow(compiled)
+                    sequence.grammar = self._grammars.follow(compiled, sequence.request.sampling.grammar or "")
 
     def _send_away(self, request_id: str) -> None:
         if not self.is_open(request_id):
@@ -247,8 +254,10 @@ class Engine:
             self._waiting_since_s = time.monotonic()
             results = self._runner.collect(step, self.on_pause)
             self._waiting_since_s = None
-            self.recorder.step_ended(plan, start_s, sampling_s)
+            seconds = self.recorder.step_ended(plan, start_s, sampling_s)
             outputs = self._scheduler.commit(plan, results)
+            if self._speculator is not None:
+                self._speculator.observe(plan, seconds)
             for failure in outputs.failures:
                 self.handoffs.abort(failure.request_id)
             self._report(outputs)

@@ -6,17 +6,22 @@ from typing import Any
 
 import msgspec
 
-from ekiden_engine.config import BLOCK_SIZE
+from ekiden_engine.config import BLOCK_SIZE, EngineConfig
 from ekiden_engine.models.config import ModelConfig
 
 _COMPUTING_PACKAGES = ("backends", "models", "runner")
 
 
-def fingerprint(model: ModelConfig, weights: list[tuple[str, bytes]], backend: str, kv_dtype: str) -> dict[str, str]:
+def fingerprint(
+    config: EngineConfig, model: ModelConfig, weights: list[tuple[str, bytes]], backend: str, kv_dtype: str
+) -> dict[str, str]:
     sources = [path for name in _COMPUTING_PACKAGES for path in sorted((Path(__file__).parent / name).rglob("*.py"))]
+    is_long = bool(model.rope.long_factor) and config.context_len(model) > model.rope.original_max_position_embeddings
     return {
         "weights": digest(weights),
         "model_config": digest(model),
+        "quantization": config.quantization or "none",
+        "rope_factors": "long" if is_long else "usual",
         "backend": backend,
         "kernel_version": digest([path.read_bytes() for path in sources]),
         "kv_dtype": kv_dtype,

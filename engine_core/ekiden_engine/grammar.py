@@ -1,6 +1,7 @@
 """Grammars: compiled on threads of their own, and then followed token by token."""
 
 import functools
+import re
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,7 @@ from ekiden_transport.grammar import GrammarCompiler, describe_error
 
 Mask = NDArray[np.int32]
 
+_ONE_WAY = re.compile(r"\b(stop|max_tokens)\s*=")  # llguidance cannot roll these options of Lark back.
 _SLOW_MASK_S = 0.005
 _CACHED_GRAMMARS = 64
 _THREADS = 2
@@ -26,13 +28,18 @@ class GrammarState:
     A mask is computed within its step, unless the last one was slow. The choice then sits out steps until it is ready.
     """
 
-    def __init__(self, compiled: LLMatcher, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, compiled: LLMatcher, pool: ThreadPoolExecutor, can_go_back: bool) -> None:
+        self._can_go_back = can_go_back
         self.is_slow = False
         self._compiled = compiled
         self._pool = pool
         self._matcher: LLMatcher | None = None
         self._consumed: list[int] = []
         self._ahead: tuple[list[int], Future[Mask]] | None = None
+
+    @property
+    def can_look_ahead(self) -> bool:
+        return self._can_go_back and not self.is_slow
 
     def prepare(self, output: list[int]) -> bool:
         """Start on the mask that follows these tokens, and return whether it is ready."""
@@ -47,7 +54,10 @@ class GrammarState:
             return ahead[1].result()
         return self._compute(output)
 
-    def _compute(self, output: list[int]) -> Mask:
+    def count_allowed(self, output: list[int], drafts: list[int]) -> int:
+        return self._move_to(output).validate_tokens(drafts)
+
+    def _move_to(self, output: list[int]) -> LLMatcher:
         matcher = self._matcher = self._matcher or self._compiled.deep_copy()
         num_kept = len(self._consumed)
         while self._consumed[:num_kept] != output[:num_kept]:
@@ -55,7 +65,11 @@ class GrammarState:
         if num_kept < len(self._consumed):
             matcher.rollback(len(self._consumed) - num_kept)
         matcher.consume_tokens(output[num_kept:])
-        self._consumed, start_s = output, time.thread_time()
+        self._consumed = output
+        return matcher
+
+    def _compute(self, output: list[int]) -> Mask:
+        matcher, start_s = self._move_to(output), time.thread_time()
         mask = matcher.compute_bitmask()
         self.is_slow = time.thread_time() - start_s > _SLOW_MASK_S
         if matcher.is_error():
@@ -75,8 +89,8 @@ class Grammars:
         """Reading the vocabulary holds the interpreter's lock, so it must end before any request runs."""
         self._compiler.exception()
 
-    def follow(self, compiled: LLMatcher) -> GrammarState:
-        return GrammarState(compiled, self._slow_masks)
+    def follow(self, compiled: LLMatcher, grammar: str) -> GrammarState:
+        return GrammarState(compiled, self._slow_masks, can_go_back=not _ONE_WAY.search(grammar))
 
     def _start_compiling(self, grammar: str) -> Future[LLMatcher]:
         return self._pool.submit(lambda: self._compiler.result().compile(grammar))

@@ -58,8 +58,8 @@ class Recorder:
             self._observe("request_decode_time_seconds", now_s - timeline.first_token_s)
             self._observe("request_inference_time_seconds", now_s - timeline.scheduled_s)
 
-    def step_ended(self, plan: StepPlan, start_s: float, sampling_s: float) -> None:
-        """Call it before the step is committed, which may end its requests."""
+    def step_ended(self, plan: StepPlan, start_s: float, sampling_s: float) -> float:
+        """Return how long it took. Call it before the step is committed, which may end its requests."""
         now_s, start_s = time.time(), max(start_s, self._last_end_s)  # On a GPU, a step waits for the one before.
         self._last_end_s = now_s
         prefills = [row for row in plan.rows if not row.is_decode]
@@ -77,10 +77,11 @@ class Recorder:
                 if timeline.scheduled_s is None:
                     timeline.scheduled_s = max(start_s, timeline.arrived_s)
                     self.spans.append(Span(request_id, "queue", timeline.arrived_s, timeline.scheduled_s))
-                if row.choices:
+                if row.end == len(row.sequence.token_ids):
                     timeline.first_token_s = timeline.first_token_s or now_s
         if self.spans.maxlen:
             self._trace_step(plan, start_s, max(start_s, sampling_s), now_s)
+        return now_s - start_s
 
     def _trace_step(self, plan: StepPlan, start_s: float, sampling_s: float, end_s: float) -> None:
         for request_id, row in {row.sequence.request.request_id: row for row in plan.rows}.items():

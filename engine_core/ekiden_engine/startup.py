@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 from rich.console import Console
@@ -20,16 +20,27 @@ from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
 from ekiden_engine.models.config import ModelConfig, read_model_config
 from ekiden_engine.models.files import read_tokenizer_files, weight_files
+from ekiden_engine.speculation.draft_model import locate_draft_model
+from ekiden_engine.speculation.drafters import ModelDrafter, NgramDrafter
+from ekiden_engine.speculation.speculator import Speculator
 from ekiden_transport.errors import StartupError
+from ekiden_transport.messages import EngineInfo
 from ekiden_transport.peers import Peers
 
 if TYPE_CHECKING:
     from ekiden_engine.backends.ops import Ops
+    from ekiden_engine.models.model import Model, Progress
     from ekiden_engine.models.weights import Checkpoint
+    from ekiden_engine.runner.images import ImageInputs
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_KV_BYTES = 4 << 30
+
+
+class Source(NamedTuple):
+    config: ModelConfig
+    checkpoint: "Checkpoint"
 
 
 def create_engine(
@@ -38,72 +49,92 @@ def create_engine(
     """`config` comes from `assign_devices`. `ops` replaces the backend that it would choose."""
     model_config = read_model_config(folder)
     config.context_len(model_config)  # Refuses a bad --max-model-len before the slow imports.
+    folders = [folder, *filter(None, [locate_draft_model(config, folder)])]
     if config.device != "cuda":
-        _check_weights_fit(folder, engines_on_host)
+        _check_weights_fit(folders, engines_on_host / (2 if config.quantization else 1))
     with _phase("Imported the compute libraries"):
         from ekiden_engine.models.weights import Checkpoint
 
         ops = ops or _open_backend(config)
-    files, eos_token_ids = {} if config.tokens_only else read_tokenizer_files(folder), model_config.eos_token_ids
-    grammars = None
-    if "tokenizer.json" in files and eos_token_ids:
-        grammars = Grammars(files, model_config.vocab_size, eos_token_ids)
-    return load_engine(config, model_config, Checkpoint(folder), peers, ops, engines_on_host, grammars)
+    files, grammars = {} if config.tokens_only else read_tokenizer_files(folder), None
+    if "tokenizer.json" in files and model_config.eos_token_ids and not model_config.pooling:
+        grammars = Grammars(files, model_config.vocab_size, model_config.eos_token_ids)
+    sources = [Source(read_model_config(each), Checkpoint(each)) for each in folders]
+    return load_engine(config, sources, peers, ops, engines_on_host, grammars)
 
 
 def load_engine(
     config: EngineConfig,
-    model_config: ModelConfig,
-    checkpoint: "Checkpoint",
+    sources: list[Source],
     peers: Peers,
     ops: "Ops",
     engines_on_host: int = 1,
     grammars: Grammars | None = None,
 ) -> Engine:
+    """`sources` are the model, and any draft model."""
     import torch
 
-    from ekiden_engine.models.decoder import Decoder
     from ekiden_engine.runner.runner import Runner
     from ekiden_engine.runner.warm_up import rehearse, warm_up
 
-    threads, max_model_len = config.threads or available_cores(), config.context_len(model_config)
+    (model_config, checkpoint), threads = sources[0], config.threads or available_cores()
+    unknown: dict[str, Any] = {"kv_tokens": config.context_len(model_config), "fingerprint": {}}
+    info = config.describe(
+        model_config, ops.default_batched_tokens, backend=ops.name, threads=threads, pid=os.getpid(), **unknown
+    )
     try:
         with _phase("Loaded the weights"):
             torch.set_num_threads(threads)
             # Several progress bars would garble one terminal.
             progress = _show_progress if engines_on_host == 1 else iter
-            model = Decoder(model_config, checkpoint, ops, max_model_len, progress)
+            models = [_load_model(source, config, info, ops, progress) for source in sources]
+            images = _load_vision(sources[0], ops)
             torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
 
         with _phase("Compiled or loaded the kernels"):
-            unsized = config.describe(
-                model_config,
-                ops.default_batched_tokens,
-                backend=ops.name,
-                threads=threads,
-                kv_tokens=max_model_len,
-                fingerprint={},
-                pid=os.getpid(),
-            )
-            block_bytes = model.num_layers * ops.kv_block_bytes(model.heads, BLOCK_SIZE)
-            device_bytes = ops.kv_budget_bytes(lambda: rehearse(model, ops, unsized))
-            num_blocks = _size_kv_pool(config, max_model_len, block_bytes, device_bytes, engines_on_host)
-            kv = ops.allocate_kv(model.num_layers, model.heads, num_blocks, BLOCK_SIZE)
-            identity = fingerprint(model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype))
-            info = replace(unsized, kv_tokens=num_blocks * BLOCK_SIZE, fingerprint=identity)
-            runner = Runner(model, ops, kv, info)
+            block_bytes = sum(each.num_layers * ops.kv_block_bytes(each.heads, BLOCK_SIZE) for each in models)
+            device_bytes = ops.kv_budget_bytes(lambda: rehearse(models[0], ops, info))
+            num_blocks = _size_kv_pool(config, info, block_bytes, device_bytes, engines_on_host)
+            kv, *draft_kvs = (ops.allocate_kv(each.num_layers, each.heads, num_blocks, BLOCK_SIZE) for each in models)
+            identity = fingerprint(config, model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype))
+            info = replace(info, kv_tokens=num_blocks * BLOCK_SIZE, fingerprint=identity)
+            runners = [Runner(models[0], ops, kv, info, model_config.pooling, images)]
+            runners += [Runner(models[1], ops, each, info) for each in draft_kvs]
             with ops.compiling_variants(info.max_num_batched_tokens):
-                warm_up(runner, info)
+                for runner in runners:
+                    warm_up(runner, info)
     except torch.OutOfMemoryError:
         raise StartupError(f"{config.model} does not fit in the free memory of GPU {config.device_ids}") from None
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
-        *(ops.name, threads, max_model_len, info.kv_tokens, num_blocks * block_bytes / 2**30),
+        *(ops.name, threads, info.max_model_len, info.kv_tokens, num_blocks * block_bytes / 2**30),
     )
     if grammars is not None:
         grammars.wait_until_ready()
+    drafter = ModelDrafter(runners[1], info) if draft_kvs else NgramDrafter()
+    speculator = Speculator(drafter, info, bool(config.num_speculative_tokens)) if config.speculative else None
     links = open_links(config, info, kv.pool, peers)
-    return Engine(info, runner, peers, links, grammars=grammars, traces=config.enable_debug)
+    return Engine(info, runners[0], peers, links, grammars=grammars, speculator=speculator, traces=config.enable_debug)
+
+
+def _load_model(source: Source, config: EngineConfig, info: EngineInfo, ops: "Ops", progress: "Progress") -> "Model":
+    from ekiden_engine.models.decoder import Decoder
+    from ekiden_engine.models.decoder_loader import DecoderLoader
+    from ekiden_engine.models.encoder import Bert
+
+    int8 = config.quantization == "int8"
+    if source.config.family.is_encoder:
+        return Bert(*source, ops, int8, progress)
+    return Decoder(DecoderLoader(*source, ops, int8, vocab_size=info.vocab_size), info.max_model_len, progress)
+
+
+def _load_vision(source: Source, ops: "Ops") -> "ImageInputs | None":
+    from ekiden_engine.models.vision import VisionTower
+    from ekiden_engine.runner.images import ImageInputs
+
+    if (vision := source.config.vision) is None:
+        return None
+    return ImageInputs(VisionTower(vision, source.config.hidden_size, source.checkpoint, ops), ops)
 
 
 def _open_backend(config: EngineConfig) -> "Ops":
@@ -129,15 +160,15 @@ def _show_progress(layers: range) -> Iterable[int]:
     return track(layers, "Loading layers", console=console, transient=True) if console.is_terminal else layers
 
 
-def _check_weights_fit(folder: Path, num_copies: int) -> None:
-    needed = num_copies * sum(path.stat().st_size for path in weight_files(folder))
+def _check_weights_fit(folders: list[Path], num_copies: float) -> None:
+    needed = num_copies * sum(path.stat().st_size for folder in folders for path in weight_files(folder))
     available = available_memory_bytes()
     if needed > available:
         raise StartupError(f"the weights need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} GiB is available")
 
 
 def _size_kv_pool(
-    config: EngineConfig, max_model_len: int, block_bytes: int, device_bytes: int | None, engines_on_host: int
+    config: EngineConfig, info: EngineInfo, block_bytes: int, device_bytes: int | None, engines_on_host: int
 ) -> int:
     """By default all that a GPU has left. On the host: 4 GiB or one context, within half of the engine's share."""
     available = (available_memory_bytes() // engines_on_host if device_bytes is None else device_bytes) // block_bytes
@@ -147,7 +178,9 @@ def _size_kv_pool(
         return config.kv_tokens // BLOCK_SIZE
     if available == 0:
         raise StartupError("the weights leave no memory for KV; on a GPU, see --gpu-memory-utilization")
-    context_blocks = -(-max_model_len // BLOCK_SIZE)
+    context_blocks = -(-info.max_model_len // BLOCK_SIZE)
+    if info.embedding_size:  # Nothing stays beyond its prefill, and a model beside it needs the memory.
+        return min(available, 2 * (context_blocks + config.max_num_seqs + info.max_num_batched_tokens // BLOCK_SIZE))
     if device_bytes is None:
         available = min(max(_DEFAULT_KV_BYTES // block_bytes, context_blocks), max(1, available // 2))
     return min(available, config.max_num_seqs * context_blocks * 4)

@@ -12,6 +12,8 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     served_model_name: str | None = None
     api_key: str | None = None
     allowed_origins: str | None = None
+    embedding_model: str | None = None
+    allowed_media_domains: str | None = None
     stall_timeout: float = 30.0
     shutdown_timeout: float = 30.0
 

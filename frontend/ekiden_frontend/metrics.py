@@ -140,6 +140,13 @@ class Metrics:
                 for member, labels in self._members.items():
                     family.add_metric(labels, getattr(member.metrics, field))
                 yield family
+        by_position = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in the draft.", labels=(*_LABELS, "position")
+        )
+        for member, labels in self._members.items():
+            for place in range(member.port.info.max_draft_len):
+                by_position.add_metric((*labels, str(place)), member.metrics.accepted_by_position.get(place, 0))
+        yield by_position
         for field, description in _INCIDENTS.items():
             counted = CounterMetricFamily(f"ekiden:engine_{field}", description, labels=_LABELS)
             for member, labels in self._members.items():

@@ -92,6 +92,25 @@ CHECKPOINTS = {
         [reconfigure(layer_types=["full_attention"] * 2)],
     ),
     "qwen3": ({"family": "Qwen3", "head_dim": 32}, [reset("q_norm", 1), reset("k_norm", 1)]),
+    "gemma3": (
+        {"family": "Gemma3", "head_dim": 16, "sliding_window": 40, "query_pre_attn_scalar": 200}
+        | {"layer_types": ["sliding_attention", "full_attention"], "tie_word_embeddings": False},
+        [reconfigure(sliding_window=41), reconfigure(query_pre_attn_scalar=16), reset("post_feedforward", 0)],
+    ),
+    "phi3": (
+        {"family": "Phi3", "sliding_window": 90, "pad_token_id": 0, "original_max_position_embeddings": 512}
+        | rope("longrope", partial_rotary_factor=0.67, short_factor=[1.0] * 4, long_factor=[1.0, 2.0, 5.0, 9.0]),
+        [reconfigure(sliding_window=None), reconfigure(original_max_position_embeddings=4096)],
+    ),
+    "mixtral": (
+        {"family": "Mixtral", "num_local_experts": 4, "sliding_window": 70},
+        [reconfigure(num_experts_per_tok=3)],
+    ),
+    "qwen3-moe": (
+        {"family": "Qwen3Moe", "num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+        | {"mlp_only_layers": [0]},
+        [reconfigure(norm_topk_prob=True)],
+    ),
 }
 
 

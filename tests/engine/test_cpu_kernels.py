@@ -68,8 +68,8 @@ def test_norm(ops, seed, num_rows, width, has_update):
     torch.manual_seed(seed)
     expected_residual, update = torch.randn(2, num_rows, width)
     residual, norm = matrix(ops, expected_residual), Norm(torch.rand(width), 1e-5)
-    y = ops.add_rms_norm(residual, matrix(ops, update) if has_update else None, norm)
-    torch.testing.assert_close(y, REFERENCE.add_rms_norm(expected_residual, update if has_update else None, norm))
+    y = ops.add_norm(residual, matrix(ops, update) if has_update else None, norm)
+    torch.testing.assert_close(y, REFERENCE.add_norm(expected_residual, update if has_update else None, norm))
     assert torch.equal(residual, expected_residual)
 
 

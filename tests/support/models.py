@@ -23,18 +23,28 @@ TINY = {
 }
 
 
-def save_random_model(folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", seed=0, **options):
+def save_random_model(
+    folder, family="Llama", dtype=torch.bfloat16, shard_size="1GB", seed=0, head="ForCausalLM", **options
+):
     """The weights are large enough for attention, biases and norms each to move the logprobs."""
     torch.manual_seed(seed)
-    model = getattr(transformers, f"{family}ForCausalLM")(getattr(transformers, f"{family}Config")(**TINY | options))
+    config = getattr(transformers, "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config")(**TINY | options)
+    return save_randomized(getattr(transformers, f"{family}{head}")(config), folder, dtype, shard_size)
+
+
+def save_randomized(model, folder, dtype=torch.bfloat16, shard_size="1GB"):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name.lower() and "bias" not in name:
                 parameter.uniform_(0.5, 1.5)
             elif "bias" in name:
                 parameter.normal_(std=0.5)
             else:
-                parameter.normal_(std=1.4 * parameter.shape[1] ** -0.5)
+                parameter.normal_(
+                    std=1.4
+                    * parameter.shape[1:].numel() ** -0.5
+                    * (len(parameter[0]) ** 0.5 if parameter.dim() == 3 else 1)
+                )
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 

@@ -40,6 +40,9 @@ _ENGINE_FLAGS = {
     "max_num_queued_reqs": "The most requests running or waiting; more are refused.",
     "kv_tokens": "The size of each engine's KV pool. By default, 4 GiB on CPUs, and what is free on a GPU.",
     "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
+    "quantization": "Round the weights to 8 bits as they load.",
+    "speculative": "ngram, or a small model with the same vocabulary, to guess tokens for the model to check.",
+    "num_speculative_tokens": "Fix the length of those guesses. By default, it adapts.",
     "kv_link": "How KV moves. auto is the fastest that reaches. nccl also allows NCCL between hosts.",
     "kv_lease_timeout": "Seconds after which a reservation, or held KV, that nobody claims is freed.",
     "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
@@ -53,6 +56,8 @@ _FRONTEND_FLAGS = {
     "served_model_name": "The model's name in the API. By default, MODEL.",
     "api_key": "Require this key on all but /health and /metrics. By default, $EKIDEN_API_KEY.",
     "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
+    "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
+    "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
     "stall_timeout": "Seconds without progress after which an engine is replaced.",
     "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
 }

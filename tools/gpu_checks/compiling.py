@@ -28,7 +28,7 @@ from .models import SHAPES, RandomCheckpoint, Shape, llama, random_engine, reque
 
 # SMs and shared memory for a block: A100, L40S, H100 and B200.
 TARGETS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}
-_HOT = ("matmul", "attention", "merge_segments", "add_rms_norm", "rotate_and_cache")
+_HOT = ("matmul", "attention", "merge_segments", "add_norm", "rotate_and_cache")
 
 
 class NoHostTensors(TorchDispatchMode):

@@ -94,8 +94,8 @@ def check_norm(gpu: Gpu, dtype: torch.dtype) -> None:
     for width, has_update in ((72, False), (1100, True), (4096, True)):
         expected, update, norm = torch.randn(3, width), torch.randn(3, width).to(dtype), Norm(torch.rand(width), 1e-5)
         residual = ops.upload(expected)
-        y = ops.add_rms_norm(residual, ops.upload(update) if has_update else None, _uploaded(ops, norm))
-        _assert_close(y, _REFERENCE.add_rms_norm(expected, update.float() if has_update else None, norm))
+        y = ops.add_norm(residual, ops.upload(update) if has_update else None, _uploaded(ops, norm))
+        _assert_close(y, _REFERENCE.add_norm(expected, update.float() if has_update else None, norm))
         assert torch.equal(residual.cpu(), expected)
         assert torch.equal(ops.take_rows(y, ops.upload(_ints([2, 2, 0]))).cpu(), y.cpu()[[2, 2, 0]])
 

@@ -16,7 +16,7 @@ from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.weights import Checkpoint
-from ekiden_engine.startup import load_engine
+from ekiden_engine.startup import Source, load_engine
 from ekiden_transport.keys import Keyring, Scope
 from ekiden_transport.messages import Outputs, SamplingParams, Submit, TokenLogprobs
 
@@ -51,6 +51,9 @@ class RandomCheckpoint(Checkpoint):
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         return tensor.uniform_(0.5, 1.5) if len(shape) == 1 else tensor.normal_(std=shape[1] ** -0.5)
 
+    def has(self, name: str) -> bool:
+        return False
+
     def contents(self) -> list[tuple[str, bytes]]:
         return []
 
@@ -68,7 +71,9 @@ def random_engine(shape: Shape, ops: Ops, checkpoint: RandomCheckpoint, **option
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(shape))
         model = read_model_config(Path(folder))
-    return load_engine(EngineConfig(model="random", kv_link="tcp", **options), model, checkpoint, _NoPeers(), ops)
+    return load_engine(
+        EngineConfig(model="random", kv_link="tcp", **options), [Source(model, checkpoint)], _NoPeers(), ops
+    )
 
 
 @dataclass

@@ -61,6 +61,24 @@ class TokenLogprobs(_Value, frozen=True):
     top: list[tuple[int, float]]  # (token id, logprob), likeliest first.
 
 
+class ImageFormat(_Value, frozen=True):
+    """How a model takes pictures: as square tiles, each of which stands for some tokens."""
+
+    token_id: int
+    tokens_per_tile: int
+    tile_size: int
+    longest_edge: int  # A picture is first scaled to this.
+    splits: bool  # Whether it is then cut into tiles, beside the one that shows all of it.
+
+
+class Image(_Value, frozen=True):
+    """Its tiles stand for the prompt's image tokens, in order."""
+
+    tiles: list[bytes]  # RGB, row after row.
+    digest: bytes  # SHA-256 of the tiles.
+    source: bytes = b""  # The file, for a separate server that has to be sent the picture.
+
+
 class Submit(_Message, frozen=True):
     """Start a request. Each of its choices ends with a finish reason, unless a `Failure` ends them all."""
 
@@ -76,6 +94,7 @@ class Submit(_Message, frozen=True):
     # To resume one choice of an earlier request: its index there, and what it has generated. `n` must then be 1.
     first_choice: int = 0
     output_token_ids: list[int] = []
+    images: list[Image] = []
 
     @property
     def token_ids(self) -> list[int]:
@@ -168,6 +187,7 @@ class TokenOutput(_Value, frozen=True):
     prompt_logprobs: list[TokenLogprobs] | None = None
     num_cached_tokens: int = 0
     kv_ticket: str | None = None
+    embedding: bytes | None = None  # An embedding model's only output: little-endian float32.
 
 
 class Reservation(_Value, frozen=True):
@@ -230,6 +250,15 @@ class EngineInfo(_Message, frozen=True):
     fingerprint: dict[str, str]  # Everything that the bits of an answer depend on.
     kv_lease_timeout_s: float
     pid: int
+    embedding_size: int = 0  # Of a model that embeds instead of generating.
+    needs_whole_prompts: bool = False  # A prompt is then computed in one step, with nothing cached or handed off.
+    image_format: ImageFormat | None = None
+    max_draft_len: int = 0
+
+    @property
+    def max_rows(self) -> int:
+        """In one step: each sequence has one, and so has each drafted token."""
+        return self.max_num_seqs + self.max_draft_len
 
     @property
     def silence_timeout_s(self) -> float:
@@ -267,6 +296,7 @@ class EngineMetrics(_Message, frozen=True):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    accepted_by_position: dict[int, int] = {}
     # The receiver counts each handoff.
     handoffs: int = 0  # Those that delivered every position.
     handoff_fallbacks: int = 0  # Those that left the receiver to compute some.

@@ -16,7 +16,7 @@ import zmq
 from ekiden_transport.errors import StartupError
 from ekiden_transport.keys import Key
 
-MAX_MESSAGE_BYTES = 64 << 20
+MAX_MESSAGE_BYTES = 256 << 20
 _SOCKET_NAME_CHARS = 32  # Room for "/engine-<pid>-<random>".
 
 

@@ -38,7 +38,9 @@ class Peer(NamedTuple):
 
 def prefix_digest(request: Submit, end: int) -> bytes:
     """Covers all of a request that shapes, or limits the sharing of, the KV before `end`."""
-    salt = f"{request.cache_salt or ''}/".encode()
+    salt = f"{request.cache_salt or ''}/{len(request.images)}/".encode() + b"".join(
+        each.digest for each in request.images
+    )
     return hashlib.sha256(salt + array("i", request.token_ids[:end]).tobytes()).digest()
 
 

@@ -53,6 +53,9 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     _check_length(len(request.prompt_token_ids), sampling, info)
     check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
     _check_resumption(request, info)
+    _check_images(request, info)
+    if info.embedding_size and (sampling.max_tokens != 0 or sampling.n > 1 or sampling.prompt_logprobs is not None):
+        raise InvalidRequestError(f"model {info.model} gives embeddings, and does not generate", "model")
     if sampling.seed in (None, -1):
         return replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
     return request
@@ -168,6 +171,19 @@ def _check_resumption(request: Submit, info: EngineInfo) -> None:
         if len(output) >= (room if sampling.max_tokens is None else min(room, sampling.max_tokens)):
             raise InvalidRequestError(f"{name} leaves nothing to generate", name)
         check_token_ids(name, output, info.vocab_size)
+
+
+def _check_images(request: Submit, info: EngineInfo) -> None:
+    if not request.images:
+        return
+    if (format := info.image_format) is None:
+        raise InvalidRequestError("this model takes only text, not images", "prompt")
+    sizes = [len(tile) for image in request.images for tile in image.tiles]
+    if set(sizes) != {3 * format.tile_size**2} or not all(image.tiles for image in request.images):
+        raise InvalidRequestError(f"an image must be RGB tiles of {format.tile_size} pixels a side", "prompt")
+    if (count := request.prompt_token_ids.count(format.token_id)) != len(sizes) * format.tokens_per_tile:
+        needed = len(sizes) * format.tokens_per_tile
+        raise InvalidRequestError(f"prompt has {count} image tokens, and its images need {needed}", "prompt")
 
 
 def _check_cache_salt(salt: str | None) -> None:

@@ -15,7 +15,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ekiden_engine.models.config import Activation
 from ekiden_transport.kv.pool import Completion, Done, HostPool, KvPool
+
+_ROWS_QUANTIZED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,28 @@ class Linear:
     num_inputs: int
     num_outputs: int
     gated: bool = False
+    activation: Activation = "none"  # Of a gated layer's gate.
+    scales: Tensor | None = None  # With int8 weights, a float32 for each output.
+    num_experts: int = 1  # This many matrices, one after another.
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: Linear
+    gate_up: Linear
+    down: Linear
+    num_chosen: int
+    renormalizes: bool  # Whether the chosen experts' weights are scaled to add up to 1.
 
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Tensor  # float32
+    """An RMS norm, or with a bias, a layer norm. Both tensors are float32."""
+
+    weight: Tensor
     eps: float
+    bias: Tensor | None = None
+    replaces_residual: bool = False
 
 
 @dataclass(frozen=True)
@@ -115,12 +134,21 @@ class Ops(ABC):
     max_decode_blocks = 1 << 17  # The most that the tables of `Batch.num_decodes` rows may hold between them.
 
     @abstractmethod
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """`weight` is [outputs, inputs]."""
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
+    ) -> Linear:
+        """`weight` is [outputs, inputs], or with no bias, [experts, outputs, inputs]."""
 
     @abstractmethod
-    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
-        """A layer that computes silu(gate(x)) * up(x)."""
+    def prepare_gated_linear(
+        self,
+        gate: Tensor,
+        up: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
+        int8: bool = False,
+    ) -> Linear:
+        """A layer that computes activation(gate(x)) * up(x)."""
 
     @abstractmethod
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
@@ -130,14 +158,18 @@ class Ops(ABC):
     def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache: ...
 
     @abstractmethod
-    def embed(self, table: Linear, batch: Batch) -> Tensor:
+    def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         """Rows of the table's weight, so that a tied output layer is stored once."""
 
     @abstractmethod
     def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
 
     @abstractmethod
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+        """Each token's likeliest experts, the lowest first among equals, weighted and added in that order."""
+
+    @abstractmethod
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         """Add `update` to `residual` in place, and return the sum normalised."""
 
     @abstractmethod
@@ -150,11 +182,24 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
-        """Causal attention over the cache. With a window, a token sees that many positions, its own included."""
+    def attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+    ) -> Tensor:
+        """Attention over the cache. With a window, a token sees that many positions, its own included.
+
+        If it is not causal, each token sees what the last of its row does.
+        """
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
+        """Add row `rows[t]` of `source` to row t, or put it there. A negative one changes nothing."""
+
+    @abstractmethod
+    def matrix(self, values: Tensor, is_residual: bool = False) -> Tensor:
+        """A copy that the other operations can take, as a layer's input or as a residual."""
 
     @abstractmethod
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
@@ -197,3 +242,14 @@ class Ops(ABC):
 
     def check_device(self) -> None:  # noqa: B027
         """Raise if an error has left the device unusable, which no retry can mend."""
+
+
+def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 values, and a scale for each row. Each is rounded alone, so any device or thread count gives the same."""
+    values, scales = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(len(weight), dtype=torch.float32)
+    for start in range(0, len(weight), _ROWS_QUANTIZED_AT_ONCE):
+        part = slice(start, start + _ROWS_QUANTIZED_AT_ONCE)
+        rows = weight[part].float()
+        scales[part] = rows.abs().amax(1).clamp(min=1e-30) / 127
+        values[part] = (rows / scales[part, None]).round_()
+    return values, scales

@@ -1,5 +1,8 @@
 """Every operation in plain float32 torch. Tests hold the other backends to it; it is neither fast nor invariant."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ from ekiden_engine.backends.ops import (
     NOISE_ROUNDS,
     NOISE_STRIDE,
     Batch,
+    Experts,
     Heads,
     KvCache,
     Linear,
@@ -16,18 +20,42 @@ from ekiden_engine.backends.ops import (
     Ops,
     Sampling,
     Scores,
+    quantize_rows,
 )
+from ekiden_engine.models.config import Activation
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 class ReferenceOps(Ops):
     name = "reference"
 
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return Linear(weight.float(), None if bias is None else bias.float(), weight.shape[1], weight.shape[0])
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
+    ) -> Linear:
+        if int8:
+            values, scales = quantize_rows(weight.flatten(0, -2))
+            weight = (values * scales[:, None]).view(weight.shape)
+        bias = None if bias is None else bias.float()
+        return Linear(weight.float(), bias, weight.shape[-1], weight.shape[-2], activation=activation)
 
-    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
-        bias = None if biases is None else torch.cat(biases).float()
-        return Linear(torch.cat([gate, up]).float(), bias, gate.shape[1], gate.shape[0], gated=True)
+    def prepare_gated_linear(
+        self,
+        gate: Tensor,
+        up: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
+        int8: bool = False,
+    ) -> Linear:
+        both = self.prepare_linear(
+            torch.cat([gate, up], -2), None if biases is None else torch.cat(biases), activation, int8
+        )
+        return replace(both, num_outputs=gate.shape[-2], gated=True)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * 2 * heads.dim * 4
@@ -35,21 +63,31 @@ class ReferenceOps(Ops):
     def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
         return KvCache.on_host(torch.float32, num_layers, heads.num_kv, num_blocks, block_size, 2 * heads.dim)
 
-    def embed(self, table: Linear, batch: Batch) -> Tensor:
+    def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         given = batch.token_ids
-        return table.weight[torch.where(given < 0, batch.drawn[(-1 - given).clamp(min=0)].clamp(min=0), given)]
+        return table.weight[torch.where(given < 0, batch.drawn[(-1 - given).clamp(min=0)].clamp(min=0), given)] * scale
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        y = functional.linear(x, layer.weight, layer.bias)
-        if layer.gated:
-            gate, up = y.chunk(2, dim=-1)
-            return functional.silu(gate) * up
+        y, activate = functional.linear(x, layer.weight, layer.bias), _ACTIVATIONS[layer.activation]
+        return activate(y[..., : layer.num_outputs]) * y[..., layer.num_outputs :] if layer.gated else activate(y)
+
+    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+        shares, order = self.linear(x, experts.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
+        shares[:, experts.num_chosen :] = 0
+        shares = shares / shares.sum(-1, keepdim=True) if experts.renormalizes else shares
+        y = torch.zeros_like(x)
+        for index, share in enumerate(torch.zeros_like(shares).scatter(1, order, shares).T):
+            gate_up, down = (replace(each, weight=each.weight[index]) for each in (experts.gate_up, experts.down))
+            y += share[:, None] * self.linear(self.linear(x, gate_up), down)
         return y
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        return _rms_norm(residual, norm)
+        y = _normalize(residual, norm)
+        if norm.replaces_residual:
+            residual.copy_(y)
+        return y
 
     def rotate_and_cache(
         self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
@@ -57,21 +95,23 @@ class ReferenceOps(Ops):
         by_head = torch.unflatten(qkv, 1, (-1, heads.dim))
         queries, keys, values = torch.split(by_head, [heads.num_query, heads.num_kv, heads.num_kv], dim=1)
         if norms is not None:
-            queries, keys = _rms_norm(queries, norms[0]), _rms_norm(keys, norms[1])
+            queries, keys = _normalize(queries, norms[0]), _normalize(keys, norms[1])
         cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
         block_size = kv.shape[2]
         blocks = batch.block_ids[batch.table_starts[batch.token_rows] + batch.positions // block_size]
         kv[:, blocks, batch.positions % block_size] = torch.cat([_rotate(keys, cos, sin), values], -1).transpose(0, 1)
         return _rotate(queries, cos, sin).flatten(1)
 
-    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+    ) -> Tensor:
         outputs = []
         block_size = kv.shape[2]
         for table, start, end in zip(batch.table_starts, batch.row_starts, batch.row_starts[1:], strict=False):
             positions = batch.positions[start:end]
             context = torch.arange(int(positions[-1]) + 1, device=kv.device)
             keys, values = kv[:, batch.block_ids[table + context // block_size], context % block_size].chunk(2, dim=-1)
-            distance = positions[:, None] - context
+            distance = (positions if causal else positions[-1:])[:, None] - context
             visible = (distance >= 0) & (distance < (window or len(context)))
             by_head = torch.unflatten(queries[start:end], 1, (-1, heads.dim)).transpose(0, 1)
             output = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
@@ -80,6 +120,12 @@ class ReferenceOps(Ops):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
+
+    def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
+        residual[rows >= 0] = source[rows[rows >= 0]] + (0 if replaces else residual[rows >= 0])
+
+    def matrix(self, values: Tensor, is_residual: bool = False) -> Tensor:
+        return values.to(torch.float32, copy=True)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         rows = enumerate(logits[sampling.logit_rows])
@@ -93,7 +139,9 @@ class ReferenceOps(Ops):
         return Scores(logprobs.gather(1, columns)[:, 0], ranks.int(), top.int(), logprobs.gather(1, top))
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is not None:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
     return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
 

@@ -48,7 +48,7 @@ class Reservation:
         self._starts_itself = sender is not None
         self._state = State.QUEUED
         self._end = end
-        self._needed = end if sequence.prompt_logprobs is None else 0  # Scoring needs logits at every position.
+        self._needed = end if sequence.prompt_logprobs is None and not context.info.needs_whole_prompts else 0
         self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
         self._num_resident_blocks = 0
         self._pull: tuple[KvLink, Pull] | None = None

@@ -1,1 +1,1 @@
-"""Finding, reading and computing models. Only `decoder`, `rope` and `weights` need torch."""
+"""Finding, reading and computing models. Reading their files and configs needs no torch."""

@@ -1,80 +1,39 @@
-"""Reads a checkpoint's configuration, and refuses by name whatever the decoder would compute wrongly."""
+"""Reads a checkpoint's configuration, and refuses by name whatever would be computed wrongly."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, Literal
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from ekiden_transport.errors import InvalidRequestError, StartupError
+from ekiden_engine.models.families import FAMILIES, WRAPPERS, Family
+from ekiden_engine.models.generation import read_eos_token_ids, read_generation_defaults
+from ekiden_engine.models.pooling import Pooling, read_pooling
+from ekiden_engine.models.rope_config import RopeConfig, read_ropes
+from ekiden_engine.models.settings import Positive, Size, convert, read_json, read_optional, refuse_unsupported
+from ekiden_engine.models.vision_config import VisionConfig, read_vision_config
+from ekiden_transport.errors import StartupError
 from ekiden_transport.messages import SamplingParams
-from ekiden_transport.validation import check_sampling
 
-T = TypeVar("T")
-Size = Annotated[int, Meta(gt=0)]
-Positive = Annotated[float, Meta(gt=0)]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
 
-
-@dataclass(frozen=True)
-class _Family:
-    """How an architecture departs from Llama. `defaults` are those of transformers, for keys that a file omits."""
-
-    defaults: dict[str, Any]
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    bias_options: tuple[str, ...] = ()
-    window_on_all_layers: bool = False
-    window_on_chosen_layers: bool = False
-
-
-_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
-_FAMILIES = {
-    "LlamaForCausalLM": _Family({"max_position_embeddings": 2048}, bias_options=("attention_bias", "mlp_bias")),
-    "MistralForCausalLM": _Family(
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-        window_on_all_layers=True,
-    ),
-    "Qwen2ForCausalLM": _Family(_QWEN_DEFAULTS, qkv_bias=True, window_on_chosen_layers=True),
-    "Qwen3ForCausalLM": _Family(
-        _QWEN_DEFAULTS | {"head_dim": 128}, qk_norm=True, bias_options=("attention_bias",), window_on_chosen_layers=True
-    ),
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
 }
-# Options that change the result, with the values that the decoder implements. Null always means the default.
-_SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("hidden_act", "hidden_activation"), tuple(_ACTIVATIONS)),
+    **dict.fromkeys(("quantization_config", "dual_chunk_attention_config"), ()),
+    **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping"), ()),
     "is_causal": (True,),
-    "dual_chunk_attention_config": (),
-    "llama_4_scaling_beta": (),
-    "rope_type": ("default", "linear", "llama3", "yarn"),
+    "use_bidirectional_attention": (False,),
+    "position_embedding_type": ("absolute",),
 }
-_SAMPLING_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-)
-
-
-class RopeConfig(Struct, frozen=True):
-    rope_type: str
-    original_max_position_embeddings: Size
-    rope_theta: Positive = 10000.0
-    factor: Positive | None = None
-    low_freq_factor: Positive = 1.0
-    high_freq_factor: Positive = 4.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
-    attention_factor: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    truncate: bool = True
+_ARCHITECTURE = re.compile(r"(\w+?)(?:Text)?(ForCausalLM|ForMaskedLM|Model)")
 
 
 class _ConfigFile(Struct):
@@ -86,182 +45,180 @@ class _ConfigFile(Struct):
     max_position_embeddings: Size
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
+    hidden_act: str | None = None
+    hidden_activation: str | None = None
     rms_norm_eps: float = 1e-6
+    layer_norm_eps: float = 1e-12
     tie_word_embeddings: bool = False
+    query_pre_attn_scalar: Positive | None = None
     sliding_window: int | None = None
+    sliding_window_pattern: Size = 6
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[str] | None = None
     eos_token_id: int | list[int] | None = None
+    pad_token_id: int | None = None
+    type_vocab_size: Size = 2
+    num_experts: int | None = None
+    num_local_experts: int | None = None
+    num_experts_per_tok: Size = 1
+    moe_intermediate_size: Size | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    layers: tuple[int, ...]
+    num_experts: int
+    num_chosen: int
+    intermediate_size: int
+    renormalizes: bool
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    family: Family
     vocab_size: int
     hidden_size: int
     intermediate_size: int
+    activation: Activation
     num_query_heads: int
     num_kv_heads: int
     head_dim: int
+    query_scale: float  # On top of the usual 1 / sqrt(head_dim).
     windows: tuple[int | None, ...]  # One for each layer.
     max_positions: int
     norm_eps: float
     rope: RopeConfig
+    window_rope: RopeConfig
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
-    qk_norm: bool
     tied_embeddings: bool
+    experts: ExpertsConfig | None
+    pooling: Pooling | None
+    vision: VisionConfig | None
+    first_position: int  # These two are an encoder's.
+    num_token_types: int
     eos_token_ids: tuple[int, ...]
     generation_defaults: SamplingParams
+
+    @property
+    def context_len(self) -> int:
+        declared = self.pooling.max_len if self.pooling else None
+        return min(self.max_positions, declared or self.max_positions)
 
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     if not path.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model in the transformers format")
-    raw = read_json(path, dict[str, Any])
-    family = _find_family(raw.get("architectures"))
-    raw = family.defaults | raw
-    file = _convert(raw, _ConfigFile, path)
-    rope = _read_rope(raw, path)
+    outer = read_json(path, dict[str, Any])
+    name, family, has_head = _find_family(outer.get("architectures"))
+    raw = family.defaults | (_text_config(outer, name, path) if name in WRAPPERS else outer)
+    refuse_unsupported(outer | raw, _SUPPORTED)
+    file: _ConfigFile = convert(raw, _ConfigFile, path)
+    rope, window_rope = read_ropes(raw, path, has_local_rope=family.windows == "pattern")
     num_kv_heads = file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // file.num_attention_heads
     if file.num_attention_heads % num_kv_heads:
         raise StartupError("unsupported config: num_attention_heads is not a multiple of num_key_value_heads")
-    if head_dim % 2 or head_dim == 0:
-        raise StartupError(f"unsupported config: head_dim is {head_dim}, and rotary embeddings need an even size")
+    _check_rotation(rope, head_dim, family)
 
-    max_positions = file.max_position_embeddings
+    first_position = (file.pad_token_id or 0) + 1 if family.skips_padding_position else 0
+    max_positions = file.max_position_embeddings - first_position
     if rope.rope_type == "yarn" and rope.factor:  # Qwen's recipe adds the scaling and leaves the old length.
         max_positions = max(max_positions, int(rope.original_max_position_embeddings * rope.factor))
     biases = {option for option in family.bias_options if raw.get(option)}
-    generation = _read_optional(folder / "generation_config.json")
+    generation = read_optional(folder / "generation_config.json")
     return ModelConfig(
+        family=family,
         vocab_size=file.vocab_size,
         hidden_size=file.hidden_size,
         intermediate_size=file.intermediate_size,
+        activation=_ACTIVATIONS[file.hidden_activation or file.hidden_act or "silu"],
         num_query_heads=file.num_attention_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
+        query_scale=(head_dim / (file.query_pre_attn_scalar or head_dim)) ** 0.5,
         windows=_windows(file, family),
         max_positions=max_positions,
-        norm_eps=file.rms_norm_eps,
+        norm_eps=file.layer_norm_eps if family.is_encoder else file.rms_norm_eps,
         rope=rope,
+        window_rope=window_rope,
         qkv_bias=family.qkv_bias or "attention_bias" in biases,
         output_bias="attention_bias" in biases,
         mlp_bias="mlp_bias" in biases,
-        qk_norm=family.qk_norm,
         tied_embeddings=file.tie_word_embeddings,
-        eos_token_ids=_eos_token_ids(folder, file, generation),
-        generation_defaults=_generation_defaults(folder, generation, file.vocab_size),
+        experts=_experts(file) if family.experts else None,
+        pooling=read_pooling(folder, "cls" if family.is_encoder else None if has_head else "last"),
+        vision=read_vision_config(folder, outer) if name.startswith("Idefics3") else None,
+        first_position=first_position,
+        num_token_types=file.type_vocab_size,
+        eos_token_ids=read_eos_token_ids(folder, file.eos_token_id, generation, file.vocab_size),
+        generation_defaults=read_generation_defaults(folder, generation, file.vocab_size),
     )
 
 
-def read_json(path: Path, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path, dict[str, Any]) if path.is_file() else {}
-
-
-def _convert(values: Any, kind: Any, path: Path) -> Any:
-    try:
-        return msgspec.convert(values, kind)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
-
-
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _find_family(architectures: Any) -> _Family:
+def _find_family(architectures: Any) -> tuple[str, Family, bool]:
+    """With the architecture's name, and whether it has a head for generating."""
     name = architectures[0] if isinstance(architectures, list) and architectures else architectures
-    if not isinstance(name, str) or name not in _FAMILIES:
-        raise StartupError(f"unsupported architecture {name!r}; the supported ones are {', '.join(_FAMILIES)}")
-    return _FAMILIES[name]
+    if isinstance(name, str) and name in WRAPPERS:
+        return name, FAMILIES[WRAPPERS[name]], True
+    if isinstance(name, str) and (parts := _ARCHITECTURE.fullmatch(name)) and (family := FAMILIES.get(parts[1])):
+        has_head = parts[2] == "ForCausalLM"
+        if not (has_head and family.is_encoder):
+            return name, family, has_head
+    raise StartupError(f"unsupported architecture {name!r}; the supported families are {', '.join(FAMILIES)}, Idefics3")
 
 
-def _read_rope(raw: dict[str, Any], path: Path) -> RopeConfig:
-    """Older files have `rope_theta` and `rope_scaling`; newer ones have `rope_parameters`."""
-    scaling = _convert(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, dict[str, Any], path)
-    if any(isinstance(value, dict) for value in scaling.values()):
-        raise StartupError("unsupported config option: rope_parameters that differ between layers")
-    values = _without_nulls(raw) | {"rope_type": scaling.get("type") or "default"} | _without_nulls(scaling)
-    values.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
-    for option, supported in _SUPPORTED_VALUES.items():
-        if option in values and values[option] not in supported:
-            shown = "" if isinstance(values[option], dict) else f" = {values[option]!r}"
-            raise StartupError(f"unsupported config option: {option}{shown}")
-    if values["rope_type"] == "yarn":
-        original = _convert(values["original_max_position_embeddings"], Size, path)
-        values.setdefault("factor", raw["max_position_embeddings"] / original)
-    if values["rope_type"] != "default" and "factor" not in values:
-        raise StartupError(f"cannot read {path}: {values['rope_type']} rope scaling needs a factor")
-    rope: RopeConfig = _convert(values, RopeConfig, path)
-    return rope
+def _text_config(outer: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+    inner: dict[str, Any] = convert(outer.get("text_config") or {}, dict[str, Any], path)
+    refuse_unsupported(inner, {"model_type": (WRAPPERS[name].lower(), f"{WRAPPERS[name].lower()}_text")})
+    return inner | {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else inner
 
 
-def _windows(file: _ConfigFile, family: _Family) -> tuple[int | None, ...]:
+def _check_rotation(rope: RopeConfig, head_dim: int, family: Family) -> None:
+    num_rotated = rope.num_rotated(head_dim)
+    if head_dim % 2 or num_rotated % 2 or num_rotated == 0:
+        raise StartupError(f"unsupported config: head_dim is {head_dim}, and rotary embeddings need an even size")
+    if num_rotated < head_dim and not family.fuses_projections:  # transformers ignores it in the others.
+        raise StartupError(f"unsupported config option: partial_rotary_factor = {rope.partial_rotary_factor}")
+    if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == num_rotated // 2:
+        raise StartupError(f"unsupported config: longrope needs {num_rotated // 2} short and long factors")
+
+
+def _experts(file: _ConfigFile) -> ExpertsConfig:
+    count = file.num_experts or file.num_local_experts or 0
+    if count < max(2, file.num_experts_per_tok):
+        raise StartupError(
+            f"unsupported config: {count} experts, with num_experts_per_tok = {file.num_experts_per_tok}"
+        )
+    sparse = range(file.decoder_sparse_step - 1, file.num_hidden_layers, file.decoder_sparse_step)
+    layers = tuple(layer for layer in sparse if layer not in (file.mlp_only_layers or ()))
+    width = file.moe_intermediate_size or file.intermediate_size
+    return ExpertsConfig(layers, count, file.num_experts_per_tok, width, file.norm_topk_prob)
+
+
+def _windows(file: _ConfigFile, family: Family) -> tuple[int | None, ...]:
     layers = range(file.num_hidden_layers)
-    sliding = [family.window_on_all_layers for _ in layers]
-    if family.window_on_chosen_layers and file.use_sliding_window:
-        sliding = [layer >= file.max_window_layers for layer in layers]
+    is_sliding = {
+        "none": lambda layer: False,
+        "all": lambda layer: True,
+        "switched": lambda layer: file.use_sliding_window,
+        "chosen": lambda layer: file.use_sliding_window and layer >= file.max_window_layers,
+        "pattern": lambda layer: (layer + 1) % file.sliding_window_pattern != 0,
+    }[family.windows]
+    sliding, may_choose = list(map(is_sliding, layers)), family.windows in ("chosen", "pattern")
     if file.layer_types is not None:
         known = {"full_attention", "sliding_attention"}
         chosen = [kind == "sliding_attention" for kind in file.layer_types]
-        is_honoured = family.window_on_chosen_layers or not file.sliding_window or chosen == sliding
+        is_honoured = may_choose or not file.sliding_window or chosen == sliding
         if not known.issuperset(file.layer_types) or len(chosen) != len(layers) or not is_honoured:
             raise StartupError(f"unsupported config option: layer_types = {sorted(set(file.layer_types))}")
-        sliding = chosen if family.window_on_chosen_layers else sliding
+        sliding = chosen if may_choose else sliding
     if any(sliding) and file.sliding_window is not None and file.sliding_window < 1:
         raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}")
-    return tuple(file.sliding_window if is_sliding else None for is_sliding in sliding)
-
-
-class _AddedToken(Struct):
-    content: str
-    id: int = -1
-
-
-class _TokenizerFile(Struct):
-    added_tokens: list[_AddedToken] = []
-
-
-class _TokenizerConfigFile(Struct):
-    eos_token: str | _AddedToken | None = None
-    added_tokens_decoder: dict[int, _AddedToken] | None = None
-
-
-def _eos_token_ids(folder: Path, file: _ConfigFile, generation: dict[str, Any]) -> tuple[int, ...]:
-    """Chat models often name their end-of-turn token in only one of the three files that can."""
-    declared = generation.get("eos_token_id")
-    declared = _convert(declared, int | list[int] | None, folder / "generation_config.json")
-    token_ids: set[int] = set()
-    for each in (file.eos_token_id, declared):
-        token_ids.update([each] if isinstance(each, int) else each or [])
-    if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
-        settings = read_json(folder / "tokenizer_config.json", _TokenizerConfigFile)
-        text = settings.eos_token.content if isinstance(settings.eos_token, _AddedToken) else settings.eos_token
-        added = {token.id: token for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens}
-        token_ids.update(
-            id for id, token in ((settings.added_tokens_decoder or {}) | added).items() if token.content == text
-        )
-    return tuple(sorted(token_id for token_id in token_ids if 0 <= token_id < file.vocab_size))
-
-
-def _generation_defaults(folder: Path, generation: dict[str, Any], vocab_size: int) -> SamplingParams:
-    path = folder / "generation_config.json"
-    values = {name: generation.get(name) for name in _SAMPLING_DEFAULTS}
-    values["max_tokens"] = generation.get("max_new_tokens")
-    defaults: SamplingParams = _convert(_without_nulls(values), SamplingParams, path)
-    try:
-        check_sampling(defaults, vocab_size)
-    except InvalidRequestError as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
-    return defaults
+    return tuple(file.sliding_window if each else None for each in sliding)

@@ -7,7 +7,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from ekiden_engine.host import cache_folder
-from ekiden_engine.models.config import read_json, read_model_config
+from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.pooling import POOLING_FILES
+from ekiden_engine.models.settings import read_json
 from ekiden_transport.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -22,7 +24,8 @@ TOKENIZER_FILES = (
 _HUB_TIMEOUT_S = 10
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["config.json", "generation_config.json", _SHARD_INDEX, *TOKENIZER_FILES]
+_SMALL_FILES = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
+_SMALL_FILES += [_SHARD_INDEX, *TOKENIZER_FILES, *POOLING_FILES]
 
 
 class _ShardIndex(Struct):

@@ -6,25 +6,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ekiden_engine.models.config import RopeConfig
+from ekiden_engine.models.rope_config import RopeConfig
 
 _POSITIONS_AT_ONCE = 4096
 
 
-def rope_table(rope: RopeConfig, dim: int, num_positions: int) -> Tensor:
-    """[positions, dim] float32: the cosines of each position's angles, then their sines."""
+def unrotated_table(head_dim: int, num_positions: int) -> Tensor:
+    return torch.cat([torch.ones(num_positions, head_dim // 2), torch.zeros(num_positions, head_dim // 2)], 1)
+
+
+def rotary_order(rope: RopeConfig, head_dim: int) -> list[int]:
+    """Kernels pair the two halves of a head. In this order, one that rotates only in part has the right pairs."""
+    half, rest = rope.num_rotated(head_dim) // 2, range(rope.num_rotated(head_dim), head_dim)
+    return [*range(half), *rest[::2], *range(half, 2 * half), *rest[1::2]]
+
+
+def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
+    """[positions, head_dim] float32: the cosines of each position's angles, then their sines."""
+    dim = rope.num_rotated(head_dim)
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
-    if rope.rope_type != "default" and rope.factor is not None:
+    if rope.rope_type == "longrope":  # Chosen once, since a position must not depend on how long its sequence gets.
+        is_long = num_positions > rope.original_max_position_embeddings
+        frequencies = frequencies / torch.tensor(rope.long_factor if is_long else rope.short_factor)
+    elif rope.rope_type != "default" and rope.factor is not None:
         slowed = _share_slowed(rope, frequencies, dim)
         frequencies = frequencies / rope.factor * slowed + frequencies * (1 - slowed)
     magnitude = _magnitude(rope)
-    table = np.empty((num_positions, dim), np.float32)
+    table = unrotated_table(head_dim, num_positions)
+    rotated = table.numpy().reshape(num_positions, 2, -1)[:, :, : dim // 2]
     for start in range(0, num_positions, _POSITIONS_AT_ONCE):
         # Angles round to float32, as in training. Their cosines are then exact enough not to depend on the library.
         positions = np.arange(start, min(num_positions, start + _POSITIONS_AT_ONCE), dtype=np.float32)
         angles = np.outer(positions, frequencies.numpy()).astype(np.float64)
-        table[start : start + len(angles)] = np.hstack([np.cos(angles), np.sin(angles)]) * magnitude
-    return torch.from_numpy(table)
+        rotated[start : start + len(angles)] = np.stack([np.cos(angles), np.sin(angles)], 1) * magnitude
+    return table
 
 
 def _share_slowed(rope: RopeConfig, frequencies: Tensor, dim: int) -> Tensor:
@@ -46,11 +61,13 @@ def _share_slowed(rope: RopeConfig, frequencies: Tensor, dim: int) -> Tensor:
 
 
 def _magnitude(rope: RopeConfig) -> float:
-    """YaRN also sharpens attention, by lengthening queries and keys."""
-    if rope.rope_type != "yarn":
+    """YaRN and LongRoPE also sharpen attention, by lengthening queries and keys."""
+    if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
+    if rope.rope_type == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor or 1, 1), max(2, rope.original_max_position_embeddings)))
     growth = 0.1 * math.log(max(rope.factor or 1, 1))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)

@@ -37,9 +37,19 @@ class Checkpoint:
         self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
         return tensor
 
+    def has(self, name: str) -> bool:
+        return name in self._paths
+
+    def find_prefix(self, name: str, *prefixes: str) -> str:
+        """The first prefix under which the tensor is stored, if any is."""
+        return next((prefix for prefix in prefixes if self.has(prefix + name)), prefixes[0])
+
+    def vector(self, name: str, width: int) -> Tensor:
+        return self.read(name, width).to(torch.float32, copy=True)
+
     def has_own(self, name: str, original: str, *shape: int) -> bool:
         """Whether a tensor is stored, and is more than a copy of `original`."""
-        if name not in self._paths:
+        if not self.has(name):
             return False
         if is_copy := torch.equal(self.read(name, *shape), self.read(original, *shape)):
             del self._hashes[name]

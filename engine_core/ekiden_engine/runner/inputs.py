@@ -17,7 +17,7 @@ class BatchInputs:
     """All the fields are in one buffer, with the block tables last, so that one short copy uploads a step."""
 
     def __init__(self, info: EngineInfo, ops: Ops) -> None:
-        num_tokens, num_rows = info.max_num_batched_tokens, info.max_num_seqs
+        num_tokens, num_rows = info.max_num_batched_tokens, info.max_rows
         lengths = [num_tokens] * 3 + [num_rows + 1] * 2 + [num_rows * -(-info.max_sequence_len // info.block_size)]
         self._starts = list(itertools.accumulate((each + -each % _ALIGNMENT for each in lengths), initial=0))
         self._host = np.zeros(self._starts[-1], np.int32)
@@ -36,7 +36,8 @@ class BatchInputs:
         block_ids: list[int] = []
         row_starts, table_starts = [0], []
         for index, row in enumerate(rows):
-            token_ids += row.sequence.token_ids[row.start : row.end] or [self.next_token_ids.get(row.sequence, 0)]
+            known = row.sequence.token_ids[row.start : row.end]
+            token_ids += known or row.drafts[-1:] or [self.next_token_ids.get(row.sequence, 0)]
             positions += range(row.start, row.end)
             token_rows += [index] * (row.end - row.start)
             row_starts.append(len(token_ids))

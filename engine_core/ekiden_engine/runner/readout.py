@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
-from ekiden_engine.models.decoder import Decoder
+from ekiden_engine.models.model import Model
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.sampler import Draw, describe_sampling
 from ekiden_engine.scheduling.plan import Row, RowResult
@@ -38,7 +38,7 @@ class _Part(NamedTuple):
 
 class Readout:
     def __init__(
-        self, model: Decoder, ops: Ops, inputs: BatchInputs, hidden: Tensor, rows: list[Row], row_starts: list[int]
+        self, model: Model, ops: Ops, inputs: BatchInputs, hidden: Tensor, rows: list[Row], row_starts: list[int]
     ) -> None:
         self._model = model
         self._ops = ops
@@ -76,7 +76,7 @@ class Readout:
 
     def _draw(self, logits: Tensor, positions: list[_Position]) -> _Part:
         logit_rows = [index for index, each in enumerate(positions) for _ in each.row.choices]
-        draws = [Draw(each.row.sequence, choice) for each in positions for choice in each.row.choices]
+        draws = [Draw(each.row.sequence, choice, each.row.drafts) for each in positions for choice in each.row.choices]
         sampling = describe_sampling(draws, logit_rows, logits.shape[1], self._ops)
         token_ids = self._ops.sample(logits, sampling)
 

@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ekiden_engine.backends.ops import KvCache, Ops
-from ekiden_engine.models.decoder import Decoder
+from ekiden_engine.models.model import Model
+from ekiden_engine.models.pooling import Pooling
+from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
+from ekiden_engine.runner.pooler import Pooler
 from ekiden_engine.runner.readout import Readout
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_transport.errors import InvalidRequestError, RequestFailedError
@@ -27,18 +30,28 @@ class Step:
     rows: list[Row]
     row_starts: list[int] = field(default_factory=list)
     hidden: Tensor | None = None  # None if the forward pass raised.
-    outcome: Readout | list[RowResult] = field(default_factory=list)
+    outcome: Readout | Pooler | list[RowResult] = field(default_factory=list)
 
 
 class Runner:
-    def __init__(self, model: Decoder, ops: Ops, kv: KvCache, info: EngineInfo) -> None:
+    def __init__(
+        self,
+        model: Model,
+        ops: Ops,
+        kv: KvCache,
+        info: EngineInfo,
+        pooling: Pooling | None = None,
+        images: ImageInputs | None = None,
+    ) -> None:
+        self._pooling = pooling
+        self._images = images
         self.pool = kv.pool
         self.runs_ahead = ops.runs_ahead
         self._kv = kv.tensor
         self._model = model
         self._ops = ops
         self._inputs = BatchInputs(info, ops)
-        self._decode_sizes = ops.decode_sizes(min(info.max_num_seqs, info.max_num_batched_tokens))
+        self._decode_sizes = [] if pooling else ops.decode_sizes(min(info.max_rows, info.max_num_batched_tokens))
         self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
         for size in reversed(self._decode_sizes):  # Largest first, so that the others fit in its memory.
             self._inputs.fill([], size)
@@ -67,7 +80,7 @@ class Runner:
         self._inputs.next_token_ids = {row.sequence: max([0, *result.token_ids]) for row, result in pairs}
 
     def collect(self, step: Step, pause: Pause) -> list[RowResult]:
-        return step.outcome.results(pause) if isinstance(step.outcome, Readout) else step.outcome
+        return step.outcome if isinstance(step.outcome, list) else step.outcome.results(pause)
 
     def _run_alone(self, row: Row) -> RowResult:
         try:
@@ -82,10 +95,13 @@ class Runner:
         num_decodes = len(list(itertools.takewhile(lambda row: row.end - row.start == 1, rows)))
         if sum(len(row.block_ids) for row in rows[:num_decodes]) > self._ops.max_decode_blocks:
             num_decodes = 0  # A step this long loses nothing by running as a prefill does.
+        inserts = self._images.inserts(rows, pause) if self._images else []
+        if self._pooling or inserts:
+            num_decodes = 0
         if num_decodes < len(rows):
             row_starts = self._inputs.fill(rows)
             batch = self._inputs.batch(len(rows), row_starts[-1], num_decodes)
-            return Step(rows, row_starts, self._model.forward(batch, self._kv, pause))
+            return Step(rows, row_starts, self._model.forward(batch, self._kv, pause, inserts))
         size = (
             self._decode_sizes[bisect.bisect_left(self._decode_sizes, len(rows))] if self._decode_sizes else len(rows)
         )
@@ -97,7 +113,9 @@ class Runner:
         replay = self._captured_decodes[size] = self._ops.capture(lambda: self._model.forward(batch, self._kv))
         return replay
 
-    def _read_out(self, step: Step) -> Readout:
+    def _read_out(self, step: Step) -> Readout | Pooler:
         hidden, step.hidden = step.hidden, None
         assert hidden is not None
+        if self._pooling is not None:
+            return Pooler(self._pooling, self._ops, hidden, step.rows, step.row_starts)
         return Readout(self._model, self._ops, self._inputs, hidden, step.rows, step.row_starts)

@@ -19,17 +19,20 @@ _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
 
 class Draw(NamedTuple):
-    """One choice's next token, after the tokens of `sequence`."""
+    """One choice's next token, after the tokens of `sequence` and then the drafts."""
 
     sequence: Sequence
     choice: int
+    drafts: tuple[int, ...] = ()
+
+    def output(self) -> list[int]:
+        return [*self.sequence.token_ids[self.sequence.prompt_len :], *self.drafts]
 
 
 def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int, ops: Ops) -> Sampling:
-    sequences = [draw.sequence for draw in draws]
-    params = [sequence.request.sampling for sequence in sequences]
-    masks = [_mask(sequence, vocab_size) for sequence in sequences]
-    token_ids, edits = zip(*map(_edits, sequences, masks), strict=True)
+    params = [draw.sequence.request.sampling for draw in draws]
+    masks = [_mask(draw, vocab_size) for draw in draws]
+    token_ids, edits = zip(*map(_edits, draws, masks), strict=True)
     used_masks = [mask for mask in masks if mask is not None]
     mask_rows = itertools.count()
     arrays = {
@@ -46,9 +49,9 @@ def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int,
     return Sampling(**{name: ops.upload(torch.from_numpy(array)) for name, array in arrays.items()})
 
 
-def _mask(sequence: Sequence, vocab_size: int) -> Mask | None:
-    if sequence.grammar is not None:
-        return sequence.grammar.allowed_after(sequence.token_ids[sequence.prompt_len :])[: -(-vocab_size // 32)]
+def _mask(draw: Draw, vocab_size: int) -> Mask | None:
+    if (sequence := draw.sequence).grammar is not None:
+        return sequence.grammar.allowed_after(draw.output())[: -(-vocab_size // 32)]
     if (allowed := sequence.request.sampling.allowed_token_ids) is None:
         return None
     bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
@@ -61,20 +64,22 @@ def _settings(params: SamplingParams) -> tuple[float, float, float]:
     return 0 if is_greedy else params.temperature, abs(params.min_p), params.top_p  # abs: -0.0 passes validation.
 
 
-def _noise_key(sequence: Sequence, choice: int) -> int:
+def _noise_key(sequence: Sequence, choice: int, drafts: tuple[int, ...]) -> int:
     """Noise depends on the seed, the choice and the position alone, so a sequence has no random state to carry."""
     seed = sequence.request.sampling.seed
     assert seed is not None
-    key = struct.pack("<QQQ", seed % 2**64, sequence.request.first_choice + choice, len(sequence.token_ids))
+    key = struct.pack(
+        "<QQQ", seed % 2**64, sequence.request.first_choice + choice, len(sequence.token_ids) + len(drafts)
+    )
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
 
 
-def _banned(sequence: Sequence, mask: Mask | None) -> set[int]:
+def _banned(draw: Draw, mask: Mask | None) -> set[int]:
     """By `min_tokens` and bad words. They give way where the mask allows nothing else."""
-    params, token_ids, num_generated = sequence.request.sampling, sequence.token_ids, sequence.num_generated
-    banned = set(sequence.stop_token_ids) if num_generated < params.min_tokens else set()
+    params, output = draw.sequence.request.sampling, draw.output()
+    banned = set(draw.sequence.stop_token_ids) if len(output) < params.min_tokens else set()
     for *start, last in params.bad_words_token_ids:
-        if len(start) <= num_generated and token_ids[len(token_ids) - len(start) :] == start:
+        if len(start) <= len(output) and output[len(output) - len(start) :] == start:
             banned.add(last)
     if banned and mask is not None:
         num_lost = sum(int(mask[token_id // 32]) >> token_id % 32 & 1 for token_id in banned)
@@ -83,20 +88,20 @@ def _banned(sequence: Sequence, mask: Mask | None) -> set[int]:
     return banned
 
 
-def _edits(sequence: Sequence, mask: Mask | None) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+def _edits(draw: Draw, mask: Mask | None) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """The tokens whose logits change, and a (bias, repetition, penalty) for each."""
-    params = sequence.request.sampling
+    params = draw.sequence.request.sampling
     biases = params.logit_bias
     if params.min_tokens or params.bad_words_token_ids:
-        biases = biases | dict.fromkeys(_banned(sequence, mask), -np.inf)
+        biases = biases | dict.fromkeys(_banned(draw, mask), -np.inf)
     is_counted = params.presence_penalty != 0 or params.frequency_penalty != 0
     if not biases and not is_counted and params.repetition_penalty == 1:
         return _NO_EDITS
 
     biased = np.fromiter(biases, np.int32)
     # The repetition penalty covers the prompt too; the other two only the output.
-    seen = np.array(sequence.token_ids if params.repetition_penalty != 1 else [], np.int32)
-    output = np.array(sequence.token_ids[sequence.prompt_len :] if is_counted else [], np.int32)
+    seen = np.array([*draw.sequence.token_ids, *draw.drafts] if params.repetition_penalty != 1 else [], np.int32)
+    output = np.array(draw.output() if is_counted else [], np.int32)
     generated, counts = np.unique(output, return_counts=True)
     token_ids = np.unique(np.concatenate([biased, seen, generated]))
     edits = np.tile(np.array([0, 1, 0], np.float32), (len(token_ids), 1))

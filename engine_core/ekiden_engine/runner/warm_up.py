@@ -4,16 +4,17 @@ import torch
 from msgspec.structs import replace
 
 from ekiden_engine.backends.ops import Ops
-from ekiden_engine.models.decoder import Decoder
+from ekiden_engine.models.model import Model
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.scheduling.plan import Row, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_engine.scheduling.tiles import Tile
 from ekiden_transport.errors import StartupError
 from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
 
 
-def rehearse(model: Decoder, ops: Ops, info: EngineInfo) -> None:
+def rehearse(model: Model, ops: Ops, info: EngineInfo) -> None:
     """Allocate what the largest step does. Its rows are all padding, so one block of KV is enough."""
     num_tokens = info.max_num_batched_tokens
     inputs = BatchInputs(replace(info, max_num_seqs=num_tokens, kv_tokens=info.block_size), ops)
@@ -21,7 +22,7 @@ def rehearse(model: Decoder, ops: Ops, info: EngineInfo) -> None:
     kv = ops.allocate_kv(model.num_layers, model.heads, 1, info.block_size)
     hidden = model.forward(inputs.batch(num_tokens, num_tokens, 0), kv.tensor)
     # Sampling copies the logits, and one part is computed while the part before is still held.
-    logits = model.logits(hidden[: ops.logit_rows_at_once])
+    logits = hidden if info.embedding_size else model.logits(hidden[: ops.logit_rows_at_once])
     _held = [torch.empty_like(logits) for _ in range(2)]
     ops.check_device()  # The pool goes with this call, so nothing may still be queued on it.
 
@@ -39,4 +40,7 @@ def warm_up(runner: Runner, info: EngineInfo) -> None:
         runner.sample(step)
         if error := runner.collect(step, lambda: None)[0].error:
             raise StartupError(f"the model failed its first step: {error}")
+    if (format := info.image_format) is not None and runner.runs_ahead:  # A CPU has every kernel by now.
+        sequence.tiles = [Tile(b"warm-up", bytes(3 * format.tile_size**2), [0])]
+        runner.forward(StepPlan([row]), lambda: None)
     runner.pool.read([0])[1].synchronize()

@@ -15,8 +15,9 @@ def root_hash(cache_salt: str | None) -> BlockHash:
     return hashlib.sha256(b"salt:" + (cache_salt or "").encode()).digest()
 
 
-def chain_hash(parent: BlockHash, token_ids: Sequence[int]) -> BlockHash:
-    return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes()).digest()
+def chain_hash(parent: BlockHash, token_ids: Sequence[int], images: bytes = b"") -> BlockHash:
+    """`images` are the digests of those that have a token in the block."""
+    return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes() + images).digest()
 
 
 def short_hash(block_hash: BlockHash) -> int:

@@ -11,7 +11,7 @@ import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from ekiden_engine.scheduling.blocks import BlockPool
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
@@ -28,6 +28,10 @@ class _Counters:
     preemptions: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_by_position: dict[int, int] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -118,6 +122,8 @@ class Scheduler:
 
     def can_plan_ahead(self) -> bool:
         """Not if the plan might preempt, because a step in flight keeps its blocks."""
+        if any(plan.has_drafts for plan in self._in_flight):
+            return False
         if self.waiting and self._is_blocked_by_lower_priority(self.waiting[0]):
             return False
         num_free = self.pool.num_free
@@ -133,6 +139,26 @@ class Scheduler:
             self._in_flight.append(plan)
         return plan
 
+    def make_room_for_drafts(self, sequence: Sequence, count: int) -> int:
+        """Return for how many there is room. Guesses are not worth a preemption."""
+        count, size = min(count, sequence.max_len - len(sequence.token_ids) - 1), self._info.block_size
+        while len(sequence.block_ids) * size < len(sequence.token_ids) + count and self.pool.num_free > len(
+            self.running
+        ):
+            sequence.block_ids.append(self.pool.allocate())
+        return min(count, len(sequence.block_ids) * size - len(sequence.token_ids))
+
+    def add_drafts(self, plan: StepPlan, drafts: dict[Sequence, list[int]]) -> None:
+        """Each drafted token is one more decode row, which counts only if the row before it draws that token."""
+        rows = []
+        for row in plan.rows:
+            rows.append(row)
+            for count in range(1, 1 + len(own := drafts.get(row.sequence, []))):
+                rows.append(row._replace(start=row.start + count, end=row.end + count, drafts=tuple(own[:count])))
+        self._counters.drafts += sum(map(bool, drafts.values()))
+        self._counters.draft_tokens += len(rows) - len(plan.rows)
+        plan.rows, plan.has_drafts = rows, len(rows) > len(plan.rows)
+
     def commit(self, plan: StepPlan, results: list[RowResult]) -> Outputs:
         outputs = Outputs()
         self._counters.steps += 1
@@ -142,6 +168,12 @@ class Scheduler:
             request_id = row.sequence.request.request_id
             if row.sequence.is_finished:  # It was aborted during the step, or another of its choices failed.
                 continue
+            if row.drafts:
+                if (len(row.sequence.token_ids), row.sequence.token_ids[-1]) != (row.end, row.drafts[-1]):
+                    continue  # The model chose otherwise, so the row computed nothing of use.
+                accepted = self._counters.accepted_by_position
+                accepted[len(row.drafts) - 1] = accepted.get(len(row.drafts) - 1, 0) + 1
+                self._counters.accepted_tokens += 1
             if result.error is None:
                 outputs.tokens.extend(self._commit_row(row, result))
             else:
@@ -211,7 +243,7 @@ class Scheduler:
 
         def add_row(sequence: Sequence) -> None:
             nonlocal budget
-            if budget > 0:
+            if budget >= (len(sequence.token_ids) if self._info.needs_whole_prompts else 1):
                 prefills.append(row := _next_row(sequence, budget))
                 budget -= row.end - row.start
 
@@ -219,7 +251,7 @@ class Scheduler:
         for sequence in self.waiting if can_admit else ():
             while unfinished and unfinished[0] < sequence:
                 add_row(unfinished.popleft())
-            if budget == 0 or sequence.is_parked:
+            if budget < (len(sequence.token_ids) if self._info.needs_whole_prompts else 1) or sequence.is_parked:
                 break
             cached = self._cached_blocks(sequence)
             if self._awaits_prefix(sequence, len(cached), ahead + prefills):
@@ -290,7 +322,7 @@ class Scheduler:
             self._in_flight[-1].released.append(sequence.block_ids)
         else:
             self.pool.release(sequence.block_ids)
-        sequence.block_ids = []
+        sequence.block_ids, sequence.draft_state = [], None
         sequence.num_computed = sequence.num_planned = 0
 
     def _commit_row(self, row: Row, result: RowResult) -> list[TokenOutput]:
@@ -326,6 +358,7 @@ class Scheduler:
             sequence.prompt_logprobs,
             sequence.num_cached_tokens or 0,
             sequence.kv_ticket,
+            result.embedding,
         )
         sequence.prompt_logprobs = sequence.num_cached_tokens = sequence.kv_ticket = None
         if output.finish_reason is not None:
@@ -351,7 +384,10 @@ class Scheduler:
 def _next_row(sequence: Sequence, budget: int) -> Row:
     start, is_decode = sequence.num_planned, sequence.is_decoding
     length = start + 1 if is_decode else len(sequence.token_ids)
-    end = sequence.num_planned = min(length, start + budget)
+    end = min(length, start + budget)
+    if len(tiles := sequence.tiles_within(start, end)) > 1:  # A tile costs as much as a chunk, so a row has just one.
+        end = tiles[1].positions[0]
+    sequence.num_planned = end
     unscored = sequence.unscored_positions
     choices = (sequence.choice, *(fork.choice for fork in sequence.forks)) if end == length < sequence.max_len else ()
     scored = range(max(start, unscored.start), min(end, unscored.stop))

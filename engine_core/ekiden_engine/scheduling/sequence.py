@@ -1,9 +1,10 @@
 """One choice of a request: its tokens, how many of them have KV, and when it must stop."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash, short_hash
+from ekiden_engine.scheduling.tiles import Tile, place_tiles
 from ekiden_transport.kv_events import BlockStored
 from ekiden_transport.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
 from ekiden_transport.validation import stop_token_ids
@@ -28,6 +29,8 @@ class Sequence:
             self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
 
         self.grammar: GrammarState | None = None
+        self.tiles: list[Tile] = []
+        self.draft_state: Any = None  # The drafter's own. It is dropped with the blocks.
 
         self.num_computed = 0
         self.num_planned = 0  # The same, with the steps in flight.
@@ -45,6 +48,7 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
 
         self._block_size = info.block_size
+        self._image_format = info.image_format
         self._block_hashes: list[BlockHash] = []
 
     def __lt__(self, other: "Sequence") -> bool:
@@ -83,6 +87,9 @@ class Sequence:
             return False
         return self.num_planned == len(self.token_ids) or not self.grammar.prepare(self.token_ids[self.prompt_len :])
 
+    def tiles_within(self, start: int, end: int) -> list[Tile]:
+        return [tile for tile in self.tiles if start <= tile.positions[-1] and tile.positions[0] < end]
+
     def notify(self, milestone: Milestone) -> None:
         if self.watcher is not None:
             self.watcher(milestone)
@@ -90,13 +97,14 @@ class Sequence:
     def lead(self, forks: list["Sequence"]) -> None:
         """Become the choice that computes the prompt."""
         self.token_ids = self.request.token_ids
+        self.tiles = place_tiles(self.request, self._image_format)
         self.forks = forks
         if self.request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
 
     def inherit(self, other: "Sequence") -> None:
         """Start from the tokens and blocks of another choice. The caller accounts for the blocks."""
-        self.token_ids = other.token_ids.copy()
+        self.token_ids, self.tiles = other.token_ids.copy(), other.tiles
         self.num_computed = self.num_planned = other.num_computed
         self.block_ids = other.block_ids.copy()
         self._block_hashes = other._block_hashes.copy()
@@ -116,5 +124,7 @@ class Sequence:
         hashes, size = self._block_hashes, self._block_size
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
-            hashes.append(chain_hash(parent, self.token_ids[len(hashes) * size : (len(hashes) + 1) * size]))
+            start, end = len(hashes) * size, (len(hashes) + 1) * size
+            images = b"".join(tile.key for tile in self.tiles_within(start, end)) if self.tiles else b""
+            hashes.append(chain_hash(parent, self.token_ids[start:end], images))
         return hashes[index]

@@ -79,7 +79,9 @@ async def engine_metrics(service: Service) -> Json:
         "prefill_tokens_per_s": prefill_s and num_prefilled / prefill_s,
         "decode_tokens_per_s": decode_s and num_decoded_alone / decode_s,
         "last_finished_request": service.last_finished_request,
-        "spec_decode": {},
+        "spec_decode": {
+            name: sum(getattr(each, name) for each in engines) for name in ("drafts", "draft_tokens", "accepted_tokens")
+        },
         "decode_time_by_batch_size": {str(size): s / count for size, (count, s) in sorted(by_batch_size.items())},
         "draft_time_by_batch_size": {},
         "verify_time_by_batch_size": {},

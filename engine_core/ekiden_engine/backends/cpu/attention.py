@@ -49,6 +49,7 @@ class AttentionArguments(NamedTuple):
     dim: Int
     window: Int
     scale: Float
+    causal: Int
 
 
 def scratch_floats(group: int, value_stride: int) -> int:
@@ -115,7 +116,12 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
     if (token - a.row_starts[row]) % run_len:
         return
     run_len = min(run_len, a.row_starts[row + 1] - token)
-    num_queries, position, width = run_len * a.group, a.positions[token], a.value_stride
+    num_queries, width = run_len * a.group, a.value_stride
+    # Query q sees as far as `position + q // per_position`.
+    position, per_position = a.positions[token], a.group
+    if not a.causal:
+        position, per_position = a.positions[a.row_starts[row + 1] - 1], num_queries
+    end_position = position + num_queries // per_position
     kv = advance(a.kv, head * a.kv_head_stride)
 
     offsets = _as_longs(scratch)
@@ -131,19 +137,19 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
             store(sums, query * width + index, splat(0))
         states[2 * query], states[2 * query + 1] = -math.inf, 0
 
-    for base in range(max(0, position - a.window + 1) // SEGMENT * SEGMENT, position + run_len, SEGMENT):
+    for base in range(max(0, position - a.window + 1) // SEGMENT * SEGMENT, end_position, SEGMENT):
         table = advance(a.block_ids, a.table_starts[row] + base // BLOCK_SIZE)
-        _locate_values(a, table, offsets, min(SEGMENT, position + run_len - base))
+        _locate_values(a, table, offsets, min(SEGMENT, end_position - base))
         after = position + 1 - base  # Where the first query's view ends, counted from the segment's start.
         for first in range(0, num_queries, TILE_ROWS):
             height = min(TILE_ROWS, num_queries - first)
-            start = max(0, after + first // a.group - a.window)
-            end = min(SEGMENT, after + (first + height - 1) // a.group)
+            start = max(0, after + first // per_position - a.window)
+            end = min(SEGMENT, after + (first + height - 1) // per_position)
             if start >= end:
                 continue
             _score(a, kv, table, advance(queries, first * width), height, scores, start, end)
             for index in range(height):
-                own_end = after + (first + index) // a.group
+                own_end = after + (first + index) // per_position
                 visible = max(0, own_end - a.window), min(SEGMENT, own_end)
                 own = advance(scores, index * _SCORE_STRIDE)
                 own[SEGMENT + 1] = 0  # The row's padding holds its peak and total.

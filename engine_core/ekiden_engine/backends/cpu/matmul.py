@@ -6,23 +6,19 @@ import torch
 from numba import types
 from torch import Tensor
 
-from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints, Weights, helper
+from ekiden_engine.backends.cpu.activations import NONE, activate
+from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Weights, helper
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.tiles import PLANES, advance_bytes, unpack_weights, weight_tile
-from ekiden_engine.backends.cpu.vectors import (
-    Vector,
-    advance,
-    exp_nonpositive,
-    is_null,
-    load,
-    maximum,
-    splat,
-    store,
-    where_at_least,
-)
+from ekiden_engine.backends.cpu.vectors import advance, is_null, load, store
 
 # What a kernel's weight pointer points to, which tells the tile how to widen it.
-WEIGHT_TYPES = {torch.bfloat16: types.uint32, torch.float16: types.uint16, torch.float32: types.float32}
+WEIGHT_TYPES = {
+    torch.bfloat16: types.uint32,
+    torch.float16: types.uint16,
+    torch.float32: types.float32,
+    torch.int8: types.int8,
+}
 
 
 _NEAR_PREFETCH_BYTES = 1024
@@ -46,50 +42,60 @@ class MatmulArguments(NamedTuple):
     weights: Weights
     plane_bytes: Int
     panel_bytes: Int  # Within one plane.
+    scales: Floats
     bias: Floats
+    activation: Int
     gated: Int  # A gated panel holds one vector of gates and the matching vector of up-projections.
     num_rows: Int
     num_inputs: Int
     num_panels: Int
     rows_per_task: Int
+    expert_starts: Ints  # With these, each block of rows is one expert's, and has a matrix of its own.
 
 
 @helper
-def _silu(x: Vector) -> Vector:
-    zero, one = splat(0), splat(1)
-    decay = exp_nonpositive(zero - maximum(x, zero - x))
-    return x * where_at_least(x, zero, one, decay) / (one + decay)
+def _finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
+    """Scale, add the bias and activate one panel of one row. `column` is the panel's first in the weights."""
+    low, high = load(sums, 0), load(sums, LANES)
+    if not is_null(a.scales):
+        low, high = low * load(a.scales, column), high * load(a.scales, column + LANES)
+    if not is_null(a.bias):
+        low, high = low + load(a.bias, column), high + load(a.bias, column + LANES)
+    if a.activation != NONE:
+        low = activate(low, a.activation)
+        high = high if a.gated else activate(high, a.activation)
+    store(y, 0, low * high if a.gated else low)
+    if not a.gated:
+        store(y, LANES, high)
 
 
 def matmul(arguments: Any, task: int, scratch: Floats) -> None:
     """A task is one panel for one block of rows. A thread's consecutive tasks keep those rows in its cache."""
     a = arguments[0]
     row_block, panel = divmod(task, a.num_panels)
-    first_row = row_block * a.rows_per_task
+    first_row, stored_panel = row_block * a.rows_per_task, panel
     num_rows = min(a.rows_per_task, a.num_rows - first_row)
+    if not is_null(a.expert_starts):
+        first_row, stored_panel = a.expert_starts[row_block], task
+        num_rows = a.expert_starts[row_block + 1] - first_row
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
-    weights = advance_bytes(a.weights, panel * a.panel_bytes)
+    weights = advance_bytes(a.weights, stored_panel * a.panel_bytes)
     # The tiles share out the prefetch of the next panel, so that memory is busy for as long as they compute.
     depth = (a.num_inputs + PLANES - 1) // PLANES
-    ahead_step = (a.panel_bytes // depth + num_tiles - 1) // num_tiles
+    ahead_step = (a.panel_bytes // depth + num_tiles - 1) // max(1, num_tiles)
     lead = a.panel_bytes if num_tiles > 1 else _NEAR_PREFETCH_BYTES
+    is_plain = is_null(a.scales) and is_null(a.bias) and a.activation == NONE
 
     for tile in range(num_tiles):
         row = first_row + tile * num_rows // num_tiles
         height = first_row + (tile + 1) * num_rows // num_tiles - row
-        sums, stride = (scratch, PANEL) if a.gated else (advance(a.y, row * a.y_stride + panel * PANEL), a.y_stride)
+        y = advance(a.y, row * a.y_stride + panel * (LANES if a.gated else PANEL))
+        sums, stride = (y, a.y_stride) if is_plain else (scratch, PANEL)
         ahead = advance_bytes(weights, lead + tile * ahead_step * depth)
         x = advance(a.x, row * a.x_stride)
         weight_tile(height, x, a.x_stride, sums, stride, a.num_inputs, weights, a.plane_bytes, ahead, ahead_step)
-        if not is_null(a.bias):
-            for index in range(height):
-                for lane in range(0, PANEL, LANES):
-                    at = index * stride + lane
-                    store(sums, at, load(sums, at) + load(a.bias, panel * PANEL + lane))
-        if a.gated:
-            for index in range(height):
-                gated = _silu(load(sums, index * PANEL)) * load(sums, index * PANEL + LANES)
-                store(a.y, (row + index) * a.y_stride + panel * LANES, gated)
+        for index in range(0 if is_plain else height):
+            _finish_row(a, advance(sums, index * PANEL), advance(y, index * a.y_stride), stored_panel * PANEL)
 
 
 class EmbedArguments(NamedTuple):
@@ -101,13 +107,17 @@ class EmbedArguments(NamedTuple):
     plane_bytes: Int
     panel_bytes: Int  # Within one plane.
     width: Int
+    scales: Floats
+    scale: Float
 
 
 def embed(arguments: Any, token: int, scratch: Floats) -> None:
     a = arguments[0]
     token_id = a.token_ids[token]
-    panel, lane = divmod(token_id if token_id >= 0 else max(0, a.drawn[-1 - token_id]), PANEL)
+    token_id = token_id if token_id >= 0 else max(0, a.drawn[-1 - token_id])
+    panel, lane = divmod(token_id, PANEL)
+    scale = a.scale if is_null(a.scales) else a.scale * a.scales[token_id]
     weights = advance_bytes(a.weights, panel * a.panel_bytes)
     for k in range(a.width):
         unpack_weights(advance_bytes(weights, k % PLANES * a.plane_bytes), k // PLANES, scratch)
-        a.y[token * a.y_stride + k] = scratch[lane]
+        a.y[token * a.y_stride + k] = scratch[lane] * scale

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden_engine.backends.cpu import attention, matmul, rowwise
+from ekiden_engine.backends.cpu import activations, attention, matmul, rowwise
 from ekiden_engine.backends.cpu.compiler import Kernel
+from ekiden_engine.backends.cpu.experts import CombineArguments, RoutingArguments, combine, group, route
 from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Program, Team, encode_launch
 from ekiden_engine.backends.cpu.tiles import PLANES
-from ekiden_engine.backends.ops import Batch, Heads, KvCache, Linear, Norm, Ops, Sampling, Scores
+from ekiden_engine.backends.ops import (
+    Batch,
+    Experts,
+    Heads,
+    KvCache,
+    Linear,
+    Norm,
+    Ops,
+    Sampling,
+    Scores,
+    quantize_rows,
+)
+from ekiden_engine.models.config import Activation
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
 _NO_WINDOW = 1 << 40
@@ -37,13 +51,24 @@ class CpuOps(Ops):
         self._captured_activations = ActivationPool()
         self._recording: list[bytes] | None = None
 
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        padded_bias = None if bias is None else _pad_rows(bias.float(), PANEL)
-        return Linear(self._pack(_pad_rows(weight, PANEL)), padded_bias, weight.shape[1], weight.shape[0])
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
+    ) -> Linear:
+        padded_bias = None if bias is None else _pad_rows(bias.float()[:, None], PANEL)
+        layer = self._pack(_pad_rows(weight, PANEL), padded_bias, int8)
+        return replace(layer, num_outputs=weight.shape[-2], activation=activation)
 
-    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
-        bias = None if biases is None else _interleave(*biases).float()
-        return Linear(self._pack(_interleave(gate, up)), bias, gate.shape[1], gate.shape[0], gated=True)
+    def prepare_gated_linear(
+        self,
+        gate: Tensor,
+        up: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
+        int8: bool = False,
+    ) -> Linear:
+        bias = None if biases is None else _interleave(biases[0][:, None], biases[1][:, None]).float()
+        layer = self._pack(_interleave(gate, up), bias, int8)
+        return replace(layer, num_outputs=gate.shape[-2], gated=True, activation=activation)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * (heads.dim + _value_stride(heads)) * 2
@@ -54,16 +79,17 @@ class CpuOps(Ops):
         width = heads.dim + _value_stride(heads)
         return KvCache.on_host(torch.float16, num_layers, heads.num_kv, num_blocks, block_size, width)
 
-    def embed(self, table: Linear, batch: Batch) -> Tensor:
+    def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         y = self.activations.take(batch.token_ids.shape[0], table.num_inputs)
+        token_ids = batch.token_ids.data_ptr(), batch.drawn.data_ptr()
         arguments = matmul.EmbedArguments(
-            batch.token_ids.data_ptr(), batch.drawn.data_ptr(), *_matrix(y), *_panels(table), table.num_inputs
+            *token_ids, *_matrix(y), *_panels(table), table.num_inputs, _address(table.scales), scale
         )
         self._launch(matmul.embed, y.shape[0], arguments, matmul.WEIGHT_TYPES[table.weight.dtype])
         return y
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        num_rows, num_panels = x.shape[0], layer.weight.shape[1]
+    def linear(self, x: Tensor, layer: Linear, expert_starts: Tensor | None = None) -> Tensor:
+        num_rows, num_panels = x.shape[0], layer.weight.shape[1] // layer.num_experts
         y = self.activations.take(num_rows, layer.num_outputs)
         most_tiles = max(4, _ROW_BLOCK_BYTES // (4 * layer.num_inputs * TILE_ROWS))
         num_blocks = -(-num_rows // (most_tiles * TILE_ROWS))
@@ -72,24 +98,42 @@ class CpuOps(Ops):
             *_matrix(x),
             *_matrix(y),
             *_panels(layer),
+            _address(layer.scales),
             _address(layer.bias),
+            activations.CODES[layer.activation],
             layer.gated,
             num_rows,
             layer.num_inputs,
             num_panels,
             rows_per_task,
+            _address(expert_starts),
         )
-        num_tasks = -(-num_rows // rows_per_task) * num_panels
-        self._launch(matmul.matmul, num_tasks, arguments, matmul.WEIGHT_TYPES[layer.weight.dtype])
+        num_blocks = -(-num_rows // rows_per_task) if expert_starts is None else layer.num_experts
+        self._launch(matmul.matmul, num_blocks * num_panels, arguments, matmul.WEIGHT_TYPES[layer.weight.dtype])
         return y
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+        (num_tokens, width), num_experts = x.shape, experts.router.num_outputs
+        logits, num_slots = self.linear(x, experts.router), num_tokens * experts.num_chosen
+        tables = self.activations.take(5, max(num_slots, num_experts + 1))  # The kernels give each row its type.
+        shares, _, slots, slot_tokens, starts = tables
+        sizes = num_tokens, num_experts, experts.num_chosen, experts.renormalizes
+        routing = RoutingArguments(*_matrix(logits), *sizes, *(row.data_ptr() for row in tables))
+        self._launch(route, num_tokens, routing)
+        self._launch(group, 1, routing)
+        outputs = self.take_rows(x, slot_tokens[:num_slots])
+        outputs = self.linear(self.linear(outputs, experts.gate_up, starts), experts.down, starts)
+        y = self.activations.take(num_tokens, width)
+        chosen = experts.num_chosen, shares.data_ptr(), slots.data_ptr()
+        self._launch(combine, num_tokens, CombineArguments(*_matrix(outputs), *_matrix(y), width, *chosen))
+        return y
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         num_rows, width = residual.shape
         y = self.activations.take(num_rows, width)
-        arguments = rowwise.NormArguments(
-            *_matrix(residual), *_matrix(update), *_matrix(y), norm.weight.data_ptr(), width, norm.eps
-        )
-        self._launch(rowwise.add_rms_norm, num_rows, arguments)
+        settings = norm.weight.data_ptr(), _address(norm.bias), width, norm.eps, norm.replaces_residual
+        arguments = rowwise.NormArguments(*_matrix(residual), *_matrix(update), *_matrix(y), *settings)
+        self._launch(rowwise.add_norm, num_rows, arguments)
         return y
 
     def rotate_and_cache(
@@ -114,7 +158,9 @@ class CpuOps(Ops):
         self._launch(rowwise.rotate_and_cache, qkv.shape[0], arguments)
         return qkv[:, : heads.num_query * heads.dim]
 
-    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+    ) -> Tensor:
         num_tokens, width = queries.shape
         y = self.activations.take(num_tokens, width)
         arguments = attention.AttentionArguments(
@@ -132,15 +178,23 @@ class CpuOps(Ops):
             dim=heads.dim,
             window=window or _NO_WINDOW,
             scale=heads.dim**-0.5,
+            causal=causal,
         )
         self._launch(attention.attention, heads.num_kv * num_tokens, arguments)
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         y = self.activations.take(rows.shape[0], x.shape[1])
-        arguments = rowwise.TakeArguments(*_matrix(x), *_matrix(y), rows.data_ptr(), x.shape[1])
-        self._launch(rowwise.take_row, y.shape[0], arguments)
+        self.mix_rows(y, x, rows, replaces=True)
         return y
+
+    def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
+        matrices = *_matrix(source), *_matrix(residual)
+        arguments = rowwise.TakeArguments(*matrices, rows.data_ptr(), source.shape[1], not replaces)
+        self._launch(rowwise.take_row, residual.shape[0], arguments)
+
+    def matrix(self, values: Tensor, is_residual: bool = False) -> Tensor:
+        return self.activations.take(*values.shape).copy_(values)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         token_ids = torch.empty_like(sampling.logit_rows)
@@ -197,12 +251,14 @@ class CpuOps(Ops):
 
         return replay
 
-    def _pack(self, weight: Tensor) -> Tensor:
-        if missing := -weight.shape[1] % PLANES:
+    def _pack(self, weight: Tensor, bias: Tensor | None, int8: bool) -> Linear:
+        num_experts, num_inputs = weight.shape[:-2].numel(), weight.shape[-1]
+        weight, scales = quantize_rows(weight.flatten(0, -2)) if int8 else (weight.flatten(0, -2), None)
+        if missing := -num_inputs % PLANES:
             weight = functional.pad(weight, (0, missing))
         panels = self._weights.take((PLANES, weight.shape[0] // PANEL, weight.shape[1] // PLANES, PANEL), weight.dtype)
         matmul.pack_panels(weight, panels)
-        return panels
+        return Linear(panels, bias, num_inputs, 0, scales=scales, num_experts=num_experts)
 
     def _launch(self, function: Callable[..., None], num_tasks: int, arguments: Any, weight_type: Any = None) -> None:
         launch = encode_launch(_kernel(function, type(arguments), weight_type), num_tasks, arguments)
@@ -235,11 +291,11 @@ def _value_stride(heads: Heads) -> int:
 
 
 def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
-    missing = -tensor.shape[0] % multiple
-    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, missing)) if missing else tensor.contiguous()
+    missing = -tensor.shape[-2] % multiple
+    return functional.pad(tensor, (0, 0, 0, missing)) if missing else tensor.contiguous()
 
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
     """LANES rows of gate, then the same rows of up, and so on."""
-    groups = [torch.unflatten(_pad_rows(each, LANES), 0, (-1, LANES)) for each in (gate, up)]
-    return torch.stack(groups, 1).flatten(0, 2)
+    groups = [torch.unflatten(_pad_rows(each, LANES), -2, (-1, LANES)) for each in (gate, up)]
+    return torch.stack(groups, -3).flatten(-4, -2)

@@ -7,7 +7,7 @@ from numba import float32
 
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, helper
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES
-from ekiden_engine.backends.cpu.vectors import advance, fma, is_null, lane_sum, load_before, splat, to_half
+from ekiden_engine.backends.cpu.vectors import advance, fma, is_null, lane_sum, load, load_before, splat, store, to_half
 
 
 @helper
@@ -22,6 +22,19 @@ def _rms_norm(x: Floats, y: Floats, weight: Floats, width: int, eps: float) -> N
         y[index] = x[index] * scale * weight[index]
 
 
+@helper
+def _layer_norm(x: Floats, y: Floats, weight: Floats, bias: Floats, width: int, eps: float) -> None:
+    total = splat(0)
+    for index in range(0, width, LANES):
+        total = total + load_before(x, index, width, 0)
+    mean = splat(lane_sum(total) / float32(width))
+    for index in range(0, width, LANES):
+        store(y, index, load(x, index) - mean)
+    _rms_norm(y, y, weight, width, eps)
+    for index in range(width):
+        y[index] += bias[index]
+
+
 class NormArguments(NamedTuple):
     residual: Floats
     residual_stride: Int
@@ -30,17 +43,25 @@ class NormArguments(NamedTuple):
     y: Floats
     y_stride: Int
     weight: Floats
+    bias: Floats
     width: Int
     eps: Float
+    replaces_residual: Int
 
 
-def add_rms_norm(arguments: Any, token: int, scratch: Floats) -> None:
+def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
     a = arguments[0]
     residual, update = advance(a.residual, token * a.residual_stride), advance(a.update, token * a.update_stride)
     if not is_null(a.update):
-        for index in range(a.width):
-            residual[index] += update[index]
-    _rms_norm(residual, advance(a.y, token * a.y_stride), a.weight, a.width, a.eps)
+        for index in range(0, a.width, LANES):
+            store(residual, index, load(residual, index) + load(update, index))
+    y = advance(a.y, token * a.y_stride)
+    if is_null(a.bias):
+        _rms_norm(residual, y, a.weight, a.width, a.eps)
+    else:
+        _layer_norm(residual, y, a.weight, a.bias, a.width, a.eps)
+    for index in range(0, a.width if a.replaces_residual else 0, LANES):
+        store(residual, index, load(y, index))
 
 
 class RotaryArguments(NamedTuple):
@@ -94,9 +115,11 @@ class TakeArguments(NamedTuple):
     y_stride: Int
     rows: Ints
     width: Int
+    adds: Int
 
 
 def take_row(arguments: Any, row: int, scratch: Floats) -> None:
     a = arguments[0]
-    for index in range(a.width):
-        a.y[row * a.y_stride + index] = a.x[a.rows[row] * a.x_stride + index]
+    x, y = advance(a.x, a.rows[row] * a.x_stride), advance(a.y, row * a.y_stride)
+    for index in range(a.width if a.rows[row] >= 0 else 0):
+        y[index] = y[index] + x[index] if a.adds else x[index]

@@ -18,6 +18,7 @@ I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
+_BYTES = ir.VectorType(ir.IntType(8), LANES)
 _FLOAT16_MAX = 65504.0
 
 _vector = type("VectorType", (types.Type,), {})(f"float32x{LANES}")
@@ -64,8 +65,10 @@ def emit_splat(b: Any, scalar: Any) -> Any:
 
 
 def emit_load(b: Any, pointer: Any, offset: Any) -> Any:
-    """Load float32 values, or widen float16 ones."""
+    """Load float32 values, or widen float16 or int8 ones."""
     address = b.gep(pointer, [offset])
+    if pointer.type.pointee == ir.IntType(8):
+        return b.sitofp(b.load(b.bitcast(address, _BYTES.as_pointer()), align=1), FLOATS)
     if pointer.type.pointee == ir.IntType(16):
         return b.fpext(b.load(b.bitcast(address, _HALVES.as_pointer()), align=2), FLOATS)
     return b.load(b.bitcast(address, FLOATS.as_pointer()), align=4)

@@ -10,7 +10,7 @@ The cache is [KV heads, blocks, BLOCK_SIZE, keys then values].
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda.common import BLOCK_SIZE, dot
+from ekiden_engine.backends.cuda.common import BLOCK_SIZE, dot, find_run
 
 SEGMENT = tl.constexpr(256)
 QUERIES = tl.constexpr(64)  # A decode is padded to this, the least that Hopper's matrix instruction takes.
@@ -37,20 +37,6 @@ def _first_part(table_starts: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.load(table_starts + row) // (SEGMENT // BLOCK_SIZE) + row
 
 
-@triton.jit
-def _find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's row, first token and number of tokens. Row r's runs are numbered from start // run_len + r."""
-    # The last runs go first, since they have the most positions to read.
-    run = tl.load(row_starts + low) // run_len + low + tl.num_programs(0) - 1 - tl.program_id(0)
-    while high - low > 1:
-        middle = (low + high) // 2
-        is_reached = tl.load(row_starts + middle) // run_len + middle <= run
-        low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
-    start = tl.load(row_starts + low)
-    token = start + (run - start // run_len - low) * run_len
-    return low, token, tl.minimum(tl.load(row_starts + low + 1) - token, run_len)
-
-
 @triton.jit(do_not_specialize=["first_row", "end_row", "window"])
 def attention(
     queries: tl.tensor,
@@ -72,6 +58,7 @@ def attention(
     dim: tl.constexpr,
     block_dim: tl.constexpr,
     block_values: tl.constexpr,
+    causal: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """The grid is (runs of tokens, KV heads * slices of the values, splits).
@@ -82,11 +69,16 @@ def attention(
         row = tl.program_id(0)
         token, count = row, tl.full((), 1, tl.int32)
     else:
-        row, token, count = _find_run(row_starts, first_row, end_row, QUERIES // group)
+        row, token, count = find_run(row_starts, first_row, end_row, QUERIES // group)
     if count <= 0:
         return
-    position = tl.load(positions + token)
-    begin, end = tl.maximum(position - window + 1, 0) // tile * tile, position + count
+    if causal:
+        position = tl.load(positions + token)
+        end = position + count
+    else:
+        position = tl.load(positions + tl.load(row_starts + row + 1) - 1)
+        end = position + 1
+    begin = tl.maximum(position - window + 1, 0) // tile * tile
     first_segment, end_segment = begin // SEGMENT + tl.program_id(2), tl.cdiv(end, SEGMENT)
     kv_head = tl.program_id(1) // (block_dim // block_values)
     dims = tl.arange(0, block_dim)
@@ -117,7 +109,7 @@ def attention(
             keys = tl.load(slots[None, :] + dims[:, None], (dims < dim)[:, None], 0.0)
             scores = dot(q, keys, tl.zeros((QUERIES, tile), tl.float32)) * scale
             # As an unsigned number, a negative distance is beyond any window.
-            distance = (position - start + steps)[:, None] - tl.arange(0, tile)[None, :]
+            distance = (position - start + (steps if causal else steps * 0))[:, None] - tl.arange(0, tile)[None, :]
             scores = tl.where(distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32), scores, -float("inf"))
             new_peak = tl.maximum(part_peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(part_peak - new_peak)

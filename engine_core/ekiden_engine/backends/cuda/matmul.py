@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden_engine.backends.cuda.common import dot
+from ekiden_engine.backends.cuda.common import dot, find_run
 
 DEPTH = tl.constexpr(64)
 _GROUP_ROWS = tl.constexpr(8)  # Programs that run together share this many tiles of rows, which stay in L2.
@@ -33,6 +33,7 @@ class Tile(NamedTuple):
 
 # Largest first. The narrow ones are for decode, where many stages keep enough loads in flight to fill the bus.
 TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8))
+EXPERT_TILE = Tile(64, 128, 4, 4)
 
 
 @functools.cache
@@ -45,69 +46,103 @@ def choose_tile(num_rows: int, num_columns: int, num_sms: int, shared_bytes: int
     return tile.fitted(shared_bytes)
 
 
+def pad_outputs(weight: Tensor) -> Tensor:
+    return functional.pad(weight, (0, 0, 0, -weight.shape[-2] % _OUTPUT_MULTIPLE))
+
+
 def pack(weight: Tensor) -> Tensor:
     """[outputs, inputs] to [tiles of inputs, outputs, DEPTH], zero-padded, so that each load is one contiguous run."""
-    padded = functional.pad(weight, (0, -weight.shape[1] % DEPTH.value, 0, -weight.shape[0] % _OUTPUT_MULTIPLE))
+    padded = functional.pad(weight, (0, -weight.shape[1] % DEPTH.value))
     return torch.unflatten(padded, 1, (-1, DEPTH.value)).transpose(0, 1).contiguous()
 
 
 @triton.jit
-def _gated(pairs: tl.tensor) -> tl.tensor:
+def _activate(x: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    if activation == "silu":
+        x = x * tl.sigmoid(x)
+    elif activation == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif activation == "gelu_tanh":
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    return x
+
+
+@triton.jit
+def _gated(pairs: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     gate, up = tl.split(pairs)
-    return gate * tl.sigmoid(gate) * up
+    return _activate(gate, activation) * up
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matmul(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
+    expert_starts: tl.tensor,
     num_rows: tl.tensor,
     num_inputs: tl.tensor,
     num_outputs: tl.tensor,
     num_columns: tl.tensor,
+    num_experts: tl.constexpr,
     rows_per_tile: tl.constexpr,
     columns_per_tile: tl.constexpr,
     gated: tl.constexpr,
+    activation: tl.constexpr,
 ) -> None:
-    """In a gated layer, the columns alternate between a gate and its up-projection."""
-    per_group = _GROUP_ROWS * (num_columns // columns_per_tile)
-    first = tl.program_id(0) // per_group * _GROUP_ROWS
-    height = tl.minimum(tl.cdiv(num_rows, rows_per_tile) - first, _GROUP_ROWS)
-    within = tl.program_id(0) % per_group
-    rows = (first + within % height) * rows_per_tile + tl.arange(0, rows_per_tile)
-    first_column = within // height * columns_per_tile
-    columns = first_column + tl.arange(0, columns_per_tile)
+    """In a gated layer, the columns alternate between a gate and its up-projection.
+
+    With `expert_starts`, the rows are sorted by expert, and each expert has `num_columns` columns of its own.
+    """
+    if expert_starts is not None:
+        experts = tl.zeros((), tl.int32), tl.full((), num_experts, tl.int32)
+        expert, first_row, height = find_run(expert_starts, experts[0], experts[1], rows_per_tile)
+        if height <= 0:
+            return
+        num_rows, column_tile, first_stored = first_row + height, tl.program_id(1), expert * num_columns
+    else:
+        per_group = _GROUP_ROWS * (num_columns // columns_per_tile)
+        first = tl.program_id(0) // per_group * _GROUP_ROWS
+        height = tl.minimum(tl.cdiv(num_rows, rows_per_tile) - first, _GROUP_ROWS)
+        within = tl.program_id(0) % per_group
+        first_row, column_tile, first_stored = (first + within % height) * rows_per_tile, within // height, 0
+    rows = first_row + tl.arange(0, rows_per_tile)
+    columns = column_tile * columns_per_tile + tl.arange(0, columns_per_tile)
     depth = tl.arange(0, DEPTH)
     is_row = rows[:, None] < num_rows
 
     xs = x + rows[:, None].to(tl.int64) * num_inputs + depth[None, :]
-    ws = weights + columns[None, :] * DEPTH + depth[:, None]
+    ws = weights + (first_stored + columns[None, :]) * DEPTH + depth[:, None]
     sums = tl.zeros((rows_per_tile, columns_per_tile), tl.float32)
     for start in range(0, num_inputs, DEPTH):
-        sums = dot(tl.load(xs, mask=is_row & (depth[None, :] < num_inputs - start), other=0.0), tl.load(ws), sums)
+        values, factors = tl.load(xs, mask=is_row & (depth[None, :] < num_inputs - start), other=0.0), tl.load(ws)
+        if scales is not None:  # Every int8 is exact in 16 bits.
+            factors = factors.to(tl.float32).to(values.dtype)
+        sums = dot(values, factors, sums)
         xs += DEPTH
-        ws += num_columns * DEPTH
+        ws += num_experts * num_columns * DEPTH
 
+    if scales is not None:
+        sums *= tl.load(scales + first_stored + columns)[None, :]
     if bias is not None:
         sums += tl.load(bias + columns)[None, :]
     if gated:
-        values = _gated(tl.reshape(sums, (rows_per_tile, columns_per_tile // 2, 2)))
-        outputs = within // height * (columns_per_tile // 2) + tl.arange(0, columns_per_tile // 2)
+        results = _gated(tl.reshape(sums, (rows_per_tile, columns_per_tile // 2, 2)), activation)
+        outputs = column_tile * (columns_per_tile // 2) + tl.arange(0, columns_per_tile // 2)
     else:
-        values, outputs = sums, columns
+        results, outputs = _activate(sums, activation), columns
     ys = y + rows[:, None].to(tl.int64) * num_outputs + outputs[None, :]
-    tl.store(ys, values.to(y.dtype.element_ty), mask=is_row & (outputs[None, :] < num_outputs))
+    tl.store(ys, results.to(y.dtype.element_ty), mask=is_row & (outputs[None, :] < num_outputs))
 
 
 @triton.jit
-def gate(x: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr) -> None:
+def gate(x: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr, activation: tl.constexpr) -> None:
     """The gate alone, after a matmul by cuBLAS."""
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inputs = tl.program_id(1) * 2 * block + tl.arange(0, 2 * block)
     pairs = tl.load(x + row * 2 * width + inputs, mask=inputs < 2 * width, other=0.0).to(tl.float32)
-    values = _gated(tl.reshape(pairs, (block, 2)))
+    values = _gated(tl.reshape(pairs, (block, 2)), activation)
     tl.store(y + row * width + outputs, values.to(y.dtype.element_ty), mask=outputs < width)
 
 
@@ -116,6 +151,8 @@ def embed(
     token_ids: tl.tensor,
     drawn: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    scale: tl.tensor,
     y: tl.tensor,
     width: tl.tensor,
     row_stride: tl.tensor,
@@ -127,6 +164,7 @@ def embed(
     token_id = tl.maximum(given, tl.maximum(tl.load(drawn - 1 - given, mask=given < 0, other=0), 0)).to(tl.int64)
     index = tl.program_id(1) * block + tl.arange(0, block)
     offsets = token_id * row_stride + (index // DEPTH).to(tl.int64) * tile_stride + index % DEPTH
-    tl.store(
-        y + token * width + index, tl.load(weights + offsets, mask=index < width).to(tl.float32), mask=index < width
-    )
+    if scales is not None:
+        scale *= tl.load(scales + token_id)
+    values = tl.load(weights + offsets, mask=index < width).to(tl.float32) * scale
+    tl.store(y + token * width + index, values, mask=index < width)

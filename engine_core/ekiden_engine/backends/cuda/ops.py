@@ -12,15 +12,29 @@ from triton import cdiv, next_power_of_2
 
 from ekiden_engine.backends.cuda import attention, matmul, rowwise
 from ekiden_engine.backends.cuda.common import launch
+from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.pool import CudaPool
 from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
-from ekiden_engine.backends.ops import Batch, Heads, KvCache, Linear, Norm, Ops, Sampling, Scores
+from ekiden_engine.backends.ops import (
+    Batch,
+    Experts,
+    Heads,
+    KvCache,
+    Linear,
+    Norm,
+    Ops,
+    Sampling,
+    Scores,
+    quantize_rows,
+)
+from ekiden_engine.models.config import Activation
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion
 
 _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
+_MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS = 8, 32
 _VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
@@ -42,14 +56,24 @@ class CudaOps(Ops):
         self._dtype = torch.bfloat16
         self._graph_pool = gpu.cuda.graph_pool_handle()
         self._has_weights = False
-        self._uses: dict[tuple[int, int, bool, bool, torch.dtype], Linear] | None = None  # During the warm-up.
+        self._uses: dict[tuple[int, int, object, torch.dtype], Linear] | None = None  # During the warm-up.
 
-    def prepare_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return self._prepare(weight.to(self.gpu.device), bias, gated=False)
+    def prepare_linear(
+        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
+    ) -> Linear:
+        return self._prepare(weight.to(self.gpu.device), bias, False, activation, int8)
 
-    def prepare_gated_linear(self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None) -> Linear:
-        weight = torch.stack([gate.to(self.gpu.device), up.to(self.gpu.device)], 1).flatten(0, 1)
-        return self._prepare(weight, None if biases is None else torch.stack(biases, 1).flatten(), gated=True)
+    def prepare_gated_linear(
+        self,
+        gate: Tensor,
+        up: Tensor,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
+        int8: bool = False,
+    ) -> Linear:
+        weight = torch.stack([gate.to(self.gpu.device), up.to(self.gpu.device)], -2).flatten(-3, -2)
+        bias = None if biases is None else torch.stack(biases, 1).flatten()
+        return self._prepare(weight, bias, True, activation, int8)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * 2 * heads.dim * self._dtype.itemsize
@@ -61,11 +85,12 @@ class CudaOps(Ops):
         pool = CudaPool(self.gpu, num_layers * heads.num_kv, num_blocks, plane_block_bytes)
         return KvCache(pool.memory.view(self._dtype).view(num_layers, heads.num_kv, num_blocks, block_size, -1), pool)
 
-    def embed(self, table: Linear, batch: Batch) -> Tensor:
+    def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         weight, width = table.weight, table.num_inputs
         y = self.gpu.empty(batch.token_ids.shape[0], width, dtype=torch.float32)
-        strides = (weight.stride(1), weight.stride(0)) if self._reproducible else (width, matmul.DEPTH.value)
-        launch(matmul.embed, _row_grid(y), batch.token_ids, batch.drawn, weight, y, width, *strides, _COPY_BLOCK)
+        strides = (weight.stride(1), weight.stride(0)) if weight.dim() == 3 else (width, matmul.DEPTH.value)
+        rows = batch.token_ids, batch.drawn, weight, table.scales, float(scale)
+        launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK)
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -74,11 +99,25 @@ class CudaOps(Ops):
     def logits(self, x: Tensor, layer: Linear) -> Tensor:
         return self.multiply(x, layer, torch.float32)
 
-    def add_rms_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+        num_experts, num_chosen, num_slots = experts.router.num_outputs, experts.num_chosen, len(x) * experts.num_chosen
+        shares, y = self.gpu.empty(num_slots, dtype=torch.float32), torch.empty_like(x)
+        choices, slots, slot_tokens, starts = (
+            self.gpu.empty(length, dtype=torch.int32) for length in (num_slots, num_slots, num_slots, num_experts + 1)
+        )
+        sizes = num_experts, num_chosen, next_power_of_2(num_experts), experts.renormalizes
+        launch(route, (len(x),), self.logits(x, experts.router), shares, choices, *sizes, num_warps=1)
+        launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
+        outputs = self._multiply_by_experts(self.take_rows(x, slot_tokens), experts.gate_up, starts)
+        outputs = self._multiply_by_experts(outputs, experts.down, starts)
+        launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
+        return y
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         y, width = self.gpu.empty(*residual.shape, dtype=self._dtype), residual.shape[1]
         block = next_power_of_2(width)
-        arguments = residual, update, norm.weight, y, norm.eps, width, block
-        launch(rowwise.add_rms_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
+        arguments = residual, update, norm.weight, norm.bias, y, norm.eps, norm.replaces_residual, width, block
+        launch(rowwise.add_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
         return y
 
     def rotate_and_cache(
@@ -96,7 +135,9 @@ class CudaOps(Ops):
         )
         return queries
 
-    def attention(self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None) -> Tensor:
+    def attention(
+        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+    ) -> Tensor:
         y, window = torch.empty_like(queries), min(window or _NO_WINDOW, _NO_WINDOW)
         num_rows, group = batch.table_starts.shape[0], heads.num_query // heads.num_kv
         max_segments, block_dim = cdiv(batch.max_len, attention.SEGMENT.value), max(16, next_power_of_2(heads.dim))
@@ -111,7 +152,7 @@ class CudaOps(Ops):
                 *(queries, kv, kv.stride(0), y, parts, stats),
                 *(batch.positions, batch.row_starts, batch.table_starts, batch.block_ids, num_split, num_rows),
                 *(window, heads.dim**-0.5 * math.log2(math.e)),
-                *(heads.num_query, group, heads.dim, block_dim, block_values),
+                *(heads.num_query, group, heads.dim, block_dim, block_values, causal),
                 tile=64 if block_dim <= 64 else 32,  # Any more, and a prefill's two sets of sums spill.
                 num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
             )
@@ -137,8 +178,14 @@ class CudaOps(Ops):
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         y = self.gpu.empty(rows.shape[0], x.shape[1], dtype=x.dtype)
-        launch(rowwise.take_rows, _row_grid(y), x, rows, y, x.shape[1], _COPY_BLOCK)
+        self.mix_rows(y, x, rows, replaces=True)
         return y
+
+    def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
+        launch(rowwise.mix_rows, _row_grid(residual), source, rows, residual, source.shape[1], _COPY_BLOCK, replaces)
+
+    def matrix(self, values: Tensor, is_residual: bool = False) -> Tensor:
+        return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         token_ids, vocab_size = torch.empty_like(sampling.logit_rows), logits.shape[1]
@@ -193,7 +240,8 @@ class CudaOps(Ops):
         yield
         uses, self._uses = self._uses, None
         for (*_, dtype), layer in uses.items():
-            most = min(max_tokens, self.logit_rows_at_once) if dtype == torch.float32 else max_tokens
+            is_head = dtype == torch.float32 and layer.num_outputs > _MOST_EXPERTS
+            most = min(max_tokens, self.logit_rows_at_once) if is_head else max_tokens
             sizes = {self.tile(num_rows, layer): num_rows for num_rows in reversed(range(1, most + 1, 64))}
             for num_rows in sizes.values():
                 self.multiply(self.gpu.empty(num_rows, layer.num_inputs, dtype=self._dtype).zero_(), layer, dtype)
@@ -201,16 +249,25 @@ class CudaOps(Ops):
     def check_device(self) -> None:
         self.gpu.synchronize()
 
-    def _prepare(self, weight: Tensor, bias: Tensor | None, gated: bool) -> Linear:
+    def _prepare(self, weight: Tensor, bias: Tensor | None, gated: bool, activation: Activation, int8: bool) -> Linear:
+        """A weight that is left as a matrix goes to cuBLAS, which has no use for the other kinds."""
         if not self._has_weights and weight.dtype == torch.float16:
             self._dtype = torch.float16
         self._has_weights = True
-        num_columns, num_inputs = weight.shape
-        weight = matmul.pack(weight.to(self._dtype)) if self._reproducible else weight.to(self._dtype)
+        num_experts, (num_columns, num_inputs) = weight.shape[:-2].numel(), weight.shape[-2:]
+        is_packed, scales = (
+            self._reproducible or int8 or weight.dim() == 3 or (activation != "none" and not gated),
+            None,
+        )
+        if is_packed:
+            weight = matmul.pad_outputs(weight).flatten(0, -2)
+            weight, scales = quantize_rows(weight) if int8 else (weight.to(self._dtype), None)
+        weight = matmul.pack(weight) if is_packed else weight.to(self._dtype)
         if bias is not None:
-            bias = bias.to(self.gpu.device, torch.float32 if self._reproducible else self._dtype)
+            bias = bias.to(self.gpu.device, torch.float32 if is_packed else self._dtype)
             bias = functional.pad(bias, (0, weight.shape[-2] - num_columns))
-        return Linear(weight, bias, num_inputs, num_columns // 2 if gated else num_columns, gated)
+        num_outputs = num_columns // 2 if gated else num_columns
+        return Linear(weight, bias, num_inputs, num_outputs, gated, activation, scales, num_experts)
 
     def tile(self, num_rows: int, layer: Linear) -> matmul.Tile:
         return matmul.choose_tile(
@@ -219,22 +276,40 @@ class CudaOps(Ops):
 
     def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: matmul.Tile | None = None) -> Tensor:
         """`tile` overrides the choice, for checks and tuning."""
-        if not (self._reproducible or layer.gated):
-            return functional.linear(x, layer.weight, layer.bias).to(dtype)
-        num_rows = x.shape[0]
-        y = self.gpu.empty(num_rows, layer.num_outputs, dtype=dtype)
-        if not self._reproducible:
-            pairs = functional.linear(x, layer.weight, layer.bias)
-            launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK)
-            return y
+        if layer.weight.dim() == 2:
+            y = functional.linear(x, layer.weight, layer.bias)
+            if layer.gated:
+                pairs, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
+                launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK, layer.activation)
+            return y.to(dtype)
         if self._uses is not None:
-            self._uses[layer.num_inputs, layer.num_outputs, layer.gated, layer.bias is None, dtype] = layer
-        tile, num_columns = tile or self.tile(num_rows, layer), layer.weight.shape[1]
+            kind = layer.gated, layer.activation, layer.bias is None, layer.scales is None
+            self._uses[layer.num_inputs, layer.num_outputs, kind, dtype] = layer
+        tile = tile or self.tile(x.shape[0], layer)
+        grid = (cdiv(x.shape[0], tile.rows) * (layer.weight.shape[1] // tile.columns),)
+        return self._launch_matmul(grid, x, layer, dtype, tile, None)
+
+    def _multiply_by_experts(self, x: Tensor, layer: Linear, starts: Tensor) -> Tensor:
+        tile = matmul.EXPERT_TILE.fitted(self.gpu.shared_bytes)
+        grid = x.shape[0] // tile.rows + layer.num_experts, layer.weight.shape[1] // layer.num_experts // tile.columns
+        return self._launch_matmul(grid, x, layer, self._dtype, tile, starts)
+
+    def _launch_matmul(
+        self,
+        grid: tuple[int, ...],
+        x: Tensor,
+        layer: Linear,
+        dtype: torch.dtype,
+        tile: matmul.Tile,
+        starts: Tensor | None,
+    ) -> Tensor:
+        y, num_columns = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), layer.weight.shape[1]
         launch(
             matmul.matmul,
-            (cdiv(num_rows, tile.rows) * (num_columns // tile.columns),),
-            *(x, layer.weight, layer.bias, y, num_rows, layer.num_inputs, layer.num_outputs, num_columns),
-            *(tile.rows, tile.columns, layer.gated),
+            grid,
+            *(x, layer.weight, layer.scales, layer.bias, y, starts),
+            *(x.shape[0], layer.num_inputs, layer.num_outputs, num_columns // layer.num_experts, layer.num_experts),
+            *(tile.rows, tile.columns, layer.gated, layer.activation),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )

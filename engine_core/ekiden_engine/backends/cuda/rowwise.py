@@ -10,22 +10,31 @@ from ekiden_engine.backends.cuda.common import BLOCK_SIZE
 
 
 @triton.jit
-def add_rms_norm(
+def add_norm(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
     eps: tl.tensor,
+    replaces_residual: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     index = tl.arange(0, block)
     inside, offsets = index < width, tl.program_id(0).to(tl.int64) * width + index
-    x = tl.load(residual + offsets, mask=inside, other=0.0)
+    x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
     if update is not None:
         x += tl.load(update + offsets, mask=inside, other=0.0).to(tl.float32)
-        tl.store(residual + offsets, x, mask=inside)
+        if not replaces_residual:
+            tl.store(residual + offsets, x, mask=inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
     normed = x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + index, mask=inside, other=0.0)
+    if bias is not None:
+        normed += tl.load(bias + index, mask=inside, other=0.0)
+    if replaces_residual:
+        tl.store(residual + offsets, normed, mask=inside)
     tl.store(y + offsets, normed.to(y.dtype.element_ty), mask=inside)
 
 
@@ -98,7 +107,13 @@ def rotate_and_cache(
 
 
 @triton.jit
-def take_rows(x: tl.tensor, rows: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr) -> None:
+def mix_rows(
+    x: tl.tensor, rows: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr, replaces: tl.constexpr
+) -> None:
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    values = tl.load(x + tl.load(rows + row).to(tl.int64) * width + index, mask=index < width)
-    tl.store(y + row * width + index, values, mask=index < width)
+    source = tl.load(rows + row).to(tl.int64)
+    inside = (index < width) & (source >= 0)
+    values = tl.load(x + source * width + index, mask=inside).to(y.dtype.element_ty)
+    if not replaces:
+        values += tl.load(y + row * width + index, mask=inside)
+    tl.store(y + row * width + index, values, mask=inside)

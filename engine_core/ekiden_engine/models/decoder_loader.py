@@ -1,0 +1,162 @@
+"""Finds a decoder's weights under their family's names, takes this rank's share, and prepares it for the backend."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ekiden_engine.backends.ops import Experts, Heads, Linear, Norm, Ops
+from ekiden_engine.models.config import ExpertsConfig, ModelConfig
+from ekiden_engine.models.ranks import Ranks
+from ekiden_engine.models.rope import rotary_order
+from ekiden_engine.models.weights import Checkpoint
+
+_BODY_PREFIXES = ("model.", "", "model.text_model.", "language_model.model.", "model.language_model.")
+
+
+class Mlp(NamedTuple):
+    gate_up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    qkv: Linear
+    qk_norms: tuple[Norm, Norm] | None
+    window: int | None
+    output: Linear
+    mlp_norm: Norm
+    mlp: Mlp | Experts
+    output_norms: tuple[Norm, Norm] | None
+
+
+class DecoderLoader:
+    """`vocab_size` pads or cuts the vocabulary, for a draft model whose target pads its own differently."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        ops: Ops,
+        int8: bool = False,
+        ranks: Ranks | None = None,
+        vocab_size: int | None = None,
+    ) -> None:
+        self.config, self.ops, self.ranks = config, ops, ranks or Ranks()
+        size = self.ranks.size
+        self.heads = Heads(config.num_query_heads // size, max(1, config.num_kv_heads // size), config.head_dim)
+        self._checkpoint = checkpoint
+        self._int8 = int8
+        self._vocab_size = vocab_size or config.vocab_size
+        self._body = checkpoint.find_prefix("embed_tokens.weight", *_BODY_PREFIXES)
+
+    def embedding(self) -> Linear:
+        return self._table(f"{self._body}embed_tokens.weight")
+
+    def head(self) -> Linear | None:
+        """None if the embedding serves. As in transformers, a stored head that differs wins over a config that ties it."""
+        name = self._checkpoint.find_prefix("lm_head.weight", "", "language_model.") + "lm_head.weight"
+        config, tied = self.config, f"{self._body}embed_tokens.weight"
+        if config.pooling or (
+            config.tied_embeddings and not self._checkpoint.has_own(name, tied, config.vocab_size, config.hidden_size)
+        ):
+            return None
+        return self._table(name)
+
+    def final_norm(self) -> Norm:
+        return self._norm(f"{self._body}norm")
+
+    def layer(self, index: int) -> Layer:
+        config, prefix = self.config, f"{self._body}layers.{index}"
+        qk_norms, output_norms, mlp_norm = None, None, self._norm(f"{prefix}.post_attention_layernorm")
+        if config.family.qk_norm:
+            query_norm = self._norm(f"{prefix}.self_attn.q_norm", config.head_dim, config.query_scale)
+            qk_norms = query_norm, self._norm(f"{prefix}.self_attn.k_norm", config.head_dim)
+        if config.family.has_output_norms:
+            output_norms = mlp_norm, self._norm(f"{prefix}.post_feedforward_layernorm")
+            mlp_norm = self._norm(f"{prefix}.pre_feedforward_layernorm")
+        experts = config.experts if config.experts and index in config.experts.layers else None
+        return Layer(
+            attention_norm=self._norm(f"{prefix}.input_layernorm"),
+            qkv=self._qkv(f"{prefix}.self_attn"),
+            qk_norms=qk_norms,
+            window=config.windows[index],
+            output=self._back_to_hidden(
+                f"{prefix}.self_attn.o_proj", config.num_query_heads, config.head_dim, config.output_bias
+            ),
+            mlp_norm=mlp_norm,
+            mlp=self._experts(prefix, experts) if experts else self._mlp(f"{prefix}.mlp"),
+            output_norms=output_norms,
+        )
+
+    def _table(self, name: str) -> Linear:
+        weight = self._checkpoint.read(name, self.config.vocab_size, self.config.hidden_size)
+        if extra := self._vocab_size - self.config.vocab_size:
+            weight = functional.pad(weight, (0, 0, 0, extra))
+        return self.ops.prepare_linear(weight, int8=self._int8)
+
+    def _norm(self, name: str, width: int | None = None, scale: float = 1) -> Norm:
+        weight = self._checkpoint.vector(f"{name}.weight", width or self.config.hidden_size)
+        return Norm(self.ops.upload((weight + self.config.family.norm_offset) * scale), self.config.norm_eps)
+
+    def _projections(self, prefix: str, fused_name: str, widths: dict[str, int]) -> list[Tensor]:
+        read, hidden = self._checkpoint.read, self.config.hidden_size
+        if self.config.family.fuses_projections:
+            return list(
+                torch.split(read(f"{prefix}.{fused_name}.weight", sum(widths.values()), hidden), [*widths.values()])
+            )
+        return [read(f"{prefix}.{name}.weight", width, hidden) for name, width in widths.items()]
+
+    def _qkv(self, prefix: str) -> Linear:
+        config, dim = self.config, self.config.head_dim
+        heads = {"q_proj": config.num_query_heads, "k_proj": config.num_kv_heads, "v_proj": config.num_kv_heads}
+        shares = [self.ranks.share(count, dim) for count in heads.values()]
+        weights = self._projections(prefix, "qkv_proj", {name: count * dim for name, count in heads.items()})
+        if config.rope.num_rotated(dim) < dim:
+            order = rotary_order(config.rope, dim)
+            weights[:2] = (torch.unflatten(each, 0, (-1, dim))[:, order].flatten(0, 1) for each in weights[:2])
+        bias = None
+        if config.qkv_bias:
+            biases = (self._checkpoint.vector(f"{prefix}.{name}.bias", count * dim) for name, count in heads.items())
+            bias = torch.cat([each[share] for each, share in zip(biases, shares, strict=True)])
+        weight = torch.cat([each[share] for each, share in zip(weights, shares, strict=True)])
+        return self.ops.prepare_linear(weight, bias, int8=self._int8)
+
+    def _back_to_hidden(self, name: str, count: int, unit: int, has_bias: bool) -> Linear:
+        """The ranks' results are added up, so only the first has the bias."""
+        hidden = self.config.hidden_size
+        weight = self._checkpoint.read(f"{name}.weight", hidden, count * unit)[:, self.ranks.share(count, unit)]
+        bias = self._checkpoint.vector(f"{name}.bias", hidden) if has_bias and self.ranks.rank == 0 else None
+        return self.ops.prepare_linear(weight, bias, int8=self._int8)
+
+    def _mlp(self, prefix: str) -> Mlp:
+        config, width = self.config, self.config.intermediate_size
+        share, widths = self.ranks.share(width), {"gate_proj": width, "up_proj": width}
+        gate, up = (each[share] for each in self._projections(prefix, "gate_up_proj", widths))
+        biases = None
+        if config.mlp_bias:
+            gate_bias, up_bias = (self._checkpoint.vector(f"{prefix}.{name}.bias", width)[share] for name in widths)
+            biases = gate_bias, up_bias
+        gate_up = self.ops.prepare_gated_linear(gate, up, biases, config.activation, self._int8)
+        return Mlp(gate_up, self._back_to_hidden(f"{prefix}.down_proj", width, 1, config.mlp_bias))
+
+    def _experts(self, prefix: str, experts: ExpertsConfig) -> Experts:
+        assert self.config.family.experts is not None
+        module, gate_name, up_name, down_name = self.config.family.experts
+        read, hidden, width = self._checkpoint.read, self.config.hidden_size, experts.intermediate_size
+        share, names = self.ranks.share(width), [f"{prefix}.{module}.experts.{at}" for at in range(experts.num_experts)]
+        gate, up = (
+            torch.stack([read(f"{name}.{part}.weight", width, hidden)[share] for name in names])
+            for part in (gate_name, up_name)
+        )
+        down = torch.stack([read(f"{name}.{down_name}.weight", hidden, width)[:, share] for name in names])
+        return Experts(
+            self.ops.prepare_linear(read(f"{prefix}.{module}.gate.weight", experts.num_experts, hidden)),
+            self.ops.prepare_gated_linear(gate, up, None, self.config.activation, self._int8),
+            self.ops.prepare_linear(down, int8=self._int8),
+            experts.num_chosen,
+            experts.renormalizes,
+        )

@@ -1,0 +1,122 @@
+"""Transformers in which each token sees its whole row: BERT's family here, and the vision tower on the same layers.
+
+Attention reads the KV cache as ever. Nothing is kept, so all layers write to the same one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops
+from ekiden_engine.models.config import Activation, ModelConfig
+from ekiden_engine.models.model import Insert, Progress
+from ekiden_engine.models.rope import unrotated_table
+from ekiden_engine.models.weights import Checkpoint
+
+_BERT_PARTS = (
+    *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),
+    *("attention.output.LayerNorm", "intermediate.dense", "output.dense"),
+)
+
+
+@dataclass(frozen=True)
+class EncoderLayer:
+    qkv: Linear
+    output: Linear
+    middle_norm: Norm
+    up: Linear
+    down: Linear
+    next_norm: Norm  # Whether a model calls it this layer's last or the next one's first.
+
+
+@dataclass(frozen=True)
+class EncoderLoader:
+    checkpoint: Checkpoint
+    ops: Ops
+    hidden_size: int
+    intermediate_size: int
+    activation: Activation
+    eps: float
+    norms_replace_residual: bool
+    int8: bool = False
+
+    def layer(self, prefix: str, parts: Sequence[str], next_norm: str) -> EncoderLayer:
+        *qkv, output, middle_norm, up, down = (f"{prefix}.{part}" for part in parts)
+        hidden, wide = self.hidden_size, self.intermediate_size
+        return EncoderLayer(
+            self._linear(qkv, hidden, hidden),
+            self._linear([output], hidden, hidden),
+            self.norm(middle_norm),
+            self._linear([up], wide, hidden, self.activation),
+            self._linear([down], hidden, wide),
+            self.norm(next_norm),
+        )
+
+    def norm(self, name: str) -> Norm:
+        names = ("gamma", "beta") if self.checkpoint.has(f"{name}.gamma") else ("weight", "bias")
+        weight, bias = (self.ops.upload(self.checkpoint.vector(f"{name}.{each}", self.hidden_size)) for each in names)
+        return Norm(weight, self.eps, bias, self.norms_replace_residual)
+
+    def _linear(self, names: list[str], num_outputs: int, num_inputs: int, activation: Activation = "none") -> Linear:
+        weight = torch.cat([self.checkpoint.read(f"{name}.weight", num_outputs, num_inputs) for name in names])
+        bias = torch.cat([self.checkpoint.vector(f"{name}.bias", num_outputs) for name in names])
+        return self.ops.prepare_linear(weight, bias, activation, self.int8)
+
+
+class EncoderStack:
+    def __init__(self, ops: Ops, heads: Heads, max_len: int, first_norm: Norm, layers: list[EncoderLayer]) -> None:
+        self._ops, self._heads, self._first_norm, self._layers = ops, heads, first_norm, layers
+        self._no_rotation = ops.upload(unrotated_table(heads.dim, max_len))
+
+    def run(
+        self, residual: Tensor, update: Tensor | None, batch: Batch, kv: Tensor, after_layer: Callable[[], None]
+    ) -> Tensor:
+        ops, heads = self._ops, self._heads
+        x = ops.add_norm(residual, update, self._first_norm)
+        for layer in self._layers:
+            x = ops.rotate_and_cache(ops.linear(x, layer.qkv), kv[0], batch, heads, self._no_rotation, None)
+            x = ops.attention(x, kv[0], batch, heads, None, causal=False)
+            x = ops.add_norm(residual, ops.linear(x, layer.output), layer.middle_norm)
+            x = ops.add_norm(residual, ops.linear(ops.linear(x, layer.up), layer.down), layer.next_norm)
+            after_layer()
+        return x
+
+
+class Bert:
+    num_layers = 1
+
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, int8: bool, progress: Progress = iter
+    ) -> None:
+        self.heads = Heads(config.num_query_heads, config.num_kv_heads, config.head_dim)
+        self._ops = ops
+        hidden, body = (
+            config.hidden_size,
+            checkpoint.find_prefix("embeddings.word_embeddings.weight", "", "bert.", "roberta."),
+        )
+
+        def table(name: str, length: int) -> Tensor:
+            return checkpoint.read(f"{body}embeddings.{name}_embeddings.weight", length, hidden)
+
+        self._words = ops.prepare_linear(table("word", config.vocab_size), int8=int8)
+        positions = table("position", config.first_position + config.max_positions)[config.first_position :]
+        self._positions = ops.upload(positions.float() + table("token_type", config.num_token_types)[0].float())
+        sizes = hidden, config.intermediate_size, config.activation, config.norm_eps
+        loader = EncoderLoader(checkpoint, ops, *sizes, norms_replace_residual=True, int8=int8)
+        prefixes = (f"{body}encoder.layer.{index}" for index in progress(range(len(config.windows))))
+        layers = [loader.layer(prefix, _BERT_PARTS, f"{prefix}.output.LayerNorm") for prefix in prefixes]
+        self._stack = EncoderStack(
+            ops, self.heads, config.max_positions, loader.norm(f"{body}embeddings.LayerNorm"), layers
+        )
+
+    def forward(
+        self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None, inserts: Sequence[Insert] = ()
+    ) -> Tensor:
+        residual = self._ops.embed(self._words, batch)
+        self._ops.mix_rows(residual, self._positions, batch.positions, replaces=False)
+        return self._stack.run(residual, None, batch, kv, after_layer)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise TypeError("an encoder does not generate")

@@ -1,0 +1,17 @@
+"""One rank's place among those that share a model. Alone, it has all of each weight and nothing to exchange."""
+
+from torch import Tensor
+
+
+class Ranks:
+    rank = 0
+    size = 1
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Each rank gets the sum of every rank's `x`, added in rank order."""
+        return x
+
+    def share(self, count: int, unit: int = 1) -> slice:
+        """This rank's part of `count` units. With fewer units than ranks, neighbouring ranks have the same one."""
+        first = self.rank * count // self.size
+        return slice(first * unit, max(first + 1, (self.rank + 1) * count // self.size) * unit)

@@ -1,0 +1,43 @@
+"""Reads a model's JSON files, with errors that name the file."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from ekiden_transport.errors import StartupError
+
+T = TypeVar("T")
+Size = Annotated[int, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0)]
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path, dict[str, Any]) if path.is_file() else {}
+
+
+def convert(values: Any, kind: Any, path: Path) -> Any:
+    try:
+        return msgspec.convert(values, kind)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def refuse_unsupported(values: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
+    """`supported` has the values that are implemented, for options that change the result. Null is the default."""
+    for option, allowed in supported.items():
+        if values.get(option) is not None and values[option] not in allowed:
+            shown = "" if isinstance(values[option], dict) else f" = {values[option]!r}"
+            raise StartupError(f"unsupported config option: {option}{shown}")

@@ -1,0 +1,74 @@
+"""Idefics3's vision tower and connector: from one tile of a picture to the embeddings of its tokens."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ekiden_engine.backends.ops import Batch, Heads, Ops
+from ekiden_engine.config import BLOCK_SIZE
+from ekiden_engine.models.encoder import EncoderLoader, EncoderStack
+from ekiden_engine.models.vision_config import VisionConfig
+from ekiden_engine.models.weights import Checkpoint
+
+_BODY = "model.vision_model"
+_PARTS = (*(f"self_attn.{each}_proj" for each in ("q", "k", "v", "out")), "layer_norm2", "mlp.fc1", "mlp.fc2")
+
+
+class VisionTower:
+    """Patches are ordered by the token that they end up in, so that the pixel shuffle is only a reshape."""
+
+    def __init__(self, config: VisionConfig, text_width: int, checkpoint: Checkpoint, ops: Ops) -> None:
+        self._config, self._ops = config, ops
+        hidden, patch, num_patches = config.hidden_size, config.patch_size, config.side**2
+        weight = checkpoint.read(f"{_BODY}.embeddings.patch_embedding.weight", hidden, 3, patch, patch).flatten(1)
+        self._patches = ops.prepare_linear(
+            weight, checkpoint.vector(f"{_BODY}.embeddings.patch_embedding.bias", hidden)
+        )
+        positions = checkpoint.read(f"{_BODY}.embeddings.position_embedding.weight", num_patches, hidden)
+        self._positions = positions[self._by_token(_position_ids(config.side)[..., None])[:, 0]].float()
+
+        sizes = hidden, config.intermediate_size
+        loader = EncoderLoader(
+            checkpoint, ops, *sizes, "gelu_tanh", config.layer_norm_eps, norms_replace_residual=False
+        )
+        prefixes = [f"{_BODY}.encoder.layers.{index}" for index in range(config.num_hidden_layers)]
+        first_norm, *norms = [*(f"{prefix}.layer_norm1" for prefix in prefixes), f"{_BODY}.post_layernorm"]
+        layers = [loader.layer(prefix, _PARTS, norm) for prefix, norm in zip(prefixes, norms, strict=True)]
+        heads = Heads(config.num_attention_heads, config.num_attention_heads, hidden // config.num_attention_heads)
+        self._stack = EncoderStack(ops, heads, num_patches, loader.norm(first_norm), layers)
+        shape = text_width, hidden * config.scale_factor**2
+        self._connector = ops.prepare_linear(checkpoint.read("model.connector.modality_projection.proj.weight", *shape))
+
+        num_blocks = -(-num_patches // BLOCK_SIZE)
+        self._kv = ops.allocate_kv(1, heads, num_blocks, BLOCK_SIZE)
+        zeros, counting, row_starts = (
+            ops.upload(torch.tensor(values, dtype=torch.int32))
+            for values in ([0] * num_patches, range(num_patches), [0, num_patches])
+        )
+        self._batch = Batch(zeros, zeros, counting, zeros, row_starts, zeros[:1], counting, 0, num_patches)
+
+    def encode(self, tile: bytes, after_layer: Callable[[], None]) -> Tensor:
+        """`tile` is RGB bytes, row after row."""
+        config, ops, side, patch = self._config, self._ops, self._config.side, self._config.patch_size
+        pixels = np.frombuffer(tile, np.uint8).reshape(config.image_size, -1, 3)[: side * patch, : side * patch]
+        pixels = ((pixels * config.rescale_factor - config.image_mean) / config.image_std).astype(np.float32)
+        patches = torch.from_numpy(pixels).view(side, patch, side, patch, 3).permute(0, 2, 4, 1, 3).flatten(2)
+        update = ops.linear(ops.matrix(self._by_token(patches)), self._patches)
+        x = self._stack.run(
+            ops.matrix(self._positions, is_residual=True), update, self._batch, self._kv.tensor, after_layer
+        )
+        return ops.linear(ops.matrix(x.reshape(-1, self._connector.num_inputs)), self._connector)
+
+    def _by_token(self, grid: Tensor) -> Tensor:
+        """[side, side, width] to [patches, width]."""
+        scale, side = self._config.scale_factor, self._config.side
+        return grid.reshape(side // scale, scale, side // scale, scale, -1).transpose(1, 2).flatten(0, 3)
+
+
+def _position_ids(side: int) -> Tensor:
+    """The model was trained with positions found by comparing floats, which round oddly for some sides."""
+    steps = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(float(side)))
+    along = torch.bucketize(steps, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return along[:, None] * side + along

@@ -1,0 +1,42 @@
+"""From a step's hidden states to the vectors of the prompts that it has finished."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ekiden_engine.backends.ops import Ops
+from ekiden_engine.models.pooling import Pooling
+from ekiden_engine.scheduling.plan import Row, RowResult
+from ekiden_transport.errors import RequestFailedError
+
+
+class Pooler:
+    """Each vector is reduced on the host from its own rows alone, so its neighbours cannot change its bits."""
+
+    def __init__(self, pooling: Pooling, ops: Ops, hidden: Tensor, rows: list[Row], row_starts: list[int]) -> None:
+        self._pooling = pooling
+        self._spans: list[slice | None] = []
+        wanted: list[int] = []
+        for row, start, end in zip(rows, row_starts, row_starts[1:], strict=False):
+            own = {"cls": [start], "last": [end - 1]}.get(pooling.mode, range(start, end))
+            is_done = row.end == len(row.sequence.token_ids)
+            self._spans.append(slice(len(wanted), len(wanted) + len(own)) if is_done else None)
+            wanted += own
+        taken = ops.take_rows(hidden, ops.upload(torch.tensor(wanted, dtype=torch.int32)))
+        (self._hidden,), self._completion = ops.download([taken])
+
+    def results(self, pause: Callable[[], None]) -> list[RowResult]:
+        while not self._completion.query():
+            pause()
+        hidden = self._hidden.float().numpy()
+        return [RowResult() if span is None else self._pool(hidden[span].astype(np.float64)) for span in self._spans]
+
+    def _pool(self, rows: np.ndarray) -> RowResult:
+        vector = rows.max(0) if self._pooling.mode == "max" else rows.mean(0)
+        if self._pooling.normalizes:
+            vector /= max(1e-12, np.sqrt(np.square(vector).sum()))
+        if not np.isfinite(vector).all():
+            return RowResult(error=RequestFailedError("the model gave an embedding that is not finite"))
+        return RowResult(embedding=vector.astype("<f4").tobytes())

@@ -1,0 +1,31 @@
+"""Finds a draft model, and checks that its token ids mean what the target's do."""
+
+from pathlib import Path
+from typing import Any
+
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.files import locate_model
+from ekiden_engine.models.settings import read_optional
+from ekiden_transport.errors import StartupError
+
+
+def locate_draft_model(config: EngineConfig, folder: Path) -> Path | None:
+    if config.speculative is None:
+        return None
+    if (target := read_model_config(folder)).pooling:
+        raise StartupError(f"--speculative is for models that generate, and {config.model} gives embeddings")
+    if config.speculative == "ngram":
+        return None
+    draft = read_model_config(draft_folder := locate_model(config.speculative))
+    if draft.pooling:
+        raise StartupError(f"--speculative {config.speculative} gives embeddings, so it cannot draft")
+    ours, theirs = _tokens(folder), _tokens(draft_folder)
+    # Models that share a tokenizer may pad their vocabularies differently.
+    if ours != theirs if ours and theirs else target.vocab_size != draft.vocab_size:
+        raise StartupError(f"--speculative {config.speculative} has another vocabulary than {config.model}")
+    return draft_folder
+
+
+def _tokens(folder: Path) -> Any:
+    return (read_optional(folder / "tokenizer.json").get("model") or {}).get("vocab")
