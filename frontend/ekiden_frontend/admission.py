@@ -27,7 +27,7 @@ class Admission:
         if route.body is None or route.access != "client" or route.path.endswith("abort_requests"):
             yield
             return
-        size = min(int(request.headers.get("content-length", _SMALL_BODY_BYTES)), MAX_BODY_BYTES)
+        size = min(int(request.headers.get("content-length", 2 * _SMALL_BODY_BYTES)), MAX_BODY_BYTES)
         size = size if size > _SMALL_BODY_BYTES else 0
         if self._num_requests >= self._max_requests or self._num_bytes + size > MAX_BYTES_IN_PROGRESS:
             raise EngineUnavailableError("too many requests are in progress; retry later")

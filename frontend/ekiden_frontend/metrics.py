@@ -1,5 +1,6 @@
 """The Prometheus series, under vLLM's names so that its dashboards and gateways work."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -106,8 +107,15 @@ class Metrics:
     """Series about requests are counted here. Those about the schedulers are the members' latest figures."""
 
     def __init__(self, model_name: str, members: list[Member]) -> None:
-        self._members = {member: (model_name, str(member.id)) for member in members}
+        self._fleets = {model_name: members}
         self.reset()
+
+    def add_model(self, model_name: str, members: list[Member]) -> None:
+        self._fleets[model_name] = members
+
+    @property
+    def _members(self) -> dict[Member, tuple[str, str]]:
+        return {member: (name, str(member.id)) for name, members in self._fleets.items() for member in members}
 
     def reset(self) -> None:
         registry = self._registry = CollectorRegistry()
@@ -120,17 +128,19 @@ class Metrics:
             for name, text in _REQUEST_HISTOGRAMS.items()
         }
         ended = Counter("vllm:request_success", "Choices ended.", (*_LABELS, "finished_reason"), registry=registry)
-        self._requests = [RequestSeries(labels, counters, histograms, ended) for labels in self._members.values()]
+        self._series = functools.cache(lambda member: RequestSeries(self._members[member], counters, histograms, ended))
 
     def of(self, member: Member | None) -> RequestSeries:
         """A request that ends before any output counts under the first engine."""
-        return self._requests[member.id if member else 0]
+        return self._series(member or next(iter(self._members)))
 
     def total(self, counter: str) -> int:
         series = (dict(zip(_LABELS, labels, strict=True)) for labels in self._members.values())
         return int(sum(self._registry.get_sample_value(f"vllm:{counter}_total", labels) or 0 for labels in series))
 
     def render(self) -> bytes:
+        for member in self._members:  # So that each has its series from the start.
+            self._series(member)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:

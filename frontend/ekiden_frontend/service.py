@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.metrics import Metrics
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.structured.checker import GrammarChecker
@@ -29,11 +30,24 @@ class TextPath:
     chat_template: ChatTemplate
 
 
+@dataclass(frozen=True)
+class Embedder:
+    name: str
+    fleet: Fleet
+    tokenizer: Tokenizer | None
+
+
 class Service:
     """`keys` are those of its engines. It has none if they belong to other servers."""
 
     def __init__(
-        self, config: FrontendConfig, fleet: Fleet, text: TextPath | None, keys: Keyring | None, is_debugging: bool
+        self,
+        config: FrontendConfig,
+        fleet: Fleet,
+        text: TextPath | None,
+        keys: Keyring | None,
+        is_debugging: bool,
+        embedder: Embedder | None = None,
     ) -> None:
         self.config = config
         self.model_name = config.served_model_name or fleet.info.model
@@ -42,6 +56,11 @@ class Service:
         self.tokenizer = text.tokenizer if text else None
         self.grammars = GrammarChecker(text.tokenizer.files if text else {}, fleet.info)
         self.metrics = Metrics(self.model_name, fleet.members)
+        self.fleets = [fleet, embedder.fleet] if embedder else [fleet]
+        self.embedder = Embedder(self.model_name, fleet, self.tokenizer) if fleet.info.embedding_size else embedder
+        if embedder is not None:
+            self.metrics.add_model(embedder.name, embedder.fleet.members)
+        self.images = ImageReader(fleet.info, config.allowed_media_domains)
         self.created = int(time.time())
         self.num_open_jobs = 0
         self.orders: WeakSet[Order] = WeakSet()

@@ -4,13 +4,13 @@ import subprocess
 import openai
 import pytest
 
-from tests.support.models import SMOLLM
+from tests.support.models import MINILM, SMOLLM
 from tests.support.processes import EKIDEN, serve
 
 
 @pytest.fixture(scope="session")
 def server():
-    with serve(SMOLLM, "--max-model-len", 4096) as running:
+    with serve(SMOLLM, "--max-model-len", 4096, "--embedding-model", MINILM) as running:
         yield running
 
 

@@ -93,7 +93,7 @@ def test_metrics_count_requests_tokens_and_cache_hits(server):
     before = {name: server.metric(name, model_name=SMOLLM, engine="0") for name in expected}
     for _ in range(2):
         server.ok(COMPLETIONS, {"prompt": list(range(700, 740)), "max_tokens": 3, "ignore_eos": True})
-    assert {name: server.metric(name) - before[name] for name in expected} == expected
+    assert {name: server.metric(name, engine="0") - before[name] for name in expected} == expected
     assert server.metric("vllm:kv_cache_usage_perc") == 0
 
 
@@ -115,9 +115,11 @@ def test_a_client_that_leaves_stops_its_work_within_two_steps(server, stream, pr
     finally:
         engine.send_signal(signal.SIGCONT)
     with contextlib.closing(scrape):
-        (line,) = (line for line in scrape.getresponse() if line.startswith(b"ekiden:steps_total"))
+        line, _ = (line for line in scrape.getresponse() if line.startswith(b"ekiden:steps_total"))
     server.wait_until_idle()
-    assert server.metric("ekiden:steps_total") - float(line.split()[-1]) <= 1  # After the one that was frozen.
+    assert (
+        server.metric("ekiden:steps_total", engine="0") - float(line.split()[-1]) <= 1
+    )  # After the one that was frozen.
     assert server.metric("vllm:request_success_total", finished_reason="abort") == aborts + 4
 
 

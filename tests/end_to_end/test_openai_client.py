@@ -6,9 +6,10 @@ import anthropic
 import openai
 import pydantic
 import pytest
+import torch
 import transformers
 
-from tests.support.models import SMOLLM
+from tests.support.models import MINILM, PROSE, SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": SMOLLM, "temperature": 0}
@@ -20,7 +21,7 @@ def tokenizer(smollm_folder):
 
 
 def test_models(client):
-    assert [(model.id, model.max_model_len) for model in client.models.list()] == [(SMOLLM, 4096)]
+    assert [(model.id, model.max_model_len) for model in client.models.list()] == [(SMOLLM, 4096), (MINILM, 256)]
     assert client.models.retrieve(SMOLLM).id == SMOLLM
     with pytest.raises(openai.NotFoundError):
         client.chat.completions.create(model="other", messages=QUESTION)
@@ -210,3 +211,41 @@ def test_bad_words_and_truncation(client):
     assert "5, 6" not in text("1, 2, 3, 4,", bad_words=["5, 6"])
     assert text("word " * 500000 + "1, 2,", truncate_prompt_tokens=5) == text("1, 2,")
     assert text([7, 8, 9], truncate_prompt_tokens=2, truncation_side="right") == text([7, 8])
+
+
+def test_embeddings_match_the_reference_and_are_the_same_alone_and_batched(client):
+    texts = ["An ekiden is a relay race.", "", "駅伝 is Japanese", PROSE[:3000]]
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(MINILM),
+        transformers.AutoModel.from_pretrained(MINILM),
+    )
+    token_ids = [tokenizer.encode(text, truncation=True, max_length=256) for text in texts]
+
+    def embed(input, **options):
+        reply = client.embeddings.create(
+            model=MINILM, input=input, extra_body={"truncate_prompt_tokens": -1}, **options
+        )
+        return [each.embedding for each in reply.data], reply.usage.total_tokens
+
+    vectors, count = embed(texts)
+    assert (vectors, count) == embed(token_ids, encoding_format="float")
+    assert (vectors, count) == ([embed(text)[0][0] for text in texts], sum(map(len, token_ids)))
+    for vector, own in zip(torch.tensor(vectors), token_ids, strict=True):
+        expected = model(torch.tensor([own])).last_hidden_state[0].mean(0).detach()
+        assert vector @ expected / expected.norm() >= 0.9999
+    short = torch.tensor(vectors[0][:8])
+    assert embed(texts[0], dimensions=8)[0][0] == pytest.approx((short / short.norm()).tolist())
+    assert embed(["a"] * 1100)[0] == embed("a")[0] * 1100
+
+
+def test_bad_embedding_requests_name_their_cause(server, single):
+    for body, words in [
+        ({"input": PROSE[:3000]}, "truncate_prompt_tokens"),
+        ({"input": [[100257]]}, "check_embedding_ctx_length"),
+        ({"input": []}, "input"),
+        ({"input": "a", "dimensions": 385}, "dimensions"),
+        ({"input": "a", "model": SMOLLM}, MINILM),
+    ]:
+        status, reply = server.call("/v1/embeddings", body)
+        assert (status, words in reply["error"]["message"]) == (400, True)
+    assert "--embedding-model" in single.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]

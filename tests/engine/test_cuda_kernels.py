@@ -38,6 +38,14 @@ def test_sampling_and_logprobs(gpu, vocab_size):
     kernels.check_sampling(gpu, vocab_size)
 
 
+def test_int8_activations_layer_norm_and_unmasked_attention(gpu):
+    kernels.check_variants(gpu, torch.float16)
+
+
+def test_experts(gpu):
+    kernels.check_experts(gpu, torch.float16, int8=True)
+
+
 @only_without_gpu
 def test_the_interpreter_catches_an_access_out_of_bounds(gpu):
     @triton.jit

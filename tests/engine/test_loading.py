@@ -23,7 +23,7 @@ def folder(tiny_folder, tmp_path):
     ("changes", "named"),
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
+        ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),

@@ -16,6 +16,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     finish_reason: str | None = None
+    embedding: bytes | None = None
 
 
 class Collector:
@@ -39,7 +40,7 @@ class Collector:
             answer.token_ids += output.token_ids
             answer.logprobs += output.logprobs or []
             answer.prompt_logprobs += output.prompt_logprobs or []
-            answer.finish_reason = output.finish_reason
+            answer.finish_reason, answer.embedding = output.finish_reason, output.embedding
         for failure in outputs.failures:
             assert failure.request_id not in self.failures
             self.failures[failure.request_id] = failure

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ekiden._client import AsyncClient, Client
+    from ekiden._client import AsyncClient
     from ekiden._launcher import serve
+    from ekiden._sync_client import Client
     from ekiden_frontend.generation import Output
     from ekiden_frontend.router.base import EngineHandle, Router
     from ekiden_transport.errors import (
@@ -34,7 +35,7 @@ __all__ = [
 
 _HOMES = {
     "AsyncClient": "ekiden._client",
-    "Client": "ekiden._client",
+    "Client": "ekiden._sync_client",
     "EngineHandle": "ekiden_frontend.router.base",
     "Output": "ekiden_frontend.generation",
     "Router": "ekiden_frontend.router.base",

@@ -25,6 +25,7 @@ from ekiden_transport.sockets import remove_leftovers, runtime_folder
 
 _STOP_TIMEOUT_S = 3
 _SET_PARENT_DEATH_SIGNAL = 1
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 class Launch(msgspec.Struct):
@@ -73,12 +74,18 @@ class Child:
             raise StartupError(report.error)
         return report.address
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.returncode is None
+
     async def wait_for_exit(self) -> None:
         await self._process.wait()
 
     async def describe_exit(self) -> str:
         code = await self.stop()
-        ending = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        ending = (
+            f"was ended by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
+        )
         return f"{self.name} {ending}"
 
     def kill(self) -> None:

@@ -2,21 +2,12 @@
 
 import asyncio
 import contextlib
-import queue
-import secrets
-import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
-from concurrent.futures import Future
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from typing import Any, Self, Unpack
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
-
-from ekiden_frontend.fields import convert_fields
+from ekiden._client_requests import Options, Prompt, RequestMaker, token_ids_of
+from ekiden_frontend.embedding import embed_all, embedding_requests
 from ekiden_frontend.generation import Output, TextOptions, TextStream, join_outputs
-from ekiden_frontend.structured.checker import GrammarChecker
-from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
-from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.connection import EngineConnection
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, NotFoundError
@@ -26,75 +17,31 @@ from ekiden_transport.messages import (
     PrepRecv,
     RemoteSend,
     Reservation,
-    SamplingParams,
     Submit,
+    TokenOutput,
 )
 from ekiden_transport.streams import TokenStream
-from ekiden_transport.validation import accept_request, fit_default_max_tokens, resolve_position, resolve_send_window
+from ekiden_transport.validation import resolve_position, resolve_send_window
 
-T = TypeVar("T")
-Prompt = str | Sequence[int]
-
-_CONNECT_TIMEOUT_S = 60.0
-
-
-class Options(TypedDict, total=False):
-    """The keywords of `generate`. One that is left out, or None, takes the model's default."""
-
-    n: int
-    max_tokens: int | None
-    min_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    logit_bias: dict[int, float]
-    allowed_token_ids: Sequence[int]
-    bad_words: Sequence[str]
-    structured_outputs: dict[str, Any]
-    seed: int | None
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    include_stop_str_in_output: bool
-    skip_special_tokens: bool
-    logprobs: int | None
-    prompt_logprobs: int | None
-    priority: int
-    cache_salt: str | None
-    request_id: str
-
-
-class _TokenPrompt(Struct):
-    prompt: list[int]
-
-
-class _TextOnlyOptions(Struct):
-    bad_words: list[str] | None = None
-    structured_outputs: StructuredOutputs | None = None
+CONNECT_TIMEOUT_S = 60.0
 
 
 class AsyncClient:
     """Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine."""
 
-    def __init__(self, address: str, *, timeout_s: float = _CONNECT_TIMEOUT_S) -> None:
+    def __init__(self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S) -> None:
         self._address = address
         self._timeout_s = timeout_s
         self._connection: EngineConnection | None = None
         self._tokenizer: Tokenizer | None = None
-        self._grammars: GrammarChecker | None = None
         self._reserved: dict[str, tuple[TokenStream, TextOptions]] = {}
         self._aborted_in_batch: dict[object, set[str]] = {}
 
     async def __aenter__(self) -> Self:
         self._connection = await EngineConnection.connect(self._address, self._timeout_s)
         try:
-            files = await self._connection.tokenizer_files()
-            if "tokenizer.json" in files:
-                self._tokenizer, self._grammars = Tokenizer(files), GrammarChecker(files, self.info)
+            self._maker = RequestMaker(self.info, await self._connection.tokenizer_files())
+            self._tokenizer = self._maker.tokenizer
         except BaseException:
             self._connection.close()
             raise
@@ -102,8 +49,7 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         self._engine.close("the client is closed")
-        if self._grammars is not None:
-            await self._grammars.close()
+        await self._maker.grammars.close()
 
     @property
     def info(self) -> EngineInfo:
@@ -141,6 +87,25 @@ class AsyncClient:
             del self._aborted_in_batch[slots]
             for task in tasks:
                 task.cancel()
+
+    async def embed(
+        self,
+        inputs: Iterable[str | Sequence[int]],
+        *,
+        dimensions: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[list[float]]:
+        """A vector for each text or list of token ids, from an embedding model."""
+        if isinstance(inputs, str):
+            raise InvalidRequestError("inputs must be a list of inputs, not one string", "inputs")
+        given = [each if isinstance(each, str) else token_ids_of(each) for each in inputs]
+        requests = await embedding_requests("embed", given, truncate_prompt_tokens, self._tokenizer, self.info)
+
+        async def run(request: Submit) -> TokenOutput:
+            with contextlib.closing(self._engine.open(request)) as stream:
+                return await anext(stream)
+
+        return [vector.tolist() for vector in await embed_all(requests, run, self.info, dimensions)]
 
     async def prep_recv(self, prompt: Prompt, end: int = -1, **options: Unpack[Options]) -> Reservation:
         """Open a request, and reserve room for the KV before `end`. `start_generate` on this client then runs it."""
@@ -201,126 +166,5 @@ class AsyncClient:
             self._reserved.pop(request_id)[0].close()
 
     async def _prepare(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Submit, TextOptions]:
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise InvalidRequestError(f"{min(unknown)} is not an option of generate", min(unknown))
-        given = {name: value for name, value in options.items() if value is not None}
-        text_options = convert_fields(given | {"stop": check_stop_strings(given.get("stop"))}, TextOptions)
-        extras = convert_fields(given, _TextOnlyOptions)
-        if self._tokenizer is None or self._grammars is None:
-            for name, is_used in {
-                "prompt": isinstance(prompt, str),
-                "stop": text_options.stop,
-                **asdict(extras),
-            }.items():
-                if is_used:
-                    raise InvalidRequestError(f"{name} needs a tokenizer, and the engine has no tokenizer.json", name)
-        else:
-            if isinstance(prompt, str):
-                prompt = await self._tokenizer.encode(prompt, True, self.info.max_model_len)
-            given["bad_words_token_ids"] = self._tokenizer.spell_words(extras.bad_words or [])
-            if answer := extras.structured_outputs and extras.structured_outputs.checked("structured_outputs"):
-                given["grammar"] = await self._grammars.grammar_for(Constraint("structured_outputs", answer))
-
-        sampling = convert_fields(asdict(self.info.generation_defaults) | given, SamplingParams)
-        token_ids = convert_fields({"prompt": prompt}, _TokenPrompt).prompt
-        fields = {"request_id": secrets.token_hex(8), **given, "prompt_token_ids": token_ids}
-        request = convert_fields(fields, Submit)
-        if "max_tokens" not in given:
-            sampling = fit_default_max_tokens(sampling, len(request.prompt_token_ids), self.info)
-        return accept_request(replace(request, sampling=sampling), self.info), text_options
-
-
-class Client:
-    """`AsyncClient` for code with no event loop. It connects at once, and several threads may share it."""
-
-    def __init__(self, address: str, *, timeout_s: float = _CONNECT_TIMEOUT_S) -> None:
-        self._client = AsyncClient(address, timeout_s=timeout_s)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run_loop, name="ekiden-client", daemon=True)
-        self._thread.start()
-        try:
-            self._wait(self._client.__aenter__())
-        except BaseException:
-            self._stop_loop()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Abort the open requests and disconnect."""
-        if not self._loop.is_closed():
-            self._wait(self._client.__aexit__())
-            self._stop_loop()
-
-    @property
-    def info(self) -> EngineInfo:
-        return self._client.info
-
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generator[Output, None, None]:
-        """Stream the pieces of one request. Closing the stream, or dropping it, aborts the request."""
-        return self._iterate(self._client.generate(prompt, **options))
-
-    def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
-        return self._wait(self._client.generate_batch(prompts, **options))
-
-    def prep_recv(self, prompt: Prompt, end: int = -1, **options: Unpack[Options]) -> Reservation:
-        return self._wait(self._client.prep_recv(prompt, end, **options))
-
-    def remote_send(self, prompt: Prompt, begin: int, end: int, ticket: str, **options: Unpack[Options]) -> None:
-        self._wait(self._client.remote_send(prompt, begin, end, ticket, **options))
-
-    def start_generate(self, request_id: str, begin: int = -1) -> Generator[Output, None, None]:
-        return self._iterate(self._client.start_generate(request_id, begin))
-
-    def abort(self, request_id: str) -> None:
-        self._wait(self._client.abort(request_id))
-
-    def metrics(self) -> EngineMetrics:
-        return self._wait(self._client.metrics())
-
-    def reset(self) -> None:
-        self._wait(self._client.reset())
-
-    def _iterate(self, stream: AsyncGenerator[Output, None]) -> Generator[Output, None, None]:
-        outputs: queue.SimpleQueue[Output | None] = queue.SimpleQueue()
-
-        async def pump() -> None:
-            async with contextlib.aclosing(stream):
-                async for output in stream:
-                    outputs.put(output)
-
-        pumping = self._start(pump())
-        pumping.add_done_callback(lambda _: outputs.put(None))
-        try:
-            yield from iter(outputs.get, None)
-            pumping.result()
-        finally:
-            pumping.cancel()
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if self._loop.is_closed():
-            work.close()
-            raise EngineUnavailableError("the client is closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self._start(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C, this aborts the work.
-
-    def _run_loop(self) -> None:
-        self._loop.run_forever()
-        # The connection is closed, so what remains ends at once, and other threads get its errors.
-        while tasks := asyncio.all_tasks(self._loop):
-            self._loop.run_until_complete(asyncio.wait(tasks))
-        self._loop.close()
-
-    def _stop_loop(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
+        _ = self._engine  # Raises if it is not connected.
+        return await self._maker.make(prompt, options)

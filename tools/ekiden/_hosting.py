@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import importlib
 import logging
 import os
 import resource
@@ -17,6 +18,7 @@ import uvloop
 from msgspec.structs import replace
 
 from ekiden_engine.config import EngineConfig
+from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import read_tokenizer_files
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.fleet import Fleet
@@ -78,18 +80,27 @@ class Frontend:
         self._config = replace(config, served_model_name=config.served_model_name or engine.model)
         self._is_debugging = engine.enable_debug
         self._listener = listener
+        self._embedding_tokenizer: Tokenizer | None = None
+        if read_model_config(folder).vision and self.text:
+            with contextlib.suppress(ImportError):  # Now, rather than in the first request that has a picture.
+                importlib.import_module("ekiden_frontend.images.tiling")
+
+    def read_embedding_tokenizer(self, folder: Path) -> None:
+        if "tokenizer.json" in (files := read_tokenizer_files(folder)):
+            self._embedding_tokenizer = Tokenizer(files)
 
     async def serve(
         self,
-        fleet: Fleet,
+        fleets: list[Fleet],
         keys: Keyring | None,
         upkeep: Coroutine[Any, Any, None],
         on_ready: Callable[[str], None] | None = None,
     ) -> None:
         """Serve until cancelled, or until `upkeep` raises. Requests that are still open then end with an error."""
-        from ekiden_frontend.service import Service
+        from ekiden_frontend.service import Embedder, Service
 
-        service = Service(self._config, fleet, self.text, keys, self._is_debugging)
+        embedders = (Embedder(fleet.info.model, fleet, self._embedding_tokenizer) for fleet in fleets[1:])
+        service = Service(self._config, fleets[0], self.text, keys, self._is_debugging, next(embedders, None))
         serving, keeping = asyncio.create_task(self._serve_http(service, self._listener)), asyncio.create_task(upkeep)
         try:
             (on_ready or self._announce)(f"http://{host_and_port(*self._listener.getsockname()[:2])}")
@@ -100,10 +111,11 @@ class Frontend:
                 raise
             logger.info("Finishing the open requests, for up to %g s", self._config.shutdown_timeout)
             task.uncancel()
-            await fleet.stop_admitting(self._config.shutdown_timeout)
+            await asyncio.gather(*(fleet.stop_admitting(self._config.shutdown_timeout) for fleet in fleets))
         finally:
             keeping.cancel()
-            fleet.close()
+            for fleet in fleets:
+                fleet.close()
             await serving
 
     def _announce(self, url: str) -> None:

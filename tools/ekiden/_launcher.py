@@ -1,6 +1,7 @@
 """`ekiden serve`: starts engine processes, and serves HTTP in this one."""
 
 import contextlib
+import itertools
 import os
 import socket
 import time
@@ -13,8 +14,9 @@ from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal,
 from ekiden._logs import configure_logging
 from ekiden._probe import probe_links
 from ekiden._supervisor import ENGINE_MODULE, Supervisor, connect
-from ekiden._topology import Topology, plan_launches
+from ekiden._topology import Topology, plan_embedding_launch, plan_launches
 from ekiden_engine.config import DEFAULT_MODEL
+from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import locate_model
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.base import Router
@@ -52,6 +54,10 @@ def serve(
         folder = require_tokenizer(config, locate_model(config.model))
         labels = [f"engine {id}" for id in range(len(topology.roles))] if len(topology.roles) > 1 else [""]
         launches = plan_launches(config, folder, labels)
+        if name := frontend.embedding_model:
+            if read_model_config(folder).pooling or not read_model_config(beside := locate_model(name)).pooling:
+                raise StartupError("--embedding-model must be an embedding model, and MODEL one that generates")
+            launches.append(plan_embedding_launch(name, beside, launches[0], len(launches)))
         run_until_signal(serve_engines(launches, topology, frontend, listener))
 
 
@@ -65,13 +71,18 @@ async def serve_engines(
     keys, start_s = load_keyring(runtime_folder(), launches[0].config.cluster_key), time.monotonic()
     async with start_children(ENGINE_MODULE, launches) as children, contextlib.AsyncExitStack() as stack:
         frontend = Frontend(config, launches[0].config, Path(launches[0].folder), listener)
+        if config.embedding_model:
+            frontend.read_embedding_tokenizer(Path(launches[-1].folder))
         ports: list[EngineConnection] = []
         for child in children:
             ports.append(await connect(child))
             stack.callback(ports[-1].close)
         # A replacement loads beside engines that are busy, and so takes longer.
         start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))
-        fleet = topology.fleet(ports, patience_s=2 * start_timeout_s)
-        await probe_links(ports, topology.roles)
-        supervisor = Supervisor(fleet, children, launches, config.stall_timeout, start_timeout_s)
-        await frontend.serve(fleet, keys, supervisor.run(), on_ready)
+        ids, count = itertools.count(), len(topology.roles)
+        fleets = [topology.fleet(ports[:count], 2 * start_timeout_s, ids)]
+        fleets += [Topology(["both"], Router).fleet([port], 2 * start_timeout_s, ids) for port in ports[count:]]
+        if not fleets[0].info.embedding_size:
+            await probe_links(ports[:count], topology.roles)
+        supervisor = Supervisor(fleets, children, launches, config.stall_timeout, start_timeout_s)
+        await frontend.serve(fleets, keys, supervisor.run(), on_ready)

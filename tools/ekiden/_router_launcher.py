@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ekiden._child import Child, Launch, run_as_child, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
 from ekiden._launcher import serve_engines
-from ekiden._supervisor import BackOff
+from ekiden._supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff, run_together
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
@@ -25,10 +25,9 @@ from ekiden_engine.models.files import locate_model
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
-from ekiden_transport.errors import StartupError
+from ekiden_transport.errors import EngineUnavailableError, StartupError
 from ekiden_transport.messages import EngineInfo
 from ekiden_transport.sockets import host_and_port
-from ekiden_transport.streams import EnginePort
 
 logger = logging.getLogger("ekiden")
 
@@ -64,6 +63,8 @@ def route(
     own: FrontendConfig, config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology
 ) -> None:
     with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
+        if own.embedding_model:
+            raise StartupError("--embedding-model is for `ekiden serve`")
         if listener.getsockname()[:2] in [each[:2] for each in addresses]:
             raise StartupError("--router-port is also one of --endpoint-ports")
         missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
@@ -105,31 +106,47 @@ async def _run(
     async with start_children(__name__, list(launches.values())) as children, open_session(own.key) as session:
         frontend, model = Frontend(own, config, folder, listener), read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
-        ports: list[EnginePort] = []
+        ports: list[Endpoint] = []
         tokenizer = frontend.text.tokenizer if frontend.text else None
         for index, address in enumerate(addresses):
             url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
             ports.append(Endpoint(url, rank, session, await _read_info(session, url, config, model), tokenizer))
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
-        await frontend.serve(topology.fleet(ports, _PATIENCE_S), None, _keep_alive(children, launches, launched))
+        await frontend.serve(
+            [topology.fleet(ports, _PATIENCE_S)], None, _keep_alive(children, launches, ports, own.stall_timeout)
+        )
 
 
-async def _keep_alive(children: list[Child], launches: dict[int, Launch], urls: dict[int, str]) -> None:
-    """Each endpoint replaces its own engine. One that has died itself is started again, on the same port."""
+async def _keep_alive(
+    children: list[Child], launches: dict[int, Launch], ports: list[Endpoint], stall_s: float
+) -> None:
+    """Each endpoint replaces its own engine. One that has died or frozen itself is started again, on the same port."""
 
-    async def keep(place: int, launch: Launch, url: SplitResult) -> None:
-        back_off = BackOff()
+    async def keep(place: int, launch: Launch, port: Endpoint) -> None:
+        back_off, url, num_failed_starts = BackOff(), urlsplit(port.url), 0
         while True:
-            await children[place].wait_for_exit()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(children[place].wait_for_exit(), stall_s / 10)
+            if children[place].is_running and port.down_for_s < stall_s:
+                continue
+            children[place].kill()
             logger.error("%s, and is being replaced", await children[place].describe_exit())
             await back_off.wait()
             children[place] = await Child.start(__name__, replace(launch, http_address=(url.hostname, url.port)))
-            with contextlib.suppress(StartupError):
+            try:
                 await children[place].wait_until_ready()
+            except StartupError as error:
+                logger.error("Could not replace %s: %s", children[place].name, error)
+                num_failed_starts += 1
+                if num_failed_starts >= FAILED_STARTS_TO_GIVE_UP and not any(each.is_reachable for each in ports):
+                    raise EngineUnavailableError(f"no endpoint is left, and none will start: {error}") from None
+            else:
                 back_off.note_ready()
+                port.note_up()
+                num_failed_starts = 0
 
-    keeping = (keep(place, launch, urlsplit(urls[index])) for place, (index, launch) in enumerate(launches.items()))
-    await asyncio.gather(asyncio.Event().wait(), *keeping)
+    keeping = (keep(place, launch, ports[index]) for place, (index, launch) in enumerate(launches.items()))
+    await run_together(asyncio.Event().wait(), *keeping)
 
 
 async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, model: ModelConfig) -> EngineInfo:

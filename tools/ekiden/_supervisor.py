@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import time
+from collections import Counter
+from collections.abc import Coroutine
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,7 +20,7 @@ logger = logging.getLogger("ekiden")
 
 ENGINE_MODULE = "ekiden._engine_main"
 _CONNECT_TIMEOUT_S = 60
-_FAILED_STARTS_TO_GIVE_UP = 5
+FAILED_STARTS_TO_GIVE_UP = 5
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 8
 _STABLE_AFTER_S = 10
 
@@ -53,36 +56,31 @@ async def connect(child: Child) -> EngineConnection:
 
 
 class Supervisor:
-    """It keeps `children` up to date. Each has the index of its member and its launch."""
+    """It keeps `children` up to date. They, their launches and the fleets' members are in one order."""
 
     def __init__(
         self,
-        fleet: Fleet,
+        fleets: list[Fleet],
         children: list[Child],
         launches: list[Launch],
         stall_timeout_s: float,
         start_timeout_s: float,
     ) -> None:
-        self._fleet = fleet
+        self._members = [(member, fleet) for fleet in fleets for member in fleet.members]
         self._children = children
         self._launches = launches
         self._stall_timeout_s = stall_timeout_s
         self._start_timeout_s = start_timeout_s
-        self._failed_starts = [0] * len(children)
+        self._failed_starts = Counter[Member]()
 
     async def run(self) -> None:
-        """Raises `EngineUnavailableError` once no engine is left, and none will start."""
-        tasks = [asyncio.create_task(self._keep_alive(member)) for member in self._fleet.members[: len(self._children)]]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        """Raises `EngineUnavailableError` once a fleet has no engine left, and none will start."""
+        await run_together(asyncio.Event().wait(), *map(self._keep_alive, range(len(self._children))))
 
-    async def _keep_alive(self, member: Member) -> None:
-        back_off = BackOff()
+    async def _keep_alive(self, place: int) -> None:
+        back_off, (member, _) = BackOff(), self._members[place]
         while True:
-            child = self._children[member.id]
+            child = self._children[place]
             if await wait_until_lost(member.port, self._stall_timeout_s):
                 member.port.close(reason := f"{child.name} made no progress for {self._stall_timeout_s:g} s")
                 child.kill()
@@ -92,33 +90,44 @@ class Supervisor:
             logger.error("%s, and is being replaced", reason)
             while not member.port.is_reachable:
                 await back_off.wait()
-                await self._try_to_replace(member)
+                await self._try_to_replace(place)
             back_off.note_ready()
 
-    async def _try_to_replace(self, member: Member) -> None:
-        launch, port = self._launches[member.id], None
+    async def _try_to_replace(self, place: int) -> None:
+        launch, (member, fleet), port = self._launches[place], self._members[place], None
         # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
         config = replace(launch.config, kv_tokens=member.port.info.kv_tokens)
         try:
-            child = self._children[member.id] = await Child.start(ENGINE_MODULE, replace(launch, config=config))
+            child = self._children[place] = await Child.start(ENGINE_MODULE, replace(launch, config=config))
             member.is_starting, member.pid = True, child.pid
             port = await asyncio.wait_for(connect(child), self._start_timeout_s)
-            self._fleet.check_can_join(port.info)
+            fleet.check_can_join(port.info)
         except (EkidenError, OSError) as error:
             member.is_starting = False
             if port is not None:
                 port.close()
-            await self._children[member.id].stop()
-            self._note_failed_start(member, str(error) or f"it was not ready within {self._start_timeout_s:.0f} s")
+            await self._children[place].stop()
+            self._note_failed_start(place, str(error) or f"it was not ready within {self._start_timeout_s:.0f} s")
         else:
             member.attach(port)
             member.incidents.restarts += 1
-            self._failed_starts[member.id] = 0
+            self._failed_starts[member] = 0
             logger.info("Replaced %s", child.name)
 
-    def _note_failed_start(self, member: Member, reason: str) -> None:
-        self._failed_starts[member.id] += 1
-        logger.error("Could not replace %s: %s", self._children[member.id].name, reason)
-        is_any_alive = any(each.port.is_reachable for each in self._fleet.members)
-        if not is_any_alive and min(self._failed_starts) >= _FAILED_STARTS_TO_GIVE_UP:
+    def _note_failed_start(self, place: int, reason: str) -> None:
+        member, fleet = self._members[place]
+        self._failed_starts[member] += 1
+        logger.error("Could not replace %s: %s", self._children[place].name, reason)
+        fewest = min(self._failed_starts[each] for each, own in self._members if own is fleet)
+        if fewest >= FAILED_STARTS_TO_GIVE_UP and not any(each.port.is_reachable for each in fleet.members):
             raise EngineUnavailableError(f"no engine is left, and none will start: {reason}")
+
+
+async def run_together(*work: Coroutine[Any, Any, Any]) -> None:
+    """The first error ends them all."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

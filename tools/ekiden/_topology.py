@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -55,8 +55,17 @@ class Topology:
             raise StartupError(f"--pd-balance-factor must be between 0 and 1, not {factor}")
         return cls(roles, router_type, factor)
 
-    def fleet(self, ports: Sequence[EnginePort], patience_s: float) -> Fleet:
-        return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor, patience_s)
+    def fleet(self, ports: Sequence[EnginePort], patience_s: float, ids: Iterator[int] | None = None) -> Fleet:
+        return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor, patience_s, ids)
+
+
+def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> Launch:
+    """It shares the cores, or the first engine's GPU, and takes only the little memory that it needs."""
+    shared = {
+        name: getattr(beside.config, name) for name in ("device", "device_ids", "max_num_queued_reqs", "enable_debug")
+    }
+    config = EngineConfig(model=model, gpu_memory_utilization=1, engine_id=id, **shared)
+    return Launch(config, os.fspath(folder), "the embedding engine", engines_on_host=beside.engines_on_host + 1)
 
 
 def plan_launches(config: EngineConfig, folder: Path, labels: list[str]) -> list[Launch]:

@@ -100,16 +100,28 @@ def cases(sm: int) -> dict[str, tuple[Any, ...]]:
     if sm == 90:
         qwen = llama(4096, 14336, 1, 28, 4) | {"architectures": ["Qwen3ForCausalLM"], "attention_bias": True}
         found["float16, biases, query norms, 7 heads to one"] = qwen, torch.float16
+        experts = {"architectures": ["Qwen3MoeForCausalLM"], "num_experts": 16, "moe_intermediate_size": 768}
+        found["experts, int8"] = llama(2048, 6144, 1, 32, 4) | experts, torch.bfloat16, True, "int8"
         found["256 wide, cuBLAS"] = llama(4096, 14336, 1, 16, 8), torch.bfloat16, False
     return found
 
 
-def check_compiles(sm: int, shape: Shape, dtype: torch.dtype = torch.bfloat16, reproducible: bool = True) -> str:
+def check_compiles(
+    sm: int,
+    shape: Shape,
+    dtype: torch.dtype = torch.bfloat16,
+    reproducible: bool = True,
+    quantization: str | None = None,
+) -> str:
     gpu = MetaGpu(sm)
     with compiling_for(sm) as kernels:
         checkpoint = RandomCheckpoint(gpu.device, dtype)
         engine = random_engine(
-            shape | {"num_hidden_layers": 1}, CudaOps(gpu, reproducible), checkpoint, kv_tokens=1 << 18
+            shape | {"num_hidden_layers": 1},
+            CudaOps(gpu, reproducible),
+            checkpoint,
+            kv_tokens=1 << 18,
+            quantization=quantization,
         )
         at_start, vocab_size = set(kernels), shape["vocab_size"]
         for length in (1, 2, 16, 17, 100, 200, 333, 640, 1100, 2500, 9000):

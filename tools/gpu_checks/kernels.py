@@ -10,8 +10,9 @@ from torch import Tensor
 from ekiden_engine.backends.cuda import matmul
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.ops import CudaOps
-from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops, Sampling
+from ekiden_engine.backends.ops import Batch, Experts, Heads, Linear, Norm, Ops, Sampling
 from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.models.rope import unrotated_table
 
 T = TypeVar("T")
 Span = tuple[int, int, int]  # (sequence, start, end)
@@ -155,3 +156,47 @@ def check_sampling(gpu: Gpu, vocab_size: int) -> None:
         scores = ops.score(ops.upload(logits), ops.upload(rows), ops.upload(token_ids), k)
         plain = _REFERENCE.score(logits, rows, token_ids, k)
         torch.testing.assert_close(vars(scores), vars(plain), rtol=1e-4, atol=1e-4, check_device=False)
+
+
+def check_variants(gpu: Gpu, dtype: torch.dtype) -> None:
+    """int8, the other activations, layer norms, mixed-in rows and attention without a mask."""
+    ops = _ops(gpu, dtype)
+    x, weight, bias = torch.randn(37, 96).to(dtype), (torch.randn(96, 96) / 10).to(dtype), torch.randn(96)
+    rows, batch, heads = (
+        _ints(range(-1, 36)),
+        _batch([(0, 0, 30), (1, 0, 7)], _ints([2, 0, 1, 3]).view(2, 2)),
+        Heads(2, 2, 16),
+    )
+
+    def compute(backend: Ops) -> list[Tensor]:
+        own, residual, tokens = backend.matrix(x), backend.matrix(x, is_residual=True), _uploaded(backend, batch)
+        rounded = backend.prepare_linear(weight, bias, "gelu", int8=True)
+        gated = backend.prepare_gated_linear(weight, weight.flip(0), None, "gelu_tanh", int8=True)
+        backend.mix_rows(residual, own, backend.upload(rows), replaces=False)
+        normed = backend.add_norm(
+            residual, own, _uploaded(backend, Norm(bias.abs(), 1e-5, bias, replaces_residual=True))
+        )
+        kv = backend.allocate_kv(1, heads, 4, 16).tensor[0]
+        queries = backend.rotate_and_cache(own, kv, tokens, heads, backend.upload(unrotated_table(16, 32)), None)
+        attended = backend.attention(queries, kv, tokens, heads, None, causal=False)
+        embedded = backend.embed(rounded, tokens, 3)
+        return [backend.linear(own, rounded), backend.linear(own, gated), normed, residual, attended, embedded]
+
+    for actual, expected in zip(compute(ops), compute(_REFERENCE), strict=True):
+        _assert_close(actual, expected, steps=4)
+
+
+def check_experts(gpu: Gpu, dtype: torch.dtype, int8: bool = False) -> None:
+    """Two experts always tie, one has more rows than a tile, and a token must get the same bits alone."""
+    ops = _ops(gpu, dtype)
+    # In eighths, so that the router's sums are exact in any order.
+    x, router = ((8 * torch.randn(count, 40)).round().to(dtype) / 8 for count in (90, 3))
+    router = router[[0, 1, 1, 2, 2]] / 8
+    gate, up, down = ((torch.randn(5, *shape) / 6).to(dtype) for shape in ((24, 40), (24, 40), (40, 24)))
+
+    def mix(backend: Ops, rows: Tensor) -> Tensor:
+        layers = backend.prepare_gated_linear(gate, up, int8=int8), backend.prepare_linear(down, int8=int8)
+        return backend.mix_experts(backend.matrix(rows), Experts(backend.prepare_linear(router), *layers, 3, int8))
+
+    _assert_close(y := mix(ops, x), mix(_REFERENCE, x), steps=4)
+    assert torch.equal(mix(ops, x[-1:]), y[-1:]), "a row differs alone"

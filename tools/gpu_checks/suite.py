@@ -51,6 +51,8 @@ def check_matmuls(report: Report, plan: Plan, name: str) -> None:
     gpu, dtype = plan.open_gpu(0), kernels.DTYPES[name]
     report.check(f"matmul, {name}", kernels.check_matmul, gpu, dtype, True, 4096)
     report.check(f"cuBLAS and gate, {name}", kernels.check_matmul, gpu, dtype, False)
+    report.check(f"int8, activations and encoders, {name}", kernels.check_variants, gpu, dtype)
+    report.check(f"experts, {name}", kernels.check_experts, gpu, dtype)
     report.check(f"norm, {name}", kernels.check_norm, gpu, dtype)
 
 

@@ -57,7 +57,7 @@ class DecoderLoader:
         return self._table(f"{self._body}embed_tokens.weight")
 
     def head(self) -> Linear | None:
-        """None if the embedding serves. As in transformers, a stored head that differs wins over a config that ties it."""
+        """None if it is tied. As in transformers, a stored head that differs wins over a config that ties it."""
         name = self._checkpoint.find_prefix("lm_head.weight", "", "language_model.") + "lm_head.weight"
         config, tied = self.config, f"{self._body}embed_tokens.weight"
         if config.pooling or (

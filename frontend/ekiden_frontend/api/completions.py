@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any, NamedTuple, Self
 
-from msgspec import to_builtins
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
@@ -30,6 +30,11 @@ _ENGINE_OUTPUT_FIELDS = ("token_ids", "logprobs", "prompt_logprobs", "num_cached
 UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED | {"suffix": ("",)}
 
 
+class EncodedImage(Struct):
+    data: bytes
+    splits: bool
+
+
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | list[int | str | list[int]]
     echo: bool = False
@@ -40,6 +45,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     return_engine_outputs: bool = False
     first_choice: int = 0
     output_token_ids: tuple[int, ...] = ()
+    images: tuple[EncodedImage, ...] = ()
 
     @property
     def can_stream_prompt_logprobs(self) -> bool:
@@ -64,14 +70,16 @@ async def order_completion(service: Service, request: Request, body: CompletionB
     if id is not None:
         order.base_id = order.reply_id = id
     sampling = order.sampling = _sampling(body, replace(order.sampling, logprobs=body.logprobs))
-    prompts = _split_prompts(body.prompt)
+    prompts = split_prompts(body.prompt)
     most = min(MAX_CHOICES // max(1, sampling.n), service.info.max_num_queued_reqs)
     if len(prompts) > max(1, most):
         raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {most} with this n", "prompt")
     await order.constrain(body.constraint())
+    images = await service.images.read_all([(each.data, each.splits) for each in body.images], "images")
+    resumed = {"first_choice": body.first_choice, "output_token_ids": list(body.output_token_ids)}
     for prompt in () if body.debug.special_request else prompts:
         token_ids = await order.tokenize(prompt, body.add_special_tokens)
-        order.add(token_ids, first_choice=body.first_choice, output_token_ids=list(body.output_token_ids))
+        order.add(token_ids, "prompt", images=[each.image for each in images], **resumed)
         if len(prompts) > 1:
             await asyncio.sleep(0)  # A large batch must not hold up other streams.
     if sampling.prompt_logprobs is not None:  # Each choice repeats its prompt's.
@@ -94,12 +102,12 @@ def _sampling(body: CompletionBody, sampling: SamplingParams) -> SamplingParams:
     return sampling
 
 
-def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
+def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | list[int]]:
     kinds = set(map(type, prompt)) if isinstance(prompt, list) else {int}
     if kinds <= {int}:
         return [prompt]
     if len(kinds) > 1:
-        raise InvalidRequestError("prompt must be a string, strings, token ids or lists of token ids", "prompt")
+        raise InvalidRequestError(f"{field} must be a string, strings, token ids or lists of token ids", field)
     return list(prompt)
 
 
@@ -124,7 +132,7 @@ class CompletionFormat(ChoicesFormat):
 
     @classmethod
     async def create(cls, order: Order, body: CompletionBody) -> Self:
-        prompts = _split_prompts(body.prompt)
+        prompts = split_prompts(body.prompt)
         if body.truncate_prompt_tokens is not None or body.debug.special_request:
             prompts = [each.prompt_token_ids for each in order.requests]
         return cls(order, body, [await _echo(order.service.tokenizer, prompt, body) for prompt in prompts])

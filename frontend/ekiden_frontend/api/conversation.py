@@ -13,11 +13,13 @@ from starlette.requests import Request
 from ekiden_frontend.api.options import UNSUPPORTED, GenerationBody
 from ekiden_frontend.api.order import Order
 from ekiden_frontend.api.tools import ToolChoice, call_id_for_template, plan_calls, with_calls
+from ekiden_frontend.images.reader import expand_marks
 from ekiden_frontend.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.markup import THOUGHT_END, THOUGHT_START, ToolFormat
 from ekiden_frontend.text.reply_parser import ReplyLayout, Thinking
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.messages import Image
 from ekiden_transport.validation import MAX_LOGPROBS, check_range
 
 _INLINE_MESSAGES = 64  # Longer conversations are rendered in a thread, so that streams keep flowing.
@@ -32,8 +34,14 @@ UNSUPPORTED_IN_CHAT = UNSUPPORTED | {
 }
 
 
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
 class ContentPart(Struct):
     type: str
+    image_url: str | ImageUrl | None = None
     text: str | None = None
     refusal: str | None = None
 
@@ -81,7 +89,7 @@ async def order_chat(service: Service, request: Request, body: ChatBody, id_pref
     order, text = Order(service, request, body, id_prefix), service.text_for("messages")
     format = text.chat_template.tool_format
     calls = plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, format)
-    prompt = await render_chat(service, body)
+    prompt, images = await render_chat(service, body)
     thinking = _thinking(prompt, body) if text.chat_template.thinks else "off"
 
     marks = (*(format.marks if calls else ()), *((THOUGHT_START, THOUGHT_END) if thinking != "off" else ()))
@@ -95,13 +103,13 @@ async def order_chat(service: Service, request: Request, body: ChatBody, id_pref
     if constraint := with_calls(body.constraint(), calls):
         may_think = thinking == "started" or constraint.answer is None or constraint.answer.is_json
         await order.constrain(replace(constraint, thinking=thinking if may_think else "off"))
-    order.add(token_ids, "messages")
+    order.add(token_ids, "messages", images=images)
     if calls is None:
         return order, ReplyLayout(thinking)
     return order, ReplyLayout(thinking, format, frozenset(each.name for each in calls.functions), not calls.may_repeat)
 
 
-async def render_chat(service: Service, body: ChatBody) -> str:
+async def render_chat(service: Service, body: ChatBody) -> tuple[str, list[Image]]:
     if body.continue_final_message and body.add_generation_prompt:
         raise InvalidRequestError(
             "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
@@ -112,11 +120,21 @@ async def render_chat(service: Service, body: ChatBody) -> str:
         variables |= {"reasoning_effort": body.reasoning_effort, "enable_thinking": body.reasoning_effort != "none"}
     variables |= body.chat_template_kwargs or {}
 
+    parts = (part for each in body.messages if isinstance(each.content, list) for part in each.content)
+    urls = [
+        ImageUrl(url) if isinstance(url, str) else url
+        for url in (part.image_url for part in parts if part.type == "image_url")
+        if url
+    ]
+    pictures = await service.images.read_all([(each.url, each.detail != "low") for each in urls], "messages")
+    sees = service.info.image_format is not None
+
     def render() -> str:
-        messages = [_for_template(each, index, template.tool_format) for index, each in enumerate(body.messages)]
+        messages = [_for_template(each, index, template.tool_format, sees) for index, each in enumerate(body.messages)]
         return template.render(messages, body.add_generation_prompt, body.continue_final_message, variables)
 
-    return render() if len(body.messages) + len(body.tools) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
+    text = render() if len(body.messages) + len(body.tools) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
+    return expand_marks(text, pictures, "messages"), [picture.image for picture in pictures]
 
 
 def _check(body: ChatBody) -> None:
@@ -137,18 +155,15 @@ def _thinking(prompt: str, body: ChatBody) -> Thinking:
     return "off" if prompt.endswith(THOUGHT_END) or body.continue_final_message else "possible"
 
 
-def _for_template(message: Message, index: int, format: ToolFormat) -> Json:
+def _for_template(message: Message, index: int, format: ToolFormat, sees_images: bool) -> Json:
+    """The templates of models that see take a list of parts, and the others take a string."""
     content = message.content
     if content is None and message.role != "assistant":
         raise InvalidRequestError(f"messages[{index}].content is required", "messages")
-    if isinstance(content, list):
-        texts = [
-            part.refusal if part.type == "refusal" else part.text if part.type == "text" else None for part in content
-        ]
-        if None in texts:
-            raise InvalidRequestError(f"messages[{index}].content: this model takes only text parts", "messages")
-        content = "\n".join(map(str, texts))
-    fields: Json = msgspec.to_builtins(replace(message, content=content or "", tool_calls=None))
+    given = content if content and isinstance(content, list) else [ContentPart("text", text=str(content or ""))]
+    parts = [_part_for_template(part, index) for part in given]
+    fields: Json = msgspec.to_builtins(replace(message, content=None, tool_calls=None))
+    fields["content"] = parts if sees_images else "\n".join(part["text"] for part in parts)
     if reasoning := message.reasoning_content or message.reasoning:
         fields["reasoning_content"] = reasoning
     if message.tool_call_id is not None:
@@ -156,6 +171,14 @@ def _for_template(message: Message, index: int, format: ToolFormat) -> Json:
     if message.tool_calls:
         fields["tool_calls"] = [_call_for_template(call, format) for call in message.tool_calls]
     return fields
+
+
+def _part_for_template(part: ContentPart, index: int) -> Json:
+    if part.type == "image_url" and part.image_url:
+        return {"type": "image"}
+    if (text := {"text": part.text, "refusal": part.refusal}.get(part.type)) is None:
+        raise InvalidRequestError(f"messages[{index}].content: a part must have text or an image_url", "messages")
+    return {"type": "text", "text": text}
 
 
 def _call_for_template(call: ToolCall, format: ToolFormat) -> Json:

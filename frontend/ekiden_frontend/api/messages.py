@@ -46,7 +46,7 @@ async def count_tokens(service: Service, request: Request) -> Response:
     """Count the tokens of a Messages request's prompt."""
     chat = _as_chat(await read_object(request), CountTokensBody)
     service.check_model(chat.model)
-    token_ids = await tokenize_any_length(service, await render_chat(service, chat), chat.add_special_tokens)
+    token_ids = await tokenize_any_length(service, (await render_chat(service, chat))[0], chat.add_special_tokens)
     return JsonResponse({"input_tokens": len(token_ids)})
 
 

@@ -12,8 +12,14 @@ UNSUPPORTED_IN_MESSAGES: Unsupported = {"container": (), "mcp_servers": ([],), "
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class ImageSource(Struct):
+    data: str | None = None
+    url: str | None = None
+
+
 class ContentBlock(Struct):
     type: str
+    source: ImageSource | None = None
     text: str | None = None
     thinking: str | None = None
     id: str | None = None
@@ -116,6 +122,8 @@ def _content(content: str | list[ContentBlock]) -> str | list[Json]:
 
 
 def _part(block: ContentBlock) -> Json:
+    if block.type == "image" and block.source:
+        return {"type": "image_url", "image_url": block.source.url or f"data:;base64,{block.source.data}"}
     return {"type": block.type, "text": block.text}
 
 

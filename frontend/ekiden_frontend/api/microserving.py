@@ -93,7 +93,7 @@ async def prep_recv(service: Service, request: Request) -> Response:
             _end(service.reservations.pop(user))
 
     reserved = service.reservations[user] = Reserved(body, order, submit, service.fleet.start(submit, [user], route))
-    reserved.stream.on_end = forget_if_unclaimed
+    reserved.stream.on_end, reserved.stream.only_generates = forget_if_unclaimed, False
     try:
         await _await_answer(request, reserved.stream)
     except BaseException:
@@ -117,6 +117,7 @@ async def remote_send(service: Service, request: Request) -> Response:
         yield TokenOutput(request.request_id, 0, [])
 
     stream = service.fleet.start(submit, [order.reply_id], route)
+    stream.only_generates = False
     try:
         await _await_answer(request, stream)
     finally:
@@ -143,6 +144,7 @@ async def start_generate(service: Service, request: Request) -> Response:
     assert reserved.member is not None
     reserved.member.start_generate(frozen, begin)
     reserved.is_started.set()
+    reserved.stream.only_generates = True
     del service.reservations[user]
     return await Job(reserved.order, [reserved.stream]).respond(request, format, body.stream)
 

@@ -11,25 +11,34 @@ from ekiden_frontend.service import Service
 
 async def list_models(service: Service, request: Request) -> Response:
     """The models that this server has."""
-    return JsonResponse({"object": "list", "data": [_card(service)]})
+    return JsonResponse({"object": "list", "data": _cards(service)})
 
 
 async def retrieve_model(service: Service, request: Request) -> Response:
     """One model, by its id."""
-    if not request.path_params["name"]:
+    if not (name := request.path_params["name"]):
         return await list_models(service, request)
-    service.check_model(request.path_params["name"])
-    return JsonResponse(_card(service))
+    cards = {card["id"]: card for card in _cards(service)}
+    if name not in cards:
+        service.check_model(name)
+    return JsonResponse(cards[name])
 
 
-def _card(service: Service) -> dict[str, Any]:
-    return {
-        "id": service.model_name,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "ekiden",
-        "root": service.info.model,
-        "parent": None,
-        "max_model_len": service.info.max_model_len,
-        "ekiden_fingerprint": service.info.fingerprint,
-    }
+def _cards(service: Service) -> list[dict[str, Any]]:
+    """Some clients take the first, so that is the one that generates."""
+    infos = {service.model_name: service.info}
+    if service.embedder is not None:
+        infos.setdefault(service.embedder.name, service.embedder.fleet.info)
+    return [
+        {
+            "id": name,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "ekiden",
+            "root": info.model,
+            "parent": None,
+            "max_model_len": info.max_model_len,
+            "ekiden_fingerprint": info.fingerprint,
+        }
+        for name, info in infos.items()
+    ]

@@ -1,15 +1,18 @@
 """Health, metrics, aborts and the fleet's administration."""
 
+import asyncio
 import importlib.metadata
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.parsing import read_body
 from ekiden_frontend.replies import Json, JsonResponse
+from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.router.member import Member, Role
 from ekiden_frontend.router.upkeep import drain
 from ekiden_frontend.service import Service
@@ -26,13 +29,14 @@ class RoleBody(Struct):
 
 async def health(service: Service, request: Request) -> Response:
     """200 if an engine is ready, or else 503."""
-    service.fleet.check_ready()
+    for fleet in service.fleets:
+        fleet.check_ready()
     return Response()
 
 
 async def metrics(service: Service, request: Request) -> Response:
     """The Prometheus series."""
-    await service.fleet.refresh_metrics()
+    await asyncio.gather(*(fleet.refresh_metrics() for fleet in service.fleets))
     return Response(service.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -63,34 +67,37 @@ async def abort_requests(service: Service, request: Request) -> Response:
 
 async def list_engines(service: Service, request: Request) -> Response:
     """Each engine's role, state and counters."""
-    await service.fleet.refresh_metrics()
-    return JsonResponse({"engines": [_describe(member) for member in service.fleet.members]})
+    await asyncio.gather(*(fleet.refresh_metrics() for fleet in service.fleets))
+    return JsonResponse({"engines": [_describe(member) for fleet in service.fleets for member in fleet.members]})
 
 
 async def set_role(service: Service, request: Request) -> Response:
     """Change an engine's role. Open requests stay where they are."""
-    member = _find_member(service, request)
+    member, _ = _find_member(service, request)
     member.role = (await read_body(request, RoleBody)).role
     return JsonResponse(_summary(member))
 
 
 async def drain_engine(service: Service, request: Request) -> Response:
     """Give an engine no more requests, and move those that it has, with their KV."""
-    await drain(member := _find_member(service, request), service.fleet.roster)
-    return JsonResponse(_summary(member))
+    member, fleet = _find_member(service, request)
+    if not member.port.is_reachable:
+        raise HTTPException(409, f"engine {member.id} is {member.state}, so it has nothing to drain")
+    is_drained = await drain(member, fleet.roster)
+    return JsonResponse(_summary(member) | {"drained": is_drained})
 
 
 async def resume_engine(service: Service, request: Request) -> Response:
     """End a drain."""
-    (member := _find_member(service, request)).is_draining = False
+    (member := _find_member(service, request)[0]).is_draining = False
     return JsonResponse(_summary(member))
 
 
-def _find_member(service: Service, request: Request) -> Member:
-    members = {str(member.id): member for member in service.fleet.members}
-    if (member := members.get(request.path_params["id"])) is None:
+def _find_member(service: Service, request: Request) -> tuple[Member, Fleet]:
+    members = {str(member.id): (member, fleet) for fleet in service.fleets for member in fleet.members}
+    if (found := members.get(request.path_params["id"])) is None:
         raise NotFoundError(f"there is no such engine; the ids are 0 to {len(members) - 1}")
-    return member
+    return found
 
 
 def _summary(member: Member) -> Json:

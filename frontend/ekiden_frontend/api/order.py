@@ -95,12 +95,14 @@ class Order:
     def _check(self) -> None:
         body, service = self.body, self.service
         service.check_model(body.model)
+        if service.info.embedding_size:
+            raise InvalidRequestError(f"model {service.model_name} gives embeddings, and does not generate", "model")
         if body.stream and body.prompt_logprobs is not None and not body.can_stream_prompt_logprobs:
             raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         for name in ("pinned_system_prompt", "special_request"):
             if getattr(body.debug, name) and not service.is_debugging:
                 raise InvalidRequestError(f"debug_config.{name} needs --enable-debug", "debug_config")
-        if self.engine_id is not None and not 0 <= self.engine_id < len(service.fleet.members):
+        if self.engine_id is not None and service.fleet.find(self.engine_id) is None:
             raise InvalidRequestError(f"x-data-parallel-rank must be an engine's id, not {self.engine_id}")
 
     def _truncation(self) -> Truncation | None:

@@ -1,5 +1,6 @@
 """Reads a request's JSON body into a struct."""
 
+import asyncio
 import json
 import math
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ Unsupported = dict[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 100
+_BODY_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 15, 10_000
 
 
 async def read_body(request: Request, kind: type[T], unsupported: Unsupported | None = None) -> T:
@@ -39,10 +41,16 @@ async def _read_bytes(request: Request) -> bytearray:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S) as deadline:
+            start_s = deadline.when() or 0
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+                deadline.reschedule(start_s + len(body) / _SLOWEST_BYTES_PER_S)
+    except TimeoutError:  # It would otherwise keep its place among the requests in progress.
+        raise HTTPException(408, "the request body arrived too slowly", {"connection": "close"}) from None
     return body
 
 

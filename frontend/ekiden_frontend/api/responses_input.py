@@ -24,6 +24,8 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class Item(Struct):
@@ -119,7 +121,9 @@ def _content(content: str | list[Part] | None) -> str | list[Json] | None:
     if not isinstance(content, list):
         return content
     return [
-        {"type": "text" if part.type.endswith("text") else part.type, "text": part.text, "refusal": part.refusal}
+        {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
+        if part.type == "input_image"
+        else {"type": "text" if part.type.endswith("text") else part.type, "text": part.text, "refusal": part.refusal}
         for part in content
     ]
 

@@ -47,7 +47,7 @@ async def tokenize(service: Service, request: Request) -> Response:
     service.check_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
-    text = await render_chat(service, convert_body(values, ChatBody, {})) if body.prompt is None else body.prompt
+    text = (await render_chat(service, convert_body(values, ChatBody, {})))[0] if body.prompt is None else body.prompt
     adds_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     token_ids = await tokenize_any_length(service, text, adds_special_tokens)
     names = (
@@ -89,6 +89,8 @@ async def render_completion(service: Service, request: Request) -> Response:
 async def render_chat_completion(service: Service, request: Request) -> Response:
     """Translate a chat completion into a tokens request."""
     order, _ = await order_chat(service, request, await read_body(request, ChatBody, UNSUPPORTED_IN_CHAT), "chatcmpl-")
+    if order.requests[0].images:
+        raise InvalidRequestError("messages has images, which the tokens API cannot carry", "messages")
     return JsonResponse(_rendered(order, order.requests[0], order.reply_id))
 
 

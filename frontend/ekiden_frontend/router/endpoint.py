@@ -1,8 +1,10 @@
 """An engine behind a separate HTTP server: each message becomes a call to its completions or microserving routes."""
 
 import asyncio
+import base64
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,6 +57,7 @@ logger = logging.getLogger(__name__)
 _CONNECT_TIMEOUT_S = 5
 _QUICK = aiohttp.ClientTimeout(total=10)
 _CHECKS_PER_SILENCE = 10
+_DOWN = "it is down"
 _UNREACHABLE = (aiohttp.ClientError, TimeoutError)
 
 
@@ -109,11 +112,12 @@ class Endpoint(EnginePort):
     ) -> None:
         super().__init__()
         self.info = info
-        self._url = url
+        self.url = url
         self._rank = rank
         self._session = session
         self._tokenizer = tokenizer
         self._problem = ""
+        self.note_up()
         self._exchanges: dict[str, _Exchange] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._spawn(self._watch_health())
@@ -122,9 +126,16 @@ class Endpoint(EnginePort):
     def is_reachable(self) -> bool:
         return not self._problem and super().is_reachable
 
+    @property
+    def down_for_s(self) -> float:
+        return time.monotonic() - self._answered_s if self._problem == _DOWN else 0
+
+    def note_up(self) -> None:
+        self._answered_s = time.monotonic()
+
     async def metrics(self) -> EngineMetrics:
         total: Json = {}
-        for engine in await describe_engines(self._session, self._url):
+        for engine in await describe_engines(self._session, self.url):
             total = summed(total, {name: engine[name] for name in EngineMetrics.__struct_fields__ if name in engine})
         return msgspec.convert(total, EngineMetrics, str_keys=True)
 
@@ -142,15 +153,18 @@ class Endpoint(EnginePort):
 
     async def _operate(self, path: str) -> Any:
         try:
-            async with self._session.post(self._url + path, json={"model": None}, timeout=_QUICK) as reply:
+            async with self._session.post(self.url + path, json={"model": None}, timeout=_QUICK) as reply:
                 if reply.status != 200:
-                    raise NotFoundError(f"the endpoint {self._url} answered {path} with status {reply.status}")
+                    raise NotFoundError(f"the endpoint {self.url} answered {path} with status {reply.status}")
                 return await reply.json()
         except _UNREACHABLE as error:
             raise self._explain(error) from None
 
     def _send(self, message: ToEngine) -> None:
         match message:
+            case Submit(id) if self.info.embedding_size:
+                self._exchanges[id] = _Exchange({"input": message.prompt_token_ids, "encoding_format": "base64"})
+                self._run(id, self._embed(id))
             case Submit(id):
                 self._exchanges[id] = _Exchange(self._body(message))
                 self._run(id, self._generate(id, "/v1/completions", {}))
@@ -210,33 +224,35 @@ class Endpoint(EnginePort):
             return error
         if isinstance(error, _UNREACHABLE):
             return self._lose(f"is unreachable: {error!r}")
-        return RequestFailedError(f"cannot read the reply of the endpoint {self._url}: {error!r}")
+        return RequestFailedError(f"cannot read the reply of the endpoint {self.url}: {error!r}")
 
     def _lose(self, problem: str) -> EngineLostError:
         """It is left out until its next health check."""
-        self._problem = self._problem or "it is down"
-        return EngineLostError(f"the endpoint {self._url} {problem}")
+        self._problem = self._problem or _DOWN
+        return EngineLostError(f"the endpoint {self.url} {problem}")
 
     async def _is_accepting(self) -> bool:
         """An Ekiden server refuses new requests while it replaces its engine or shuts down."""
         with contextlib.suppress(*_UNREACHABLE):
-            async with self._session.get(f"{self._url}/health", timeout=_QUICK) as response:
+            async with self._session.get(f"{self.url}/health", timeout=_QUICK) as response:
                 return response.status != 503
         return False
 
     async def _watch_health(self) -> None:
         while True:
             await asyncio.sleep(self.info.silence_timeout_s / _CHECKS_PER_SILENCE)
-            fingerprint = await read_fingerprint(self._session, self._url)
-            problem = "it is down" if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
+            fingerprint = await read_fingerprint(self._session, self.url)
+            if fingerprint is not None:
+                self.note_up()
+            problem = _DOWN if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
             is_lost = bool(problem)
             if not is_lost and not await self._is_accepting():
                 problem = "it takes no new requests"
             if problem != self._problem:
-                logger.warning("The endpoint %s %s", self._url, f"is left out: {problem!r}" if problem else "is back")
+                logger.warning("The endpoint %s %s", self.url, f"is left out: {problem!r}" if problem else "is back")
             self._problem = problem
             if is_lost:
-                self._fail_streams(f"the endpoint {self._url} is left out: {problem}")
+                self._fail_streams(f"the endpoint {self.url} is left out: {problem}")
             else:
                 self._deliver(Outputs())
 
@@ -244,7 +260,7 @@ class Endpoint(EnginePort):
     async def _post(self, id: str, path: str, fields: Json) -> AsyncIterator[aiohttp.ClientResponse]:
         data = orjson.dumps(self._exchanges[id].body | fields, option=orjson.OPT_NON_STR_KEYS)
         async with self._session.post(
-            self._url + path, data=data, headers={"content-type": "application/json"}
+            self.url + path, data=data, headers={"content-type": "application/json"}
         ) as reply:
             if reply.status == 503 and not await self._is_accepting():
                 raise self._lose("takes no new requests")
@@ -254,8 +270,14 @@ class Endpoint(EnginePort):
 
     async def _abort_by_name(self, user: str) -> None:
         with contextlib.suppress(*_UNREACHABLE):
-            async with self._session.post(f"{self._url}/abort_requests", json={"request_ids": [user]}, timeout=_QUICK):
+            async with self._session.post(f"{self.url}/abort_requests", json={"request_ids": [user]}, timeout=_QUICK):
                 pass
+
+    async def _embed(self, id: str) -> None:
+        async with self._post(id, "/v1/embeddings", {}) as response:
+            vector = base64.b64decode((await response.json())["data"][0]["embedding"])
+        del self._exchanges[id]
+        self._deliver(Outputs([TokenOutput(id, 0, [], finish_reason="length", embedding=vector)]))
 
     async def _prep_recv(self, id: str, end: int) -> None:
         async with self._post(id, "/microserving/prep_recv", {"end": end}) as response:
@@ -298,9 +320,9 @@ class Endpoint(EnginePort):
         # A server of another make sends only text, and hides the token that stopped it.
         for name in ("logprobs", "prompt_logprobs", "structured_outputs", "bad_words_token_ids"):
             if body[name] not in (None, ()):
-                raise InvalidRequestError(f"{name} needs Ekiden endpoints, and {self._url} is not one", name)
+                raise InvalidRequestError(f"{name} needs Ekiden endpoints, and {self.url} is not one", name)
         if self._tokenizer is None:
-            raise RequestFailedError(f"{self._url} sends only text, and this router runs with --tokens-only")
+            raise RequestFailedError(f"{self.url} sends only text, and this router runs with --tokens-only")
         token_ids = await self._tokenizer.encode(choice["text"], False, self.info.max_model_len)
         if fields["finish_reason"] == "stop":
             token_ids.append(min(self.info.eos_token_ids, default=0))

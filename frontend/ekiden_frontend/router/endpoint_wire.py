@@ -1,5 +1,6 @@
 """What is sent to a separate HTTP server, and how its replies are read."""
 
+import base64
 import secrets
 from collections.abc import AsyncIterator
 from typing import Any
@@ -45,6 +46,9 @@ def completion_body(request: Submit) -> Json:
         "structured_outputs": grammar and {"grammar": grammar},
         "prompt": request.prompt_token_ids,
         "output_token_ids": request.output_token_ids,
+        "images": [
+            {"data": base64.b64encode(each.source).decode(), "splits": len(each.tiles) > 1} for each in request.images
+        ],
         "first_choice": request.first_choice,
         "max_tokens": -1 if sampling.max_tokens is None else sampling.max_tokens,
         "priority": request.priority,

@@ -5,13 +5,14 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ekiden_frontend.router.base import EngineHandle, Router
 from ekiden_frontend.router.member import Member, Role
+from ekiden_frontend.router.policies import CacheAwareRouter
 from ekiden_frontend.router.roster import Roster
 from ekiden_frontend.router.stream import Route, RoutedStream
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
@@ -29,7 +30,7 @@ _SHUTTING_DOWN = "the server is shutting down"
 
 
 class Fleet:
-    """`patience_s` is how long a request that has lost its engine waits for another."""
+    """`patience_s` is how long a request that has lost its engine waits for another. Fleets can share `ids`."""
 
     def __init__(
         self,
@@ -38,19 +39,30 @@ class Fleet:
         router_type: type[Router],
         pd_balance_factor: float,
         patience_s: float = 30,
+        ids: Iterator[int] | None = None,
     ) -> None:
         self.info = _common_info([port.info for port in ports])
         self.roster = Roster(patience_s)
         self.members = self.roster.members
-        self.members += (
-            Member(id, *each, self.roster.open_ids) for id, each in enumerate(zip(roles, ports, strict=True))
-        )
+        self._ids = ids or itertools.count()
+        self._handles: list[EngineHandle] = []
+        for role, port in zip(roles, ports, strict=True):
+            self.add(role, port)
         self.closed = asyncio.Event()
         self._streams: set[RoutedStream] = set()
-        self._router = router_type([EngineHandle(member) for member in self.members], pd_balance_factor)
+        # An embedding has no decoding to keep apart from its prefill.
+        self._router = (CacheAwareRouter if self.info.embedding_size else router_type)(self._handles, pd_balance_factor)
         self._serials = itertools.count()
         self._exported: set[RoutedStream] = set()  # Finished, but an abort can still release their KV.
         self._refusal = ""
+
+    def add(self, role: Role, port: EnginePort) -> Member:
+        self.members.append(member := Member(next(self._ids), role, port, self.roster.open_ids))
+        self._handles.append(EngineHandle(member))
+        return member
+
+    def find(self, id: int) -> Member | None:
+        return next((member for member in self.members if member.id == id), None)
 
     def check_ready(self) -> None:
         if self._refusal or not any(member.state == "ready" for member in self.members):
@@ -59,7 +71,9 @@ class Fleet:
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
         self.check_ready()
-        check_queue_room(len(self._streams), num_requests, self.info.max_num_queued_reqs)
+        check_queue_room(
+            max(len(self._streams), len(self.roster.open_ids)), num_requests, self.info.max_num_queued_reqs
+        )
 
     def check_can_join(self, info: EngineInfo) -> None:
         """An engine that comes later must be able to take over any request that has been accepted."""
@@ -70,7 +84,7 @@ class Fleet:
                 raise StartupError(f"the engine's {name} is {getattr(info, name)}, under {getattr(self.info, name)}")
 
     def least_busy(self, role: Role) -> Member:
-        return self.members[Router.least_busy(self._router, role).id]
+        return Router.least_busy(self._router, role)._member
 
     def start(self, request: Submit, names: Collection[str], route: Route | None = None) -> RoutedStream:
         """The caller must close the stream. `route` takes the router's place."""
@@ -85,7 +99,7 @@ class Fleet:
         return self.least_busy("prefill" if request.export_kv else "decode").generate(request)
 
     def route_to(self, id: int, request: Submit) -> AsyncIterator[TokenOutput]:
-        return (self.members[id].generate if self.members[id].is_routable else self.route)(request)
+        return (member.generate if (member := self.find(id)) and member.is_routable else self.route)(request)
 
     def abort(self, names: Iterable[str]) -> None:
         wanted = set(names)

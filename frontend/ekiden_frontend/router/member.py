@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Container, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ekiden_frontend.router.prefixes import PrefixIndex
+from ekiden_frontend.router.prefixes import PrefixIndex, cache_scope
 from ekiden_transport.errors import EngineLostError, NotFoundError, RequestFailedError
 from ekiden_transport.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
 from ekiden_transport.streams import EnginePort, TokenStream
@@ -67,7 +67,7 @@ class Member:
         return sum(self._prefills.values()) + sum(self._sends.values())
 
     def cached_tokens(self, request: Submit) -> int:
-        return self.prefixes.match(request.prompt_token_ids[:-1], request.cache_salt)
+        return self.prefixes.match(request.prompt_token_ids[:-1], cache_scope(request))
 
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         self._open(request, request, 0)
@@ -91,7 +91,7 @@ class Member:
             self.expecting_send(request, end),
             contextlib.closing(self.port.open(RemoteSend(request, begin, end, ticket))) as stream,
         ):
-            self.prefixes.add(request.prompt_token_ids[:end], request.cache_salt)
+            self.prefixes.add(request.prompt_token_ids[:end], cache_scope(request))
             await stream.sent()
 
     def start_generate(self, request: Submit, begin: int) -> None:
@@ -118,5 +118,5 @@ class Member:
         stream = self.generating[request.request_id] = self.port.open(message)
         num_spared = max(num_received, self.cached_tokens(request))
         self._prefills[request.request_id] = len(request.token_ids) - num_spared
-        self.prefixes.add(request.prompt_token_ids, request.cache_salt)
+        self.prefixes.add(request.prompt_token_ids, cache_scope(request))
         return stream

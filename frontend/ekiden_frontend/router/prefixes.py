@@ -6,7 +6,12 @@ It needs no round trip, and it already knows a prefix that is still being comput
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from ekiden_transport.messages import EngineInfo
+from ekiden_transport.messages import EngineInfo, Submit
+
+
+def cache_scope(request: Submit) -> int:
+    """Prompts share KV only within one."""
+    return hash((request.cache_salt, *(image.digest for image in request.images)))
 
 
 class PrefixIndex:
@@ -16,17 +21,17 @@ class PrefixIndex:
         self._capacity = info.kv_tokens // info.block_size if info.enable_prefix_caching else 0
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def match(self, token_ids: list[int], cache_salt: str | None) -> int:
+    def match(self, token_ids: list[int], scope: int) -> int:
         """In tokens."""
         num_blocks = 0
-        for key in self._keys(token_ids, cache_salt):
+        for key in self._keys(token_ids, scope):
             if key not in self._blocks:
                 break
             num_blocks += 1
         return num_blocks * self._block_size
 
-    def add(self, token_ids: list[int], cache_salt: str | None) -> None:
-        for key in reversed(list(self._keys(token_ids, cache_salt))):  # A tail goes before its head, as in the engine.
+    def add(self, token_ids: list[int], scope: int) -> None:
+        for key in reversed(list(self._keys(token_ids, scope))):  # A tail goes before its head, as in the engine.
             self.num_added += key not in self._blocks
             self._blocks[key] = None
             self._blocks.move_to_end(key)
@@ -36,8 +41,8 @@ class PrefixIndex:
     def clear(self) -> None:
         self._blocks.clear()
 
-    def _keys(self, token_ids: list[int], cache_salt: str | None) -> Iterator[int]:
-        key, size = hash(cache_salt), self._block_size
+    def _keys(self, token_ids: list[int], scope: int) -> Iterator[int]:
+        key, size = scope, self._block_size
         for end in range(size, len(token_ids) + 1, size):
             key = hash((key, *token_ids[end - size : end]))
             yield key

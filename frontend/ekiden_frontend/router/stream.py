@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ekiden_frontend.router.member import Member
+from ekiden_frontend.router.prefixes import cache_scope
 from ekiden_frontend.router.roster import NoEngineError, Roster
 from ekiden_frontend.router.suspicion import PoisonedRequestError, Suspicion
 from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
@@ -59,6 +60,7 @@ class RoutedStream(OutputQueue):
         self.names = names
         self.member: Member | None = None  # The engine of its latest output.
         self.kv_ticket: str | None = None
+        self.only_generates = True  # Otherwise its route does something else, and cannot be run in isolation.
         self.on_end: Callable[[], None] = lambda: None  # Called when no more outputs will be added.
         self._roster = roster
         self._route = route
@@ -169,7 +171,7 @@ class RoutedStream(OutputQueue):
         if output.finish_reason is not None:
             del self._journal[output.choice]
             if output.choice == 0 and leg.member is not None:  # For the next turn of a chat.
-                leg.member.prefixes.add(self.request.prompt_token_ids + tokens[:-1], self.request.cache_salt)
+                leg.member.prefixes.add(self.request.prompt_token_ids + tokens[:-1], cache_scope(self.request))
         self._append(output)
 
     def _recover(self, leg: _Leg, error: Exception) -> None:
@@ -185,6 +187,8 @@ class RoutedStream(OutputQueue):
                 leg.suspicion = leg.suspicion.after_loss(error.num_affected == 1, generated_for_s)
                 if leg.suspicion.is_guilty:
                     return self.fail(PoisonedRequestError("this request keeps stopping the engines that run it"))
+                if leg.suspicion.is_suspect and not self.only_generates:
+                    return self.fail(error)
                 if member:
                     member.incidents.failovers += 1
             case PreemptedError() if self._num_preemptions < _MAX_PREEMPTIONS:

@@ -40,19 +40,20 @@ async def wait_until_lost(port: EnginePort, stall_timeout_s: float) -> bool:
             asking.exception()
 
 
-async def drain(member: Member, roster: Roster) -> None:
-    """Return once the engine is empty, or no other is ready, or it is taking long. Its requests go on leaving."""
+async def drain(member: Member, roster: Roster) -> bool:
+    """Return whether it is empty: once it is, or no other is ready, or it takes long. Requests go on leaving."""
     member.is_draining = True
     _drains.add(moving := asyncio.create_task(_move_requests(member, roster)))
     moving.add_done_callback(_drains.discard)
     deadline_s = time.monotonic() + _DRAIN_WAIT_S
     with contextlib.suppress(TimeoutError, EkidenError):
-        while member.state == "draining" and roster.routable():
+        while member.state == "draining" and (roster.routable() or not member.num_in_flight):
             has_requests = member.num_in_flight > 0
             metrics = await asyncio.wait_for(member.port.metrics(), deadline_s - time.monotonic())
             if not (has_requests or metrics.leases):
-                return
+                return True
             await asyncio.sleep(_DRAIN_POLL_S)
+    return False
 
 
 async def _move_requests(member: Member, roster: Roster) -> None:

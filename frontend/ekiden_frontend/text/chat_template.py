@@ -55,7 +55,9 @@ class ChatTemplate:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         if continue_final_message:
             # The space tells a template that trims its messages from one that does not.
-            messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content'] or ''}{_END_MARK} "}]
+            content, mark = messages[-1]["content"] or "", f"{_END_MARK} "
+            marked = [*content, {"type": "text", "text": mark}] if isinstance(content, list) else content + mark
+            messages = [*messages[:-1], messages[-1] | {"content": marked}]
         context = {"tools": None, "documents": None} | self._special_tokens | (variables or {})
         try:
             template = self._templates[bool(context["tools"])]

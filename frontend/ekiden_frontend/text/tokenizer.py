@@ -6,6 +6,7 @@ import itertools
 from typing import Any, Literal, NamedTuple
 
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.tokenizer_files import read_json
 from ekiden_transport.validation import MAX_BAD_WORDS, check_text, prompt_too_long
 from ekiden_transport.vocabulary import Vocabulary
 
@@ -36,6 +37,20 @@ class Tokenizer(Vocabulary):
             text = text[-max_chars:] if truncation.side == "left" else text[:max_chars]
         token_ids: list[int] = (await self._encode(text, add_special_tokens)).ids
         return truncation.apply(token_ids) if truncation else token_ids
+
+    def cut(self, text: str, max_tokens: int) -> str:
+        """A start of the text that has at least that many tokens, if the text does."""
+        return text if len(text) <= max_tokens else text[: max_tokens * self._longest_token_chars]
+
+    @functools.cached_property
+    def closes_texts(self) -> bool:
+        """Whether it adds a special token at the end."""
+        return bool(self.backend.encode("a").special_tokens_mask[-1])
+
+    @functools.cached_property
+    def eos_id(self) -> int | None:
+        named = read_json(self.files, "tokenizer_config.json").get("eos_token")
+        return self.special_id(str(named.get("content") if isinstance(named, dict) else named))
 
     async def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """The character at which each token of `encode` starts."""

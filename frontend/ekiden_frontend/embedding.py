@@ -1,0 +1,85 @@
+"""From texts or token ids to vectors. The HTTP route and the client library share this."""
+
+import asyncio
+import math
+from array import array
+from collections.abc import Awaitable, Callable
+
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import InvalidRequestError, RequestFailedError
+from ekiden_transport.messages import EngineInfo, SamplingParams, Submit, TokenOutput
+from ekiden_transport.validation import accept_request, check_range, check_text
+
+_NOTHING = SamplingParams(max_tokens=0, seed=0)
+
+
+async def embedding_requests(
+    request_id: str,
+    inputs: list[str | list[int]],
+    truncation: int | None,
+    tokenizer: Tokenizer | None,
+    info: EngineInfo,
+) -> list[Submit]:
+    """Text gains the model's special tokens, and ids are taken as given. Truncation keeps a closing token."""
+    if not info.embedding_size:
+        raise InvalidRequestError(f"model {info.model} generates, and gives no embeddings", "model")
+    if truncation is not None and truncation != -1:
+        check_range("truncate_prompt_tokens", truncation, 1, info.max_model_len)
+    limit = info.max_model_len if truncation == -1 else truncation
+    requests = []
+    for index, each in enumerate(inputs):
+        try:
+            token_ids = await _tokenize(each, tokenizer, info, limit is not None) if isinstance(each, str) else each
+            if limit is not None and len(token_ids) > limit:
+                ending = token_ids[-1:] if tokenizer and token_ids[-1] in tokenizer.special_ids else []
+                token_ids = token_ids[: limit - len(ending)] + ending
+            requests.append(accept_request(Submit(request_id, token_ids, _NOTHING), info))
+        except InvalidRequestError as error:
+            hint = "; truncate_prompt_tokens cuts it" if "too long" in str(error) else ""
+            if "outside the vocabulary" in str(error):
+                hint = "; LangChain sends another model's ids unless check_embedding_ctx_length=False"
+            raise InvalidRequestError(f"input[{index}]: {error}{hint}", "input") from None
+        if index % 32 == 31:
+            await asyncio.sleep(0)  # A large batch must not hold up streams.
+    return requests
+
+
+async def _tokenize(text: str, tokenizer: Tokenizer | None, info: EngineInfo, may_cut: bool) -> list[int]:
+    if tokenizer is None:
+        raise InvalidRequestError("text needs a tokenizer, and this model has none")
+    check_text("input", text)
+    token_ids = await tokenizer.encode(
+        tokenizer.cut(text, info.max_model_len) if may_cut else text, True, info.max_model_len
+    )
+    if tokenizer.closes_texts or not info.eos_token_ids:
+        return token_ids
+    return [*token_ids, info.eos_token_ids[0] if tokenizer.eos_id is None else tokenizer.eos_id]
+
+
+async def embed_all(
+    requests: list[Submit], run: Callable[[Submit], Awaitable[TokenOutput]], info: EngineInfo, dimensions: int | None
+) -> list["array[float]"]:
+    """In order. Enough are open at once to fill the engine's steps, however many there are."""
+    if dimensions is not None:
+        check_range("dimensions", dimensions, 1, info.embedding_size)
+    vectors, unsent = [array("f") for _ in requests], iter(enumerate(requests))
+
+    async def work() -> None:
+        for index, request in unsent:
+            if (data := (await run(request)).embedding) is None:
+                raise RequestFailedError("the request was aborted")
+            vectors[index].frombytes(data)
+
+    num_workers = max(1, min(len(requests), info.max_num_seqs, info.max_num_queued_reqs // 4))
+    workers = [asyncio.create_task(work()) for _ in range(num_workers)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return vectors if dimensions is None else [_normalized(vector[:dimensions]) for vector in vectors]
+
+
+def _normalized(vector: "array[float]") -> "array[float]":
+    length = math.hypot(*vector) or 1
+    return array("f", (value / length for value in vector))

@@ -1,0 +1,109 @@
+"""Reads a request's pictures, within limits, without holding up the event loop."""
+
+import asyncio
+import base64
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.messages import EngineInfo, Image, ImageFormat
+from ekiden_transport.validation import prompt_too_long
+
+IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
+MAX_FILE_BYTES = 24 << 20
+MAX_REQUEST_BYTES = 200 << 20
+_FETCH_TIMEOUT_S = 10
+_DECODED_AT_ONCE = 2
+
+
+class Picture(NamedTuple):
+    image: Image
+    text: str  # What stands for it in the prompt.
+
+
+class ImageReader:
+    def __init__(self, info: EngineInfo, allowed_hosts: str | None = None) -> None:
+        self._info = info
+        self._hosts = {host.strip().lower().strip("[]") for host in (allowed_hosts or "").split(",")} - {""}
+        self._decoders = asyncio.Semaphore(_DECODED_AT_ONCE)
+
+    async def read_all(self, sources: Sequence[tuple[str | bytes, bool]], field: str) -> list[Picture]:
+        """Each is a URL or a file's bytes, with whether it may be cut into tiles."""
+        if not sources:
+            return []
+        if (format := self._info.image_format) is None:
+            raise InvalidRequestError(f"{field} has an image, and this model takes only text", field)
+        pictures, num_tokens, num_bytes = [], 0, 0
+        for number, (source, splits) in enumerate(sources, 1):
+            try:
+                pictures.append(picture := await self._read(source, format, splits))
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"{field}: cannot use image {number}: {error}", field) from None
+            num_tokens += len(picture.image.tiles) * format.tokens_per_tile
+            num_bytes += sum(map(len, picture.image.tiles)) + len(picture.image.source)
+            if num_tokens >= (limit := self._info.max_model_len):
+                raise prompt_too_long(f"{number} images take {num_tokens} tokens, and the context is {limit}", field)
+            if num_bytes > MAX_REQUEST_BYTES:
+                raise InvalidRequestError(
+                    f"{field}: the images take more than {MAX_REQUEST_BYTES >> 20} MiB as tiles", field
+                )
+        return pictures
+
+    async def _read(self, source: str | bytes, format: ImageFormat, splits: bool) -> Picture:
+        try:
+            from ekiden_frontend.images.tiling import cut_into_tiles
+        except ImportError:
+            raise InvalidRequestError("images need Pillow; run `pip install 'ekiden[vision]'`") from None
+        if isinstance(source, str):
+            source = _decode_data_url(source) if source[:5].lower() == "data:" else await self._fetch(source)
+        async with self._decoders:
+            image, num_columns = await asyncio.to_thread(cut_into_tiles, source, format, splits)
+        return Picture(image, _stand_in(len(image.tiles) - 1, num_columns, format))
+
+    async def _fetch(self, address: str) -> bytes:
+        import aiohttp
+        from yarl import URL
+
+        try:
+            url = URL(address)  # The same parse is checked and then used.
+            if url.scheme not in ("http", "https") or url.host not in self._hosts:
+                raise InvalidRequestError("its URL is neither data: nor on a host in --allowed-media-domains")
+            timeout, data = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT_S), bytearray()
+            async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
+                if response.status != 200:
+                    raise InvalidRequestError(f"its host answered {response.status}, and redirects are not followed")
+                async for piece in response.content.iter_any():
+                    data += piece
+                    if len(data) > MAX_FILE_BYTES:
+                        raise InvalidRequestError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+            return bytes(data)
+        except InvalidRequestError:
+            raise
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise InvalidRequestError(f"it could not be fetched ({type(error).__name__})") from None
+
+
+def _decode_data_url(url: str) -> bytes:
+    head, _, data = url.partition(",")
+    try:
+        return base64.b64decode(unquote_to_bytes(data) + b"==") if head.endswith(";base64") else unquote_to_bytes(data)
+    except ValueError:
+        raise InvalidRequestError("its data is not base64") from None
+
+
+def _stand_in(num_parts: int, num_columns: int, format: ImageFormat) -> str:
+    fence, tile = "<fake_token_around_image>", IMAGE_MARK * format.tokens_per_tile
+    rows = [
+        "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(num_columns)) + "\n"
+        for row in range(num_columns and num_parts // num_columns)
+    ]
+    return "".join(rows) + "\n" * bool(rows) + f"{fence}<global-img>{tile}{fence}"
+
+
+def expand_marks(text: str, pictures: list[Picture], field: str) -> str:
+    if not pictures:
+        return text
+    if len(pieces := text.split(IMAGE_MARK)) != len(pictures) + 1:
+        raise InvalidRequestError(f"{field} has {len(pictures)} images, but {len(pieces) - 1} of {IMAGE_MARK}", field)
+    return pieces[0] + "".join(picture.text + piece for picture, piece in zip(pictures, pieces[1:], strict=True))

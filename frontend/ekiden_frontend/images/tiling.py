@@ -1,0 +1,65 @@
+"""Decodes a picture and cuts it into Idefics3's tiles. The sizes follow those that the model was trained with."""
+
+import hashlib
+import io
+import math
+
+from PIL import Image as pillow
+from PIL import ImageOps, UnidentifiedImageError
+
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.messages import Image, ImageFormat
+
+MAX_PIXELS = 64_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+_LANCZOS = pillow.Resampling.LANCZOS
+
+
+def cut_into_tiles(data: bytes, format: ImageFormat, splits: bool) -> tuple[Image, int]:
+    """With the number of columns of tiles, which is 0 if there is only the one that shows the whole picture."""
+    picture, side = _decode(data), format.tile_size
+    picture = picture.resize(_scaled(picture.size, format.longest_edge), _LANCZOS)
+    tiles, num_columns = [], 0
+    if splits and format.splits:
+        picture = picture.resize(_in_whole_tiles(picture.size, side), _LANCZOS)
+        if max(picture.size) > side:
+            corners = ((x, y) for y in range(0, picture.height, side) for x in range(0, picture.width, side))
+            tiles, num_columns = (
+                [picture.crop((x, y, x + side, y + side)).tobytes() for x, y in corners],
+                picture.width // side,
+            )
+    tiles.append(picture.resize((side, side), _LANCZOS).tobytes())
+    return Image(tiles, hashlib.sha256(b"".join(tiles)).digest(), data), num_columns
+
+
+def _decode(data: bytes) -> pillow.Image:
+    """Upright, in RGB, and on white where it is transparent."""
+    try:
+        opened = pillow.open(io.BytesIO(data), formats=_FORMATS)
+        if opened.width * opened.height > MAX_PIXELS:
+            raise pillow.DecompressionBombError
+        picture = ImageOps.exif_transpose(opened)
+        if picture.mode.startswith("I"):  # Sixteen-bit greys would be clipped to white.
+            picture = picture.convert("I").point(lambda value: value / 257)
+        if picture.has_transparency_data:
+            picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        return picture.convert("RGB")
+    except pillow.DecompressionBombError:
+        raise InvalidRequestError(f"it has more than {MAX_PIXELS // 10**6} megapixels") from None
+    except UnidentifiedImageError:
+        raise InvalidRequestError(f"it is none of {', '.join(_FORMATS)}") from None
+    except Exception as error:  # Each decoder raises its own.
+        raise InvalidRequestError(f"it is broken: {error}") from None
+
+
+def _scaled(size: tuple[int, int], longest_edge: int) -> tuple[int, int]:
+    ratio = size[0] / size[1]
+    short = int(longest_edge / ratio if ratio >= 1 else longest_edge * ratio)
+    short = max(1, short + short % 2)
+    return (longest_edge, short) if ratio >= 1 else (short, longest_edge)
+
+
+def _in_whole_tiles(size: tuple[int, int], side: int) -> tuple[int, int]:
+    ratio, long = size[0] / size[1], math.ceil(max(size) / side) * side
+    short = max(1, math.ceil(int(long / ratio if ratio >= 1 else long * ratio) / side)) * side
+    return (long, short) if ratio >= 1 else (short, long)
