@@ -86,6 +86,14 @@ async def resume_engine(service: Service, request: Request) -> Response:
     return JsonResponse(_summary(member))
 
 
+async def read_timeline(service: Service, request: Request) -> Response:
+    """Which engines prefilled, handed off, decoded or took over an open or recent request."""
+    if (timeline := service.fleet.find_timeline(request.path_params["id"])) is None:
+        raise NotFoundError("no open or recent request has that id")
+    events = [event._asdict() for event in timeline.events]
+    return JsonResponse({"elapsed_s": timeline.elapsed_s, "events": events})
+
+
 def _find_member(service: Service, request: Request) -> Member:
     members = {str(member.id): member for member in service.fleet.members}
     if (member := members.get(request.path_params["id"])) is None:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ from ekiden_frontend.router.base import EngineHandle, Router
 from ekiden_frontend.router.member import Member, Role
 from ekiden_frontend.router.roster import Roster
 from ekiden_frontend.router.stream import Route, RoutedStream
+from ekiden_frontend.router.timeline import Timeline
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
 from ekiden_transport.messages import EngineInfo, Submit, TokenOutput
 from ekiden_transport.streams import EnginePort
@@ -24,6 +26,7 @@ T = TypeVar("T")
 
 _METRICS_TIMEOUT_S = 5
 _CALL_TIMEOUT_S = 30
+_PAST_TIMELINES = 1024
 _LIMITS = ("max_model_len", "max_num_seqs", "max_num_queued_reqs", "kv_tokens")
 _SHUTTING_DOWN = "the server is shutting down"
 
@@ -50,6 +53,7 @@ class Fleet:
         self._router = router_type([EngineHandle(member) for member in self.members], pd_balance_factor)
         self._serials = itertools.count()
         self._exported: set[RoutedStream] = set()  # Finished, but an abort can still release their KV.
+        self._past_timelines: deque[Timeline] = deque(maxlen=_PAST_TIMELINES)
         self._refusal = ""
 
     def check_ready(self) -> None:
@@ -92,6 +96,11 @@ class Fleet:
         for stream in self._streams | self._exported:
             if not wanted.isdisjoint(stream.names):
                 stream.abort()
+
+    def find_timeline(self, name: str) -> Timeline | None:
+        """That of an open request, or else of the latest one with this name."""
+        timelines = itertools.chain((stream.timeline for stream in self._streams), reversed(self._past_timelines))
+        return next((each for each in timelines if name in each.names), None)
 
     async def refresh_metrics(self) -> None:
         """An engine that does not answer in time keeps its last figures, and a dead one its counters."""
@@ -141,6 +150,8 @@ class Fleet:
         self.closed.set()
 
     def _forget(self, stream: RoutedStream) -> None:
+        if stream in self._streams:
+            self._past_timelines.append(stream.timeline)
         self._streams.discard(stream)
         if stream.kv_ticket is not None:
             self._exported.add(stream)
@@ -152,5 +163,5 @@ def _common_info(infos: list[EngineInfo]) -> EngineInfo:
     """The limits within which any of the engines can serve a request, and gives the same answer."""
     for id, info in enumerate(infos):
         if difference := describe_difference(infos[0].fingerprint, info.fingerprint):
-            raise StartupError(f"engines 0 and {id} cannot pair: {difference}")
+            raise StartupError(f"engines 0 and {id} cannot pair: {difference}; give them one model and the same flags")
     return replace(infos[0], **{name: min(getattr(info, name) for info in infos) for name in _LIMITS})

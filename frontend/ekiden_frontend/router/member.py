@@ -1,11 +1,12 @@
 """One engine of a fleet: its role, the requests that are open on it, and what they say about its load and cache."""
 
 import contextlib
-from collections.abc import AsyncIterator, Container, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from ekiden_frontend.router.prefixes import PrefixIndex
+from ekiden_frontend.router.timeline import Stage, Timeline
 from ekiden_transport.errors import EngineLostError, NotFoundError, RequestFailedError
 from ekiden_transport.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
 from ekiden_transport.streams import EnginePort, TokenStream
@@ -25,7 +26,7 @@ class Incidents:
 class Member:
     """Requests are known by their ids, which the fleet makes unique. Each stays open until it is released."""
 
-    def __init__(self, id: int, role: Role, port: EnginePort, open_ids: Container[str]) -> None:
+    def __init__(self, id: int, role: Role, port: EnginePort, open_ids: Mapping[str, Timeline]) -> None:
         self.id = id
         self.role = role
         self.incidents = Incidents()
@@ -71,6 +72,7 @@ class Member:
 
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         self._open(request, request, 0)
+        self._note("prefill" if request.kv_ticket is None else "receive", request)
         return self.outputs(request)
 
     async def prep_recv(self, request: Submit, end: int) -> Reservation:
@@ -92,12 +94,15 @@ class Member:
             contextlib.closing(self.port.open(RemoteSend(request, begin, end, ticket))) as stream,
         ):
             self.prefixes.add(request.prompt_token_ids[:end], request.cache_salt)
+            self._note("prefill", request)
             await stream.sent()
+            self._note("handoff", request)
 
     def start_generate(self, request: Submit, begin: int) -> None:
         if request.request_id not in self.generating:
             raise NotFoundError(f"engine {self.id} has no reservation for this request; call prep_recv first")
         self.generating[request.request_id].start_generate(resolve_position("begin", begin, request))
+        self._note("prefill", request)
 
     async def outputs(self, request: Submit) -> AsyncIterator[TokenOutput]:
         async for output in self.generating[request.request_id]:
@@ -108,6 +113,10 @@ class Member:
         self._prefills.pop(request_id, None)
         if stream := self.generating.pop(request_id, None):
             stream.close()
+
+    def _note(self, stage: Stage, request: Submit) -> None:
+        if timeline := self._open_ids.get(request.request_id):
+            timeline.note(stage, self.id, len(request.output_token_ids))
 
     def _open(self, message: Submit | PrepRecv, request: Submit, num_received: int) -> TokenStream:
         if request.request_id not in self._open_ids:  # Nothing would ever release it.

@@ -85,7 +85,9 @@ def find_router(mode: str | type[Router]) -> type[Router]:
         try:
             found = getattr(importlib.import_module(module), name)
         except Exception as error:  # Importing runs the user's code.
-            raise StartupError(f"cannot load the router {mode}: {error!r}") from None
+            raise StartupError(
+                f"cannot load the router {mode}: {error!r}; check that Python can import it from here"
+            ) from None
     if not (isinstance(found, type) and issubclass(found, Router)):
         raise StartupError(f"the router {mode} is not a subclass of ekiden.Router")
     if not inspect.isasyncgenfunction(found.translate_request):

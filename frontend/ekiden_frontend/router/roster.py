@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator
 
 from ekiden_frontend.router.member import Member
+from ekiden_frontend.router.timeline import Timeline
 from ekiden_transport.errors import EngineUnavailableError
 
 _POLL_S = 0.02
@@ -20,7 +21,7 @@ class Roster:
 
     def __init__(self, patience_s: float) -> None:
         self.members: list[Member] = []
-        self.open_ids: set[str] = set()
+        self.open_ids: dict[str, Timeline] = {}
         self.patience_s = patience_s
         self._queue = asyncio.Lock()  # So that one waiter polls for all, and they go on in order.
         self._isolation = asyncio.Lock()

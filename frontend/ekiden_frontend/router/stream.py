@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.router.roster import NoEngineError, Roster
 from ekiden_frontend.router.suspicion import PoisonedRequestError, Suspicion
+from ekiden_frontend.router.timeline import Stage, Timeline
 from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
 from ekiden_transport.messages import Submit, TokenOutput
 from ekiden_transport.streams import OutputQueue
@@ -57,6 +58,7 @@ class RoutedStream(OutputQueue):
     ) -> None:
         super().__init__(request)
         self.names = names
+        self.timeline = Timeline(names)
         self.member: Member | None = None  # The engine of its latest output.
         self.kv_ticket: str | None = None
         self.on_end: Callable[[], None] = lambda: None  # Called when no more outputs will be added.
@@ -113,7 +115,7 @@ class RoutedStream(OutputQueue):
 
     def _start(self, leg: _Leg) -> None:
         self._legs.append(leg)
-        self._roster.open_ids.add(leg.request.request_id)
+        self._roster.open_ids[leg.request.request_id] = self.timeline
         leg.task = asyncio.create_task(self._run(leg))
 
     async def _run(self, leg: _Leg) -> None:
@@ -158,6 +160,8 @@ class RoutedStream(OutputQueue):
         if leg.first_token_s is None:
             self.member = leg.member = self._find_member(leg) or self.member
             leg.first_token_s = time.monotonic() if output.token_ids else None
+            if output.token_ids:
+                self._record("decode", leg, leg.member)
         if leg.choices.start:
             output = replace(output, choice=leg.choices.start + output.choice)
         if (tokens := self._journal.get(output.choice)) is None:
@@ -175,6 +179,8 @@ class RoutedStream(OutputQueue):
     def _recover(self, leg: _Leg, error: Exception) -> None:
         now_s, member, is_resumed = time.monotonic(), self._find_member(leg), leg.request is not self.request
         stranded_s, leg.stranded_s = None if leg.num_tokens else leg.stranded_s, None
+        if member and isinstance(error, EngineLostError | RequestMovedError):
+            self._record("lost" if isinstance(error, EngineLostError) else "moved", leg, member)
         match error:
             case RequestMovedError():
                 if member and error.tickets:
@@ -225,6 +231,10 @@ class RoutedStream(OutputQueue):
             kv_ticket=None,
         )
 
+    def _record(self, stage: Stage, leg: _Leg, member: Member | None) -> None:
+        num_tokens = len(leg.request.output_token_ids) + leg.num_tokens // len(leg.choices)
+        self.timeline.note(stage, member.id if member else None, num_tokens)
+
     def _find_member(self, leg: _Leg) -> Member | None:
         return next((each for each in self._roster.members if leg.request.request_id in each.generating), None)
 
@@ -236,7 +246,7 @@ class RoutedStream(OutputQueue):
         if leg not in self._legs:
             return
         self._legs.remove(leg)
-        self._roster.open_ids.discard(leg.request.request_id)
+        self._roster.open_ids.pop(leg.request.request_id, None)
         if leg.task is not asyncio.current_task():
             leg.task.cancel()
         for member in self._roster.members:
@@ -245,4 +255,5 @@ class RoutedStream(OutputQueue):
         if not (leg.num_tokens or is_passed_on):  # No engine may ever have heard of the ticket.
             self._roster.release_kv(leg.request.kv_ticket)
         if not self._legs:
+            self._record("end", leg, leg.member)
             self.on_end()
