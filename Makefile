@@ -4,12 +4,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 SERVE_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: serve test lint
+.PHONY: serve test lint browser
 
 serve: .venv/serve.stamp
 	@exec $(BIN)/ekiden serve $(ARGS)
 
-test: lint
+test: lint browser
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test.stamp
@@ -17,6 +17,13 @@ lint: .venv/test.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The console's tests take the system's Chromium if there is one, and otherwise Playwright's own.
+browser: .venv/test.stamp
+	@{ command -v chromium || command -v google-chrome; } >/dev/null || \
+		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && \
+			DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; } || \
+		$(BIN)/playwright install --only-shell chromium
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

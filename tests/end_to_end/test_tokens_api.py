@@ -104,11 +104,12 @@ def test_tokens_only_serves_ids_and_names_what_needs_text(guarded):
         assert (status, reply["error"]["param"]) == (400, param)
 
 
-def test_the_key_guards_all_but_health_and_metrics(guarded):
+def test_the_key_guards_all_but_health_metrics_and_the_console(guarded):
+    open_paths = {"/health": 200, "/metrics": 200, "/": 200, "/console/{name}": 404}
     for path, operations in guarded.ok("/openapi.json", headers={"x-api-key": "sesame"})["paths"].items():
         body = {} if "post" in operations else None
         for headers in ({}, {"authorization": "Bearer sésame"}):
-            assert guarded.call(path, body, headers)[0] == (200 if path in ("/health", "/metrics") else 401)
+            assert guarded.call(path, body, headers)[0] == open_paths.get(path, 401)
     assert guarded.call("/debug/reset_engine", {}, KEY)[0] == 404
     assert guarded.call(COMPLETIONS, {"prompt": [5], "debug_config": {"pinned_system_prompt": True}}, KEY)[0] == 400
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend import console
 from ekiden_frontend.access import Access
 from ekiden_frontend.api import (
     chat,
@@ -62,6 +63,9 @@ ROUTES = [
     Route("POST", "/admin/engines/{id}/role", operations.set_role, operations.RoleBody, "operator"),
     Route("POST", "/admin/engines/{id}/drain", operations.drain_engine, access="operator"),
     Route("POST", "/admin/engines/{id}/resume", operations.resume_engine, access="operator"),
+    Route("GET", "/admin/timelines/{id:path}", operations.read_timeline, access="operator"),
+    Route("GET", "/", console.page, access="open"),
+    Route("GET", "/console/{name}", console.asset, access="open"),
 ]
 DEBUG_ROUTES = [
     Route("POST", "/debug/reset_engine", debug.reset_engine, debug.DebugBody, "operator"),

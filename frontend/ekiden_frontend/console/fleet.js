@@ -1,0 +1,86 @@
+// A card for each engine. Cards are updated in place, so that focus survives each poll.
+
+import { post } from "./api.js";
+import { byId, count, element, inEngineColor, setText } from "./dom.js";
+
+const ROLES = { prefill: "Prefill", decode: "Decode", both: "Both" };
+const cards = [];
+
+/** `refresh` is called after a button has changed something. */
+export function showEngines(engines, refresh) {
+  for (const card of cards.splice(engines.length)) card.node.remove();
+  engines.forEach((engine, index) => (cards[index] ??= new Card(engine.id, refresh)).update(engine));
+}
+
+class Card {
+  #state = element("span", { class: "state" });
+  #process = element("span", { class: "process" });
+  #running = element("b", {});
+  #waiting = element("b", {});
+  #kv = element("b", {});
+  #fill = element("div", {});
+  #drain = element("button", { type: "button" });
+  #roles = new Map();
+  #engine;
+  #refresh;
+
+  constructor(id, refresh) {
+    this.#refresh = refresh;
+    for (const [role, label] of Object.entries(ROLES)) {
+      this.#roles.set(role, element("button", { type: "button" }, label));
+      this.#roles.get(role).addEventListener("click", () => this.#act("role", { role }));
+    }
+    this.#drain.addEventListener("click", () => {
+      if (!this.#isDown) this.#act(this.#engine.state === "draining" ? "resume" : "drain");
+    });
+    const row = (...children) => element("div", { class: "row" }, ...children);
+    const load = (...children) => element("span", { class: "load" }, ...children);
+    this.node = element(
+      "section",
+      { class: "engine", "aria-label": `Engine ${id}` },
+      row(element("h3", {}, `Engine ${id}`), this.#process, this.#state),
+      row(
+        load(this.#running, " running"),
+        load(this.#waiting, " waiting"),
+        element("div", { class: "gauge" }, this.#fill),
+        load("KV ", this.#kv),
+      ),
+      row(element("div", { class: "roles", role: "group", "aria-label": "Role" }, ...this.#roles.values()), this.#drain),
+    );
+    byId("engines").append(inEngineColor(id, this.node));
+  }
+
+  get #isDown() {
+    return ["dead", "starting"].includes(this.#engine.state);
+  }
+
+  update(engine) {
+    this.#engine = engine;
+    const kvPercent = (100 * engine.held_blocks) / (engine.total_blocks || 1);
+    this.node.classList.toggle("busy", engine.running > 0);
+    this.node.classList.toggle("down", this.#isDown);
+    this.#state.dataset.state = engine.state;
+    setText(this.#state, engine.state);
+    setText(this.#process, `pid ${engine.pid}${engine.restarts ? ` · ${count(engine.restarts, "restart")}` : ""}`);
+    setText(this.#running, engine.running);
+    setText(this.#waiting, engine.waiting);
+    setText(this.#kv, `${kvPercent.toFixed(kvPercent && kvPercent < 10 ? 1 : 0)}%`);
+    this.#kv.title = `${engine.held_blocks} of ${engine.total_blocks} blocks`;
+    this.#fill.style.width = kvPercent ? `max(3px, ${kvPercent}%)` : 0;
+    setText(this.#drain, engine.state === "draining" ? "Resume" : "Drain");
+    this.#drain.setAttribute("aria-disabled", this.#isDown);
+    for (const [role, button] of this.#roles) button.setAttribute("aria-pressed", role === engine.role);
+  }
+
+  async #act(verb, body) {
+    const notice = byId("fleet-error");
+    notice.hidden = true;
+    try {
+      await post(`admin/engines/${this.#engine.id}/${verb}`, body);
+    } catch (error) {
+      setText(notice, `Engine ${this.#engine.id}: ${error.message}`);
+      notice.hidden = false;
+    }
+    this.#refresh();
+  }
+}
