@@ -5,12 +5,13 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 from typer import Argument, Option
-from typer.core import TyperCommand
 
+from ekiden._config_file import read_flags
+from ekiden._help import SectionedCommand
 from ekiden._logs import configure_logging
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices
@@ -20,6 +21,8 @@ from ekiden_transport.keys import create_key
 
 app = typer.Typer(
     help="An LLM inference server that gives the same answer, whatever happens.",
+    epilog="Start with `ekiden serve`, then open http://127.0.0.1:8000 or run `ekiden chat`.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -58,18 +61,20 @@ _FRONTEND_FLAGS = {
 
 Command = Callable[..., None]
 Model = Annotated[str, Argument(help="A Hugging Face Hub id, or a folder.")]
-
+Url = Annotated[str, Option(help="The server's address.", envvar="EKIDEN_URL")]
+ApiKey = Annotated[str | None, Option(help="The server's key, if it has one.", envvar="EKIDEN_API_KEY")]
+_LOCAL_URL = "http://127.0.0.1:8000"
 
 _MODES = "auto, disagg, round-robin, cache-aware or package.module:Class."
 BalanceFactor = Annotated[float, Option(help="In disagg, the share of a prompt that the decode engine computes.")]
 
 
 def _with_flags(*left_out: str) -> Callable[[Command], Command]:
-    """Give a command the frontend's and the engine's flags, in its `**options`, and print its errors as one line."""
+    """Give a command the frontend's and the engine's flags, in its `**options`, and `--config`. Errors are one line."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(**arguments: Any) -> None:
+        def run(config: Path | None, **arguments: Any) -> None:
             with _one_line_errors():
                 configure_logging()
                 command(**arguments)
@@ -81,6 +86,7 @@ def _with_flags(*left_out: str) -> Callable[[Command], Command]:
             for name, text in (_FRONTEND_FLAGS | _ENGINE_FLAGS).items()
             if name not in left_out
         ]
+        flags.append(_config_flag([*own, *flags]))
         run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
         run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
         return run
@@ -88,7 +94,20 @@ def _with_flags(*left_out: str) -> Callable[[Command], Command]:
     return decorate
 
 
-@app.command()
+def _config_flag(flags: list[inspect.Parameter]) -> inspect.Parameter:
+    """The file's values become the defaults, so the command line wins."""
+
+    def load(context: typer.Context, path: Path | None) -> None:
+        if path is not None:
+            with _one_line_errors():
+                context.default_map = read_flags(path, {each.name: get_args(each.annotation)[0] for each in flags})
+
+    text = "A TOML file whose keys are these flags' names. The command line wins."
+    annotation = Annotated[Path | None, Option(help=text, metavar="FILE", callback=load, is_eager=True)]
+    return inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+@app.command(cls=SectionedCommand)
 @_with_flags()
 def serve(
     model: Model = DEFAULT_MODEL,
@@ -119,7 +138,7 @@ def serve(
     )
 
 
-@app.command()
+@app.command(cls=SectionedCommand)
 @_with_flags(*_FRONTEND_FLAGS)
 def engine(
     model: Model,
@@ -136,7 +155,7 @@ def engine(
     run_engine(config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}"))
 
 
-class _SpacedLists(TyperCommand):
+class _SpacedLists(SectionedCommand):
     """MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -181,15 +200,54 @@ def router(
 
 
 @app.command()
+def chat(
+    prompt: Annotated[str | None, Argument(help="Ask this and exit. Without it, a conversation starts.")] = None,
+    url: Url = _LOCAL_URL,
+    api_key: ApiKey = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. By default, the model's.")] = None,
+    top_p: Annotated[float | None, Option(help="By default, the model's.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The most tokens in a reply.")] = None,
+    seed: Annotated[int | None, Option(help="The same seed gives the same answer.")] = None,
+) -> None:
+    """Chat with a running server. Ctrl-C stops the reply, not the program."""
+    from ekiden._chat import Chat
+    from ekiden._remote import Remote
+
+    sampling = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens, "seed": seed}
+    with _one_line_errors():
+        session = Chat(Remote(url, api_key), system, sampling)
+        if prompt is None:
+            session.converse()
+        else:
+            session.ask(prompt)
+
+
+@app.command()
+def status(
+    url: Url = _LOCAL_URL,
+    api_key: ApiKey = None,
+    as_json: Annotated[bool, Option("--json", help="Print every figure, as JSON.")] = False,
+) -> None:
+    """Show a running server's engines. It fails unless one is ready."""
+    from ekiden._remote import Remote
+    from ekiden._status import show_status
+
+    with _one_line_errors():
+        if not show_status(Remote(url, api_key), as_json):
+            raise EkidenError("no engine is ready; the server's log says why")
+
+
+@app.command()
 def keygen(file: Annotated[Path, Argument(help="Where to write the key.")] = Path("cluster.key")) -> None:
-    """Create the key that lets engines on different hosts trust each other."""
+    """Create the key by which hosts trust each other's engines."""
     with _one_line_errors():
         try:
             create_key(file)
         except FileExistsError:
             raise StartupError(f"{file} exists; remove it first, or name another file") from None
         except OSError as error:
-            raise StartupError(f"cannot write {file}: {error.strerror}") from None
+            raise StartupError(f"cannot write {file}: {error.strerror}; name a file in a writable folder") from None
     typer.echo(f"Wrote {file}. Keep it secret, copy it to each host, and pass it as --cluster-key.")
 
 

@@ -1,0 +1,149 @@
+"""The console in real Chromium, against a fleet with a key."""
+
+import json
+import re
+import shutil
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.bodies import CHAT
+from tests.support.processes import launch, wait_until
+
+KEY = {"x-api-key": "sesame"}
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny_chat_folder, tmp_path_factory):
+    flags = {"model": str(tiny_chat_folder), "prefill": 1, "decode": 1, "api-key": "sesame", "port": "99999"}
+    config = tmp_path_factory.mktemp("config") / "ekiden.toml"
+    config.write_text("\n".join(f"{name} = {json.dumps(value)}" for name, value in flags.items()))
+    with launch("serve", "--config", config, "--port", 0, "--served-model-name", MARKUP) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tab():
+    path = shutil.which("chromium") or shutil.which("google-chrome")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as browser:
+        yield browser.new_page(reduced_motion="reduce")
+
+
+@pytest.fixture
+def page(fleet, tab):
+    """Unlocked. It must raise nothing, keep to its content policy, and fetch from the server alone."""
+    problems = []
+    listeners = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda message: "Failed to load" in message.text or problems.append(message.text),
+        "request": lambda request: request.url.startswith(fleet.address) or problems.append(request.url),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.goto(fleet.address)
+    if not tab.evaluate("sessionStorage.length"):
+        unlock(tab, "sesame")
+    expect(tab.locator(".engine")).to_have_count(2)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.unroute_all()
+    assert not problems
+    assert "Traceback" not in fleet.log
+
+
+def unlock(page, key):
+    expect(page.locator("#key")).to_be_focused()
+    page.keyboard.type(f"{key}\n")
+
+
+def ask(page, text, **settings):
+    page.get_by_role("button", name="Settings").press("Enter")
+    for name, value in ({"temperature": 0} | settings).items():
+        page.fill(f"[name={name}]", str(value))
+    page.fill("#prompt", text)
+    page.keyboard.press("Enter")
+
+
+def answer_to(fleet, text, max_tokens):
+    body = {"messages": [{"role": "user", "content": text}], "temperature": 0, "max_tokens": max_tokens}
+    return fleet.ok(CHAT, body, KEY)["choices"][0]["message"]["content"]
+
+
+def engines(fleet):
+    return fleet.ok("/admin/engines", headers=KEY)["engines"]
+
+
+def test_only_the_pages_own_files_are_open(fleet):
+    assert fleet.call("/console/main.js")[0] == 200
+    assert [fleet.call(f"/console/{name}")[0] for name in ("__init__.py", "..%2Fapp.py")] == [404, 404]
+    assert [fleet.call("/admin/timelines/a", headers=headers)[0] for headers in ({}, KEY)] == [401, 404]
+
+
+def test_a_wrong_key_is_refused_and_asked_for_again(page):
+    page.evaluate("sessionStorage.clear()")
+    page.reload()
+    unlock(page, "wrong")
+    expect(page.get_by_text("That key was refused.")).to_be_visible()
+    unlock(page, "sesame")
+    expect(page.locator("#health")).to_have_text("2 of 2 ready")
+    expect(page.locator("#prompt")).to_be_focused()
+
+
+def test_a_reply_has_its_speed_and_timeline_and_fits_a_phone_in_either_theme(page, fleet):
+    ask(page, "Hello", max_tokens=12)
+    expect(page.locator(".steps li")).to_have_text(["Engine 0 prefilled and handed off", "Engine 1 decoded 12 tokens"])
+    expect(page.locator(".figures")).to_have_text(re.compile(r"s to first token.* tokens/s12 tokensReached the"))
+    assert page.text_content(".answer") == answer_to(fleet, "Hello", 12)
+    expect(page.locator(".chart b")).to_have_text([re.compile(r"\d.*s$")] * 3)
+
+    page.set_viewport_size({"width": 320, "height": 640})
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    page.set_viewport_size({"width": 1280, "height": 720})
+    page.locator("#theme").press("Enter")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(16, 18, 22)")
+
+
+def test_markup_is_shown_as_text_and_the_policy_forbids_it_anyway(page):
+    chunk = {"choices": [{"delta": {"content": MARKUP, "reasoning": MARKUP}}], "usage": {"completion_tokens": 1}}
+    events = "".join(f"data: {json.dumps(each)}\n\n" for each in (chunk, {"error": {"message": MARKUP}}))
+    page.route(f"**{CHAT}", lambda route: route.fulfill(body=events))
+    ask(page, MARKUP)
+    for selector in ("#model", ".question", ".reasoning", ".answer", ".reply .error"):
+        expect(page.locator(selector)).to_have_text(MARKUP)
+    assert "require-trusted-types-for" in page.request.get(page.url).headers["content-security-policy"]
+
+
+def test_a_refused_message_is_explained_logged_and_given_back(page, fleet):
+    ask(page, "Hello", max_tokens=10**6)
+    expect(page.locator(".reply .error")).to_contain_text("32768")
+    expect(page.locator("#prompt")).to_have_value("Hello")
+    assert fleet.log.count("refused with 400") == 1
+
+
+def test_a_reply_survives_a_drain_and_a_killed_engine_until_it_is_stopped(page, fleet):
+    first, second = (page.get_by_role("region", name=f"Engine {id}") for id in range(2))
+    ask(page, "Run")
+    expect(page.locator(".steps")).to_contain_text("Engine 1 is decoding")
+    second.get_by_role("button", name="Drain").press("Enter")
+    expect(page.locator(".steps")).to_contain_text("Engine 1 passed it onEngine 0 received the KVEngine 0 took over")
+    expect(second.get_by_role("button", name="Resume")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(second.locator(".state")).to_have_text("ready")
+
+    psutil.Process(engines(fleet)[0]["pid"]).kill()
+    expect(page.locator(".steps")).to_contain_text("Engine 0 was lostEngine 1 rebuilt the KVEngine 1 took over")
+    expect(page.locator(".takeover")).to_have_count(2)
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".ending")).to_have_text("Stopped")
+    wait_until(lambda: not any(engine["running"] for engine in engines(fleet)))
+    num_tokens = int(page.locator(".figures b").last.text_content())
+    assert answer_to(fleet, "Run", num_tokens).startswith(page.text_content(".answer"))
+
+    first.get_by_role("button", name="Both").press("Space")
+    expect(first.get_by_role("button", pressed=True)).to_have_text("Both")
+    assert engines(fleet)[0]["role"] == "both"

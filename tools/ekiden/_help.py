@@ -1,0 +1,40 @@
+"""`--help` in sections. Typer's own panels are rich tables, which cut long flags short."""
+
+import fnmatch
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+# A flag goes in the first section that matches its name. Those that match none come first, as "Options".
+_SECTIONS = {
+    "Server": "host port router_host router_port served_model_name api_key allowed_origins shutdown_timeout",
+    "Model": "model_lib max_model_len tokens_only quantization embedding_* *speculative*",
+    "Fleet": "engines prefill decode router_mode pd_balance_factor stall_timeout endpoint_* attach cluster",
+    "Hardware": "device* gpu_* threads reproducible tensor_parallel_size",
+    "Batching and cache": "max_num_* kv_tokens enable_prefix_cach* kv_events_config",
+    "KV handoff": "kv_* cluster_key",
+}
+_FLAG_COLUMN_WIDTH = 32
+
+
+class SectionedCommand(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_SECTIONS)}
+        for param in self.get_params(ctx):
+            if record := param.get_help_record(ctx):
+                title = "Arguments" if param.param_type_name == "argument" else _section_of(param.name or "")
+                sections[title].append(record)
+        for title, records in sections.items():
+            if records:
+                with formatter.section(typer.style(title, bold=True)):
+                    # Padded, so that every section's descriptions start in the same column.
+                    padded = [(flag.ljust(_FLAG_COLUMN_WIDTH), text) for flag, text in records]
+                    formatter.write_dl(padded, col_max=_FLAG_COLUMN_WIDTH)
+
+
+def _section_of(name: str) -> str:
+    for title, patterns in _SECTIONS.items():
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
+            return title
+    return "Options"
