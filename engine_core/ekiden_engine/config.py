@@ -61,7 +61,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     def context_len(self, model: ModelConfig) -> int:
         if self.max_model_len is not None and self.max_model_len > model.max_positions:
-            raise StartupError(f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}")
+            raise StartupError(
+                f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}; lower it"
+            )
         return self.max_model_len or model.max_positions
 
     def describe(self, model: ModelConfig, default_batched_tokens: int, **measured: Any) -> EngineInfo:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ekiden_engine.config import EngineConfig
 from ekiden_transport.errors import StartupError
+from ekiden_transport.extras import install_command
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,8 @@ def assign_devices(config: EngineConfig, num_engines: int) -> list[EngineConfig]
     """Each result names the CPU, or one GPU and the engine's share of its memory."""
     if not _uses_gpus(config):
         if config.device_ids is not None or config.kv_link in ("cuda-ipc", "nccl"):
-            raise StartupError(f"{'--device-ids' if config.device_ids else f'--kv-link {config.kv_link}'} needs GPUs")
+            flag = "--device-ids" if config.device_ids else f"--kv-link {config.kv_link}"
+            raise StartupError(f"{flag} needs GPUs; leave it out to run on the CPU")
         return [replace(config, device="cpu")] * num_engines
     if config.kv_link == "shm":
         raise StartupError("--kv-link shm is for CPU engines; between GPUs, use auto or cuda-ipc")
@@ -53,7 +55,7 @@ def _uses_gpus(config: EngineConfig) -> bool:
     if config.device == "cpu":
         return False
     if not (has_gpu := count_gpus() > 0):
-        problem = "no NVIDIA GPU is visible"
+        problem = "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu"
     elif not (problem := _missing_software()):
         return True
     if config.device == "cuda":
@@ -67,7 +69,7 @@ def _missing_software() -> str:
     if importlib.metadata.version("torch").endswith("+cpu"):
         return "this build of torch has no CUDA; install one that has"
     if not importlib.util.find_spec("triton"):
-        return "Triton is missing; run `pip install '.[cuda]'` in the checkout"
+        return f"Triton, from the cuda extra, is missing; run `{install_command('cuda')}`"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler; install gcc"
     if not any(

@@ -95,7 +95,9 @@ def load_engine(
             with ops.compiling_variants(info.max_num_batched_tokens):
                 warm_up(runner, info)
     except torch.OutOfMemoryError:
-        raise StartupError(f"{config.model} does not fit in the free memory of GPU {config.device_ids}") from None
+        raise StartupError(
+            f"{config.model} does not fit in the free memory of GPU {config.device_ids}; try a smaller model"
+        ) from None
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
         *(ops.name, threads, max_model_len, info.kv_tokens, num_blocks * block_bytes / 2**30),
@@ -133,7 +135,9 @@ def _check_weights_fit(folder: Path, num_copies: int) -> None:
     needed = num_copies * sum(path.stat().st_size for path in weight_files(folder))
     available = available_memory_bytes()
     if needed > available:
-        raise StartupError(f"the weights need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} GiB is available")
+        raise StartupError(
+            f"the weights need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} GiB is free; try a smaller model"
+        )
 
 
 def _size_kv_pool(

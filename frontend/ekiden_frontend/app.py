@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 from collections.abc import Iterator
 
@@ -23,6 +24,8 @@ from ekiden_frontend.errors import anthropic_error_body, error_body
 from ekiden_frontend.replies import JsonResponse
 from ekiden_frontend.router.suspicion import PoisonedRequestError
 from ekiden_frontend.service import Service
+
+logger = logging.getLogger(__name__)
 
 _CLIENT_CLOSED_REQUEST = 499
 _SHUTDOWN_TIMEOUT_S = 3
@@ -61,6 +64,11 @@ def create_app(service: Service) -> Starlette:
 async def _error_response(request: Request, error: Exception) -> Response:
     body = (anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body)(error)
     status = body["error"]["code"]
+    # A job writes its own line, and a failing GET is usually a probe that will be repeated.
+    if request.method == "POST" and not hasattr(request.state, "job_id"):
+        logger.info(
+            "Request to %.100r refused with %d: %.200r", request.scope["path"], status, body["error"]["message"]
+        )
     headers = {"retry-after": "1"} if status == 503 else getattr(error, "headers", None)
     if isinstance(error, PoisonedRequestError):
         headers = {"x-should-retry": "false"}

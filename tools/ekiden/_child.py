@@ -67,7 +67,10 @@ class Child:
         assert self._process.stdout is not None
         line = await self._process.stdout.readline()
         if not line:
-            raise StartupError(f"{await self.describe_exit()} while it was starting")
+            ending = await self.describe_exit()
+            is_killed = self._process.returncode == -signal.SIGKILL
+            advice = "memory may be short, so try a smaller model or --kv-tokens" if is_killed else "see its log above"
+            raise StartupError(f"{ending} while it was starting; {advice}")
         report = msgspec.json.decode(line, type=_Report)
         if report.address is None:
             raise StartupError(report.error)

@@ -38,7 +38,8 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"port {port} is already in use on {host}; choose another with {flag}") from None
-        raise StartupError(f"cannot listen on {host} port {port}: {error}") from None
+        advice = f"give an address of this machine as the host, and a {flag} above 1023"
+        raise StartupError(f"cannot listen on {host} port {port}: {error}; {advice}") from None
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
@@ -108,6 +109,7 @@ class Frontend:
 
     def _announce(self, url: str) -> None:
         print(f"Serving {self._config.served_model_name} at {url}", flush=True)
+        logger.info("Open %s in a browser for the console, or run `ekiden chat --url %s`", url, url)
 
 
 def require_tokenizer(config: EngineConfig, folder: Path) -> Path:

@@ -56,7 +56,7 @@ def endpoint_addresses(hosts: str | None, ports: list[int], num_gpus: list[int] 
         raise StartupError("--endpoint-ports must be between 0 and 65535, and --endpoint-num-gpus at least 1")
     addresses = list(map(Address, names, ports, num_gpus))
     if len(urls := [each.url for each in addresses if each.port]) > len(set(urls)):
-        raise StartupError("--endpoint-ports names one endpoint twice")
+        raise StartupError("--endpoint-ports names one endpoint twice; give each its own port")
     return addresses
 
 
@@ -65,7 +65,7 @@ def route(
 ) -> None:
     with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
         if listener.getsockname()[:2] in [each[:2] for each in addresses]:
-            raise StartupError("--router-port is also one of --endpoint-ports")
+            raise StartupError("--router-port is also one of --endpoint-ports; choose another")
         missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
         for address in (addresses[index] for index in missing):
             _check_can_launch(address)
@@ -88,7 +88,8 @@ def _check_can_launch(address: Address) -> None:
     try:
         bind(address.host, address.port).close()
     except StartupError:
-        raise StartupError(f"nothing answers at {address.url}, and it cannot be started from this host") from None
+        problem = f"nothing answers at {address.url}, and it cannot be started from this host"
+        raise StartupError(f"{problem}; run `ekiden serve` there first") from None
     if address.num_gpus > 1:
         raise StartupError("--endpoint-num-gpus must be 1 for an endpoint that the router starts")
 
@@ -143,7 +144,8 @@ async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineCon
         return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
     info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
     if info.fingerprint["model_config"] != digest(model):
-        raise StartupError(f"{url} serves {info.model}, which differs in model_config from {config.model}")
+        problem = f"{url} serves {info.model}, which differs in model_config from {config.model}"
+        raise StartupError(f"{problem}; give the router and its endpoints one model")
     if info.model != config.model:  # The router need not have the weights, so it cannot compare them.
         logger.warning("%s serves %r; its answers will go out as those of %r", url, info.model, config.model)
     return info

@@ -62,5 +62,5 @@ def read_key(path: Path) -> Key:
         raise StartupError(f"cannot read the key {path}: {error.strerror}; `ekiden keygen` creates one") from None
     text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
     if not (match := _FORMAT.fullmatch(text.strip())):
-        raise StartupError(f"{path} is not a key that `ekiden keygen` wrote")
+        raise StartupError(f"{path} is not a key that `ekiden keygen` wrote; copy it again, or create a new one")
     return Key(bytes.fromhex(match[1]))

@@ -57,7 +57,9 @@ class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
         try:
             config = msgspec.json.decode(text or "{}", type=cls)
         except msgspec.DecodeError as error:
-            raise StartupError(f"cannot read --kv-events-config: {error}") from None
+            raise StartupError(
+                f"cannot read --kv-events-config: {error}; give a JSON object with vLLM's fields"
+            ) from None
         return config if config.enable_kv_cache_events and config.publisher == "zmq" else None
 
 
@@ -113,5 +115,7 @@ class KvEventPublisher(contextlib.AbstractContextManager["KvEventPublisher"]):
         try:
             (socket.bind if binds else socket.connect)(endpoint)
         except zmq.ZMQError as error:
-            raise StartupError(f"--kv-events-config: cannot use {endpoint}: {zmq.strerror(error.errno or 0)}") from None
+            raise StartupError(
+                f"--kv-events-config: cannot use {endpoint}: {zmq.strerror(error.errno or 0)}; choose another endpoint"
+            ) from None
         logger.info("KV events, which hold the tokens of prompts, go unauthenticated to %s", endpoint)

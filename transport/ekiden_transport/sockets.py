@@ -38,7 +38,9 @@ def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.So
         try:
             router.bind(address)
         except zmq.ZMQError as error:
-            raise StartupError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}") from None
+            raise StartupError(
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; choose another address"
+            ) from None
         finally:
             os.umask(umask)
         try:
@@ -102,11 +104,13 @@ def _check_address(address: str) -> Path | None:
     if scheme != "ipc" or place[:1] in ("", "@", "*"):
         raise StartupError(f"cannot listen on {address}: use ipc:///path/to/socket or tcp://127.0.0.1:PORT")
     if len(os.fsencode(place)) > zmq.IPC_PATH_MAX_LEN:
-        raise StartupError(f"cannot listen on {address}: the path is longer than {zmq.IPC_PATH_MAX_LEN} bytes")
+        raise StartupError(
+            f"cannot listen on {address}: the path is longer than {zmq.IPC_PATH_MAX_LEN} bytes; choose a shorter one"
+        )
     path = Path(place)
     # ZeroMQ would delete whatever is there.
     if os.path.lexists(path) and not _is_abandoned_socket(path):
-        raise StartupError(f"cannot listen on {address}: that path is in use")
+        raise StartupError(f"cannot listen on {address}: that path is in use; choose another")
     return path
 
 

@@ -15,7 +15,7 @@ def read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
     try:
         return dict(json.loads(files.get(name, b"{}")))
     except (ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {name}: {error}") from None
+        raise StartupError(f"cannot read {name}: {error}; download the model again") from None
 
 
 def load_backend(files: dict[str, bytes]) -> Any:
@@ -24,7 +24,7 @@ def load_backend(files: dict[str, bytes]) -> Any:
         backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"].removeprefix(b"\xef\xbb\xbf"))
         _add_listed_tokens(backend, settings.get("added_tokens_decoder") or {})
     except Exception as error:  # The library raises nothing more specific.
-        raise StartupError(f"cannot read the tokenizer: {error}") from None
+        raise StartupError(f"cannot read the tokenizer: {error}; download the model again") from None
     backend.no_truncation()
     backend.no_padding()
     if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") and "Prepend" in step_types(

@@ -6,6 +6,7 @@ from typing import Any
 
 from ekiden_engine.config import EngineConfig
 from ekiden_transport.errors import StartupError
+from ekiden_transport.extras import install_command
 from ekiden_transport.keys import Scope, load_keyring
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.pool import HostPool
@@ -53,7 +54,8 @@ def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) 
         try:
             links += [open_link()] if config.kv_link in ("auto", name) else []
         except (ImportError, RuntimeError) as error:
-            logger.warning("The KV link %s is not available: %r", name, error)
+            advice = f"; for the cuda extra, run `{install_command('cuda')}`" if isinstance(error, ImportError) else ""
+            logger.warning("The KV link %s is not available: %r%s", name, error, advice)
     links.append(TcpLink(pool, peers.send))
     logger.info("KV links, in order of choice: %s", ", ".join(link.name for link in links))
     return links
@@ -66,4 +68,4 @@ def _own_address(host: str | None) -> str:
     try:
         return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
     except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot resolve --kv-host {host}: {error}") from None
+        raise StartupError(f"cannot resolve --kv-host {host}: {error}; give this machine's IP address") from None

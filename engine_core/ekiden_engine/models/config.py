@@ -119,7 +119,9 @@ class ModelConfig:
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     if not path.is_file():
-        raise StartupError(f"{folder} has no config.json, so it is not a model in the transformers format")
+        raise StartupError(
+            f"{folder} has no config.json, so it is not a model in the transformers format; check the path"
+        )
     raw = read_json(path, dict[str, Any])
     family = _find_family(raw.get("architectures"))
     raw = family.defaults | raw
@@ -128,9 +130,13 @@ def read_model_config(folder: Path) -> ModelConfig:
     num_kv_heads = file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // file.num_attention_heads
     if file.num_attention_heads % num_kv_heads:
-        raise StartupError("unsupported config: num_attention_heads is not a multiple of num_key_value_heads")
+        raise StartupError(
+            "unsupported config: num_attention_heads is not a multiple of num_key_value_heads; check config.json"
+        )
     if head_dim % 2 or head_dim == 0:
-        raise StartupError(f"unsupported config: head_dim is {head_dim}, and rotary embeddings need an even size")
+        raise StartupError(
+            f"unsupported config: head_dim is {head_dim}, and rotary embeddings need an even size; check config.json"
+        )
 
     max_positions = file.max_position_embeddings
     if rope.rope_type == "yarn" and rope.factor:  # Qwen's recipe adds the scaling and leaves the old length.
@@ -162,7 +168,7 @@ def read_json(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -173,7 +179,7 @@ def _convert(values: Any, kind: Any, path: Path) -> Any:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
@@ -191,18 +197,20 @@ def _read_rope(raw: dict[str, Any], path: Path) -> RopeConfig:
     """Older files have `rope_theta` and `rope_scaling`; newer ones have `rope_parameters`."""
     scaling = _convert(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, dict[str, Any], path)
     if any(isinstance(value, dict) for value in scaling.values()):
-        raise StartupError("unsupported config option: rope_parameters that differ between layers")
+        raise StartupError(
+            "unsupported config option: rope_parameters that differ between layers; choose another model"
+        )
     values = _without_nulls(raw) | {"rope_type": scaling.get("type") or "default"} | _without_nulls(scaling)
     values.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
     for option, supported in _SUPPORTED_VALUES.items():
         if option in values and values[option] not in supported:
             shown = "" if isinstance(values[option], dict) else f" = {values[option]!r}"
-            raise StartupError(f"unsupported config option: {option}{shown}")
+            raise StartupError(f"unsupported config option: {option}{shown}; choose another model")
     if values["rope_type"] == "yarn":
         original = _convert(values["original_max_position_embeddings"], Size, path)
         values.setdefault("factor", raw["max_position_embeddings"] / original)
     if values["rope_type"] != "default" and "factor" not in values:
-        raise StartupError(f"cannot read {path}: {values['rope_type']} rope scaling needs a factor")
+        raise StartupError(f"cannot read {path}: {values['rope_type']} rope scaling needs a factor; add one")
     rope: RopeConfig = _convert(values, RopeConfig, path)
     return rope
 
@@ -217,10 +225,12 @@ def _windows(file: _ConfigFile, family: _Family) -> tuple[int | None, ...]:
         chosen = [kind == "sliding_attention" for kind in file.layer_types]
         is_honoured = family.window_on_chosen_layers or not file.sliding_window or chosen == sliding
         if not known.issuperset(file.layer_types) or len(chosen) != len(layers) or not is_honoured:
-            raise StartupError(f"unsupported config option: layer_types = {sorted(set(file.layer_types))}")
+            raise StartupError(
+                f"unsupported config option: layer_types = {sorted(set(file.layer_types))}; choose another model"
+            )
         sliding = chosen if family.window_on_chosen_layers else sliding
     if any(sliding) and file.sliding_window is not None and file.sliding_window < 1:
-        raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}")
+        raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}; check config.json")
     return tuple(file.sliding_window if is_sliding else None for is_sliding in sliding)
 
 
@@ -263,5 +273,5 @@ def _generation_defaults(folder: Path, generation: dict[str, Any], vocab_size: i
     try:
         check_sampling(defaults, vocab_size)
     except InvalidRequestError as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
     return defaults

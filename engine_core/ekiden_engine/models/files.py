@@ -36,7 +36,7 @@ def locate_model(model: str, with_weights: bool = True) -> Path:
         if folder.exists():
             raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
         if model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise StartupError(f"there is no folder {model}")
+            raise StartupError(f"there is no folder {model}; check the path, or give a Hub id such as owner/name")
         folder = _from_hub(model, with_weights)
     read_model_config(folder)
     for path in weight_files(folder) if with_weights else ():
@@ -103,7 +103,9 @@ def _download(model: str, with_weights: bool) -> Path:
     try:
         listed = {file.rfilename for file in model_info(model, timeout=_HUB_TIMEOUT_S).siblings or ()}
         if "config.json" not in listed:
-            raise StartupError(f"{model} has no config.json, so it is not a model in the transformers format")
+            raise StartupError(
+                f"{model} has no config.json, so it is not a model in the transformers format; choose one that is"
+            )
         folder = Path(hf_hub_download(model, "config.json")).parent
         for name in listed.intersection(_SMALL_FILES):
             hf_hub_download(model, name, revision=folder.name)
@@ -117,7 +119,9 @@ def _download(model: str, with_weights: bool) -> Path:
     except errors.GatedRepoError:
         raise _HubError(f"{model} is gated: accept its terms on the Hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
-        raise _HubError(f"{model} is neither a folder nor a model on the Hub that you can see") from None
+        raise _HubError(
+            f"{model} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"
+        ) from None
     except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
         reason = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
         raise _HubError(

@@ -27,13 +27,15 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor maps its file, whose pages stay resident until it is dropped: copy it, and let it go."""
         if name not in self._paths:
-            raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for")
+            raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for; download it again")
         with safe_open(self._paths[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
         if tensor.shape != shape:
-            raise StartupError(f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+            raise StartupError(
+                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}; download both again"
+            )
         if tensor.dtype not in _DTYPES:
-            raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}")
+            raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}; use an unquantized checkpoint")
         self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
         return tensor
 

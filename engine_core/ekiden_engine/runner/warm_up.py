@@ -38,5 +38,7 @@ def warm_up(runner: Runner, info: EngineInfo) -> None:
         step = runner.forward(StepPlan([row], [(0, 1)] if runner.pool.num_blocks > 1 else []), lambda: None)
         runner.sample(step)
         if error := runner.collect(step, lambda: None)[0].error:
-            raise StartupError(f"the model failed its first step: {error}")
+            raise StartupError(
+                f"the model failed its first step: {error}; try another --device, or download the model again"
+            )
     runner.pool.read([0])[1].synchronize()

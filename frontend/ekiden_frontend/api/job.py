@@ -81,6 +81,7 @@ class Job:
         return sum(self._cached_tokens.values())
 
     async def respond(self, request: Request, format: ReplyFormat, is_streamed: bool) -> Response:
+        request.state.job_id = self.order.base_id
         headers = {"x-request-id": self.order.base_id}
         if is_streamed:
             return EventStream(format.chunks(self), format.framing, headers, self._close)

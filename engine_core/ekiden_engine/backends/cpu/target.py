@@ -17,7 +17,7 @@ def _describe_host() -> tuple[str, int, int]:
         return "avx512", 16, 12
     if {"avx2", "fma", "f16c"} <= present:
         return "avx2", 8, 6
-    raise StartupError(f"the CPU kernels need AVX2, FMA and F16C, or NEON; {binding.get_host_cpu_name()} lacks them")
+    raise StartupError(f"{binding.get_host_cpu_name()} is too old; use a CPU with AVX2, FMA and F16C, or with NEON")
 
 
 # A tile's sums fill the vector registers: TILE_ROWS rows of one panel, which is two vectors of outputs.

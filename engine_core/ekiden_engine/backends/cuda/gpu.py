@@ -26,7 +26,9 @@ class Gpu:
         cuda.set_device(index)
         properties = cuda.get_device_properties(index)
         if properties.major < 8:
-            raise StartupError(f"GPU {index} ({properties.name}) is too old: the kernels need compute capability 8.0")
+            raise StartupError(
+                f"GPU {index} ({properties.name}) is too old: the kernels need compute capability 8.0; use --device cpu"
+            )
         self.index = index
         self.device = device or torch.device("cuda", index)
         self.name: str = properties.name

@@ -56,7 +56,9 @@ class CudaOps(Ops):
 
     def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
         if heads.num_query // heads.num_kv > attention.QUERIES.value or heads.dim > 256:
-            raise StartupError("the GPU kernels take heads of up to 256 dimensions, and up to 64 for each KV head")
+            raise StartupError(
+                "the GPU kernels take heads of up to 256 dimensions, and up to 64 for each KV head; use --device cpu"
+            )
         plane_block_bytes = self.kv_block_bytes(heads, block_size) // heads.num_kv
         pool = CudaPool(self.gpu, num_layers * heads.num_kv, num_blocks, plane_block_bytes)
         return KvCache(pool.memory.view(self._dtype).view(num_layers, heads.num_kv, num_blocks, block_size, -1), pool)
