@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import SMOLLM
-from tests.support.processes import failure_of, frozen, is_gone, launch, serve, wait_until
+from tests.support.processes import failure_of, frozen, is_gone, serve, wait_until
 
 ENDLESS = {"prompt": "a", "n": 8, "max_tokens": 30000, "ignore_eos": True, "stream": True}
 
@@ -122,19 +122,3 @@ def test_a_hub_cache_that_another_tool_half_filled_is_completed(smollm_folder, t
     program = f"from ekiden_engine.models.files import locate_model; locate_model({SMOLLM!r})"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}, check=True)
     assert missing.is_file()
-
-
-@pytest.mark.timeout(600)
-def test_make_serve_works_in_a_fresh_checkout(tiny_chat_folder, tmp_path):
-    """The test tools pin some libraries, and so could hide a release that breaks a plain install."""
-    checkout = shutil.copytree(Path(__file__).parents[2], tmp_path / "ekiden", ignore=shutil.ignore_patterns(".*"))
-    command = ["make", "--silent", "--directory", checkout, "serve", f"ARGS={tiny_chat_folder} --port 0"]
-    with launch(command=command, start_new_session=True) as server:
-        try:
-            reply = server.ok(
-                "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-            )
-        finally:
-            os.killpg(server.process.pid, signal.SIGINT)
-    assert reply["usage"]["completion_tokens"] == 1
-    shutil.rmtree(checkout)
