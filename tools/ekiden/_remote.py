@@ -70,7 +70,8 @@ class Remote:
             is_connected = True
             if body is not None:
                 connection.sock.settimeout(None)  # A reply may wait in a queue, or for an engine's replacement.
-            connection.request("POST" if body else "GET", self._prefix + path, body and json.dumps(body), self._headers)
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, self._prefix + path, data, self._headers)
             with connection.getresponse() as response:
                 if response.status == http.client.UNAUTHORIZED:
                     raise EkidenError(f"{self.url} needs its API key; give --api-key, or set EKIDEN_API_KEY")
