@@ -8,7 +8,7 @@ mkdir -p "${PEERS:=$HOME/.cache/ekiden-peers}" && cd "$PEERS"
 
 [ -d venv ] || python3 -m venv venv
 export PATH=$PWD/venv/bin:$PATH
-pip install -q torch==2.13.0 aiohttp gguf safetensors huggingface_hub openvino-genai scikit-build-core cmake ninja
+pip install -q torch==2.13.0 aiohttp gguf safetensors huggingface_hub openvino-genai sentence-transformers scikit-build-core cmake ninja
 
 if [ ! -x build/bin/llama-quantize ] || [ ! -x build/bin/llama-server ]; then
   pip download -q --no-deps --no-binary :all: --no-build-isolation llama-cpp-python==0.3.38

@@ -114,7 +114,9 @@ class ModelConfig:
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     if not path.is_file():
-        raise StartupError(f"{folder} has no config.json, so it is not a model in the transformers format")
+        raise StartupError(
+            f"{folder} has no config.json, so it is not a model in the transformers format; check the path"
+        )
     outer = read_json(path, dict[str, Any])
     name, family, has_head = _find_family(outer.get("architectures"))
     raw = family.defaults | (_text_config(outer, name, path) if name in WRAPPERS else outer)
@@ -124,7 +126,9 @@ def read_model_config(folder: Path) -> ModelConfig:
     num_kv_heads = file.num_key_value_heads or file.num_attention_heads
     head_dim = file.head_dim or file.hidden_size // file.num_attention_heads
     if file.num_attention_heads % num_kv_heads:
-        raise StartupError("unsupported config: num_attention_heads is not a multiple of num_key_value_heads")
+        raise StartupError(
+            "unsupported config: num_attention_heads is not a multiple of num_key_value_heads; check config.json"
+        )
     _check_rotation(rope, head_dim, family)
 
     first_position = (file.pad_token_id or 0) + 1 if family.skips_padding_position else 0
@@ -183,18 +187,24 @@ def _text_config(outer: dict[str, Any], name: str, path: Path) -> dict[str, Any]
 def _check_rotation(rope: RopeConfig, head_dim: int, family: Family) -> None:
     num_rotated = rope.num_rotated(head_dim)
     if head_dim % 2 or num_rotated % 2 or num_rotated == 0:
-        raise StartupError(f"unsupported config: head_dim is {head_dim}, and rotary embeddings need an even size")
+        raise StartupError(
+            f"unsupported config: head_dim is {head_dim}, and rotary embeddings need an even size; check config.json"
+        )
     if num_rotated < head_dim and not family.fuses_projections:  # transformers ignores it in the others.
-        raise StartupError(f"unsupported config option: partial_rotary_factor = {rope.partial_rotary_factor}")
+        raise StartupError(
+            f"unsupported config option: partial_rotary_factor = {rope.partial_rotary_factor}; choose another model"
+        )
     if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == num_rotated // 2:
-        raise StartupError(f"unsupported config: longrope needs {num_rotated // 2} short and long factors")
+        raise StartupError(
+            f"unsupported config: longrope needs {num_rotated // 2} short and long factors; check config.json"
+        )
 
 
 def _experts(file: _ConfigFile) -> ExpertsConfig:
     count = file.num_experts or file.num_local_experts or 0
     if count < max(2, file.num_experts_per_tok):
         raise StartupError(
-            f"unsupported config: {count} experts, with num_experts_per_tok = {file.num_experts_per_tok}"
+            f"unsupported config: {count} experts, with num_experts_per_tok = {file.num_experts_per_tok}; check config.json"
         )
     sparse = range(file.decoder_sparse_step - 1, file.num_hidden_layers, file.decoder_sparse_step)
     layers = tuple(layer for layer in sparse if layer not in (file.mlp_only_layers or ()))
@@ -217,8 +227,10 @@ def _windows(file: _ConfigFile, family: Family) -> tuple[int | None, ...]:
         chosen = [kind == "sliding_attention" for kind in file.layer_types]
         is_honoured = may_choose or not file.sliding_window or chosen == sliding
         if not known.issuperset(file.layer_types) or len(chosen) != len(layers) or not is_honoured:
-            raise StartupError(f"unsupported config option: layer_types = {sorted(set(file.layer_types))}")
+            raise StartupError(
+                f"unsupported config option: layer_types = {sorted(set(file.layer_types))}; choose another model"
+            )
         sliding = chosen if may_choose else sliding
     if any(sliding) and file.sliding_window is not None and file.sliding_window < 1:
-        raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}")
+        raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}; choose another model")
     return tuple(file.sliding_window if each else None for each in sliding)

@@ -62,5 +62,5 @@ def read_generation_defaults(folder: Path, generation: dict[str, Any], vocab_siz
     try:
         check_sampling(defaults, vocab_size)
     except InvalidRequestError as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
     return defaults

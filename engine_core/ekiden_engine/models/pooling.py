@@ -39,7 +39,7 @@ def read_pooling(folder: Path, default: Mode | None) -> Pooling | None:
         return Pooling(default) if default else None
     modules = {each.type.rpartition(".")[2]: each.path for each in read_json(folder / "modules.json", list[_Module])}
     if others := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise StartupError(f"unsupported sentence-transformers module: {min(others)}")
+        raise StartupError(f"unsupported sentence-transformers module: {min(others)}; choose another model")
     settings = read_json(folder / modules.get("Pooling", "1_Pooling") / "config.json", dict[str, Any])
     names = settings.get("pooling_mode") or [
         key.removeprefix("pooling_mode_")
@@ -48,7 +48,7 @@ def read_pooling(folder: Path, default: Mode | None) -> Pooling | None:
     ]
     names = names if isinstance(names, list) else [names]
     if len(names) != 1 or str(names[0]) not in _MODES:
-        raise StartupError(f"unsupported pooling: {names}")
+        raise StartupError(f"unsupported pooling: {names}; choose another model")
     path = folder / "sentence_bert_config.json"
     max_len = convert(read_optional(path).get("max_seq_length"), Size | None, path)
     return Pooling(_MODES[names[0]], "Normalize" in modules, max_len)

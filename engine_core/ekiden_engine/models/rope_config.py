@@ -42,7 +42,9 @@ def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[R
     is_by_layer = any(isinstance(value, dict) for value in scaling.values())
     if not has_local_rope:
         if is_by_layer:
-            raise StartupError("unsupported config option: rope_parameters that differ between layers")
+            raise StartupError(
+                "unsupported config option: rope_parameters that differ between layers; choose another model"
+            )
         return (rope := _read_rope(raw, scaling, path)), rope
     by_kind = convert(scaling if is_by_layer else {"full_attention": scaling}, dict[str, dict[str, Any] | None], path)
     local = raw | {"rope_theta": raw.get("rope_local_base_freq")}

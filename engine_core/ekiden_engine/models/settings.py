@@ -17,7 +17,7 @@ def read_json(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
 
 
 def read_optional(path: Path) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def convert(values: Any, kind: Any, path: Path) -> Any:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
 
 
 def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
@@ -40,4 +40,4 @@ def refuse_unsupported(values: dict[str, Any], supported: dict[str, tuple[Any, .
     for option, allowed in supported.items():
         if values.get(option) is not None and values[option] not in allowed:
             shown = "" if isinstance(values[option], dict) else f" = {values[option]!r}"
-            raise StartupError(f"unsupported config option: {option}{shown}")
+            raise StartupError(f"unsupported config option: {option}{shown}; choose another model")

@@ -62,5 +62,7 @@ def read_vision_config(folder: Path, outer: dict[str, Any]) -> VisionConfig:
     refuse_unsupported(values, _SUPPORTED)
     config: VisionConfig = convert(values, VisionConfig, path)
     if config.max_image_size.longest_edge != config.image_size or config.side % config.scale_factor:
-        raise StartupError("unsupported config: max_image_size must equal image_size, and divide into whole tokens")
+        raise StartupError(
+            "unsupported config: max_image_size must equal image_size, and divide into whole tokens; check config.json"
+        )
     return config

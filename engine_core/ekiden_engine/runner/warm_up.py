@@ -39,7 +39,9 @@ def warm_up(runner: Runner, info: EngineInfo) -> None:
         step = runner.forward(StepPlan([row], [(0, 1)] if runner.pool.num_blocks > 1 else []), lambda: None)
         runner.sample(step)
         if error := runner.collect(step, lambda: None)[0].error:
-            raise StartupError(f"the model failed its first step: {error}")
+            raise StartupError(
+                f"the model failed its first step: {error}; try another --device, or download the model again"
+            )
     if (format := info.image_format) is not None and runner.runs_ahead:  # A CPU has every kernel by now.
         sequence.tiles = [Tile(b"warm-up", bytes(3 * format.tile_size**2), [0])]
         runner.forward(StepPlan([row]), lambda: None)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.extras import install_command
 from ekiden_transport.messages import EngineInfo, Image, ImageFormat
 from ekiden_transport.validation import prompt_too_long
 
@@ -54,7 +55,7 @@ class ImageReader:
         try:
             from ekiden_frontend.images.tiling import cut_into_tiles
         except ImportError:
-            raise InvalidRequestError("images need Pillow; run `pip install 'ekiden[vision]'`") from None
+            raise InvalidRequestError(f"images need Pillow; run `{install_command('vision')}`") from None
         if isinstance(source, str):
             source = _decode_data_url(source) if source[:5].lower() == "data:" else await self._fetch(source)
         async with self._decoders:

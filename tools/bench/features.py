@@ -1,0 +1,110 @@
+"""Speculation against none, embeddings against sentence-transformers, and int8's perplexity against 16 bits."""
+
+import asyncio
+import contextlib
+import inspect
+import json.decoder
+import math
+import os
+import pydoc_data.topics
+import statistics
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from .servers import MODEL, running, session
+
+app = typer.Typer()
+
+_LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_PEER_PYTHON = Path(os.environ.get("PEERS", "~/.cache/ekiden-peers")).expanduser() / "venv/bin/python"
+_PROSE = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
+_CODE = inspect.getsource(textwrap.indent)
+_TEXTS = {
+    "edit": {
+        "prompt": f"{_CODE}\n# The same function, with `text` renamed to `source`:\n\ndef indent(source",
+        "temperature": 0,
+    },
+    "story": {"prompt": "Once upon a time, in a village by the sea,", "temperature": 1, "seed": 1},
+    "noise": {"prompt": "Some words:", "temperature": 3, "seed": 1, "presence_penalty": 2},
+}
+_PEER_EMBEDS = """
+import json, sys, time
+from sentence_transformers import SentenceTransformer
+model, sentences = SentenceTransformer(sys.argv[1], device="cpu"), json.load(sys.stdin)
+model.encode(sentences[:64])
+start = time.perf_counter()
+vectors = model.encode(sentences)
+print(json.dumps([time.perf_counter() - start, vectors.tolist()]))
+"""
+
+
+def _serve(model: str, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "ekiden", "serve", model, *flags]
+
+
+def _post(url: str, path: str, body: dict[str, Any]) -> tuple[float, Any]:
+    async def call() -> tuple[float, Any]:
+        async with session(url) as http:
+            start = time.perf_counter()
+            async with http.post(path, json=body, raise_for_status=True) as response:
+                data = await response.read()
+            return time.perf_counter() - start, json.loads(data)
+
+    return asyncio.run(call())
+
+
+@app.command()
+def speculation(rounds: int = 3, tokens: int = 96) -> None:
+    kinds = {"off": [], "ngram": ["--speculative=ngram"], "135M": [f"--speculative={MODEL}"]}
+    with contextlib.ExitStack() as stack:
+        urls = [stack.enter_context(running(_serve(_LARGER, *flags))).url for flags in kinds.values()]
+        print("| Text | Off (tokens/s) | ngram | 135M draft |")
+        for name, body in _TEXTS.items():
+            fields = body | {"max_tokens": tokens, "ignore_eos": True}
+            _, *runs = [[_post(url, "/v1/completions", fields)[0] for url in urls] for _ in range(rounds + 1)]
+            off_s, *others = map(statistics.median, zip(*runs, strict=True))
+            print(f"| {name} | {tokens / off_s:.1f} |", " | ".join(f"{off_s / each:.2f}" for each in others), "|")
+
+
+@app.command()
+def embeddings(rounds: int = 3) -> None:
+    sentences = [each for each in _PROSE.split(". ") if 20 < len(each) < 300][:1000]
+    ours, theirs = [], []
+    with running(_serve(_MINILM)) as server:
+        for _ in range(rounds):
+            seconds, reply = _post(server.url, "/v1/embeddings", {"input": sentences})
+            peer = subprocess.check_output(
+                [_PEER_PYTHON, "-c", _PEER_EMBEDS, _MINILM], input=json.dumps(sentences).encode()
+            )
+            peer_s, vectors = json.loads(peer)
+            ours.append(len(sentences) / seconds)
+            theirs.append(len(sentences) / peer_s)
+    pairs = zip(reply["data"], vectors, strict=True)
+    cosine = min(sum(a * b for a, b in zip(own["embedding"], other, strict=True)) for own, other in pairs)
+    print(
+        f"{statistics.median(ours):.0f} against {statistics.median(theirs):.0f} sentences/s; least cosine {cosine:.7f}"
+    )
+
+
+@app.command()
+def perplexity(model: str = MODEL) -> None:
+    code = inspect.getsource(textwrap) + inspect.getsource(json.decoder) + inspect.getsource(contextlib)
+    texts = [text[start : start + 2000] for text in (_PROSE, code) for start in range(0, 44000, 2000)]
+    for flags in ([], ["--quantization=int8"]):
+        with running(_serve(model, *flags)) as server:
+            _, reply = _post(
+                server.url, "/v1/completions", {"prompt": texts, "echo": True, "logprobs": 0, "max_tokens": 0}
+            )
+        logprobs = [each for choice in reply["choices"] for each in choice["logprobs"]["token_logprobs"][1:]]
+        print(f"{flags or '16 bits'}: {math.exp(-statistics.fmean(logprobs)):.4f} over {len(logprobs)} tokens")
+
+
+if __name__ == "__main__":
+    app()
