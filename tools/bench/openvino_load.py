@@ -39,7 +39,7 @@ def main(model: str) -> None:
     # Equal arithmetic: on CPUs with bfloat16 instructions OpenVINO would otherwise compute in bfloat16.
     pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     tokens_per_s(pipeline, WARM_UP)
-    print(json.dumps({name: tokens_per_s(pipeline, work) for name, work in WORKLOADS.items()}))
+    print(json.dumps({name: tokens_per_s(pipeline, work) for name, work in WORKLOADS.items() if name in sys.argv[2:]}))
 
 
 if __name__ == "__main__":

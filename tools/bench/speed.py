@@ -5,41 +5,37 @@ import json
 import os
 import statistics
 import subprocess
-from collections.abc import Callable
+import sys
 from pathlib import Path
 
 import typer
 
-from .servers import EKIDEN, running, tokens_per_s
+from .servers import MODEL, running, tokens_per_s
 from .workloads import WARM_UP, WORKLOADS
 
 _PEERS = Path(os.environ.get("PEERS", "~/.cache/ekiden-peers")).expanduser()
-_GGUF = str(_PEERS / "135M-f16.gguf")
-_LLAMA = [str(_PEERS / "build/bin/llama-server"), "-m", _GGUF, "-np", "16", "-c", "40960"]
 
 
-def _over_http(command: list[str]) -> dict[str, float]:
+def _over_http(command: list[str], names: list[str]) -> dict[str, float]:
     with running(command) as server:
         asyncio.run(tokens_per_s(server.url, WARM_UP))
-        return {name: asyncio.run(tokens_per_s(server.url, work)) for name, work in WORKLOADS.items()}
+        return {name: asyncio.run(tokens_per_s(server.url, WORKLOADS[name])) for name in names}
 
 
-def _openvino() -> dict[str, float]:
-    output = subprocess.check_output([_PEERS / "venv/bin/python", "-m", "tools.bench.openvino_load", _GGUF])
+def _openvino(gguf: str, names: list[str]) -> dict[str, float]:
+    output = subprocess.check_output([_PEERS / "venv/bin/python", "-m", "tools.bench.openvino_load", gguf, *names])
     return dict(json.loads(output.splitlines()[-1]))
 
 
-_CONTENDERS: dict[str, Callable[[], dict[str, float]]] = {
-    "Ekiden": lambda: _over_http(EKIDEN),
-    "llama.cpp F16": lambda: _over_http(_LLAMA),
-    "OpenVINO F16": _openvino,
-}
-
-
-def main(rounds: int = 3) -> None:
-    runs = [[measure() for measure in _CONTENDERS.values()] for _ in range(rounds)]
-    print("| Workload |", " | ".join(_CONTENDERS), "| Ratio to the faster peer |")
-    for name in WORKLOADS:
+def main(rounds: int = 3, model: str = MODEL, peer_weights: str = "135M", int8: bool = False, only: str = "") -> None:
+    """`peer_weights` starts the name of the same model's GGUF files. `only` lists workloads, separated by commas."""
+    names = only.split(",") if only else ["single"] if int8 else list(WORKLOADS)
+    gguf = str(_PEERS / f"{peer_weights}-{'q8' if int8 else 'f16'}.gguf")
+    ekiden = [sys.executable, "-m", "ekiden", "serve", model, "--device=cpu", *["--quantization=int8"] * int8]
+    llama = [str(_PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]
+    runs = [[_over_http(ekiden, names), _over_http(llama, names), _openvino(gguf, names)] for _ in range(rounds)]
+    print("| Workload | Ekiden | llama.cpp | OpenVINO | Ratio to the faster peer |")
+    for name in names:
         ours, *peers = (statistics.median(run[name] for run in own) for own in zip(*runs, strict=True))
         print(f"| `{name}` |", " | ".join(f"{rate:.1f}" for rate in (ours, *peers)), f"| {ours / max(peers):.2f} |")
 

@@ -204,7 +204,7 @@ def _experts(file: _ConfigFile) -> ExpertsConfig:
     count = file.num_experts or file.num_local_experts or 0
     if count < max(2, file.num_experts_per_tok):
         raise StartupError(
-            f"unsupported config: {count} experts, with num_experts_per_tok = {file.num_experts_per_tok}; check config.json"
+            f"unsupported config: {count} experts, of which a token uses {file.num_experts_per_tok}; check config.json"
         )
     sparse = range(file.decoder_sparse_step - 1, file.num_hidden_layers, file.decoder_sparse_step)
     layers = tuple(layer for layer in sparse if layer not in (file.mlp_only_layers or ()))

@@ -32,7 +32,7 @@ def warm_up(runner: Runner, info: EngineInfo) -> None:
     if info.max_sequence_len < 2:
         raise StartupError("--max-model-len must be at least 2")
     sampling = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1})
-    for length in (min(2, info.max_num_batched_tokens), 1):
+    for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
         sequence = Sequence(Submit("warm-up", [0] * length, sampling), 0, 0, info)
         sequence.lead([])
         row = Row(sequence, [0], 0, length, False, range(0), (0,))

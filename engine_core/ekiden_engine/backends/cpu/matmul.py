@@ -9,7 +9,7 @@ from torch import Tensor
 from ekiden_engine.backends.cpu.activations import NONE, activate
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Weights, helper
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
-from ekiden_engine.backends.cpu.tiles import PLANES, advance_bytes, unpack_weights, weight_tile
+from ekiden_engine.backends.cpu.tiles import PLANES, advance_bytes, twin_tile, unpack_weights, weight_tile
 from ekiden_engine.backends.cpu.vectors import advance, is_null, load, store
 
 # What a kernel's weight pointer points to, which tells the tile how to widen it.
@@ -67,6 +67,18 @@ def _finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
     store(y, 0, low * high if a.gated else low)
     if not a.gated:
         store(y, LANES, high)
+
+
+def matmul_few_rows(arguments: Any, task: int, scratch: Floats) -> None:
+    """A task is two panels, from the two halves of the matrix, so that a thread's reads run on from task to task."""
+    a = arguments[0]
+    panels = task, min(task + (a.num_panels + 1) // 2, a.num_panels - 1)
+    low, high = advance_bytes(a.weights, panels[0] * a.panel_bytes), advance_bytes(a.weights, panels[1] * a.panel_bytes)
+    twin_tile(a.num_rows, a.x, a.x_stride, scratch, 2 * PANEL, a.num_inputs, low, high, a.plane_bytes)
+    for row in range(a.num_rows):
+        for half, panel in enumerate(panels):
+            y = advance(a.y, row * a.y_stride + panel * (LANES if a.gated else PANEL))
+            _finish_row(a, advance(scratch, (2 * row + half) * PANEL), y, panel * PANEL)
 
 
 def matmul(arguments: Any, task: int, scratch: Floats) -> None:

@@ -18,7 +18,7 @@ from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Program, Team, encode_launch
-from ekiden_engine.backends.cpu.tiles import PLANES
+from ekiden_engine.backends.cpu.tiles import PLANES, TWIN_ROWS
 from ekiden_engine.backends.ops import (
     Batch,
     Experts,
@@ -109,7 +109,10 @@ class CpuOps(Ops):
             _address(expert_starts),
         )
         num_blocks = -(-num_rows // rows_per_task) if expert_starts is None else layer.num_experts
-        self._launch(matmul.matmul, num_blocks * num_panels, arguments, matmul.WEIGHT_TYPES[layer.weight.dtype])
+        kernel, num_tasks = matmul.matmul, num_blocks * num_panels
+        if num_rows <= TWIN_ROWS and expert_starts is None:
+            kernel, num_tasks = matmul.matmul_few_rows, -(-num_panels // 2)
+        self._launch(kernel, num_tasks, arguments, matmul.WEIGHT_TYPES[layer.weight.dtype])
         return y
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
