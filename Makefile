@@ -4,12 +4,12 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 SERVE_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: serve test lint browser
+.PHONY: namespaces serve test lint browser
 
 serve: .venv/serve.stamp
 	@exec $(BIN)/ekiden serve $(ARGS)
 
-test: lint browser
+test: lint browser namespaces
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test.stamp
@@ -24,6 +24,11 @@ browser: .venv/test.stamp
 		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && \
 			DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; } || \
 		$(BIN)/playwright install --only-shell chromium
+
+# One test makes hosts out of network namespaces. Without root, it is skipped.
+namespaces: browser
+	@command -v ip >/dev/null || [ "$$(id -u)" != 0 ] || \
+		{ apt-get update -qq && apt-get install -qq --no-install-recommends iproute2 >/dev/null; } || true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -19,9 +19,11 @@ _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register til
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str
     device: Device = "auto"
-    device_ids: str | None = None  # Separated by commas, one for each engine.
+    device_ids: str | None = None  # Separated by commas, one for each rank of each engine.
     gpu_memory_utilization: float = 0.9
     reproducible: bool = True
+    tensor_parallel_size: int = 1
+    allow_mixed_tensor_parallel: bool = False
     threads: int | None = None
     max_model_len: int | None = None
     max_num_seqs: int = 256
@@ -45,6 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_queued_reqs"):
             check_at_least(f"--{name.replace('_', '-')}", getattr(self, name), 1)
+        check_at_least("--tensor-parallel-size", self.tensor_parallel_size, 1)
         check_at_least("--kv-tokens", self.kv_tokens, BLOCK_SIZE)
         check_at_least("--kv-port", self.kv_port, 0)
         check_choice("--device", self.device, get_args(Device))
@@ -72,6 +75,16 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
                 f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}; lower it"
             )
         return self.max_model_len or model.context_len
+
+    def check_ranks(self, model: ModelConfig) -> None:
+        queries, keys = model.num_query_heads, model.num_kv_heads
+        sizes = [size for size in range(1, 1 + queries) if queries % size == 0 and 0 in (keys % size, size % keys)]
+        sizes = [1] if model.family.is_encoder else sizes
+        if self.tensor_parallel_size not in sizes:
+            raise StartupError(
+                f"--tensor-parallel-size {self.tensor_parallel_size} cannot share out this model's {queries} heads "
+                f"and {keys} KV heads; use {', '.join(map(str, sizes))}"
+            )
 
     def describe(self, model: ModelConfig, default_batched_tokens: int, **measured: Any) -> EngineInfo:
         """`measured` has the fields that only a loaded engine knows."""

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.metadata
 import importlib.util
+import itertools
 import logging
 import os
 import shutil
@@ -28,27 +29,40 @@ def count_gpus() -> int:
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def assign_devices(config: EngineConfig, num_engines: int) -> list[EngineConfig]:
-    """Each result names the CPU, or one GPU and the engine's share of its memory."""
+def assign_devices(config: EngineConfig, num_engines: int, sizes: list[int] | None = None) -> list[EngineConfig]:
+    """Each result names the CPU, or a GPU for each of its ranks and its share of their memory."""
+    sizes = sizes or [config.tensor_parallel_size] * num_engines
     if not _uses_gpus(config):
         if config.device_ids is not None or config.kv_link in ("cuda-ipc", "nccl"):
             flag = "--device-ids" if config.device_ids else f"--kv-link {config.kv_link}"
             raise StartupError(f"{flag} needs GPUs; leave it out to run on the CPU")
-        return [replace(config, device="cpu")] * num_engines
+        return [replace(config, device="cpu", tensor_parallel_size=size) for size in sizes]
     if config.kv_link == "shm":
         raise StartupError("--kv-link shm is for CPU engines; between GPUs, use auto or cuda-ipc")
-    count, ids = count_gpus(), list(range(num_engines))
+    count, ids = count_gpus(), list(range(sum(sizes)))
     if config.device_ids is not None:
-        ids = _parse_ids(config.device_ids, num_engines, count)
-    elif num_engines > count:
+        ids = _parse_ids(config.device_ids, len(ids), count)
+    elif len(ids) > count:
+        sharing = f"--device-ids {','.join(str(index % count) for index in ids)} lets them share"
         raise StartupError(
-            f"{num_engines} engines need as many GPUs, and there are {count}; "
-            f"--device-ids {','.join(str(index % count) for index in ids)} lets them share"
+            f"{num_engines} engines need {'as many' if max(sizes) == 1 else len(ids)} GPUs, and there are {count}; "
+            + (sharing if max(sizes) <= count else "lower --tensor-parallel-size")
         )
-    share = config.gpu_memory_utilization
-    return [
-        replace(config, device="cuda", device_ids=str(id), gpu_memory_utilization=share / ids.count(id)) for id in ids
-    ]
+    configs = []
+    for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
+        if len(set(own := ids[end - size : end])) < size:
+            raise StartupError("--device-ids must give the ranks of one engine different GPUs")
+        share = config.gpu_memory_utilization / max(map(ids.count, own))
+        configs.append(
+            replace(
+                config,
+                device="cuda",
+                device_ids=",".join(map(str, own)),
+                gpu_memory_utilization=share,
+                tensor_parallel_size=size,
+            )
+        )
+    return configs
 
 
 def _uses_gpus(config: EngineConfig) -> bool:
@@ -84,5 +98,7 @@ def _parse_ids(text: str, num_engines: int, count: int) -> list[int]:
     if not all(word.isdecimal() and int(word) < count for word in words):
         raise StartupError(f"--device-ids must be GPU numbers from 0 to {count - 1}, such as 0,0; not {text!r}")
     if len(words) != num_engines:
-        raise StartupError(f"--device-ids must name one GPU for each of the {num_engines} engines, not {len(words)}")
+        raise StartupError(
+            f"--device-ids must name one GPU for each of the {num_engines} engines or ranks, not {len(words)}"
+        )
     return list(map(int, words))

@@ -22,6 +22,7 @@ def fingerprint(
         "model_config": digest(model),
         "quantization": config.quantization or "none",
         "rope_factors": "long" if is_long else "usual",
+        "tensor_parallel_size": "mixed" if config.allow_mixed_tensor_parallel else str(config.tensor_parallel_size),
         "backend": backend,
         "kernel_version": digest([path.read_bytes() for path in sources]),
         "kv_dtype": kv_dtype,

@@ -16,6 +16,8 @@ from ekiden_engine.config import BLOCK_SIZE, EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import fingerprint
 from ekiden_engine.grammar import Grammars
+from ekiden_engine.group.group_kv import GroupPool
+from ekiden_engine.group.leader import Group, LeadingModel
 from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
 from ekiden_engine.models.config import ModelConfig, read_model_config
@@ -52,15 +54,17 @@ def create_engine(
     folders = [folder, *filter(None, [locate_draft_model(config, folder)])]
     if config.device != "cuda":
         _check_weights_fit(folders, engines_on_host / (2 if config.quantization else 1))
+    config.check_ranks(model_config)
+    group = Group(config, folder) if config.tensor_parallel_size > 1 else None
     with _phase("Imported the compute libraries"):
         from ekiden_engine.models.weights import Checkpoint
 
-        ops = ops or _open_backend(config)
+        ops = ops or open_backend(config)
     files, grammars = {} if config.tokens_only else read_tokenizer_files(folder), None
     if "tokenizer.json" in files and model_config.eos_token_ids and not model_config.pooling:
         grammars = Grammars(files, model_config.vocab_size, model_config.eos_token_ids)
     sources = [Source(read_model_config(each), Checkpoint(each)) for each in folders]
-    return load_engine(config, sources, peers, ops, engines_on_host, grammars)
+    return load_engine(config, sources, peers, ops, engines_on_host, grammars, group)
 
 
 def load_engine(
@@ -70,15 +74,18 @@ def load_engine(
     ops: "Ops",
     engines_on_host: int = 1,
     grammars: Grammars | None = None,
+    group: Group | None = None,
 ) -> Engine:
     """`sources` are the model, and any draft model."""
     import torch
 
+    from ekiden_engine.backends.ops import KvCache
     from ekiden_engine.runner.runner import Runner
     from ekiden_engine.runner.warm_up import rehearse, warm_up
 
     (model_config, checkpoint), threads = sources[0], config.threads or available_cores()
     unknown: dict[str, Any] = {"kv_tokens": config.context_len(model_config), "fingerprint": {}}
+    unknown["rank_pids"] = tuple(group.pids if group else ())
     info = config.describe(
         model_config, ops.default_batched_tokens, backend=ops.name, threads=threads, pid=os.getpid(), **unknown
     )
@@ -87,18 +94,23 @@ def load_engine(
             torch.set_num_threads(threads)
             # Several progress bars would garble one terminal.
             progress = _show_progress if engines_on_host == 1 else iter
-            models = [_load_model(source, config, info, ops, progress) for source in sources]
+            models = [_load_model(sources[0], config, info, ops, progress, group)]
+            models += [_load_model(draft, config, info, ops, progress, None) for draft in sources[1:]]
             images = _load_vision(sources[0], ops)
             torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
 
         with _phase("Compiled or loaded the kernels"):
             block_bytes = sum(each.num_layers * ops.kv_block_bytes(each.heads, BLOCK_SIZE) for each in models)
             device_bytes = ops.kv_budget_bytes(lambda: rehearse(models[0], ops, info))
-            num_blocks = _size_kv_pool(config, info, block_bytes, device_bytes, engines_on_host)
+            num_blocks = _size_kv_pool(
+                config, info, block_bytes, device_bytes, engines_on_host * config.tensor_parallel_size
+            )
             kv, *draft_kvs = (ops.allocate_kv(each.num_layers, each.heads, num_blocks, BLOCK_SIZE) for each in models)
             identity = fingerprint(config, model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype))
             info = replace(info, kv_tokens=num_blocks * BLOCK_SIZE, fingerprint=identity)
-            runners = [Runner(models[0], ops, kv, info, model_config.pooling, images)]
+            if group is not None:
+                kv = KvCache(kv.tensor, GroupPool(group, kv.pool, models[0].num_layers, model_config.num_kv_heads))
+            runners = [Runner(models[0], ops, kv, info, model_config.pooling, images, group)]
             runners += [Runner(models[1], ops, each, info) for each in draft_kvs]
             with ops.compiling_variants(info.max_num_batched_tokens):
                 for runner in runners:
@@ -119,7 +131,9 @@ def load_engine(
     return Engine(info, runners[0], peers, links, grammars=grammars, speculator=speculator, traces=config.enable_debug)
 
 
-def _load_model(source: Source, config: EngineConfig, info: EngineInfo, ops: "Ops", progress: "Progress") -> "Model":
+def _load_model(
+    source: Source, config: EngineConfig, info: EngineInfo, ops: "Ops", progress: "Progress", group: Group | None
+) -> "Model":
     from ekiden_engine.models.decoder import Decoder
     from ekiden_engine.models.decoder_loader import DecoderLoader
     from ekiden_engine.models.encoder import Bert
@@ -127,7 +141,9 @@ def _load_model(source: Source, config: EngineConfig, info: EngineInfo, ops: "Op
     int8 = config.quantization == "int8"
     if source.config.family.is_encoder:
         return Bert(*source, ops, int8, progress)
-    return Decoder(DecoderLoader(*source, ops, int8, vocab_size=info.vocab_size), info.max_model_len, progress)
+    ranks = group.join() if group else None
+    model = Decoder(DecoderLoader(*source, ops, int8, ranks, info.vocab_size), info.max_model_len, progress)
+    return LeadingModel(model, group, ranks) if group and ranks else model
 
 
 def _load_vision(source: Source, ops: "Ops") -> "ImageInputs | None":
@@ -139,15 +155,16 @@ def _load_vision(source: Source, ops: "Ops") -> "ImageInputs | None":
     return ImageInputs(VisionTower(vision, source.config.hidden_size, source.checkpoint, ops), ops)
 
 
-def _open_backend(config: EngineConfig) -> "Ops":
+def open_backend(config: EngineConfig, rank: int = 0) -> "Ops":
     if config.device == "cuda":
         from ekiden_engine.backends.cuda.gpu import Gpu
         from ekiden_engine.backends.cuda.ops import CudaOps
 
-        return CudaOps(Gpu(int(config.device_ids or 0)), config.reproducible, config.gpu_memory_utilization)
+        index = int((config.device_ids or "0").split(",")[rank])
+        return CudaOps(Gpu(index), config.reproducible, config.gpu_memory_utilization)
     from ekiden_engine.backends.cpu.ops import CpuOps
 
-    return CpuOps(config.threads or available_cores())
+    return CpuOps(max(1, (config.threads or available_cores()) // config.tensor_parallel_size))
 
 
 @contextlib.contextmanager

@@ -117,6 +117,10 @@ class Metrics:
     def _members(self) -> dict[Member, tuple[str, str]]:
         return {member: (name, str(member.id)) for name, members in self._fleets.items() for member in members}
 
+    def _labels_of(self, member: Member) -> tuple[str, str]:
+        """A request may be counted after its engine has left."""
+        return self._members.get(member) or (next(iter(self._fleets)), str(member.id))
+
     def reset(self) -> None:
         registry = self._registry = CollectorRegistry()
         registry.register(self)
@@ -128,7 +132,9 @@ class Metrics:
             for name, text in _REQUEST_HISTOGRAMS.items()
         }
         ended = Counter("vllm:request_success", "Choices ended.", (*_LABELS, "finished_reason"), registry=registry)
-        self._series = functools.cache(lambda member: RequestSeries(self._members[member], counters, histograms, ended))
+        self._series = functools.cache(
+            lambda member: RequestSeries(self._labels_of(member), counters, histograms, ended)
+        )
 
     def of(self, member: Member | None) -> RequestSeries:
         """A request that ends before any output counts under the first engine."""

@@ -9,6 +9,7 @@ from weakref import WeakSet
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.metrics import Metrics
+from ekiden_frontend.router.attachments import Attachments
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.structured.checker import GrammarChecker
 from ekiden_frontend.text.chat_template import ChatTemplate
@@ -60,6 +61,7 @@ class Service:
         self.embedder = Embedder(self.model_name, fleet, self.tokenizer) if fleet.info.embedding_size else embedder
         if embedder is not None:
             self.metrics.add_model(embedder.name, embedder.fleet.members)
+        self.attachments = None if keys is None else Attachments(fleet, keys.get("cluster"), config.stall_timeout)
         self.images = ImageReader(fleet.info, config.allowed_media_domains)
         self.created = int(time.time())
         self.num_open_jobs = 0

@@ -12,8 +12,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import NoReturn
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import NoReturn, Protocol, TypeVar
 
 import msgspec
 
@@ -34,6 +34,7 @@ class Launch(msgspec.Struct):
     label: str = ""  # Starts its log lines.
     cores: list[int] | None = None
     engines_on_host: int = 1
+    address: str | None = None
     http_address: tuple[str, int] | None = None  # These two are for an endpoint.
     frontend: FrontendConfig | None = None
 
@@ -41,6 +42,26 @@ class Launch(msgspec.Struct):
 class _Report(msgspec.Struct):
     address: str | None = None
     error: str | None = None
+
+
+class Supervised(Protocol):
+    """A process, on this host or on another."""
+
+    pid: int
+    name: str
+
+    async def wait_until_ready(self) -> str: ...
+
+    async def wait_for_exit(self) -> None: ...
+
+    async def describe_exit(self) -> str: ...
+
+    def kill(self) -> None: ...
+
+    async def stop(self) -> object: ...
+
+
+C = TypeVar("C", bound=Supervised)
 
 
 class Child:
@@ -108,12 +129,12 @@ class Child:
 
 
 @contextlib.asynccontextmanager
-async def start_children(module: str, launches: list[Launch]) -> AsyncIterator[list[Child]]:
+async def start_children(start: Callable[[Launch], Awaitable[C]], launches: list[Launch]) -> AsyncIterator[list[C]]:
     """Whichever children are in the list at the end are stopped."""
-    children: list[Child] = []
+    children: list[C] = []
     try:
         for launch in launches:
-            children.append(await Child.start(module, launch))
+            children.append(await start(launch))
         yield children
     finally:
         await asyncio.gather(*(child.stop() for child in children))

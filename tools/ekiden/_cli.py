@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 from typer import Argument, Option
@@ -36,6 +36,8 @@ _ENGINE_FLAGS = {
     "device_ids": "The GPU of each engine, such as 0,1. With 0,0, two engines share one.",
     "gpu_memory_utilization": "The share of a GPU's memory that its engines may use between them.",
     "reproducible": "Keep the same-answer promise on a GPU. Without it, cuBLAS does the matmuls.",
+    "tensor_parallel_size": "Share each engine's model out over this many processes, each on a GPU of its own.",
+    "allow_mixed_tensor_parallel": "Pair with engines of other such sizes that allow it. Answers may then differ.",
     "threads": "CPU threads for each engine. By default, the engines split the cores that this process may use.",
     "max_model_len": "The most tokens in a prompt and its output. By default, the model's.",
     "max_num_seqs": "The most sequences that run at once.",
@@ -113,7 +115,20 @@ def _config_flag(flags: list[inspect.Parameter]) -> inspect.Parameter:
     return inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-@app.command(cls=SectionedCommand)
+class _SpacedLists(SectionedCommand):
+    """MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for arg in args:
+            is_number = arg.isdigit() and spelled[-2:-1] in (["--endpoint-ports"], ["--endpoint-num-gpus"])
+            if is_number or ("://" in arg and not arg.startswith("-") and spelled[-2:-1] == ["--attach"]):
+                spelled.append(spelled[-2])
+            spelled.append(arg)
+        return super().parse_args(ctx, spelled)
+
+
+@app.command(cls=_SpacedLists)
 @_with_flags()
 def serve(
     model: Model = DEFAULT_MODEL,
@@ -126,6 +141,11 @@ def serve(
         str | None, Option(help=f"{_MODES} By default, disagg with --prefill, and otherwise cache-aware.")
     ] = None,
     pd_balance_factor: BalanceFactor = 0.0,
+    attach: Annotated[
+        list[str] | None, Option(help="Use running engines, each as ADDRESS, prefill=ADDRESS or decode=ADDRESS.")
+    ] = None,
+    cluster: Annotated[Literal["ray"] | None, Option(help="Place the engines on a Ray cluster.")] = None,
+    ray_address: Annotated[str | None, Option(help="By default, $RAY_ADDRESS, or else a local Ray.")] = None,
     **options: Any,
 ) -> None:
     """Serve a model over HTTP, with the OpenAI API."""
@@ -139,6 +159,9 @@ def serve(
         prefill=prefill,
         decode=decode,
         router_mode=router_mode,
+        attach=attach or (),
+        cluster=cluster,
+        ray_address=ray_address,
         pd_balance_factor=pd_balance_factor,
         **options,
     )
@@ -149,7 +172,11 @@ def serve(
 def engine(
     model: Model,
     address: Annotated[
-        str | None, Option(help="ipc:///path or tcp://127.0.0.1:PORT. By default, a new private socket.")
+        str | None,
+        Option(
+            help="ipc:///path, or tcp://HOST:PORT, which beyond loopback needs --cluster-key. "
+            "By default, a new private socket."
+        ),
     ] = None,
     **options: Any,
 ) -> None:
@@ -161,20 +188,8 @@ def engine(
     run_engine(config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}"))
 
 
-class _SpacedLists(SectionedCommand):
-    """MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spelled: list[str] = []
-        for arg in args:
-            if arg.isdigit() and spelled[-2:-1] in (["--endpoint-ports"], ["--endpoint-num-gpus"]):
-                spelled.append(spelled[-2])
-            spelled.append(arg)
-        return super().parse_args(ctx, spelled)
-
-
 @app.command(cls=_SpacedLists)
-@_with_flags("enable_prefix_caching")
+@_with_flags("enable_prefix_caching", "tensor_parallel_size", "embedding_model")
 def router(
     model: Model,
     router_host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 from ekiden._client_requests import Options, Prompt, RequestMaker, token_ids_of
@@ -11,6 +13,7 @@ from ekiden_frontend.generation import Output, TextOptions, TextStream, join_out
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.connection import EngineConnection
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, NotFoundError
+from ekiden_transport.keys import read_key
 from ekiden_transport.messages import (
     EngineInfo,
     EngineMetrics,
@@ -29,7 +32,10 @@ CONNECT_TIMEOUT_S = 60.0
 class AsyncClient:
     """Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine."""
 
-    def __init__(self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S) -> None:
+    def __init__(
+        self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S, cluster_key: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._key = None if cluster_key is None else read_key(Path(cluster_key).expanduser())
         self._address = address
         self._timeout_s = timeout_s
         self._connection: EngineConnection | None = None
@@ -38,7 +44,7 @@ class AsyncClient:
         self._aborted_in_batch: dict[object, set[str]] = {}
 
     async def __aenter__(self) -> Self:
-        self._connection = await EngineConnection.connect(self._address, self._timeout_s)
+        self._connection = await EngineConnection.connect(self._address, self._timeout_s, self._key)
         try:
             self._maker = RequestMaker(self.info, await self._connection.tokenizer_files())
             self._tokenizer = self._maker.tokenizer

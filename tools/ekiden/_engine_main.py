@@ -7,9 +7,12 @@ import signal
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ekiden._child import Launch, run_as_child
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.models.files import read_tokenizer_files
+from ekiden_transport.keys import read_key
 from ekiden_transport.kv_events import KvEventPublisher, KvEventsConfig
 from ekiden_transport.sockets import listen
 
@@ -30,6 +33,8 @@ def run_engine(
     from ekiden_engine.server import EngineServer
     from ekiden_engine.startup import create_engine
 
+    is_on_tcp = address is not None and address.startswith("tcp://")
+    key = read_key(Path(config.cluster_key).expanduser()) if config.cluster_key and is_on_tcp else None
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as sockets:
 
         def exit_now(*_: object) -> None:
@@ -38,7 +43,9 @@ def run_engine(
             os._exit(0)
 
         _on_stop_signals(signal.default_int_handler)
-        router, bound = sockets.enter_context(listen(address))
+        router, bound = sockets.enter_context(listen(address, key))
+        if key is not None and not config.kv_host:  # Other engines can reach whatever the frontends can.
+            config = replace(config, kv_host=bound.removeprefix("tcp://").rpartition(":")[0].strip("[]"))
         peers = sockets.enter_context(open_peer_sockets(config))
         events = KvEventsConfig.parse(config.kv_events_config)
         publisher = sockets.enter_context(KvEventPublisher(events, config.engine_id)) if events else None
@@ -61,7 +68,7 @@ def _on_stop_signals(handler: Callable[..., object]) -> None:
 
 
 def _run(launch: Launch, on_ready: Callable[[str], None]) -> None:
-    run_engine(launch.config, lambda: Path(launch.folder), None, on_ready, launch.engines_on_host)
+    run_engine(launch.config, lambda: Path(launch.folder), launch.address, on_ready, launch.engines_on_host)
 
 
 if __name__ == "__main__":

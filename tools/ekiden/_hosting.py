@@ -10,7 +10,7 @@ import resource
 import signal
 import socket
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ import uvloop
 from msgspec.structs import replace
 
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import read_tokenizer_files
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.fleet import Fleet
+from ekiden_frontend.router.member import Member
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import StartupError
 from ekiden_transport.keys import Keyring
@@ -70,21 +70,20 @@ def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
 class Frontend:
     """Made while the engines load, so that its imports and its tokenizer add nothing to the start."""
 
-    def __init__(self, config: FrontendConfig, engine: EngineConfig, folder: Path, listener: socket.socket) -> None:
+    def __init__(
+        self, config: FrontendConfig, engine: EngineConfig, files: dict[str, bytes], listener: socket.socket
+    ) -> None:
         from ekiden_frontend import app
         from ekiden_frontend.service import TextPath
         from ekiden_frontend.text.chat_template import ChatTemplate
 
-        files = {} if engine.tokens_only else read_tokenizer_files(folder)
-        self.text = TextPath(Tokenizer(files), ChatTemplate(files)) if files else None
+        has_text = "tokenizer.json" in files and not engine.tokens_only
+        self.text = TextPath(Tokenizer(files), ChatTemplate(files)) if has_text else None
         self._serve_http = app.serve_http
         self._config = replace(config, served_model_name=config.served_model_name or engine.model)
         self._is_debugging = engine.enable_debug
         self._listener = listener
         self._embedding_tokenizer: Tokenizer | None = None
-        if read_model_config(folder).vision and self.text:
-            with contextlib.suppress(ImportError):  # Now, rather than in the first request that has a picture.
-                importlib.import_module("ekiden_frontend.images.tiling")
 
     def read_embedding_tokenizer(self, folder: Path) -> None:
         if "tokenizer.json" in (files := read_tokenizer_files(folder)):
@@ -96,12 +95,19 @@ class Frontend:
         keys: Keyring | None,
         upkeep: Coroutine[Any, Any, None],
         on_ready: Callable[[str], None] | None = None,
+        attached: Sequence[tuple[Member, str]] = (),
     ) -> None:
         """Serve until cancelled, or until `upkeep` raises. Requests that are still open then end with an error."""
         from ekiden_frontend.service import Embedder, Service
 
         embedders = (Embedder(fleet.info.model, fleet, self._embedding_tokenizer) for fleet in fleets[1:])
         service = Service(self._config, fleets[0], self.text, keys, self._is_debugging, next(embedders, None))
+        for member, address in attached:
+            assert service.attachments is not None
+            service.attachments.keep(member, address)
+        if service.info.image_format:
+            with contextlib.suppress(ImportError):  # Now, rather than in the first request that has a picture.
+                importlib.import_module("ekiden_frontend.images.tiling")
         serving, keeping = asyncio.create_task(self._serve_http(service, self._listener)), asyncio.create_task(upkeep)
         try:
             (on_ready or self._announce)(f"http://{host_and_port(*self._listener.getsockname()[:2])}")
@@ -115,6 +121,8 @@ class Frontend:
             await asyncio.gather(*(fleet.stop_admitting(self._config.shutdown_timeout) for fleet in fleets))
         finally:
             keeping.cancel()
+            if service.attachments is not None:
+                service.attachments.close()
             for fleet in fleets:
                 fleet.close()
             await serving

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 from collections.abc import Callable
@@ -15,13 +16,13 @@ from msgspec.structs import replace
 
 from ekiden._child import Child, Launch, run_as_child, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
-from ekiden._launcher import serve_engines
+from ekiden._launcher import Plan, serve_engines
 from ekiden._supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff, run_together
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
 from ekiden_engine.models.config import ModelConfig, read_model_config
-from ekiden_engine.models.files import locate_model
+from ekiden_engine.models.files import locate_model, read_tokenizer_files
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
@@ -63,15 +64,15 @@ def route(
     own: FrontendConfig, config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology
 ) -> None:
     with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
-        if own.embedding_model:
-            raise StartupError("--embedding-model is for `ekiden serve`")
         if listener.getsockname()[:2] in [each[:2] for each in addresses]:
             raise StartupError("--router-port is also one of --endpoint-ports; choose another")
         missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
         for address in (addresses[index] for index in missing):
             _check_can_launch(address)
         folder = require_tokenizer(config, locate_model(config.model, with_weights=bool(missing)))
-        launches = plan_launches(config, folder, [f"endpoint {index}" for index in missing])
+        launches = plan_launches(
+            config, folder, [f"endpoint {index}" for index in missing], [addresses[index].num_gpus for index in missing]
+        )
         by_index = {
             index: replace(launch, http_address=addresses[index][:2], frontend=replace(own, shutdown_timeout=0))
             for index, launch in zip(missing, launches, strict=True)
@@ -91,8 +92,6 @@ def _check_can_launch(address: Address) -> None:
     except StartupError:
         problem = f"nothing answers at {address.url}, and it cannot be started from this host"
         raise StartupError(f"{problem}; run `ekiden serve` there first") from None
-    if address.num_gpus > 1:
-        raise StartupError("--endpoint-num-gpus must be 1 for an endpoint that the router starts")
 
 
 async def _run(
@@ -104,8 +103,11 @@ async def _run(
     topology: Topology,
     listener: socket.socket,
 ) -> None:
-    async with start_children(__name__, list(launches.values())) as children, open_session(own.key) as session:
-        frontend, model = Frontend(own, config, folder, listener), read_model_config(folder)
+    async with (
+        start_children(functools.partial(Child.start, __name__), list(launches.values())) as children,
+        open_session(own.key) as session,
+    ):
+        frontend, model = Frontend(own, config, read_tokenizer_files(folder), listener), read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
         ports: list[Endpoint] = []
         tokenizer = frontend.text.tokenizer if frontend.text else None
@@ -172,7 +174,9 @@ def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
     assert launch.http_address is not None
     with bind(*launch.http_address, "--endpoint-ports") as listener:
         config = launch.frontend or FrontendConfig()
-        run_until_signal(serve_engines([launch], Topology(["both"], Router), config, listener, on_ready))
+        run_until_signal(
+            serve_engines(Plan(launch.config, Topology(["both"], Router), [launch]), config, listener, on_ready)
+        )
 
 
 if __name__ == "__main__":

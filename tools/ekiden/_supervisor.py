@@ -4,21 +4,21 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from msgspec.structs import replace
 
-from ekiden._child import Child, Launch
+from ekiden._child import Child, Launch, Supervised
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.router.upkeep import wait_until_lost
 from ekiden_transport.connection import EngineConnection
 from ekiden_transport.errors import EkidenError, EngineUnavailableError
+from ekiden_transport.keys import Key
 
 logger = logging.getLogger("ekiden")
 
-ENGINE_MODULE = "ekiden._engine_main"
 _CONNECT_TIMEOUT_S = 60
 FAILED_STARTS_TO_GIVE_UP = 5
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 8
@@ -42,8 +42,12 @@ class BackOff:
         self._delay_s, self._ready_s = min(_LONGEST_DELAY_S, 2 * self._delay_s or _FIRST_DELAY_S), None
 
 
-async def connect(child: Child) -> EngineConnection:
-    connecting = asyncio.create_task(EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S))
+async def start_engine(launch: Launch) -> Child:
+    return await Child.start("ekiden._engine_main", launch)
+
+
+async def connect(child: Supervised, key: Key | None) -> EngineConnection:
+    connecting = asyncio.create_task(EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S, key))
     exiting = asyncio.create_task(child.wait_for_exit())
     try:
         await asyncio.wait([connecting, exiting], return_when=asyncio.FIRST_COMPLETED)
@@ -56,17 +60,21 @@ async def connect(child: Child) -> EngineConnection:
 
 
 class Supervisor:
-    """It keeps `children` up to date. They, their launches and the fleets' members are in one order."""
+    """It keeps `children` up to date. They, their launches and `members` are in one order."""
 
     def __init__(
         self,
-        fleets: list[Fleet],
-        children: list[Child],
+        members: list[tuple[Member, Fleet]],
+        children: list[Supervised],
         launches: list[Launch],
+        start: Callable[[Launch], Awaitable[Supervised]],
+        key: Key | None,
         stall_timeout_s: float,
         start_timeout_s: float,
     ) -> None:
-        self._members = [(member, fleet) for fleet in fleets for member in fleet.members]
+        self._members = members
+        self._start = start
+        self._key = key
         self._children = children
         self._launches = launches
         self._stall_timeout_s = stall_timeout_s
@@ -98,9 +106,9 @@ class Supervisor:
         # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
         config = replace(launch.config, kv_tokens=member.port.info.kv_tokens)
         try:
-            child = self._children[place] = await Child.start(ENGINE_MODULE, replace(launch, config=config))
+            child = self._children[place] = await self._start(replace(launch, config=config))
             member.is_starting, member.pid = True, child.pid
-            port = await asyncio.wait_for(connect(child), self._start_timeout_s)
+            port = await asyncio.wait_for(connect(child, self._key), self._start_timeout_s)
             fleet.check_can_join(port.info)
         except (EkidenError, OSError) as error:
             member.is_starting = False

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
@@ -24,8 +25,10 @@ T = TypeVar("T")
 class Client:
     """`AsyncClient` for code with no event loop. It connects at once, and several threads may share it."""
 
-    def __init__(self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S) -> None:
-        self._client = AsyncClient(address, timeout_s=timeout_s)
+    def __init__(
+        self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S, cluster_key: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._client = AsyncClient(address, timeout_s=timeout_s, cluster_key=cluster_key)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="ekiden-client", daemon=True)
         self._thread.start()

@@ -14,6 +14,7 @@ from ekiden._child import Launch
 from ekiden_engine.config import EngineConfig, check_at_least
 from ekiden_engine.devices import assign_devices
 from ekiden_engine.host import available_cores, pinnable_cores
+from ekiden_engine.models.config import read_model_config
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.router.member import Role
@@ -38,17 +39,20 @@ class Topology:
         decode: int | None,
         mode: str | type[Router] | None,
         factor: float,
+        attached: Sequence[Role] = (),
     ) -> Self:
+        """Attached engines come after those that the counts ask for."""
         for flag, count in (("--engines", engines), ("--prefill", prefill), ("--decode", decode)):
             check_at_least(flag, count, 1)
-        roles: list[Role] = ["both"] * (engines or 1)
+        roles: list[Role] = ["both"] * (engines or int(not attached))
         if prefill or decode:
             if engines or not (prefill and decode):
                 raise StartupError("give either --engines, or both --prefill and --decode")
             roles = ["prefill" if index < prefill else "decode" for index in range(prefill + decode)]
+        roles += attached
         if isinstance(mode, str) and ":" in mode and "" not in sys.path:
             sys.path.append("")  # A console script does not look in the working directory.
-        router_type = find_router(mode or ("disagg" if prefill else "cache-aware"))
+        router_type = find_router(mode or ("disagg" if "prefill" in roles else "cache-aware"))
         if router_type is DisaggRouter and len(roles) < 2:
             raise StartupError("--router-mode disagg needs two engines or more, such as --prefill 1 --decode 1")
         if not 0 <= factor <= 1:
@@ -62,16 +66,25 @@ class Topology:
 def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> Launch:
     """It shares the cores, or the first engine's GPU, and takes only the little memory that it needs."""
     shared = {
-        name: getattr(beside.config, name) for name in ("device", "device_ids", "max_num_queued_reqs", "enable_debug")
+        name: getattr(beside.config, name)
+        for name in ("device", "device_ids", "max_num_queued_reqs", "enable_debug", "cluster_key")
     }
+    shared["device_ids"] = shared["device_ids"] and shared["device_ids"].partition(",")[0]
     config = EngineConfig(model=model, gpu_memory_utilization=1, engine_id=id, **shared)
     return Launch(config, os.fspath(folder), "the embedding engine", engines_on_host=beside.engines_on_host + 1)
 
 
-def plan_launches(config: EngineConfig, folder: Path, labels: list[str]) -> list[Launch]:
-    """Engines split the cores evenly. Those on the CPU are pinned to their shares, unless these would overlap."""
+def plan_launches(
+    config: EngineConfig, folder: Path, labels: list[str], sizes: list[int] | None = None
+) -> list[Launch]:
+    """Engines split the cores evenly. Those on the CPU are pinned to their shares, unless these would overlap.
+
+    `sizes` gives each a tensor-parallel size of its own.
+    """
     count, budget = len(labels), available_cores()
-    configs = assign_devices(config, count) if count else []
+    configs = assign_devices(config, count, sizes) if count else []
+    for each in configs:
+        each.check_ranks(read_model_config(folder))
     threads = [config.threads or max(1, budget // count + (index < budget % count)) for index in range(count)]
     is_pinned = count > 1 and sum(threads) <= budget and not config.threads and configs[0].device == "cpu"
     cores = pinnable_cores() if is_pinned else None

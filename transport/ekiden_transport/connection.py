@@ -9,6 +9,7 @@ import zmq.asyncio
 
 from ekiden_transport import codec
 from ekiden_transport.errors import EngineLostError, EngineUnavailableError
+from ekiden_transport.keys import Key
 from ekiden_transport.messages import (
     Call,
     Debug,
@@ -25,6 +26,7 @@ from ekiden_transport.messages import (
     ToEngine,
     TokenizerFiles,
 )
+from ekiden_transport.sockets import authenticate
 from ekiden_transport.streams import EnginePort
 
 
@@ -43,9 +45,12 @@ class EngineConnection(EnginePort):
         self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._watch_for_disconnect())]
 
     @classmethod
-    async def connect(cls, address: str, timeout_s: float) -> Self:
+    async def connect(cls, address: str, timeout_s: float, key: Key | None = None) -> Self:
+        """The key is used over TCP."""
         connection = cls(address)
         try:
+            if key is not None and address.startswith("tcp://"):
+                authenticate(connection._socket, key)
             connection._socket.connect(address)
             info = await asyncio.wait_for(connection._call(GetInfo), timeout_s)
         except BaseException as error:
@@ -113,7 +118,8 @@ class EngineConnection(EnginePort):
         while await self._socket.poll(0):  # noqa: ASYNC110 (what the engine sent before it went still counts)
             await asyncio.sleep(0)
         await asyncio.sleep(0)
-        self.close(f"the engine at {self._address} has stopped")
+        problem = "has stopped" if hasattr(self, "info") else "hung up; both ends need the same cluster key, or none"
+        self.close(f"the engine at {self._address} {problem}")
 
     def _deliver_frames(self, frames: list[bytes]) -> None:
         try:

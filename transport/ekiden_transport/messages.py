@@ -254,6 +254,7 @@ class EngineInfo(_Message, frozen=True):
     needs_whole_prompts: bool = False  # A prompt is then computed in one step, with nothing cached or handed off.
     image_format: ImageFormat | None = None
     max_draft_len: int = 0
+    rank_pids: tuple[int, ...] = ()  # With tensor parallelism.
 
     @property
     def max_rows(self) -> int:

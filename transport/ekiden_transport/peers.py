@@ -10,11 +10,10 @@ import zmq
 from ekiden_transport import codec
 from ekiden_transport.keys import Keyring, Scope
 from ekiden_transport.kv.messages import PeerMessage
-from ekiden_transport.sockets import MAX_MESSAGE_BYTES, listen
+from ekiden_transport.sockets import MAX_MESSAGE_BYTES, authenticate, listen
 from ekiden_transport.tickets import Peer
 
 _MESSAGES_PER_READ = 1024
-_PING_MS, _PING_TIMEOUT_MS = 5000, 30000  # These close connections to hosts that have vanished.
 _LOST = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 Socket = zmq.Socket[bytes]
@@ -93,9 +92,7 @@ class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
             dealer = self._context.socket(zmq.DEALER)
             dealer.sndhwm, dealer.linger, dealer.maxmsgsize, dealer.ipv6 = 0, 0, MAX_MESSAGE_BYTES, "[" in peer.address
             if peer.address.startswith("tcp://"):
-                dealer.curve_publickey, dealer.curve_secretkey = public, _ = self.keys[peer.scope].curve_pair()
-                dealer.curve_serverkey = public
-                dealer.heartbeat_ivl, dealer.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+                authenticate(dealer, self.keys[peer.scope])
             self._dealers[peer] = dealer, dealer.get_monitor_socket(_LOST, f"inproc://monitor-{secrets.token_hex(8)}")
             for socket in self._dealers[peer]:
                 self.poller.register(socket, zmq.POLLIN)

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import zmq
 
@@ -17,6 +18,7 @@ from ekiden_transport.errors import StartupError
 from ekiden_transport.keys import Key
 
 MAX_MESSAGE_BYTES = 256 << 20
+_PING_MS, _PING_TIMEOUT_MS = 5000, 30000  # These close connections to hosts that have vanished.
 _SOCKET_NAME_CHARS = 32  # Room for "/engine-<pid>-<random>".
 
 
@@ -34,6 +36,8 @@ def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.So
         router.maxmsgsize = MAX_MESSAGE_BYTES
         router.ipv6 = "[" in address
         router.linger = 500
+        if key is not None:
+            router.heartbeat_ivl, router.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
         umask = os.umask(0o077)
         try:
             router.bind(address)
@@ -68,6 +72,18 @@ def _admitting_only(key: Key | None, router: zmq.Socket[bytes]) -> Iterator[None
         authenticator.stop()
 
 
+def authenticate(dealer: zmq.Socket[Any], key: Key) -> None:
+    """For a socket that is about to connect to one that listens with the key."""
+    dealer.curve_publickey, dealer.curve_secretkey = public, _ = key.curve_pair()
+    dealer.curve_serverkey = public
+    dealer.heartbeat_ivl, dealer.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+
+
+def is_within_host(address: str) -> bool:
+    scheme, _, place = address.partition("://")
+    return scheme == "ipc" or (scheme == "tcp" and _is_loopback(place.rpartition(":")[0].strip("[]")))
+
+
 def outward_host() -> str:
     """The address of the interface that has the default route."""
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -99,10 +115,13 @@ def runtime_folder() -> Path:
 def _check_address(address: str) -> Path | None:
     """Refuse an address that is open to other hosts or taken. Return its file, if it has one."""
     scheme, _, place = address.partition("://")
-    if scheme == "tcp" and _is_loopback(place.rpartition(":")[0].strip("[]")):
+    if scheme == "tcp" and is_within_host(address):
         return None
     if scheme != "ipc" or place[:1] in ("", "@", "*"):
-        raise StartupError(f"cannot listen on {address}: use ipc:///path/to/socket or tcp://127.0.0.1:PORT")
+        raise StartupError(
+            f"cannot listen on {address}: use ipc:///path/to/socket or tcp://127.0.0.1:PORT; "
+            "other hosts need --cluster-key"
+        )
     if len(os.fsencode(place)) > zmq.IPC_PATH_MAX_LEN:
         raise StartupError(
             f"cannot listen on {address}: the path is longer than {zmq.IPC_PATH_MAX_LEN} bytes; choose a shorter one"

@@ -68,6 +68,10 @@ class KvCache:
     tensor: Tensor  # [layers, KV heads, blocks, block_size, width]
     pool: KvPool
 
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        for source, target in pairs:
+            self.tensor[:, :, target] = self.tensor[:, :, source]
+
     @classmethod
     def on_host(cls, dtype: torch.dtype, *shape: int) -> Self:
         num_layers, num_heads, num_blocks, block_size, width = shape
@@ -88,6 +92,7 @@ class Batch:
     block_ids: Tensor
     num_decodes: int  # This many rows at the start have one token each. It may be an undercount.
     max_len: int  # No position reaches it.
+    num_block_ids: int = 0  # How many were in use when the batch was made.
 
 
 @dataclass(frozen=True)

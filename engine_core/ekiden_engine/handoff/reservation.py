@@ -70,7 +70,7 @@ class Reservation:
         first = max(self._num_resident_blocks, context.num_blocks(self._copied))
         block_ids = self._sequence.block_ids[first : first + 1 + _BYTES_PREPARED_AT_ONCE // context.pool.block_bytes]
         self._num_resident_blocks = first + len(block_ids)
-        return bool(block_ids) and context.pool.make_resident(block_ids)
+        return bool(block_ids) and context.pool.make_resident(block_ids.tolist())
 
     def send_progress(self) -> None:
         if self.peer is not None:
@@ -158,7 +158,7 @@ class Reservation:
         on_done = functools.partial(self._finish_pull, link.name, end, last - first, context.clock())
         self._pull = (
             link,
-            Pull(peer, sources[link.name], source_block_ids, self._sequence.block_ids[first:last], on_done),
+            Pull(peer, sources[link.name], source_block_ids, self._sequence.block_ids[first:last].tolist(), on_done),
         )
         link.start(self._pull[1])
 

@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 from ekiden_engine.config import EngineConfig
+from ekiden_engine.group.group_kv import GroupPool
 from ekiden_transport.errors import StartupError
 from ekiden_transport.extras import install_command
 from ekiden_transport.keys import Scope, load_keyring
@@ -34,6 +35,8 @@ def open_peer_sockets(config: EngineConfig) -> PeerSockets:
 
 def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) -> list[KvLink]:
     """Fastest first. On a GPU, the last is always the one that stages through the host."""
+    if isinstance(pool, GroupPool):
+        return [*(pool.rank_links() if config.kv_link != "tcp" else ()), TcpLink(pool, peers.send)]
     if isinstance(pool, HostPool):
         return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]
 

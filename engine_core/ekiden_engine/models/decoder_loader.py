@@ -60,8 +60,13 @@ class DecoderLoader:
         """None if it is tied. As in transformers, a stored head that differs wins over a config that ties it."""
         name = self._checkpoint.find_prefix("lm_head.weight", "", "language_model.") + "lm_head.weight"
         config, tied = self.config, f"{self._body}embed_tokens.weight"
-        if config.pooling or (
-            config.tied_embeddings and not self._checkpoint.has_own(name, tied, config.vocab_size, config.hidden_size)
+        if (
+            self.ranks.rank
+            or config.pooling
+            or (
+                config.tied_embeddings
+                and not self._checkpoint.has_own(name, tied, config.vocab_size, config.hidden_size)
+            )
         ):
             return None
         return self._table(name)

@@ -1,6 +1,7 @@
 """The tensors that describe a step's rows. They keep their addresses, so that a captured step can be replayed."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ class BatchInputs:
         self._host = np.zeros(self._starts[-1], np.int32)
         self._device = ops.upload(torch.from_numpy(np.zeros(self._starts[-1], np.int32)))
         self._ops = ops
+        self._num_block_ids = 0
         self._max_len = info.max_sequence_len
         self.drawn = ops.upload(torch.zeros(num_rows, dtype=torch.int32))
         # For each sequence that drew in the last step: its token, as `Batch.token_ids` would give it.
@@ -31,30 +33,31 @@ class BatchInputs:
     def fill(self, rows: list[Row], num_padding_rows: int = 0) -> list[int]:
         """Upload the rows, and return where each starts among the step's tokens, and where the last ends."""
         token_ids: list[int] = []
-        positions: list[int] = []
-        token_rows: list[int] = []
-        block_ids: list[int] = []
-        row_starts, table_starts = [0], []
-        for index, row in enumerate(rows):
+        for row in rows:
             known = row.sequence.token_ids[row.start : row.end]
             token_ids += known or row.drafts[-1:] or [self.next_token_ids.get(row.sequence, 0)]
-            positions += range(row.start, row.end)
-            token_rows += [index] * (row.end - row.start)
-            row_starts.append(len(token_ids))
-            table_starts.append(len(block_ids))
-            block_ids += row.block_ids
-        for index in range(len(rows), len(rows) + num_padding_rows):
-            token_ids.append(0)
-            positions.append(-1)
-            token_rows.append(index)
-            row_starts.append(len(token_ids))
-            table_starts.append(0)
-        fields = token_ids, positions, token_rows, row_starts, table_starts, block_ids
+        token_ids += [0] * num_padding_rows
+        starts = np.array([row.start for row in rows] + [-1] * num_padding_rows, np.int32)
+        lengths = np.array([row.end - row.start for row in rows] + [1] * num_padding_rows, np.int32)
+        row_starts = np.concatenate([[0], lengths.cumsum()])
+        token_rows = np.arange(len(lengths)).repeat(lengths)
+        positions = np.arange(len(token_ids)) + (starts - row_starts[:-1])[token_rows]
+        table_starts = [0, *itertools.accumulate(len(row.block_ids) for row in rows)]
+        self._num_block_ids = table_starts.pop()
+        block_ids = np.frombuffer(b"".join([row.block_ids for row in rows]), np.int32)
+        fields: tuple[Any, ...] = (
+            token_ids,
+            positions,
+            token_rows,
+            row_starts,
+            table_starts + [0] * num_padding_rows,
+            block_ids,
+        )
         for start, values in zip(self._starts, fields, strict=False):
             self._host[start : start + len(values)] = values
         end = self._starts[-2] + len(block_ids)
         self._ops.upload(torch.from_numpy(self._host[:end]), self._device[:end])
-        return row_starts
+        return list(row_starts.tolist())
 
     def batch(self, num_rows: int, num_tokens: int, num_decodes: int) -> Batch:
         lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows, len(self._host)
@@ -71,4 +74,5 @@ class BatchInputs:
             block_ids,
             num_decodes,
             self._max_len,
+            self._num_block_ids,
         )

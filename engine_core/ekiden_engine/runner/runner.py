@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ekiden_engine.backends.ops import KvCache, Ops
+from ekiden_engine.group.leader import Group
 from ekiden_engine.models.model import Model
 from ekiden_engine.models.pooling import Pooling
 from ekiden_engine.runner.images import ImageInputs
@@ -42,7 +43,10 @@ class Runner:
         info: EngineInfo,
         pooling: Pooling | None = None,
         images: ImageInputs | None = None,
+        group: Group | None = None,
     ) -> None:
+        self._block_copiers = [kv.copy_blocks, group.copy_blocks] if group else [kv.copy_blocks]
+        self._captures = pooling is None and group is None  # Exchanges between ranks are not replayed.
         self._pooling = pooling
         self._images = images
         self.pool = kv.pool
@@ -51,15 +55,15 @@ class Runner:
         self._model = model
         self._ops = ops
         self._inputs = BatchInputs(info, ops)
-        self._decode_sizes = [] if pooling else ops.decode_sizes(min(info.max_rows, info.max_num_batched_tokens))
+        self._decode_sizes = ops.decode_sizes(min(info.max_rows, info.max_num_batched_tokens)) if self._captures else []
         self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
         for size in reversed(self._decode_sizes):  # Largest first, so that the others fit in its memory.
             self._inputs.fill([], size)
             self._capture(size)
 
     def forward(self, plan: StepPlan, pause: Pause) -> Step:
-        for source, target in plan.block_copies:
-            self._kv[:, :, target] = self._kv[:, :, source]
+        for copy_blocks in self._block_copiers if plan.block_copies else ():
+            copy_blocks(plan.block_copies)
         try:
             return self._forward(plan.rows, pause)
         except Exception as error:
@@ -98,7 +102,7 @@ class Runner:
         inserts = self._images.inserts(rows, pause) if self._images else []
         if self._pooling or inserts:
             num_decodes = 0
-        if num_decodes < len(rows):
+        if num_decodes < len(rows) or not self._captures:
             row_starts = self._inputs.fill(rows)
             batch = self._inputs.batch(len(rows), row_starts[-1], num_decodes)
             return Step(rows, row_starts, self._model.forward(batch, self._kv, pause, inserts))

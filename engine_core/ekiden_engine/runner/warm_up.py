@@ -1,5 +1,7 @@
 """Steps that serve no request: one to measure memory, and some to compile kernels before any request waits."""
 
+from array import array
+
 import torch
 from msgspec.structs import replace
 
@@ -35,7 +37,7 @@ def warm_up(runner: Runner, info: EngineInfo) -> None:
     for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
         sequence = Sequence(Submit("warm-up", [0] * length, sampling), 0, 0, info)
         sequence.lead([])
-        row = Row(sequence, [0], 0, length, False, range(0), (0,))
+        row = Row(sequence, array("i", [0]), 0, length, False, range(0), (0,))
         step = runner.forward(StepPlan([row], [(0, 1)] if runner.pool.num_blocks > 1 else []), lambda: None)
         runner.sample(step)
         if error := runner.collect(step, lambda: None)[0].error:

@@ -1,5 +1,6 @@
 """What the scheduler asks of the runner for one step, and what it gets back."""
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ class Row(NamedTuple):
     """Compute positions [start, end) of a sequence. Prefill chunks and decodes are both rows."""
 
     sequence: Sequence
-    block_ids: list[int]  # The step holds these, even if the sequence is aborted meanwhile.
+    block_ids: "array[int]"  # The step holds these, even if the sequence is aborted meanwhile.
     start: int
     end: int
     is_decode: bool  # Its token may still be in the step before, and so not yet in the sequence.
@@ -26,7 +27,7 @@ class StepPlan:
     rows: list[Row] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
     has_drafts: bool = False
-    released: list[list[int]] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
+    released: list["array[int]"] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
 
 
 @dataclass(slots=True)

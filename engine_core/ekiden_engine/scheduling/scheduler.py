@@ -9,6 +9,7 @@ first is committed, if `can_plan_ahead` says so.
 
 import bisect
 import itertools
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -299,7 +300,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, cached: list[int]) -> None:
         """Take blocks for the tokens that the sequence has now, and none for those that it may generate."""
         self.pool.share(cached)
-        sequence.block_ids = cached + [self.pool.allocate() for _ in range(self._num_blocks(sequence) - len(cached))]
+        sequence.block_ids = array("i", cached)
+        sequence.block_ids.extend(self.pool.allocate() for _ in range(self._num_blocks(sequence) - len(cached)))
         sequence.num_computed = sequence.num_planned = len(cached) * self._info.block_size
         bisect.insort(self.running, sequence)
         if sequence.num_generated == 0 and sequence.num_cached_tokens is None:
@@ -322,7 +324,7 @@ class Scheduler:
             self._in_flight[-1].released.append(sequence.block_ids)
         else:
             self.pool.release(sequence.block_ids)
-        sequence.block_ids, sequence.draft_state = [], None
+        sequence.block_ids, sequence.draft_state = array("i"), None
         sequence.num_computed = sequence.num_planned = 0
 
     def _commit_row(self, row: Row, result: RowResult) -> list[TokenOutput]:

@@ -1,5 +1,6 @@
 """One choice of a request: its tokens, how many of them have KV, and when it must stop."""
 
+from array import array
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -34,7 +35,7 @@ class Sequence:
 
         self.num_computed = 0
         self.num_planned = 0  # The same, with the steps in flight.
-        self.block_ids: list[int] = []
+        self.block_ids = array("i")  # So that a step's tables are joined without a look at each id.
         # The request's other choices, until this one has computed the prompt for them all.
         self.forks: list[Sequence] = []
         self.is_finished = False
@@ -106,7 +107,7 @@ class Sequence:
         """Start from the tokens and blocks of another choice. The caller accounts for the blocks."""
         self.token_ids, self.tiles = other.token_ids.copy(), other.tiles
         self.num_computed = self.num_planned = other.num_computed
-        self.block_ids = other.block_ids.copy()
+        self.block_ids = other.block_ids[:]
         self._block_hashes = other._block_hashes.copy()
 
     def describe_block(self, index: int) -> BlockStored:

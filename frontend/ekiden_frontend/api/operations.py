@@ -12,15 +12,21 @@ from starlette.responses import Response
 
 from ekiden_frontend.api.parsing import read_body
 from ekiden_frontend.replies import Json, JsonResponse
+from ekiden_frontend.router.attachments import Attachments
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.router.member import Member, Role
 from ekiden_frontend.router.upkeep import drain
 from ekiden_frontend.service import Service
-from ekiden_transport.errors import NotFoundError
+from ekiden_transport.errors import InvalidRequestError, NotFoundError
 
 
 class AbortBody(Struct):
     request_ids: str | list[str]
+
+
+class AttachBody(Struct):
+    address: str
+    role: Role = "both"
 
 
 class RoleBody(Struct):
@@ -87,6 +93,24 @@ async def drain_engine(service: Service, request: Request) -> Response:
     return JsonResponse(_summary(member) | {"drained": is_drained})
 
 
+async def attach_engine(service: Service, request: Request) -> Response:
+    """Add an engine that is already running."""
+    body = await read_body(request, AttachBody)
+    return JsonResponse(_summary(await _attachments(service).join(body.address, body.role)))
+
+
+async def detach_engine(service: Service, request: Request) -> Response:
+    """Drain an attached engine, and then forget it. It goes on running."""
+    await _attachments(service).leave(member := _find_member(service, request)[0])
+    return JsonResponse({"id": member.id})
+
+
+def _attachments(service: Service) -> Attachments:
+    if service.attachments is None:
+        raise InvalidRequestError("this is a router; attach engines to its endpoints")
+    return service.attachments
+
+
 async def resume_engine(service: Service, request: Request) -> Response:
     """End a drain."""
     (member := _find_member(service, request)[0]).is_draining = False
@@ -104,7 +128,7 @@ async def read_timeline(service: Service, request: Request) -> Response:
 def _find_member(service: Service, request: Request) -> tuple[Member, Fleet]:
     members = {str(member.id): (member, fleet) for fleet in service.fleets for member in fleet.members}
     if (found := members.get(request.path_params["id"])) is None:
-        raise NotFoundError(f"there is no such engine; the ids are 0 to {len(members) - 1}")
+        raise NotFoundError(f"there is no such engine; the ids are {', '.join(members)}")
     return found
 
 
@@ -114,5 +138,9 @@ def _summary(member: Member) -> Json:
 
 def _describe(member: Member) -> Json:
     info = member.port.info
-    head = _summary(member) | {"pid": member.pid, "rank_pids": [member.pid]} | vars(member.incidents)
+    head = (
+        _summary(member)
+        | {"pid": member.pid, "rank_pids": (member.port.is_reachable and info.rank_pids) or [member.pid]}
+        | vars(member.incidents)
+    )
     return head | dict(msgspec.to_builtins(asdict(member.metrics) | {"config": info}, str_keys=True))

@@ -62,6 +62,8 @@ ROUTES = [
     Route("GET", "/version", operations.version),
     Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache, access="operator"),
     Route("GET", "/admin/engines", operations.list_engines, access="operator"),
+    Route("POST", "/admin/engines", operations.attach_engine, operations.AttachBody, "operator"),
+    Route("DELETE", "/admin/engines/{id}", operations.detach_engine, access="operator"),
     Route("POST", "/admin/engines/{id}/role", operations.set_role, operations.RoleBody, "operator"),
     Route("POST", "/admin/engines/{id}/drain", operations.drain_engine, access="operator"),
     Route("POST", "/admin/engines/{id}/resume", operations.resume_engine, access="operator"),

@@ -65,6 +65,11 @@ class Fleet:
         self._handles.append(EngineHandle(member))
         return member
 
+    def remove(self, member: Member) -> None:
+        member.port.close("the engine has left")
+        del self._handles[self.members.index(member)]
+        self.members.remove(member)
+
     def find(self, id: int) -> Member | None:
         return next((member for member in self.members if member.id == id), None)
 

@@ -1,0 +1,37 @@
+"""The ranks' exchanges, on torch.distributed."""
+
+import datetime
+import os
+
+import torch
+from torch import Tensor, distributed
+
+from ekiden_engine.models.ranks import Ranks
+
+_TIMEOUT = datetime.timedelta(hours=1)  # Whoever watches the engine for stalls acts first.
+
+
+class Collectives(Ranks):
+    def __init__(self, rank: int, size: int, store_path: str, is_on_gpu: bool) -> None:
+        self.rank, self.size = rank, size
+        for library in ("GLOO", "NCCL"):  # Neither has authentication, and a group is on one host.
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+        store = distributed.FileStore(store_path, size)  # type: ignore[attr-defined]
+        backend = "nccl" if is_on_gpu else "gloo"
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """An all-reduce would choose its order by the message's size, and so by the batch."""
+        parts = x.new_empty(self.size * len(x), x.shape[1])
+        distributed.all_gather(list(parts.chunk(self.size)), x.contiguous())
+        total = parts[: len(x)].float()
+        for part in parts.chunk(self.size)[1:]:
+            total += part
+        return x.copy_(total)
+
+    def broadcast(self, values: Tensor) -> Tensor:
+        distributed.broadcast(values, 0)
+        return values
+
+    def receive(self, like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self.broadcast(like.new_empty(shape, dtype=dtype))

@@ -1,0 +1,65 @@
+"""A group's KV as links see it: rank to rank between groups alike on one host, and otherwise as one whole pool."""
+
+import numpy as np
+
+from ekiden_engine.group.leader import Group
+from ekiden_engine.group.messages import KvOrder, PullBlocks, Read, Write
+from ekiden_engine.group.rank_kv import RankKv
+from ekiden_transport.kv.link import KvLink, Pull
+from ekiden_transport.kv.pool import Completion, Done, KvPool
+
+
+class GroupPool:
+    """Its blocks have each KV head once, as those of a lone engine do. So groups of any size can exchange them."""
+
+    def __init__(self, group: Group, own: KvPool, num_layers: int, num_kv_heads: int) -> None:
+        self.own = RankKv(own)
+        self.sources = [self.own.source, *group.allocate(own.num_blocks)]
+        self._group = group
+        self._layers_and_heads = num_layers, num_kv_heads
+        self._heads_per_rank = max(1, num_kv_heads // group.size)
+        self._first_heads = [rank * num_kv_heads // group.size for rank in range(group.size)]
+        self.num_blocks = own.num_blocks
+        self.block_bytes = own.block_bytes // self._heads_per_rank * num_kv_heads
+
+    def carry_out(self, orders: list[KvOrder]) -> list[bytes | bool]:
+        return self._group.move_kv(orders, self.own.carry_out)
+
+    def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
+        by_head = dict(zip(self._first_heads, self.carry_out([Read(block_ids)] * self._group.size), strict=True))
+        parts = [
+            np.frombuffer(bytes(data), np.uint8).reshape(self._layers_and_heads[0], -1) for data in by_head.values()
+        ]
+        return np.concatenate(parts, 1).reshape(-1).data, Done()
+
+    def write(self, block_ids: list[int], data: memoryview) -> Completion:
+        whole = np.frombuffer(data, np.uint8).reshape(*self._layers_and_heads, -1)
+        self.carry_out(
+            [Write(block_ids, whole[:, at : at + self._heads_per_rank].tobytes()) for at in self._first_heads]
+        )
+        return Done()
+
+    def make_resident(self, block_ids: list[int]) -> bool:
+        return False
+
+    def rank_links(self) -> list[KvLink]:
+        return [_RankToRankLink(self)] if all(self.sources) else []
+
+
+class _RankToRankLink(KvLink):
+    def __init__(self, pool: GroupPool) -> None:
+        super().__init__()
+        assert pool.own.link is not None
+        self.name = f"{pool.own.link.name}-x{len(pool.sources)}"
+        self._pool = pool
+
+    @property
+    def source(self) -> str:
+        return "\n".join(map(str, self._pool.sources))
+
+    def reaches(self, source: str) -> bool:
+        return all(self._pool.carry_out([PullBlocks(each, [], []) for each in source.split("\n")]))
+
+    def start(self, pull: Pull) -> None:
+        blocks = pull.source_block_ids, pull.target_block_ids
+        pull.on_done(all(self._pool.carry_out([PullBlocks(each, *blocks) for each in pull.source.split("\n")])))

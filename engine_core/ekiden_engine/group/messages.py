@@ -1,0 +1,67 @@
+"""What rank 0 tells the others, over two pipes: one for steps, and one for KV, which moves while a step runs."""
+
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ekiden_engine.config import EngineConfig
+
+
+class Setup(Struct):
+    config: EngineConfig
+    folder: str
+    rank: int
+    store_path: str
+
+
+class Allocate(Struct, tag=True):
+    """Answered by the source of the rank's link within the host."""
+
+    num_blocks: int
+
+
+class CopyBlocks(Struct, tag=True):
+    pairs: list[tuple[int, int]]
+
+
+class Forward(Struct, tag=True):
+    """The batch's integers follow as one broadcast, and then two for each insert."""
+
+    lengths: list[int]
+    num_decodes: int
+    max_len: int
+    insert_shapes: list[tuple[int, int]]
+
+
+class Read(Struct, tag=True):
+    block_ids: list[int]
+
+
+class Write(Struct, tag=True):
+    block_ids: list[int]
+    data: bytes
+
+
+class PullBlocks(Struct, tag=True):
+    """With no blocks, it only asks whether the source can be reached."""
+
+    source: str
+    source_block_ids: list[int]
+    target_block_ids: list[int]
+
+
+StepOrder = Allocate | CopyBlocks | Forward
+KvOrder = Read | Write | PullBlocks
+
+
+class Pipe:
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+
+    def send(self, message: Any) -> None:
+        self._connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def receive(self, kind: Any) -> Any:
+        return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)

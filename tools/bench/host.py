@@ -1,0 +1,152 @@
+"""Whether the host keeps up with a fast GPU: an engine whose model computes nothing, alone and behind HTTP."""
+
+import asyncio
+import socket
+import statistics
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import typer
+from torch import Tensor
+
+from ekiden_engine.backends.ops import Batch, Sampling
+from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.engine import Engine
+from ekiden_engine.handoff.wiring import open_peer_sockets
+from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.files import locate_model, read_tokenizer_files
+from ekiden_engine.runner.runner import Runner
+from ekiden_engine.server import EngineServer
+from ekiden_transport.messages import SamplingParams, Submit
+from ekiden_transport.peers import PeerSockets
+from ekiden_transport.sockets import listen, runtime_folder
+
+from .servers import MODEL, running
+from .workloads import random_tokens
+
+app = typer.Typer()
+
+_STREAMS, _OUTPUT = 256, 400
+_ADDRESS = f"ipc://{runtime_folder()}/bench"
+_CHUNK = b'data: {"id":"cmpl-0123456789abcdef","object":"text_completion","choices":[{"index":0,"text":" word"}]}\n\n'
+
+
+class _Idle(ReferenceOps):
+    """A backend and a model in one, which leave all of the host's work and none of the device's."""
+
+    runs_ahead = True
+    logit_rows_at_once = 512
+    heads: Any = None
+    num_layers = 1
+
+    def forward(self, batch: Batch, *_: Any) -> Tensor:
+        return batch.token_ids[:, None]
+
+    def logits(self, x: Tensor, layer: Any = None) -> Tensor:
+        return x
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        return torch.full_like(sampling.logit_rows, 1000)
+
+
+def _engine(folder: Path, peers: PeerSockets, kv_tokens: int = 1 << 22) -> Engine:
+    config, idle = EngineConfig(model=MODEL, max_num_queued_reqs=10**5), _Idle()
+    info = config.describe(
+        read_model_config(folder), 4096, backend="", threads=1, kv_tokens=kv_tokens, fingerprint={}, pid=0
+    )
+    kv = idle.allocate_kv(1, type("Heads", (), {"num_kv": 1, "dim": 1})(), 1, 16)
+    return Engine(info, Runner(idle, idle, kv, info), peers, [])
+
+
+@app.command()
+def steps() -> None:
+    """Milliseconds for each step of 256 decodes."""
+    cases = {"base": (100, 500, 10**3), "10x queue": (1000, 500, 10**3), "10x context": (100, 5000, 10**3)}
+    for name, (num_waiting, length, num_cached) in (cases | {"10x cached blocks": (100, 500, 10**4)}).items():
+        with open_peer_sockets(EngineConfig(model=MODEL)) as peers:
+            engine = _engine(locate_model(MODEL), peers)
+            for index in range(num_cached // 100):
+                engine.add(Submit(f"cached {index}", random_tokens(1601), SamplingParams(max_tokens=1)))
+            for index in range(_STREAMS + num_waiting):
+                engine.add(Submit(str(index), random_tokens(length if index < _STREAMS else 500)))
+            while engine.metrics().prefill_tokens < _STREAMS * length + 16 * num_cached:
+                engine.step()
+            print(f"{name}: {1000 * statistics.median(_time(engine.step) for _ in range(400)):.2f} ms")
+
+
+def _time(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+@app.command(hidden=True)
+def engine() -> None:
+    folder = locate_model(MODEL)
+    with listen(_ADDRESS) as (router, _), open_peer_sockets(EngineConfig(model=MODEL)) as peers:
+        EngineServer(_engine(folder, peers), router, peers, read_tokenizer_files(folder), None, False).run()
+
+
+@app.command(hidden=True)
+def bare(port: int = 0) -> None:
+    import uvicorn
+    from sse_starlette import EventSourceResponse
+    from starlette.applications import Starlette
+    from starlette.responses import Response
+    from starlette.routing import Route
+
+    async def chunks() -> AsyncIterator[bytes]:
+        for _ in range(_OUTPUT):
+            yield _CHUNK
+            await asyncio.sleep(0)
+
+    async def complete(_: object) -> Response:
+        return EventSourceResponse(chunks(), ping=0)
+
+    routes = [Route("/v1/completions", complete, methods=["POST"]), Route("/health", Response())]
+    uvicorn.run(Starlette(routes=routes), port=port, access_log=False)
+
+
+async def _rates(url: str) -> tuple[float, float]:
+    """Chunks and tokens a second. Plain sockets keep the reader cheap."""
+    body = b'{"prompt":[5,6,7],"max_tokens":%d,"stream":true}' % _OUTPUT
+    request = b"POST /v1/completions HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+    async def read() -> int:
+        reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2], family=socket.AF_INET)
+        writer.write(request)
+        count = (await reader.read()).count(b"data: {")
+        writer.close()
+        return count
+
+    start = time.perf_counter()
+    num_chunks = sum(await asyncio.gather(*(read() for _ in range(_STREAMS))))
+    return num_chunks / (seconds := time.perf_counter() - start), _STREAMS * _OUTPUT / seconds
+
+
+@app.command()
+def chunks(rounds: int = 5) -> None:
+    """Ekiden's whole path against a bare sse-starlette app."""
+    import subprocess
+
+    this = [sys.executable, "-m", "tools.bench.host"]
+    with subprocess.Popen([*this, "engine"]) as process:
+        try:
+            with (
+                running([sys.executable, "-m", "ekiden", "serve", "--attach", _ADDRESS]) as ours,
+                running([*this, "bare"]) as peer,
+            ):
+                runs = [[*asyncio.run(_rates(ours.url)), asyncio.run(_rates(peer.url))[0]] for _ in range(rounds)]
+        finally:
+            process.send_signal(2)
+    own, tokens, bare = map(statistics.median, zip(*runs, strict=True))
+    print(f"{own:.0f} chunks/s with {tokens:.0f} tokens/s, against {bare:.0f} chunks/s: {own / bare:.2f}")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,133 @@
+"""`--cluster ray`: Ray decides where engines run. Tokens and KV travel as they do between any hosts."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import ray
+from msgspec.structs import replace
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ekiden._child import Child, Launch, Supervised
+from ekiden._supervisor import start_engine
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.devices import assign_devices
+from ekiden_engine.models.config import read_model_config
+from ekiden_engine.models.files import locate_model
+from ekiden_transport.errors import EkidenError, StartupError
+from ekiden_transport.keys import read_key
+from ekiden_transport.sockets import host_and_port
+
+logger = logging.getLogger("ekiden")
+
+_PLACEMENT_TIMEOUT_S = 300  # Long enough for an autoscaler to add a node.
+
+
+class _EngineHost:
+    """The actor that keeps one engine on its node. The engine ends with it, and it ends with the frontend."""
+
+    _child: Child
+
+    async def start(self, encoded: bytes, key_text: str) -> tuple[str, str]:
+        """Return the engine's address, or else why it has none."""
+        try:
+            launch = msgspec.json.decode(encoded, type=Launch)
+            (config,) = assign_devices(replace(launch.config, cluster_key=_unnamed_file(key_text)), 1)
+            folder = await asyncio.to_thread(locate_model, config.model)
+            address = f"tcp://{host_and_port(ray.util.get_node_ip_address(), 0)}"
+            self._child = await start_engine(replace(launch, config=config, folder=str(folder), address=address))
+            return await self._child.wait_until_ready(), ""
+        except EkidenError as error:
+            return "", str(error)
+
+    async def wait(self) -> None:
+        await self._child.wait_for_exit()
+
+    def kill(self) -> None:
+        self._child.kill()
+
+
+class _PlacedEngine:
+    pid = 0  # Its engine reports its own, once it is ready.
+
+    def __init__(self, actor: Any, launch: Launch, key_text: str) -> None:
+        self.name = launch.label or "the engine"
+        self._actor = actor
+        self._starting = actor.start.remote(msgspec.json.encode(launch), key_text)
+
+    async def wait_until_ready(self) -> str:
+        try:
+            address, problem = await self._starting
+        except ray.exceptions.RayError as error:
+            raise StartupError(f"Ray could not run {self.name}; install Ekiden on every node ({error})") from None
+        if problem:
+            raise StartupError(problem)
+        return str(address)
+
+    async def wait_for_exit(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            await self._actor.wait.remote()
+
+    async def describe_exit(self) -> str:
+        await self.stop()
+        return f"{self.name} or its node was lost"
+
+    def kill(self) -> None:
+        self._actor.kill.remote()
+
+    async def stop(self) -> None:
+        ray.kill(self._actor)
+
+
+@contextlib.contextmanager
+def place_engines(
+    config: EngineConfig, folder: Path, labels: list[str], address: str | None
+) -> Iterator[tuple[list[Launch], Callable[[Launch], Awaitable[Supervised]]]]:
+    """Each engine has a bundle in one placement group. Ray moves the bundles of a node that is lost."""
+    config.check_ranks(read_model_config(folder))
+    key_path = config.cluster_key or _unnamed_file(f"ekiden-key-1:{secrets.token_hex(32)}")
+    key_text = f"ekiden-key-1:{read_key(Path(key_path).expanduser()).secret.hex()}"
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray.init(address, include_dashboard=False, logging_level=logging.WARNING, log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise StartupError(f"cannot reach Ray: {error}; check --ray-address") from None
+    try:
+        resources, size = ray.cluster_resources(), config.tensor_parallel_size
+        num_gpus = size if config.device == "cuda" or (config.device == "auto" and resources.get("GPU")) else 0
+        threads = config.threads or size
+        bundle = {"CPU": threads, "GPU": num_gpus} if num_gpus else {"CPU": threads}
+        group = ray.util.placement_group([bundle] * len(labels), strategy="SPREAD")
+        logger.info("Waiting for Ray to find %d times %s", len(labels), bundle)
+        if not group.wait(_PLACEMENT_TIMEOUT_S):
+            raise StartupError(f"Ray has no room for {len(labels)} times {bundle}; add nodes, or ask for less")
+
+        async def start(launch: Launch) -> Supervised:
+            index = launch.config.engine_id  # An embedding engine has no bundle, and stays here.
+            if index >= len(labels):
+                return await start_engine(launch)
+            options = {"num_cpus": threads, "num_gpus": num_gpus}
+            strategy = PlacementGroupSchedulingStrategy(group, index)
+            return _PlacedEngine(
+                ray.remote(**options, scheduling_strategy=strategy)(_EngineHost).remote(), launch, key_text
+            )
+
+        model = str(folder.resolve()) if Path(config.model).expanduser().is_dir() else config.model
+        placed = replace(
+            config, model=model, cluster_key=key_path, threads=threads, device="cuda" if num_gpus else "cpu"
+        )
+        yield [Launch(replace(placed, engine_id=id), str(folder), label) for id, label in enumerate(labels)], start
+    finally:
+        ray.shutdown()
+
+
+def _unnamed_file(text: str) -> str:
+    """A path that this user's other processes can read, for as long as this one lives."""
+    os.write(descriptor := os.memfd_create("ekiden-key"), text.encode())
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
