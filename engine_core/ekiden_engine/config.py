@@ -80,6 +80,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         queries, keys = model.num_query_heads, model.num_kv_heads
         sizes = [size for size in range(1, 1 + queries) if queries % size == 0 and 0 in (keys % size, size % keys)]
         sizes = [1] if model.family.is_encoder else sizes
+        if self.tensor_parallel_size > 1 and self.kv_link == "nccl":
+            raise StartupError("groups of ranks cannot use --kv-link nccl; leave it at auto")
         if self.tensor_parallel_size not in sizes:
             raise StartupError(
                 f"--tensor-parallel-size {self.tensor_parallel_size} cannot share out this model's {queries} heads "

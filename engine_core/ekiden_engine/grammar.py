@@ -64,6 +64,9 @@ class GrammarState:
             num_kept -= 1
         if num_kept < len(self._consumed):
             matcher.rollback(len(self._consumed) - num_kept)
+            if matcher.is_error():  # What happened on the way of a rejected draft must not touch the real one.
+                matcher = self._matcher = self._compiled.deep_copy()
+                num_kept = 0
         matcher.consume_tokens(output[num_kept:])
         self._consumed = output
         return matcher

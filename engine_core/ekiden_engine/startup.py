@@ -201,7 +201,7 @@ def _size_kv_pool(
         raise StartupError("the weights leave no memory for KV; on a GPU, see --gpu-memory-utilization")
     context_blocks = -(-info.max_model_len // BLOCK_SIZE)
     if info.embedding_size:  # Nothing stays beyond its prefill, and a model beside it needs the memory.
-        return min(available, 2 * (context_blocks + config.max_num_seqs + info.max_num_batched_tokens // BLOCK_SIZE))
+        return min(available, context_blocks + 2 * (config.max_num_seqs + info.max_num_batched_tokens // BLOCK_SIZE))
     if device_bytes is None:
         available = min(max(_DEFAULT_KV_BYTES // block_bytes, context_blocks), max(1, available // 2))
     return min(available, config.max_num_seqs * context_blocks * 4)

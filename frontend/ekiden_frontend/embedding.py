@@ -11,6 +11,7 @@ from ekiden_transport.messages import EngineInfo, SamplingParams, Submit, TokenO
 from ekiden_transport.validation import accept_request, check_range, check_text
 
 _NOTHING = SamplingParams(max_tokens=0, seed=0)
+_LEAST_TEXT_BOUND = 4096  # In tokens. WordPiece drops whitespace, so a long text may still have few of them.
 
 
 async def embedding_requests(
@@ -48,36 +49,43 @@ async def _tokenize(text: str, tokenizer: Tokenizer | None, info: EngineInfo, ma
     if tokenizer is None:
         raise InvalidRequestError("text needs a tokenizer, and this model has none")
     check_text("input", text)
-    token_ids = await tokenizer.encode(
-        tokenizer.cut(text, info.max_model_len) if may_cut else text, True, info.max_model_len
-    )
+    bound = max(info.max_model_len, _LEAST_TEXT_BOUND)
+    token_ids = await tokenizer.encode(tokenizer.cut(text, bound) if may_cut else text, True, bound)
     if tokenizer.closes_texts or not info.eos_token_ids:
         return token_ids
     return [*token_ids, info.eos_token_ids[0] if tokenizer.eos_id is None else tokenizer.eos_id]
 
 
-async def embed_all(
-    requests: list[Submit], run: Callable[[Submit], Awaitable[TokenOutput]], info: EngineInfo, dimensions: int | None
-) -> list["array[float]"]:
-    """In order. Enough are open at once to fill the engine's steps, however many there are."""
-    if dimensions is not None:
-        check_range("dimensions", dimensions, 1, info.embedding_size)
-    vectors, unsent = [array("f") for _ in requests], iter(enumerate(requests))
+class EmbeddingWindow:
+    """Keeps enough inputs open to fill the engine's steps. Calls take turns, so together they never fill its queue."""
 
-    async def work() -> None:
-        for index, request in unsent:
-            if (data := (await run(request)).embedding) is None:
-                raise RequestFailedError("the request was aborted")
-            vectors[index].frombytes(data)
+    def __init__(self, info: EngineInfo) -> None:
+        self._max_dimensions = info.embedding_size
+        self._size = max(1, min(2 * info.max_num_seqs, info.max_num_queued_reqs // 2))
+        self._slots = asyncio.Semaphore(self._size)
 
-    num_workers = max(1, min(len(requests), info.max_num_seqs, info.max_num_queued_reqs // 4))
-    workers = [asyncio.create_task(work()) for _ in range(num_workers)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-    return vectors if dimensions is None else [_normalized(vector[:dimensions]) for vector in vectors]
+    async def embed_all(
+        self, requests: list[Submit], run: Callable[[Submit], Awaitable[TokenOutput]], dimensions: int | None
+    ) -> list["array[float]"]:
+        if dimensions is not None:
+            check_range("dimensions", dimensions, 1, self._max_dimensions)
+        vectors, unsent = [array("f") for _ in requests], iter(enumerate(requests))
+
+        async def work() -> None:
+            for index, request in unsent:
+                async with self._slots:
+                    output = await run(request)
+                if output.embedding is None:
+                    raise RequestFailedError("the request was aborted")
+                vectors[index].frombytes(output.embedding)
+
+        workers = [asyncio.create_task(work()) for _ in range(min(len(requests), self._size))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return vectors if dimensions is None else [_normalized(vector[:dimensions]) for vector in vectors]
 
 
 def _normalized(vector: "array[float]") -> "array[float]":

@@ -1,5 +1,6 @@
 """Everything that the routes need to serve one model."""
 
+import functools
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.embedding import EmbeddingWindow
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.metrics import Metrics
 from ekiden_frontend.router.attachments import Attachments
@@ -36,6 +38,10 @@ class Embedder:
     name: str
     fleet: Fleet
     tokenizer: Tokenizer | None
+
+    @functools.cached_property
+    def window(self) -> EmbeddingWindow:
+        return EmbeddingWindow(self.fleet.info)
 
 
 class Service:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import functools
+import gc
 import io
 import shutil
 import threading
@@ -16,10 +17,12 @@ from PIL import Image, ImageDraw
 
 from ekiden._client_requests import RequestMaker
 from ekiden_engine.models.files import locate_model, read_tokenizer_files
+from ekiden_frontend.images import reader
 from ekiden_frontend.images.tiling import cut_into_tiles
+from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.messages import ImageFormat
 from tests.support.bodies import CHAT, joined_choices
-from tests.support.engines import make_engine, run
+from tests.support.engines import make_engine, make_info, run
 from tests.support.models import TINY, edit_json, save_randomized
 from tests.support.processes import serve
 
@@ -135,10 +138,15 @@ def test_ordinary_photos_are_upright_and_in_rgb():
 
     grey, exif = picture("grey"), Image.Exif()
     exif[0x0112] = 6
+    exif[0x010F] = "text"
+    turned = file_of(grey.rotate(90, expand=True), "JPEG", exif=exif)
+    mistyped = turned.replace(b"\x01\x0f\x00\x02", b"\x01\x1a\x00\x02", 1)  # The text becomes the resolution.
+    assert mistyped != turned
     clear = grey.convert("RGBA")
     ImageDraw.Draw(clear).rectangle((200, 0, 300, 200), fill=(0, 0, 0, 0))
     for data in [
-        file_of(grey.rotate(90, expand=True), "JPEG", exif=exif),
+        turned,
+        mistyped,
         file_of(grey.convert("L"), "JPEG"),
         file_of(grey.convert("CMYK"), "JPEG"),
         file_of(grey.convert("L").convert("I").point(lambda value: value * 257).convert("I;16")),
@@ -146,6 +154,21 @@ def test_ordinary_photos_are_upright_and_in_rgb():
         file_of(clear),
     ]:
         assert (tile(data) - tile(file_of(grey))).abs().max() < 6
+
+
+def test_the_images_of_open_requests_are_bounded(monkeypatch):
+    monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1)
+    images = reader.ImageReader(make_info(image_format=ImageFormat(0, 1, 16, 32, False)))
+
+    def read():
+        return asyncio.run(images.read_all([(file_of(picture("red")), True)], "messages"))
+
+    held = read()
+    with pytest.raises(EngineUnavailableError, match="open requests hold"):
+        read()
+    del held
+    gc.collect()
+    assert len(read()) == 1
 
 
 def test_only_listed_hosts_are_fetched_from(fleet, tmp_path):
@@ -172,6 +195,7 @@ def test_a_bad_picture_is_a_400(fleet, single):
         (fleet, ask(good[:200]), "broken"),
         (fleet, ask(b"plain text"), "none of JPEG"),
         (fleet, ask(file_of(Image.new("1", (9000, 8000)))), "megapixels"),
+        (fleet, ask(file_of(Image.new("1", (70000, 1)))), "on one side"),
         (fleet, ask(*[good] * 9), "too long"),
         (single, ask(good), "only text"),
     ]:

@@ -1,6 +1,7 @@
 """OpenAI's and Anthropic's clients against `ekiden serve` on a real model."""
 
 import typing
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -249,3 +250,14 @@ def test_bad_embedding_requests_name_their_cause(server, single):
         status, reply = server.call("/v1/embeddings", body)
         assert (status, words in reply["error"]["message"]) == (400, True)
     assert "--embedding-model" in single.call("/v1/embeddings", {"input": "a"})[1]["error"]["message"]
+
+
+def test_whitespace_does_not_count_towards_an_embedding_models_context(client):
+    spaced, plain = client.embeddings.create(model=MINILM, input=["hello" + " " * 6000 + "world", "hello world"]).data
+    assert spaced.embedding == plain.embedding
+
+
+def test_embedding_calls_that_together_exceed_the_queue_take_turns(client):
+    with ThreadPoolExecutor(6) as pool:
+        replies = pool.map(lambda _: client.embeddings.create(model=MINILM, input=[[5]] * 300, dimensions=2), range(6))
+        assert [len(each.data) for each in replies] == [300] * 6

@@ -28,7 +28,9 @@ def in_flight(server, single, body):
 
 def test_two_frontends_share_engines_that_join_and_leave(tiny_chat_folder, single):
     with contextlib.ExitStack() as stack:
-        old, new = (stack.enter_context(launch("engine", tiny_chat_folder, "--threads", 1)) for _ in range(2))
+        engine = "engine", tiny_chat_folder, "--threads", 1, "--kv-tokens"
+        old, new = (stack.enter_context(launch(*engine, size)) for size in (40000, 39000))
+        assert "--quantization is for" in failure_of("serve", "--attach", old.address, "--quantization", "int8")
         ours, theirs = (stack.enter_context(launch("serve", "--port", 0, "--attach", old.address)) for _ in range(2))
         stack.enter_context(contextlib.closing(theirs.send(COMPLETIONS, completion(5, max_tokens=30000))))
         with in_flight(ours, single, completion(50, max_tokens=900)):

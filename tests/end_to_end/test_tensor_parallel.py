@@ -3,6 +3,7 @@
 import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -80,6 +81,16 @@ def test_a_group_is_replaced_whole_when_a_rank_dies(groups):
         ranks[1].kill()
         assert essence(json.load(connection.getresponse())) == essence(pair.ok(COMPLETIONS, body))
     wait_until(lambda: all(map(is_gone, ranks)) and pair.engines("restarts") == [0, 1])
+
+
+def test_every_rank_unmaps_the_pool_of_a_dead_sender(groups):
+    def count_pools():
+        return [Path(f"/proc/{pid}/maps").read_text().count("memfd:") for pid in pair.engines("rank_pids")[1]]
+
+    (pair := groups[0]).ok(COMPLETIONS, completion(200, cache_salt="mapped"))
+    before = count_pools()
+    psutil.Process(pair.engines("pid")[0]).kill()
+    wait_until(lambda: all(now < then for now, then in zip(count_pools(), before, strict=True)))
 
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can():

@@ -173,3 +173,15 @@ def test_the_avx2_kernels_pass_these_tests_too():
     result = subprocess.run(command, env=haswell, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     assert "1 skipped" in result.stdout
+
+
+@settings(max_examples=40)
+@given(seeds, st.integers(1, 30), st.integers(1, 150), st.integers(1, 100))
+def test_linear_in_int8(ops, seed, num_rows, num_inputs, num_outputs):
+    torch.manual_seed(seed)
+    x, weight = torch.randn(num_rows, num_inputs), torch.randn(num_outputs, num_inputs).bfloat16()
+    layer = ops.prepare_linear(weight, None, int8=True)
+    y = ops.linear(matrix(ops, x), layer)
+    expected = REFERENCE.linear(x, REFERENCE.prepare_linear(weight, None, int8=True))
+    torch.testing.assert_close(y, expected, atol=1e-3, rtol=1e-4)
+    assert torch.equal(ops.linear(matrix(ops, x[-1:]), layer), y[-1:])

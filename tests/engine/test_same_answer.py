@@ -81,3 +81,10 @@ def test_with_the_host_one_step_ahead_through_stops_aborts_and_preemption(folder
     assert subjects_of(collector.answers) == alone
     assert collector.answers["other-stopped", 0].token_ids == greedy[: greedy.index(greedy[5]) + 1]
     assert (engine.metrics().preemptions > 0, engine.metrics().held_blocks) == (kv_tokens == 368, 0)
+
+
+def test_in_int8_alone_and_among_others(tiny_folder):
+    engine = make_engine(tiny_folder, quantization="int8", enable_prefix_caching=False)
+    alone = {key: answer for each in SUBJECTS for key, answer in run(engine, each).items()}
+    crowded = make_engine(tiny_folder, quantization="int8", max_num_batched_tokens=50, threads=3)
+    assert subjects_of(run(crowded, *CROWD, *SUBJECTS)) == alone != run(make_engine(tiny_folder), *SUBJECTS)

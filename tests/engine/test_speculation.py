@@ -24,6 +24,7 @@ SAMPLINGS = [
     {"stop_token_ids": (6,), "temperature": 2, **FEW_TOKENS},
     {"grammar": json.dumps({"grammars": [{"json_schema": SCHEMA}]})},
     {"grammar": 'start: word "c"\nword[max_tokens=9]: /[ab]+/'},
+    {"grammar": json.dumps({"grammars": [{"lark_grammar": 'start: word "c"\nword[\tmax_tokens=9]: /[ab]+/'}]})},
 ]
 REQUESTS = [
     request(str(seed), random_tokens(seed, 9 + 7 * seed) * 2, seed=seed, max_tokens=45, logprobs=2, **sampling)

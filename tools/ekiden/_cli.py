@@ -59,7 +59,7 @@ _ENGINE_FLAGS = {
 }
 _FRONTEND_FLAGS = {
     "served_model_name": "The model's name in the API. By default, MODEL.",
-    "api_key": "Require this key on all but /health and /metrics. By default, $EKIDEN_API_KEY.",
+    "api_key": "Require this key on all but /health, /metrics and the console's files. By default, $EKIDEN_API_KEY.",
     "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
     "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
     "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
@@ -180,7 +180,7 @@ def engine(
     ] = None,
     **options: Any,
 ) -> None:
-    """Run one engine on a ZeroMQ address, for the client library."""
+    """Run one engine on a ZeroMQ address, for `serve --attach` or the client library."""
     from ekiden._engine_main import run_engine
     from ekiden_engine.models.files import locate_model
 

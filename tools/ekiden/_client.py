@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from ekiden._client_requests import Options, Prompt, RequestMaker, token_ids_of
-from ekiden_frontend.embedding import embed_all, embedding_requests
+from ekiden_frontend.embedding import EmbeddingWindow, embedding_requests
 from ekiden_frontend.generation import Output, TextOptions, TextStream, join_outputs
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.connection import EngineConnection
@@ -40,6 +40,7 @@ class AsyncClient:
         self._timeout_s = timeout_s
         self._connection: EngineConnection | None = None
         self._tokenizer: Tokenizer | None = None
+        self._window: EmbeddingWindow | None = None
         self._reserved: dict[str, tuple[TokenStream, TextOptions]] = {}
         self._aborted_in_batch: dict[object, set[str]] = {}
 
@@ -111,7 +112,8 @@ class AsyncClient:
             with contextlib.closing(self._engine.open(request)) as stream:
                 return await anext(stream)
 
-        return [vector.tolist() for vector in await embed_all(requests, run, self.info, dimensions)]
+        window = self._window = self._window or EmbeddingWindow(self.info)
+        return [vector.tolist() for vector in await window.embed_all(requests, run, dimensions)]
 
     async def prep_recv(self, prompt: Prompt, end: int = -1, **options: Unpack[Options]) -> Reservation:
         """Open a request, and reserve room for the KV before `end`. `start_generate` on this client then runs it."""

@@ -80,6 +80,8 @@ def serve(
     mode, roles = router_type or router_mode, [role for role, _ in attached]
     topology = Topology.from_flags(engines, prefill, decode, mode, pd_balance_factor, roles)
     count = len(topology.roles) - len(attached)
+    if not count:
+        _refuse_engine_flags(config, cluster)
     labels = [f"engine {id}" for id in range(count)] if len(topology.roles) > 1 else [""] * count
     with contextlib.suppress(KeyboardInterrupt), bind(host, port) as listener, contextlib.ExitStack() as stack:
         plan = Plan(config, topology, [], [address for _, address in attached])
@@ -103,6 +105,17 @@ def serve(
                 raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
             plan.launches.append(plan_embedding_launch(name, own, plan.launches[0], len(topology.roles)))
         run_until_signal(serve_engines(plan, frontend, listener))
+
+
+def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
+    defaults = EngineConfig(model=config.model)
+    given = [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
+    for name in ["cluster"] if cluster else given:
+        if name not in ("cluster_key", "tokens_only", "enable_debug"):
+            raise StartupError(
+                f"--{name.replace('_', '-')} is for engines that are started here, and --attach alone starts none; "
+                "give it to `ekiden engine`, or add --engines"
+            )
 
 
 def _read_attachment(text: str) -> tuple[Role, str]:

@@ -91,17 +91,19 @@ def place_engines(
 ) -> Iterator[tuple[list[Launch], Callable[[Launch], Awaitable[Supervised]]]]:
     """Each engine has a bundle in one placement group. Ray moves the bundles of a node that is lost."""
     config.check_ranks(read_model_config(folder))
+    if config.kv_host or config.device_ids:
+        raise StartupError("--kv-host and --device-ids cannot go with --cluster, since Ray chooses hosts and GPUs")
     key_path = config.cluster_key or _unnamed_file(f"ekiden-key-1:{secrets.token_hex(32)}")
     key_text = f"ekiden-key-1:{read_key(Path(key_path).expanduser()).secret.hex()}"
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
-        ray.init(address, include_dashboard=False, logging_level=logging.WARNING, log_to_driver=False)
-    except (ConnectionError, ValueError) as error:
+        ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise StartupError(f"cannot reach Ray: {error}; check --ray-address") from None
     try:
         resources, size = ray.cluster_resources(), config.tensor_parallel_size
         num_gpus = size if config.device == "cuda" or (config.device == "auto" and resources.get("GPU")) else 0
-        threads = config.threads or size
+        threads = config.threads or max(size, _share_of_cores(len(labels), bool(num_gpus)))
         bundle = {"CPU": threads, "GPU": num_gpus} if num_gpus else {"CPU": threads}
         group = ray.util.placement_group([bundle] * len(labels), strategy="SPREAD")
         logger.info("Waiting for Ray to find %d times %s", len(labels), bundle)
@@ -111,20 +113,37 @@ def place_engines(
         async def start(launch: Launch) -> Supervised:
             index = launch.config.engine_id  # An embedding engine has no bundle, and stays here.
             if index >= len(labels):
-                return await start_engine(launch)
+                (own,) = assign_devices(replace(launch.config, device=config.device, threads=config.threads), 1)
+                return await start_engine(replace(launch, config=own))
             options = {"num_cpus": threads, "num_gpus": num_gpus}
             strategy = PlacementGroupSchedulingStrategy(group, index)
             return _PlacedEngine(
                 ray.remote(**options, scheduling_strategy=strategy)(_EngineHost).remote(), launch, key_text
             )
 
-        model = str(folder.resolve()) if Path(config.model).expanduser().is_dir() else config.model
+        placed = replace(config, cluster_key=key_path, threads=threads, device="cuda" if num_gpus else "cpu")
         placed = replace(
-            config, model=model, cluster_key=key_path, threads=threads, device="cuda" if num_gpus else "cpu"
+            placed, model=_anywhere(config.model), speculative=config.speculative and _anywhere(config.speculative)
         )
-        yield [Launch(replace(placed, engine_id=id), str(folder), label) for id, label in enumerate(labels)], start
+        configs = [
+            replace(placed, engine_id=id, kv_port=config.kv_port and config.kv_port + id) for id in range(len(labels))
+        ]
+        yield [Launch(each, str(folder), label) for each, label in zip(configs, labels, strict=True)], start
     finally:
         ray.shutdown()
+
+
+def _share_of_cores(num_engines: int, is_on_gpus: bool) -> int:
+    """So many that all the engines would still fit if the largest node were lost."""
+    *others, largest = sorted(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
+    cores = others if any(others) else [largest]
+    fitting = (share for share in range(1, largest + 1) if sum(each // share for each in cores) >= num_engines)
+    return 1 if is_on_gpus else max(fitting, default=1)
+
+
+def _anywhere(model: str) -> str:
+    """A folder's path must not depend on the working directory."""
+    return str(path.resolve()) if (path := Path(model).expanduser()).is_dir() else model
 
 
 def _unnamed_file(text: str) -> str:

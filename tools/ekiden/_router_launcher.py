@@ -70,6 +70,8 @@ def route(
         for address in (addresses[index] for index in missing):
             _check_can_launch(address)
         folder = require_tokenizer(config, locate_model(config.model, with_weights=bool(missing)))
+        if len({each.num_gpus for each in addresses}) > 1 and not config.allow_mixed_tensor_parallel:
+            raise StartupError("endpoints of different --endpoint-num-gpus need --allow-mixed-tensor-parallel")
         launches = plan_launches(
             config, folder, [f"endpoint {index}" for index in missing], [addresses[index].num_gpus for index in missing]
         )

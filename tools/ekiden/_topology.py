@@ -46,8 +46,9 @@ class Topology:
             check_at_least(flag, count, 1)
         roles: list[Role] = ["both"] * (engines or int(not attached))
         if prefill or decode:
-            if engines or not (prefill and decode):
+            if engines or not ((prefill or "prefill" in attached) and (decode or "decode" in attached)):
                 raise StartupError("give either --engines, or both --prefill and --decode")
+            prefill, decode = prefill or 0, decode or 0
             roles = ["prefill" if index < prefill else "decode" for index in range(prefill + decode)]
         roles += attached
         if isinstance(mode, str) and ":" in mode and "" not in sys.path:
@@ -67,7 +68,7 @@ def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> 
     """It shares the cores, or the first engine's GPU, and takes only the little memory that it needs."""
     shared = {
         name: getattr(beside.config, name)
-        for name in ("device", "device_ids", "max_num_queued_reqs", "enable_debug", "cluster_key")
+        for name in ("device", "device_ids", "threads", "max_num_queued_reqs", "enable_debug", "cluster_key")
     }
     shared["device_ids"] = shared["device_ids"] and shared["device_ids"].partition(",")[0]
     config = EngineConfig(model=model, gpu_memory_utilization=1, engine_id=id, **shared)

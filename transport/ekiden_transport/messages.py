@@ -71,7 +71,7 @@ class ImageFormat(_Value, frozen=True):
     splits: bool  # Whether it is then cut into tiles, beside the one that shows all of it.
 
 
-class Image(_Value, frozen=True):
+class Image(_Value, frozen=True, weakref=True):
     """Its tiles stand for the prompt's image tokens, in order."""
 
     tiles: list[bytes]  # RGB, row after row.

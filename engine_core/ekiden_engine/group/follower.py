@@ -5,12 +5,16 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ekiden_engine.config import BLOCK_SIZE
 from ekiden_engine.group.messages import Allocate, CopyBlocks, KvOrder, Pipe, Setup, StepOrder
 from ekiden_engine.group.rank_kv import RankKv
+
+if TYPE_CHECKING:
+    import torch
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -39,7 +43,8 @@ def _follow(steps: Pipe, transfers: Pipe) -> None:
         order = steps.receive(StepOrder)
         if isinstance(order, Allocate):
             kv = ops.allocate_kv(model.num_layers, model.heads, order.num_blocks, BLOCK_SIZE)
-            threading.Thread(target=_move_kv, args=(transfers, own := RankKv(kv.pool)), daemon=True).start()
+            own = RankKv(kv.pool)
+            threading.Thread(target=_move_kv, args=(transfers, own, kv.tensor.device), daemon=True).start()
             steps.send(own.source)
         elif isinstance(order, CopyBlocks):
             kv.copy_blocks(order.pairs)
@@ -58,10 +63,18 @@ def _follow(steps: Pipe, transfers: Pipe) -> None:
             model.forward(batch, kv.tensor, inserts=inserts)
 
 
-def _move_kv(transfers: Pipe, own: RankKv) -> None:
+def _move_kv(transfers: Pipe, own: RankKv, device: "torch.device") -> None:
+    import torch
+
     try:
+        if device.type == "cuda":  # Each thread has its own current device.
+            torch.cuda.set_device(device)
         while True:
             transfers.send(own.carry_out(transfers.receive(KvOrder)))
+    except (EOFError, ConnectionError):
+        pass
+    except Exception:
+        traceback.print_exc()
     finally:
         os._exit(1)
 

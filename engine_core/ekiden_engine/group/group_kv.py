@@ -3,7 +3,7 @@
 import numpy as np
 
 from ekiden_engine.group.leader import Group
-from ekiden_engine.group.messages import KvOrder, PullBlocks, Read, Write
+from ekiden_engine.group.messages import KvOrder, PullBlocks, Read, Tidy, Write
 from ekiden_engine.group.rank_kv import RankKv
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import Completion, Done, KvPool
@@ -51,6 +51,7 @@ class _RankToRankLink(KvLink):
         super().__init__()
         assert pool.own.link is not None
         self.name = f"{pool.own.link.name}-x{len(pool.sources)}"
+        self.max_pull_bytes = pool.own.link.max_pull_bytes
         self._pool = pool
 
     @property
@@ -59,6 +60,9 @@ class _RankToRankLink(KvLink):
 
     def reaches(self, source: str) -> bool:
         return all(self._pool.carry_out([PullBlocks(each, [], []) for each in source.split("\n")]))
+
+    def tidy(self) -> None:
+        self._pool.carry_out([Tidy()] * len(self._pool.sources))
 
     def start(self, pull: Pull) -> None:
         blocks = pull.source_block_ids, pull.target_block_ids

@@ -98,7 +98,8 @@ class LeadingModel:
             for embeddings, rows in inserts:
                 self._ranks.broadcast(embeddings.float().contiguous())
                 self._ranks.broadcast(rows)
-            return self._model.forward(batch, kv, after_layer, inserts)
+            # A pause may wait for another rank's GPU, which waits for exchanges that this rank has yet to queue.
+            return self._model.forward(batch, kv, (lambda: None) if kv.is_cuda else after_layer, inserts)
 
     def logits(self, hidden: "Tensor") -> "Tensor":
         return self._model.logits(hidden)

@@ -44,6 +44,10 @@ class Write(Struct, tag=True):
     data: bytes
 
 
+class Tidy(Struct, tag=True):
+    """Unmap the pools of engines that have gone."""
+
+
 class PullBlocks(Struct, tag=True):
     """With no blocks, it only asks whether the source can be reached."""
 
@@ -53,7 +57,7 @@ class PullBlocks(Struct, tag=True):
 
 
 StepOrder = Allocate | CopyBlocks | Forward
-KvOrder = Read | Write | PullBlocks
+KvOrder = Read | Write | Tidy | PullBlocks
 
 
 class Pipe:

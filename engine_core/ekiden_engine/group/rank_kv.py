@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ekiden_engine.group.messages import KvOrder, PullBlocks, Read
+from ekiden_engine.group.messages import KvOrder, PullBlocks, Read, Tidy
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import HostPool, KvPool
 from ekiden_transport.kv.shm import ShmLink
@@ -26,6 +26,10 @@ class RankKv:
     def carry_out(self, order: KvOrder) -> bytes | bool:
         if isinstance(order, PullBlocks):
             return self._pull(order)
+        if isinstance(order, Tidy):
+            if self.link is not None:
+                self.link.tidy()
+            return True
         if isinstance(order, Read):
             data, copy = self.pool.read(order.block_ids)
             copy.synchronize()
@@ -36,7 +40,6 @@ class RankKv:
     def _pull(self, order: PullBlocks) -> bool:
         if self.link is None:
             return False
-        self.link.tidy()
         if not order.source_block_ids:
             return self.link.reaches(order.source)
         outcome: list[bool] = []

@@ -12,27 +12,14 @@ import itertools
 from array import array
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 
 from ekiden_engine.scheduling.blocks import BlockPool
+from ekiden_engine.scheduling.counters import Counters
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenOutput
-
-
-@dataclass
-class _Counters:
-    steps: int = 0
-    prefill_tokens: int = 0
-    generation_tokens: int = 0
-    preemptions: int = 0
-    prefix_cache_queries: int = 0
-    prefix_cache_hits: int = 0
-    drafts: int = 0
-    draft_tokens: int = 0
-    accepted_tokens: int = 0
-    accepted_by_position: dict[int, int] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -45,7 +32,7 @@ class Scheduler:
         self._info = info
         self._on_add, self._on_end = on_add, on_end
         self._arrivals = itertools.count()
-        self._counters = _Counters()
+        self._counters = Counters()
         self._in_flight: deque[StepPlan] = deque()
 
     def add(self, request: Submit) -> Sequence:
@@ -109,7 +96,7 @@ class Scheduler:
 
     def reset(self) -> None:
         self.pool.clear_cache()
-        self._counters = _Counters()
+        self._counters = Counters()
 
     def metrics(self) -> EngineMetrics:
         return EngineMetrics(
@@ -143,11 +130,10 @@ class Scheduler:
     def make_room_for_drafts(self, sequence: Sequence, count: int) -> int:
         """Return for how many there is room. Guesses are not worth a preemption."""
         count, size = min(count, sequence.max_len - len(sequence.token_ids) - 1), self._info.block_size
-        while len(sequence.block_ids) * size < len(sequence.token_ids) + count and self.pool.num_free > len(
-            self.running
-        ):
-            sequence.block_ids.append(self.pool.allocate())
-        return min(count, len(sequence.block_ids) * size - len(sequence.token_ids))
+        blocks = sequence.block_ids
+        while len(blocks) * size < len(sequence.token_ids) + count and self.pool.num_free > len(self.running):
+            blocks.append(self.pool.allocate())
+        return min(count, len(blocks) * size - len(sequence.token_ids))
 
     def add_drafts(self, plan: StepPlan, drafts: dict[Sequence, list[int]]) -> None:
         """Each drafted token is one more decode row, which counts only if the row before it draws that token."""
@@ -172,9 +158,7 @@ class Scheduler:
             if row.drafts:
                 if (len(row.sequence.token_ids), row.sequence.token_ids[-1]) != (row.end, row.drafts[-1]):
                     continue  # The model chose otherwise, so the row computed nothing of use.
-                accepted = self._counters.accepted_by_position
-                accepted[len(row.drafts) - 1] = accepted.get(len(row.drafts) - 1, 0) + 1
-                self._counters.accepted_tokens += 1
+                self._counters.count_accepted(len(row.drafts) - 1)
             if result.error is None:
                 outputs.tokens.extend(self._commit_row(row, result))
             else:

@@ -23,7 +23,8 @@ class DebugBody(Struct):
 async def reset_engine(service: Service, request: Request) -> Response:
     """Abort every request, and clear the engines' caches and counters."""
     service.check_model((await read_body(request, DebugBody)).model)
-    await service.fleet.reset()
+    for fleet in service.fleets:
+        await fleet.reset()
     service.spans.clear()
     service.metrics.reset()
     service.last_finished_request = {}

@@ -9,13 +9,14 @@ import time
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.completions import MAX_CHOICES, split_prompts
 from ekiden_frontend.api.order import check_id
 from ekiden_frontend.api.parsing import read_body
-from ekiden_frontend.embedding import embed_all, embedding_requests
+from ekiden_frontend.embedding import embedding_requests
 from ekiden_frontend.replies import JsonResponse, unless_disconnected
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
@@ -53,10 +54,12 @@ async def create_embeddings(service: Service, request: Request) -> Response:
     async def run(each: Submit) -> TokenOutput:
         with contextlib.closing(fleet.start(each, [id, each.request_id])) as stream:
             output = await anext(stream)
+        if output.finish_reason == "abort":
+            raise HTTPException(409, "the request was aborted")
         service.metrics.of(stream.member).count_prompt(each)
         return output
 
-    vectors = await unless_disconnected(request, embed_all(requests, run, fleet.info, body.dimensions))
+    vectors = await unless_disconnected(request, embedder.window.embed_all(requests, run, body.dimensions))
     data = []
     for index, vector in enumerate(vectors):
         values = base64.b64encode(vector).decode() if body.encoding_format == "base64" else vector.tolist()

@@ -35,8 +35,7 @@ class RoleBody(Struct):
 
 async def health(service: Service, request: Request) -> Response:
     """200 if an engine is ready, or else 503."""
-    for fleet in service.fleets:
-        fleet.check_ready()
+    service.fleet.check_ready()
     return Response()
 
 
@@ -59,13 +58,15 @@ async def version(service: Service, request: Request) -> Response:
 async def reset_prefix_cache(service: Service, request: Request) -> Response:
     """Empty the prefix caches. An engine with open requests declines, unless `reset_running_requests` is true."""
     force = request.query_params.get("reset_running_requests", "").lower() in ("1", "true", "yes", "on")
-    return JsonResponse({"success": await service.fleet.reset_prefix_caches(force)})
+    return JsonResponse({"success": all([await fleet.reset_prefix_caches(force) for fleet in service.fleets])})
 
 
 async def abort_requests(service: Service, request: Request) -> Response:
     """End requests by id."""
     ids = (await read_body(request, AbortBody)).request_ids
-    service.fleet.abort(names := {ids} if isinstance(ids, str) else set(ids))
+    names = {ids} if isinstance(ids, str) else set(ids)
+    for fleet in service.fleets:
+        fleet.abort(names)
     for order in service.orders:
         order.is_aborted |= order.base_id in names or order.reply_id in names
     return Response()

@@ -2,11 +2,12 @@
 
 import asyncio
 import base64
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
 from ekiden_transport.extras import install_command
 from ekiden_transport.messages import EngineInfo, Image, ImageFormat
 from ekiden_transport.validation import prompt_too_long
@@ -14,6 +15,7 @@ from ekiden_transport.validation import prompt_too_long
 IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
 MAX_FILE_BYTES = 24 << 20
 MAX_REQUEST_BYTES = 200 << 20
+MAX_HELD_BYTES = 2 << 30  # A file of a few bytes becomes megabytes of tiles.
 _FETCH_TIMEOUT_S = 10
 _DECODED_AT_ONCE = 2
 
@@ -28,6 +30,7 @@ class ImageReader:
         self._info = info
         self._hosts = {host.strip().lower().strip("[]") for host in (allowed_hosts or "").split(",")} - {""}
         self._decoders = asyncio.Semaphore(_DECODED_AT_ONCE)
+        self._held = weakref.WeakValueDictionary[int, Image]()
 
     async def read_all(self, sources: Sequence[tuple[str | bytes, bool]], field: str) -> list[Picture]:
         """Each is a URL or a file's bytes, with whether it may be cut into tiles."""
@@ -42,7 +45,7 @@ class ImageReader:
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"{field}: cannot use image {number}: {error}", field) from None
             num_tokens += len(picture.image.tiles) * format.tokens_per_tile
-            num_bytes += sum(map(len, picture.image.tiles)) + len(picture.image.source)
+            num_bytes += _size_of(picture.image)
             if num_tokens >= (limit := self._info.max_model_len):
                 raise prompt_too_long(f"{number} images take {num_tokens} tokens, and the context is {limit}", field)
             if num_bytes > MAX_REQUEST_BYTES:
@@ -59,7 +62,10 @@ class ImageReader:
         if isinstance(source, str):
             source = _decode_data_url(source) if source[:5].lower() == "data:" else await self._fetch(source)
         async with self._decoders:
+            if sum(map(_size_of, self._held.values())) > MAX_HELD_BYTES:
+                raise EngineUnavailableError(f"open requests hold more than {MAX_HELD_BYTES >> 20} MiB of images")
             image, num_columns = await asyncio.to_thread(cut_into_tiles, source, format, splits)
+            self._held[id(image)] = image
         return Picture(image, _stand_in(len(image.tiles) - 1, num_columns, format))
 
     async def _fetch(self, address: str) -> bytes:
@@ -83,6 +89,10 @@ class ImageReader:
             raise
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise InvalidRequestError(f"it could not be fetched ({type(error).__name__})") from None
+
+
+def _size_of(image: Image) -> int:
+    return sum(map(len, image.tiles)) + len(image.source)
 
 
 def _decode_data_url(url: str) -> bytes:

@@ -4,15 +4,26 @@ import hashlib
 import io
 import math
 
+from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as pillow
-from PIL import ImageOps, UnidentifiedImageError
 
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.messages import Image, ImageFormat
 
 MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _LANCZOS = pillow.Resampling.LANCZOS
+# By EXIF orientation. Pillow's own function also rewrites the other tags, and fails on any that is mistyped.
+_TO_UPRIGHT = {
+    2: pillow.Transpose.FLIP_LEFT_RIGHT,
+    3: pillow.Transpose.ROTATE_180,
+    4: pillow.Transpose.FLIP_TOP_BOTTOM,
+    5: pillow.Transpose.TRANSPOSE,
+    6: pillow.Transpose.ROTATE_270,
+    7: pillow.Transpose.TRANSVERSE,
+    8: pillow.Transpose.ROTATE_90,
+}
 
 
 def cut_into_tiles(data: bytes, format: ImageFormat, splits: bool) -> tuple[Image, int]:
@@ -36,16 +47,19 @@ def _decode(data: bytes) -> pillow.Image:
     """Upright, in RGB, and on white where it is transparent."""
     try:
         opened = pillow.open(io.BytesIO(data), formats=_FORMATS)
-        if opened.width * opened.height > MAX_PIXELS:
+        if opened.width * opened.height > MAX_PIXELS or max(opened.size) > MAX_SIDE:
             raise pillow.DecompressionBombError
-        picture = ImageOps.exif_transpose(opened)
+        turn = _TO_UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        picture = opened if turn is None else opened.transpose(turn)
         if picture.mode.startswith("I"):  # Sixteen-bit greys would be clipped to white.
             picture = picture.convert("I").point(lambda value: value / 257)
         if picture.has_transparency_data:
             picture = pillow.alpha_composite(pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert("RGB")
     except pillow.DecompressionBombError:
-        raise InvalidRequestError(f"it has more than {MAX_PIXELS // 10**6} megapixels") from None
+        raise InvalidRequestError(
+            f"it has more than {MAX_PIXELS // 10**6} megapixels, or more than {MAX_SIDE} on one side"
+        ) from None
     except UnidentifiedImageError:
         raise InvalidRequestError(f"it is none of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Each decoder raises its own.

@@ -30,6 +30,7 @@ class Attachments:
         self._key = key
         self._stall_timeout_s = stall_timeout_s
         self._keepers: dict[Member, tuple[str, asyncio.Task[None]]] = {}
+        self._leaving: set[Member] = set()
 
     def keep(self, member: Member, address: str) -> None:
         """Whenever the engine is lost, wait for one at the same address."""
@@ -50,12 +51,14 @@ class Attachments:
 
     async def leave(self, member: Member) -> None:
         """Its requests move first. Any that could not, fail over."""
-        if member not in self._keepers or len(self._fleet.members) == 1:
+        if member not in self._keepers or set(self._fleet.members) - self._leaving == {member}:
             raise InvalidRequestError("only an attached engine can leave, and not the last one; drain it instead")
         self._keepers.pop(member)[1].cancel()
-        try:
-            await drain(member, self._fleet.roster)
+        self._leaving.add(member)
+        try:  # It keeps running, so its leases outlast this connection. Some may be another frontend's.
+            await drain(member, self._fleet.roster, awaits_leases=False)
         finally:
+            self._leaving.remove(member)
             self._fleet.remove(member)
         logger.info("Engine %d has left", member.id)
 

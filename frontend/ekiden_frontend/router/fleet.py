@@ -88,9 +88,10 @@ class Fleet:
         """An engine that comes later must be able to take over any request that has been accepted."""
         if difference := describe_difference(self.info.fingerprint, info.fingerprint):
             raise StartupError(f"the engine cannot pair with the others: {difference}")
-        for name in _LIMITS:
-            if getattr(info, name) < getattr(self.info, name):
-                raise StartupError(f"the engine's {name} is {getattr(info, name)}, under {getattr(self.info, name)}")
+        needs = {name: getattr(self.info, name) for name in _LIMITS} | {"kv_tokens": self.info.max_sequence_len}
+        for name, needed in needs.items():
+            if getattr(info, name) < needed:
+                raise StartupError(f"the engine's --{name.replace('_', '-')} is {getattr(info, name)}, under {needed}")
 
     def least_busy(self, role: Role) -> Member:
         return Router.least_busy(self._router, role)._member

@@ -40,7 +40,7 @@ async def wait_until_lost(port: EnginePort, stall_timeout_s: float) -> bool:
             asking.exception()
 
 
-async def drain(member: Member, roster: Roster) -> bool:
+async def drain(member: Member, roster: Roster, awaits_leases: bool = True) -> bool:
     """Return whether it is empty: once it is, or no other is ready, or it takes long. Requests go on leaving."""
     member.is_draining = True
     _drains.add(moving := asyncio.create_task(_move_requests(member, roster)))
@@ -50,7 +50,7 @@ async def drain(member: Member, roster: Roster) -> bool:
         while member.state == "draining" and (roster.routable() or not member.num_in_flight):
             has_requests = member.num_in_flight > 0
             metrics = await asyncio.wait_for(member.port.metrics(), deadline_s - time.monotonic())
-            if not (has_requests or metrics.leases):
+            if not (has_requests or (awaits_leases and metrics.leases)):
                 return True
             await asyncio.sleep(_DRAIN_POLL_S)
     return False
