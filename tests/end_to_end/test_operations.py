@@ -22,8 +22,9 @@ def fleet(debug_fleet):
 
 def test_each_phase_of_a_request_is_counted_and_a_reset_clears_the_counts(fleet):
     usage = fleet.ok(COMPLETIONS, completion(40, n=2))["usage"]
-    for name in (*HISTOGRAMS, "request_max_num_generation_tokens"):
-        assert fleet.metric(f"vllm:{name}_count") == fleet.metric(f"vllm:{name}_count", engine="1") == 1
+    for name in HISTOGRAMS:  # Each engine times its own part.
+        assert [fleet.metric(f"vllm:{name}_count", engine=id) for id in "01"] == [1, 1]
+    assert fleet.metric("vllm:request_max_num_generation_tokens_count") == 1
     assert fleet.metric("vllm:iteration_tokens_total_sum") == 40 + 2 * 11
     metrics = fleet.ok("/debug/dump_engine_metrics", {})["metrics"]
     assert [metrics[f"{name}_tokens_sum"] for name in ("prompt", "completion", "prefill", "decode")] == [40, 24, 40, 22]

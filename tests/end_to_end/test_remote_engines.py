@@ -1,14 +1,12 @@
 """Engines that run by themselves: shared by frontends, on other hosts, and placed by Ray."""
 
 import contextlib
-import http.client
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -36,9 +34,7 @@ def test_two_frontends_share_engines_that_join_and_leave(tiny_chat_folder, singl
         with in_flight(ours, single, completion(50, max_tokens=900)):
             wait_until(lambda: ours.engines("running") == [2])
             assert ours.ok("/admin/engines", {"address": new.address})["id"] == 1
-            with contextlib.closing(http.client.HTTPConnection(urlsplit(ours.address).netloc)) as connection:
-                connection.request("DELETE", "/admin/engines/0")
-                assert connection.getresponse().status == 200
+            assert [ours.call(f"/admin/engines/{id}", method="DELETE")[0] for id in (0, 1)] == [200, 400]
             assert (ours.engines("id"), theirs.engines("running")) == ([1], [1])
             ours.ok("/admin/engines", {"address": old.address})
             theirs.process.kill()

@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 
 import pytest
@@ -107,9 +108,8 @@ def test_tokens_only_serves_ids_and_names_what_needs_text(guarded):
 def test_the_key_guards_all_but_health_metrics_and_the_console(guarded):
     open_paths = {"/health": 200, "/metrics": 200, "/": 200, "/console/{name}": 404}
     for path, operations in guarded.ok("/openapi.json", headers={"x-api-key": "sesame"})["paths"].items():
-        body = {} if "post" in operations else None
-        for headers in ({}, {"authorization": "Bearer sésame"}):
-            assert guarded.call(path, body, headers)[0] == open_paths.get(path, 401)
+        for method, headers in itertools.product(operations, ({}, {"authorization": "Bearer sésame"})):
+            assert guarded.call(path, None, headers, method.upper())[0] == open_paths.get(path, 401)
     assert guarded.call("/debug/reset_engine", {}, KEY)[0] == 404
     assert guarded.call(COMPLETIONS, {"prompt": [5], "debug_config": {"pinned_system_prompt": True}}, KEY)[0] == 400
 

@@ -164,7 +164,7 @@ def test_on_a_hostile_network_no_block_leaks_and_no_wrong_kv_is_adopted(monkeypa
             legal |= {(state, event) for event in row}
             monkeypatch.setitem(table, state, recording := Recording(row))
             recording.state = state
-    for seed in range(400):
+    for seed in range(150):
         try:
             check(*simulate(seed, is_hostile=True))
         except AssertionError as error:

@@ -69,18 +69,21 @@ class Running:
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def send(self, path, body=None, headers=None):
+    def send(self, path, body=None, headers=None, method=None):
         """Return the connection without waiting for the reply. With no body, this is a GET."""
         connection = http.client.HTTPConnection(urlsplit(self.address).netloc, timeout=120)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         connection.request(
-            "GET" if body is None else "POST", path, data, {"content-type": "application/json"} | (headers or {})
+            method or ("GET" if body is None else "POST"),
+            path,
+            data,
+            {"content-type": "application/json"} | (headers or {}),
         )
         return connection
 
-    def call(self, path, body=None, headers=None):
+    def call(self, path, body=None, headers=None, method=None):
         """The status and the parsed body."""
-        with contextlib.closing(self.send(path, body, headers)) as connection:
+        with contextlib.closing(self.send(path, body, headers, method)) as connection:
             response = connection.getresponse()
             data = response.read()
         return response.status, json.loads(data) if "json" in response.getheader("content-type", "") else data.decode()

@@ -1,6 +1,7 @@
 """Whether the host keeps up with a fast GPU: an engine whose model computes nothing, alone and behind HTTP."""
 
 import asyncio
+import gc
 import socket
 import statistics
 import sys
@@ -60,6 +61,7 @@ def _engine(folder: Path, peers: PeerSockets, kv_tokens: int = 1 << 22) -> Engin
         read_model_config(folder), 4096, backend="", threads=1, kv_tokens=kv_tokens, fingerprint={}, pid=0
     )
     kv = idle.allocate_kv(1, type("Heads", (), {"num_kv": 1, "dim": 1})(), 1, 16)
+    gc.freeze()  # As an engine process does.
     return Engine(info, Runner(idle, idle, kv, info), peers, [])
 
 

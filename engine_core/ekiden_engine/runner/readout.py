@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
@@ -19,7 +20,7 @@ from ekiden_transport.messages import TokenLogprobs
 _NOT_FINITE = "the model gave no finite logit to choose from"
 
 
-class _Position(NamedTuple):
+class _Position(Struct):
     """A position whose logits are needed: to draw from, or to score the prompt's next token."""
 
     token_index: int
@@ -47,10 +48,11 @@ class Readout:
         drawing: list[_Position] = []
         scored: list[_Position] = []
         for row, row_start, result in zip(rows, row_starts, self._results, strict=False):
-            if not row.sequence.is_finished:
+            if row.scored and not row.sequence.is_finished:
                 offset, token_ids = row_start - row.start, row.sequence.token_ids
                 scored += [_Position(offset + at, row, result, token_ids[at + 1]) for at in row.scored]
-                drawing += [_Position(offset + row.end - 1, row, result)] if row.choices else []
+            if row.choices and not row.sequence.is_finished:
+                drawing.append(_Position(row_start + row.end - row.start - 1, row, result))
         inputs.next_token_ids, self._num_drawn = {}, 0
         self._parts = [
             *(self._draw(*each) for each in self._logits(hidden, drawing)),
@@ -63,8 +65,13 @@ class Readout:
             pause()
         columns = (tensor.tolist() for tensor in self._tensors)
         for part in self._parts:
-            for owner, token_id, *scores in zip(part.owners, *(next(columns) for _ in part.tensors), strict=True):
-                _record(owner, part.is_drawn, token_id, scores)
+            token_ids, *scores = (next(columns) for _ in part.tensors)
+            for owner, token_id in zip(part.owners, token_ids, strict=True) if part.is_drawn else ():
+                owner.result.token_ids.append(token_id)
+                if token_id < 0:
+                    owner.result.error = RequestFailedError(_NOT_FINITE)
+            for owner, token_id, *own in zip(part.owners, token_ids, *scores, strict=True) if scores else ():
+                _record_scores(owner, part.is_drawn, token_id, own)
         return self._results
 
     def _logits(self, hidden: Tensor, positions: list[_Position]) -> Iterator[tuple[Tensor, list[_Position]]]:
@@ -103,12 +110,8 @@ class Readout:
         return self._ops.upload(torch.from_numpy(np.fromiter(values, np.int32)))
 
 
-def _record(owner: _Position, is_drawn: bool, token_id: int, scores: list[Any]) -> None:
+def _record_scores(owner: _Position, is_drawn: bool, token_id: int, scores: list[Any]) -> None:
     result, sampling = owner.result, owner.row.sequence.request.sampling
-    if is_drawn:
-        result.token_ids.append(token_id)
-    if token_id < 0:
-        result.error = RequestFailedError(_NOT_FINITE)
     if (count := sampling.logprobs if is_drawn else sampling.prompt_logprobs) is not None:
         logprob, rank, top_ids, top = scores
         alternatives = list(zip(top_ids, top, strict=True))[:count]

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -96,8 +95,8 @@ class Runner:
             return RowResult(error=RequestFailedError(f"the engine failed on this request: {error!r}"))
 
     def _forward(self, rows: list[Row], pause: Pause) -> Step:
-        num_decodes = len(list(itertools.takewhile(lambda row: row.end - row.start == 1, rows)))
-        if sum(len(row.block_ids) for row in rows[:num_decodes]) > self._ops.max_decode_blocks:
+        num_decodes = ([row.end - row.start == 1 for row in rows] + [False]).index(False)
+        if sum([len(row.block_ids) for row in rows[:num_decodes]]) > self._ops.max_decode_blocks:
             num_decodes = 0  # A step this long loses nothing by running as a prefill does.
         inserts = self._images.inserts(rows, pause) if self._images else []
         if self._pooling or inserts:

@@ -1,24 +1,23 @@
 """Describes to the backend how each choice samples. Everything is derived from the request and its tokens so far."""
 
+import functools
 import hashlib
-import itertools
 import struct
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 
-from ekiden_engine.backends.ops import Ops, Sampling
+from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Ops, Sampling
 from ekiden_engine.grammar import Mask
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.messages import SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
 
 
-class Draw(NamedTuple):
+class Draw(Struct):
     """One choice's next token, after the tokens of `sequence` and then the drafts."""
 
     sequence: Sequence
@@ -31,47 +30,65 @@ class Draw(NamedTuple):
 
 def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int, ops: Ops) -> Sampling:
     params = [draw.sequence.request.sampling for draw in draws]
-    masks = [_mask(draw, vocab_size) for draw in draws]
-    token_ids, edits = zip(*map(_edits, draws, masks), strict=True)
-    used_masks = [mask for mask in masks if mask is not None]
-    mask_rows = itertools.count()
+    masks = {
+        index: _mask(draws[index], vocab_size)
+        for index, each in enumerate(params)
+        if draws[index].sequence.grammar is not None or each.allowed_token_ids is not None
+    }
+    edits = {index: _edits(draw, masks.get(index)) for index, draw in enumerate(draws) if draw.sequence.edits_logits}
+    mask_rows, edit_counts = np.full(len(draws), -1, np.int32), np.zeros(len(draws) + 1, np.int32)
+    for row, index in enumerate(masks):
+        mask_rows[index] = row
+    for index, (token_ids, _) in edits.items():
+        edit_counts[index + 1] = len(token_ids)
+    edit_token_ids, edit_values = map(np.concatenate, zip(_NO_EDITS, *edits.values(), strict=True))
+    settings = [
+        value
+        for each in params
+        for value in (
+            0.0 if each.temperature < _GREEDY_BELOW or each.top_p == 0 else each.temperature,
+            each.min_p or 0.0,  # -0.0 passes validation.
+            each.top_p,
+        )
+    ]
     arrays = {
         "logit_rows": np.array(logit_rows, np.int32),
-        "settings": np.array([_settings(each) for each in params], np.float32),
-        "top_k": np.array([max(each.top_k, 0) for each in params], np.int32),
-        "noise_keys": np.fromiter(itertools.starmap(_noise_key, draws), np.int64),
-        "edit_starts": np.fromiter(itertools.accumulate(map(len, token_ids), initial=0), np.int32),
-        "edit_token_ids": np.concatenate(token_ids),
-        "edits": np.concatenate(edits),
-        "mask_rows": np.array([-1 if mask is None else next(mask_rows) for mask in masks], np.int32),
-        "masks": np.array(used_masks, np.int32).reshape(len(used_masks), -(-vocab_size // 32)),
+        "settings": np.array(settings, np.float32).reshape(-1, 3),
+        "top_k": np.array([each.top_k if each.top_k > 0 else 0 for each in params], np.int32),
+        "noise_keys": _noise_keys(draws),
+        "edit_starts": edit_counts.cumsum(dtype=np.int32),
+        "edit_token_ids": edit_token_ids,
+        "edits": edit_values,
+        "mask_rows": mask_rows,
+        "masks": np.array(list(masks.values()), np.int32).reshape(len(masks), -(-vocab_size // 32)),
     }
     return Sampling(**{name: ops.upload(torch.from_numpy(array)) for name, array in arrays.items()})
 
 
-def _mask(draw: Draw, vocab_size: int) -> Mask | None:
+def _mask(draw: Draw, vocab_size: int) -> Mask:
     if (sequence := draw.sequence).grammar is not None:
         return sequence.grammar.allowed_after(draw.output())[: -(-vocab_size // 32)]
-    if (allowed := sequence.request.sampling.allowed_token_ids) is None:
-        return None
     bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
-    bits[list(allowed)] = True
+    bits[list(sequence.request.sampling.allowed_token_ids or ())] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
 
 
-def _settings(params: SamplingParams) -> tuple[float, float, float]:
-    is_greedy = params.temperature < _GREEDY_BELOW or params.top_p == 0
-    return 0 if is_greedy else params.temperature, abs(params.min_p), params.top_p  # abs: -0.0 passes validation.
-
-
-def _noise_key(sequence: Sequence, choice: int, drafts: tuple[int, ...]) -> int:
+def _noise_keys(draws: list[Draw]) -> NDArray[np.int64]:
     """Noise depends on the seed, the choice and the position alone, so a sequence has no random state to carry."""
-    seed = sequence.request.sampling.seed
-    assert seed is not None
-    key = struct.pack(
-        "<QQQ", seed % 2**64, sequence.request.first_choice + choice, len(sequence.token_ids) + len(drafts)
-    )
-    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little", signed=True)
+    streams = [
+        _stream_key(each.sequence.request.sampling.seed, each.sequence.request.first_choice + each.choice)
+        for each in draws
+    ]
+    positions = [len(each.sequence.token_ids) + len(each.drafts) for each in draws]
+    keys = np.array(streams, np.uint64) + np.array(positions, np.uint64) * np.uint64(NOISE_STRIDE)
+    for shift, multiplier in NOISE_ROUNDS:
+        keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(multiplier)
+    return keys.view(np.int64)
+
+
+@functools.lru_cache(1 << 14)
+def _stream_key(seed: int, choice: int) -> int:
+    return int.from_bytes(hashlib.blake2b(struct.pack("<QQ", seed % 2**64, choice), digest_size=8).digest(), "little")
 
 
 def _banned(draw: Draw, mask: Mask | None) -> set[int]:
@@ -95,9 +112,6 @@ def _edits(draw: Draw, mask: Mask | None) -> tuple[NDArray[np.int32], NDArray[np
     if params.min_tokens or params.bad_words_token_ids:
         biases = biases | dict.fromkeys(_banned(draw, mask), -np.inf)
     is_counted = params.presence_penalty != 0 or params.frequency_penalty != 0
-    if not biases and not is_counted and params.repetition_penalty == 1:
-        return _NO_EDITS
-
     biased = np.fromiter(biases, np.int32)
     # The repetition penalty covers the prompt too; the other two only the output.
     seen = np.array([*draw.sequence.token_ids, *draw.drafts] if params.repetition_penalty != 1 else [], np.int32)

@@ -2,14 +2,18 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import EkidenError
 from ekiden_transport.messages import TokenLogprobs
 
+_NO_POSITIONS = range(0)
 
-class Row(NamedTuple):
+
+# A step makes several objects for each row. Structs are the cheapest to make and to read.
+class Row(Struct, frozen=True):
     """Compute positions [start, end) of a sequence. Prefill chunks and decodes are both rows."""
 
     sequence: Sequence
@@ -30,10 +34,31 @@ class StepPlan:
     released: list["array[int]"] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
 
 
-@dataclass(slots=True)
-class RowResult:
-    token_ids: list[int] = field(default_factory=list)  # One for each choice.
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # The same, if the request asks for them.
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # One for each scored position.
+class RowResult(Struct):
+    token_ids: list[int] = []  # One for each choice.
+    logprobs: list[TokenLogprobs] = []  # The same, if the request asks for them.
+    prompt_logprobs: list[TokenLogprobs] = []  # One for each scored position.
     embedding: bytes | None = None
     error: EkidenError | None = None
+
+
+def next_decode_row(sequence: Sequence) -> Row:
+    end = sequence.num_planned = sequence.num_planned + 1
+    choices = _choices(sequence) if sequence.forks else (sequence.choice,)
+    return Row(sequence, sequence.block_ids, end - 1, end, True, _NO_POSITIONS, choices)
+
+
+def next_prefill_row(sequence: Sequence, budget: int) -> Row:
+    start, length = sequence.num_planned, len(sequence.token_ids)
+    end = min(length, start + budget)
+    if len(tiles := sequence.tiles_within(start, end)) > 1:  # A tile costs as much as a chunk, so a row has just one.
+        end = tiles[1].positions[0]
+    sequence.num_planned = end
+    unscored = sequence.unscored_positions
+    choices = _choices(sequence) if end == length < sequence.max_len else ()
+    scored = range(max(start, unscored.start), min(end, unscored.stop))
+    return Row(sequence, sequence.block_ids, start, end, False, scored, choices)
+
+
+def _choices(sequence: Sequence) -> tuple[int, ...]:
+    return sequence.choice, *(fork.choice for fork in sequence.forks)

@@ -14,12 +14,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
 
+from msgspec.structs import replace
+
 from ekiden_engine.scheduling.blocks import BlockPool
 from ekiden_engine.scheduling.counters import Counters
-from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
+from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan, next_decode_row, next_prefill_row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenOutput
+from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenLogprobs, TokenOutput
 
 
 class Scheduler:
@@ -65,14 +67,17 @@ class Scheduler:
 
     def advance(self, sequence: Sequence, end: int) -> None:
         """Record that the KV before `end` is in the sequence's blocks, whichever engine computed it."""
-        if self._info.enable_prefix_caching:
-            for index in range(sequence.num_computed // self._info.block_size, end // self._info.block_size):
+        first, last = sequence.num_computed // self._info.block_size, end // self._info.block_size
+        if (first < last or sequence.request.pin_prompt) and self._info.enable_prefix_caching:
+            for index in range(first, last):
                 is_new = self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
                 if is_new and self.pool.events is not None:
                     self.pool.events.append(sequence.describe_block(index))
             if sequence.request.pin_prompt and sequence.num_computed < sequence.prompt_len <= end:
                 self.pool.pin(self._prompt_blocks(sequence))
-        sequence.num_computed, sequence.num_planned = end, max(end, sequence.num_planned)
+        sequence.num_computed = end
+        if sequence.num_planned < end:
+            sequence.num_planned = end
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take a sequence out of the queues, and release its blocks. `unpark` can put it back."""
@@ -115,7 +120,9 @@ class Scheduler:
         if self.waiting and self._is_blocked_by_lower_priority(self.waiting[0]):
             return False
         num_free = self.pool.num_free
-        return num_free >= len(self.running) or num_free >= sum(map(self._needs_block, self.running))
+        return num_free >= len(self.running) or num_free >= sum(
+            each.is_decoding and self._needs_block(each) for each in self.running
+        )
 
     def plan(self) -> StepPlan:
         plan = StepPlan()
@@ -141,7 +148,7 @@ class Scheduler:
         for row in plan.rows:
             rows.append(row)
             for count in range(1, 1 + len(own := drafts.get(row.sequence, []))):
-                rows.append(row._replace(start=row.start + count, end=row.end + count, drafts=tuple(own[:count])))
+                rows.append(replace(row, start=row.start + count, end=row.end + count, drafts=tuple(own[:count])))
         self._counters.drafts += sum(map(bool, drafts.values()))
         self._counters.draft_tokens += len(rows) - len(plan.rows)
         plan.rows, plan.has_drafts = rows, len(rows) > len(plan.rows)
@@ -152,7 +159,6 @@ class Scheduler:
         for block_ids in self._in_flight.popleft().released:
             self.pool.release(block_ids)
         for row, result in zip(plan.rows, results, strict=True):
-            request_id = row.sequence.request.request_id
             if row.sequence.is_finished:  # It was aborted during the step, or another of its choices failed.
                 continue
             if row.drafts:
@@ -162,7 +168,7 @@ class Scheduler:
             if result.error is None:
                 outputs.tokens.extend(self._commit_row(row, result))
             else:
-                self.abort(request_id)
+                self.abort(request_id := row.sequence.request.request_id)
                 outputs.failures.append(Failure.from_error(request_id, result.error))
         return outputs
 
@@ -193,7 +199,7 @@ class Scheduler:
 
     def _needs_block(self, sequence: Sequence) -> bool:
         blocks, index = sequence.block_ids, sequence.num_planned // self._info.block_size
-        return sequence.is_decoding and (index == len(blocks) or self.pool.num_holders(blocks[index]) > 1)
+        return index == len(blocks) or self.pool.num_holders(blocks[index]) > 1
 
     def _plan_decodes(self, plan: StepPlan) -> bool:
         """Give each decoding sequence its row. Return False if blocks ran out."""
@@ -201,8 +207,10 @@ class Scheduler:
         for sequence in self.running:  # Preemption shortens the list from its end.
             if len(plan.rows) == self._info.max_num_batched_tokens:
                 break
-            if sequence.is_decoding and not sequence.awaits_mask() and self._make_last_block_writable(sequence, plan):
-                plan.rows.append(_next_row(sequence, 1))
+            if not sequence.is_decoding or (sequence.grammar and sequence.awaits_mask()):
+                continue
+            if not self._needs_block(sequence) or self._make_last_block_writable(sequence, plan):
+                plan.rows.append(next_decode_row(sequence))
         return len(self.running) == num_running
 
     def _make_last_block_writable(self, sequence: Sequence, plan: StepPlan) -> bool:
@@ -222,14 +230,15 @@ class Scheduler:
 
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
         budget = self._info.max_num_batched_tokens - len(plan.rows)
-        unfinished = deque(sequence for sequence in self.running if sequence.is_prefilling)
+        all_decode = len(plan.rows) == len(self.running)
+        unfinished = deque(() if all_decode else (each for each in self.running if each.is_prefilling))
         prefills: list[Row] = []
         ahead = [row for each in self._in_flight for row in each.rows if not row.is_decode]
 
         def add_row(sequence: Sequence) -> None:
             nonlocal budget
             if budget >= (len(sequence.token_ids) if self._info.needs_whole_prompts else 1):
-                prefills.append(row := _next_row(sequence, budget))
+                prefills.append(row := next_prefill_row(sequence, budget))
                 budget -= row.end - row.start
 
         admitted = []
@@ -321,25 +330,30 @@ class Scheduler:
             sequence.prompt_logprobs += result.prompt_logprobs
         if row.end < len(sequence.token_ids):
             return []
+        if row.is_decode and len(row.choices) == 1:
+            return [self._extend(sequence, result.token_ids, result.logprobs, result)]
 
         choices, sequence.forks = [sequence, *sequence.forks], []
         for fork in choices[1:]:
             fork.inherit(sequence)
             self.pool.share(fork.block_ids)
             bisect.insort(self.running, fork)
-        outputs = [self._extend(each, row, result) for each in choices]
+        outputs = []
+        for each in choices:
+            own = slice(index := bisect.bisect_left(row.choices, each.choice), index + 1)  # Empty if max_tokens is 0.
+            outputs.append(self._extend(each, result.token_ids[own], result.logprobs[own], result))
         return [] if sequence.is_silent else outputs
 
-    def _extend(self, sequence: Sequence, row: Row, result: RowResult) -> TokenOutput:
-        index = bisect.bisect_left(row.choices, sequence.choice)
-        token_ids = result.token_ids[index : index + 1]  # Empty if max_tokens is 0.
+    def _extend(
+        self, sequence: Sequence, token_ids: list[int], logprobs: list[TokenLogprobs], result: RowResult
+    ) -> TokenOutput:
         sequence.token_ids += token_ids
         self._counters.generation_tokens += len(token_ids)
         output = TokenOutput(
             sequence.request.request_id,
             sequence.choice,
             token_ids,
-            result.logprobs[index : index + 1] or None,
+            logprobs or None,
             sequence.finish_reason,
             sequence.prompt_logprobs,
             sequence.num_cached_tokens or 0,
@@ -365,19 +379,6 @@ class Scheduler:
         if sequence.forks:
             sequence.forks[0].lead(sequence.forks[1:])
             bisect.insort(self.waiting, sequence.forks[0])
-
-
-def _next_row(sequence: Sequence, budget: int) -> Row:
-    start, is_decode = sequence.num_planned, sequence.is_decoding
-    length = start + 1 if is_decode else len(sequence.token_ids)
-    end = min(length, start + budget)
-    if len(tiles := sequence.tiles_within(start, end)) > 1:  # A tile costs as much as a chunk, so a row has just one.
-        end = tiles[1].positions[0]
-    sequence.num_planned = end
-    unscored = sequence.unscored_positions
-    choices = (sequence.choice, *(fork.choice for fork in sequence.forks)) if end == length < sequence.max_len else ()
-    scored = range(max(start, unscored.start), min(end, unscored.stop))
-    return Row(sequence, sequence.block_ids, start, end, is_decode, scored, choices)
 
 
 def _count_choices(sequences: list[Sequence]) -> int:

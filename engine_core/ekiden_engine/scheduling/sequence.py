@@ -25,6 +25,14 @@ class Sequence:
         self.prompt_len = len(request.prompt_token_ids)
         self.token_ids: list[int] = []  # Empty while this is a fork, so that n does not multiply a waiting prompt.
         self.stop_token_ids = stop_token_ids(sampling, info)
+        self.edits_logits = bool(
+            sampling.logit_bias
+            or sampling.min_tokens
+            or sampling.bad_words_token_ids
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        )
         self.max_len = info.max_sequence_len
         if sampling.max_tokens is not None:
             self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
@@ -62,9 +70,9 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         """Whether its next row is one generated token: its last, or one that a step in flight is about to draw."""
-        if self.num_planned == len(self.token_ids):
-            return not self.forks and self.num_planned + 1 < self.max_len
-        return self.num_generated > 0 and self.num_planned == len(self.token_ids) - 1
+        if self.num_planned == (length := len(self.token_ids)):
+            return not self.forks and length + 1 < self.max_len
+        return self.prompt_len < length == self.num_planned + 1
 
     @property
     def is_prefilling(self) -> bool:
@@ -79,9 +87,9 @@ class Sequence:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self.num_generated > 0 and self.token_ids[-1] in self.stop_token_ids:
+        if (length := len(self.token_ids)) > self.prompt_len and self.token_ids[-1] in self.stop_token_ids:
             return "stop"
-        return "length" if len(self.token_ids) >= self.max_len else None
+        return "length" if length >= self.max_len else None
 
     def awaits_mask(self) -> bool:
         if self.grammar is None or not self.grammar.is_slow:
