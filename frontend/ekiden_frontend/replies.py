@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,25 +49,40 @@ class EventStream(EventSourceResponse):
         self, chunks: AsyncIterator[Json], framing: Framing, headers: Mapping[str, str], on_close: Callable[[], None]
     ) -> None:
         # No pings: they break common clients.
-        super().__init__(_events(chunks, framing), headers=headers, ping=0, send_timeout=_SEND_TIMEOUT_S)
+        super().__init__(self._events(chunks, framing), headers=headers, ping=0)
         self._on_close = on_close
+        self._sending_since_s: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with contextlib.suppress(TimeoutError):
-                await super().__call__(scope, receive, send)
+                async with asyncio.timeout(None) as deadline:
+                    self._watch_sends(deadline)
+                    await super().__call__(scope, receive, send)
         finally:
+            self._timer.cancel()
             self._on_close()
 
+    def _watch_sends(self, deadline: asyncio.Timeout) -> None:
+        """The library's own `send_timeout` sets a timer for each event, which is a seventh of an event's cost."""
+        waited_s = 0 if self._sending_since_s is None else time.monotonic() - self._sending_since_s
+        if waited_s >= _SEND_TIMEOUT_S:
+            deadline.reschedule(0)
+        else:
+            self._timer = asyncio.get_running_loop().call_later(_SEND_TIMEOUT_S - waited_s, self._watch_sends, deadline)
 
-async def _events(chunks: AsyncIterator[Json], framing: Framing) -> AsyncIterator[bytes]:
-    try:
-        async for chunk in chunks:
-            yield framing.event(chunk)
-    except Exception as error:
-        yield framing.event(framing.error(error))
-    if framing.ending:
-        yield framing.ending
+    async def _events(self, chunks: AsyncIterator[Json], framing: Framing) -> AsyncIterator[bytes]:
+        ending = framing.ending
+        try:
+            async for chunk in chunks:
+                self._sending_since_s = time.monotonic()
+                yield framing.event(chunk)
+                self._sending_since_s = None
+        except Exception as error:
+            ending = framing.event(framing.error(error)) + ending
+        self._sending_since_s = time.monotonic()
+        if ending:
+            yield ending
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:

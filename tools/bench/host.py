@@ -4,16 +4,19 @@ import asyncio
 import gc
 import socket
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import typer
 from torch import Tensor
 
+import ekiden
 from ekiden_engine.backends.ops import Batch, Sampling
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.config import EngineConfig
@@ -95,6 +98,13 @@ def engine() -> None:
 
 
 @app.command(hidden=True)
+def unmerged(port: int = 0) -> None:
+    """A frontend that reads one step at a time, so it never sees that it is behind."""
+    with mock.patch("ekiden_transport.connection._BACKLOG_AT_ONCE", 0):
+        ekiden.serve(attach=_ADDRESS, port=port)
+
+
+@app.command(hidden=True)
 def bare(port: int = 0) -> None:
     import uvicorn
     from sse_starlette import EventSourceResponse
@@ -121,6 +131,8 @@ async def _rates(url: str) -> tuple[float, float]:
 
     async def read() -> int:
         reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2], family=socket.AF_INET)
+        # Otherwise the slower server also pays to wake the reader for every chunk.
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 16384)
         writer.write(request)
         count = (await reader.read()).count(b"data: {")
         writer.close()
@@ -134,20 +146,19 @@ async def _rates(url: str) -> tuple[float, float]:
 @app.command()
 def chunks(rounds: int = 5) -> None:
     """Ekiden's whole path against a bare sse-starlette app."""
-    import subprocess
-
     this = [sys.executable, "-m", "tools.bench.host"]
     with subprocess.Popen([*this, "engine"]) as process:
         try:
             with (
                 running([sys.executable, "-m", "ekiden", "serve", "--attach", _ADDRESS]) as ours,
+                running([*this, "unmerged"]) as slow,
                 running([*this, "bare"]) as peer,
             ):
-                runs = [[*asyncio.run(_rates(ours.url)), asyncio.run(_rates(peer.url))[0]] for _ in range(rounds)]
+                runs = [[asyncio.run(_rates(each.url)) for each in (ours, slow, peer)] for _ in range(rounds)]
         finally:
             process.send_signal(2)
-    own, tokens, bare = map(statistics.median, zip(*runs, strict=True))
-    print(f"{own:.0f} chunks/s with {tokens:.0f} tokens/s, against {bare:.0f} chunks/s: {own / bare:.2f}")
+    for name, own in zip(("Ekiden", "Ekiden, never merging", "Bare"), zip(*runs, strict=True), strict=True):
+        print("{}: {:.0f} chunks/s, {:.0f} tokens/s".format(name, *map(statistics.median, zip(*own, strict=True))))
 
 
 if __name__ == "__main__":

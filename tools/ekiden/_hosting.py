@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import importlib
 import logging
 import os
@@ -28,6 +29,8 @@ from ekiden_transport.keys import Keyring
 from ekiden_transport.sockets import host_and_port
 
 logger = logging.getLogger("ekiden")
+
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
@@ -108,6 +111,9 @@ class Frontend:
         if service.info.image_format:
             with contextlib.suppress(ImportError):  # Now, rather than in the first request that has a picture.
                 importlib.import_module("ekiden_frontend.images.tiling")
+        # Every token makes objects that live for one step. At its default pace, the collector scans them all.
+        gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         serving, keeping = asyncio.create_task(self._serve_http(service, self._listener)), asyncio.create_task(upkeep)
         try:
             (on_ready or self._announce)(f"http://{host_and_port(*self._listener.getsockname()[:2])}")

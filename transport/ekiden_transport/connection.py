@@ -29,6 +29,8 @@ from ekiden_transport.messages import (
 from ekiden_transport.sockets import authenticate
 from ekiden_transport.streams import EnginePort
 
+_BACKLOG_AT_ONCE = 64
+
 
 class EngineConnection(EnginePort):
     """Create one with `connect`. Once the engine is lost the connection stays closed: a successor may differ."""
@@ -111,7 +113,12 @@ class EngineConnection(EnginePort):
     async def _receive(self) -> None:
         while not self.closed.is_set():
             self._deliver_frames(await self._socket.recv_multipart())
-            await asyncio.sleep(0)  # A backlog would otherwise keep the loop from the streams' readers.
+            # A backlog goes to the streams, which merge it, but not so much at once that their readers starve.
+            for _ in range(_BACKLOG_AT_ONCE):
+                if self.closed.is_set() or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+                    break
+                self._deliver_frames(await self._socket.recv_multipart())
+            await asyncio.sleep(0)
 
     async def _watch_for_disconnect(self) -> None:
         await self._monitor.recv_multipart()

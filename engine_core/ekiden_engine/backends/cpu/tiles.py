@@ -25,8 +25,9 @@ from ekiden_engine.backends.cpu.vectors import (
 )
 
 # A matrix is stored as this many planes, with input k in plane k % PLANES. Reading several places at once keeps
-# more cache misses in flight than one straight run does, which is worth a fifth of the bandwidth on some CPUs.
-PLANES = 4
+# more cache misses in flight than one straight run does, which is worth a fifth of the bandwidth on Zen 5.
+# On Zen 3, two planes are up to a seventh faster than four.
+PLANES = 4 if INSTRUCTION_SET == "avx512" else 2
 
 _UNROLL = 2
 _TWIN_LEAD_BYTES = 512
