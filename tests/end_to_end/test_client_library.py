@@ -10,7 +10,7 @@ import pytest
 import zmq
 
 from ekiden import AsyncClient, Client, EngineUnavailableError, InvalidRequestError
-from ekiden_transport import codec
+from ekiden_transport import codec, connection
 from ekiden_transport.messages import GetInfo
 from tests.support.engines import request
 from tests.support.processes import launch, wait_until
@@ -44,6 +44,21 @@ def test_a_stream_joins_to_the_batch_answer(library):
     assert [each for piece in pieces for each in piece.logprobs] == from_text.logprobs
     assert [piece.finish_reason for piece in pieces] == [None] * 11 + ["length"]
     assert library.metrics().generation_tokens == 36
+
+
+def test_a_reader_that_cannot_keep_up_gets_the_same_tokens_in_fewer_pieces(engine, library, monkeypatch):
+    monkeypatch.setattr(connection, "_BEHIND_FOR_S", 0)
+    options = {"max_tokens": 100, "seed": 1, "ignore_eos": True}
+
+    async def read():
+        async with AsyncClient(engine.address) as client:
+            first = await anext(stream := client.generate("Hello", **options))
+            wait_until(lambda: library.metrics().generation_tokens == 100)  # This blocks the loop.
+            return [first, *[piece async for piece in stream]]
+
+    pieces = asyncio.run(read())
+    assert len(pieces) < 100
+    assert [id for each in pieces for id in each.token_ids] == library.generate_batch(["Hello"], **options)[0].token_ids
 
 
 def test_a_batch_may_be_longer_than_the_queue_and_threads_may_share_a_client(library):

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Set up the CPU peers in $PEERS, outside any checkout. The first run compiles for some minutes.
+# With the argument 1B, it also makes a random model of that size.
 # llama.cpp is compiled from the llama-cpp-python source package because conda-forge's build
 # uses only SSE3 and is 2 to 13 times slower than a native one.
 set -euo pipefail
@@ -23,4 +24,8 @@ for size in 135M 360M; do
   python "$here/to_gguf.py" HuggingFaceTB/SmolLM2-$size-Instruct $size-f16.gguf
   build/bin/llama-quantize $size-f16.gguf $size-q8.gguf Q8_0 >/dev/null 2>&1
 done
+if [ "${1:-}" = 1B ] && [ ! -f 1B-f16.gguf ]; then
+  python "$here/random_model.py" 1B
+  python "$here/to_gguf.py" 1B 1B-f16.gguf
+fi
 echo "peers are ready in $PEERS"

@@ -36,7 +36,8 @@ def add_tokenizer(out: gguf.GGUFWriter, folder: Path) -> None:
 
 
 def main(model: str, path: str) -> None:
-    folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns))
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     out = gguf.GGUFWriter(path, "llama")

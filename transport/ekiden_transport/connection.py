@@ -1,6 +1,8 @@
 """An asyncio connection to one engine over ZeroMQ, in tokens. The frontend and the client library add text to it."""
 
 import asyncio
+import itertools
+import time
 from collections.abc import Callable
 from typing import Self
 
@@ -29,6 +31,7 @@ from ekiden_transport.messages import (
 from ekiden_transport.sockets import authenticate
 from ekiden_transport.streams import EnginePort
 
+_BEHIND_FOR_S = 0.1
 _BACKLOG_AT_ONCE = 64
 
 
@@ -111,14 +114,20 @@ class EngineConnection(EnginePort):
             del self._calls[call_id]
 
     async def _receive(self) -> None:
+        """Readers get a turn after each message, unless that has not kept up. They then get a backlog, to merge."""
+        caught_up_s = time.thread_time()  # A pause of the whole process is soon made good, so it does not count.
         while not self.closed.is_set():
+            was_behind = self._has_message()
             self._deliver_frames(await self._socket.recv_multipart())
-            # A backlog goes to the streams, which merge it, but not so much at once that their readers starve.
-            for _ in range(_BACKLOG_AT_ONCE):
-                if self.closed.is_set() or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
-                    break
-                self._deliver_frames(await self._socket.recv_multipart())
+            if not was_behind:
+                caught_up_s = time.thread_time()
+            elif time.thread_time() > caught_up_s + _BEHIND_FOR_S:
+                for _ in itertools.takewhile(lambda _: self._has_message(), range(_BACKLOG_AT_ONCE)):
+                    self._deliver_frames(await self._socket.recv_multipart())
             await asyncio.sleep(0)
+
+    def _has_message(self) -> bool:
+        return not self.closed.is_set() and bool(int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN)
 
     async def _watch_for_disconnect(self) -> None:
         await self._monitor.recv_multipart()

@@ -1,0 +1,28 @@
+import asyncio
+
+import pytest
+
+from ekiden_frontend import replies
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_only_a_wait_for_the_reader_times_out(monkeypatch, reads):
+    monkeypatch.setattr(replies, "_SEND_TIMEOUT_S", 0.02)
+    bodies, closings = [], []
+
+    async def slow_chunks():
+        await asyncio.sleep(0.06)
+        yield {"a": 1}
+
+    async def forever():
+        await asyncio.Event().wait()
+
+    async def send(message):
+        if body := message.get("body"):
+            bodies.append(body)
+            if not reads:
+                await forever()
+
+    stream = replies.EventStream(slow_chunks(), replies.DATA_EVENTS, {}, lambda: closings.append(1))
+    asyncio.run(stream({"type": "http"}, forever, send))
+    assert (bodies, closings) == ([b'data: {"a":1}\n\n', *[b"data: [DONE]\n\n"] * reads], [1])
