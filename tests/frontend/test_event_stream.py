@@ -24,5 +24,5 @@ def test_only_a_wait_for_the_reader_times_out(monkeypatch, reads):
                 await forever()
 
     stream = replies.EventStream(slow_chunks(), replies.DATA_EVENTS, {}, lambda: closings.append(1))
-    asyncio.run(stream({"type": "http"}, forever, send))
+    asyncio.run(stream({"type": "http", "method": "POST"}, forever, send))
     assert (bodies, closings) == ([b'data: {"a":1}\n\n', *[b"data: [DONE]\n\n"] * reads], [1])
