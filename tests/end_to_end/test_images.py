@@ -4,7 +4,6 @@ import asyncio
 import base64
 import contextlib
 import functools
-import gc
 import io
 import shutil
 import threading
@@ -166,8 +165,8 @@ def test_the_images_of_open_requests_are_bounded(monkeypatch):
     held = read()
     with pytest.raises(EngineUnavailableError, match="open requests hold"):
         read()
+    held.append(held)
     del held
-    gc.collect()
     assert len(read()) == 1
 
 

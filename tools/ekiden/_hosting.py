@@ -30,8 +30,6 @@ from ekiden_transport.sockets import host_and_port
 
 logger = logging.getLogger("ekiden")
 
-_OBJECTS_PER_COLLECTION = 20_000
-
 
 def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     """The port is taken before anything loads. Clients that connect early wait for the server to be ready."""
@@ -111,9 +109,7 @@ class Frontend:
         if service.info.image_format:
             with contextlib.suppress(ImportError):  # Now, rather than in the first request that has a picture.
                 importlib.import_module("ekiden_frontend.images.tiling")
-        # Every token makes objects that live for one step. At its default pace, the collector scans them all.
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        gc.freeze()  # Full collections then skip all that the start has made, and streams hardly notice them.
         serving, keeping = asyncio.create_task(self._serve_http(service, self._listener)), asyncio.create_task(upkeep)
         try:
             (on_ready or self._announce)(f"http://{host_and_port(*self._listener.getsockname()[:2])}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -62,11 +63,19 @@ class ImageReader:
         if isinstance(source, str):
             source = _decode_data_url(source) if source[:5].lower() == "data:" else await self._fetch(source)
         async with self._decoders:
-            if sum(map(_size_of, self._held.values())) > MAX_HELD_BYTES:
-                raise EngineUnavailableError(f"open requests hold more than {MAX_HELD_BYTES >> 20} MiB of images")
+            self._check_room()
             image, num_columns = await asyncio.to_thread(cut_into_tiles, source, format, splits)
             self._held[id(image)] = image
         return Picture(image, _stand_in(len(image.tiles) - 1, num_columns, format))
+
+    def _check_room(self) -> None:
+        def is_full() -> bool:
+            return sum(map(_size_of, self._held.values())) > MAX_HELD_BYTES
+
+        if is_full():
+            gc.collect()  # A finished request may still be in a cycle.
+            if is_full():
+                raise EngineUnavailableError(f"open requests hold more than {MAX_HELD_BYTES >> 20} MiB of images")
 
     async def _fetch(self, address: str) -> bytes:
         import aiohttp
