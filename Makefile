@@ -4,12 +4,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 SERVE_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: namespaces serve test lint browser
+.PHONY: serve test pytest lint system
 
 serve: .venv/serve.stamp
 	@exec $(BIN)/ekiden serve $(ARGS)
 
-test: lint browser namespaces
+# The setup and mypy each use one core, so something runs beside them.
+test:
+	@$(MAKE) --no-print-directory --jobs 3 lint pytest
+
+# The console's tests take the system's Chromium if there is one, and otherwise Playwright's own.
+pytest: .venv/test.stamp system
+	@{ command -v chromium || command -v google-chrome; } >/dev/null || $(BIN)/playwright install --only-shell chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/test.stamp
@@ -18,17 +24,12 @@ lint: .venv/test.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# The console's tests take the system's Chromium if there is one, and otherwise Playwright's own.
-browser: .venv/test.stamp
-	@{ command -v chromium || command -v google-chrome; } >/dev/null || \
-		{ [ "$$(id -u)" = 0 ] && apt-get update -qq && \
-			DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium >/dev/null; } || \
-		$(BIN)/playwright install --only-shell chromium
-
-# One test makes hosts out of network namespaces. Without root, it is skipped.
-namespaces: browser
-	@command -v ip >/dev/null || [ "$$(id -u)" != 0 ] || \
-		{ apt-get update -qq && apt-get install -qq --no-install-recommends iproute2 >/dev/null; } || true
+# Only as root. Without iproute2, the test that makes hosts out of network namespaces is skipped.
+system:
+	@missing="$$({ command -v chromium || command -v google-chrome; } >/dev/null || echo chromium; \
+		command -v ip >/dev/null || echo iproute2)"; \
+	[ -z "$$missing" ] || [ "$$(id -u)" != 0 ] || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; } || true
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -38,5 +39,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/test.stamp: pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.[test]'
+	$(INSTALL) '.[test]' --no-compile
 	@touch $@
