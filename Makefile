@@ -39,5 +39,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/test.stamp: pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.[test]' --no-compile
+	$(INSTALL) '.[test]'
 	@touch $@

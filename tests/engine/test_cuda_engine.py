@@ -103,6 +103,7 @@ def test_a_gpu_with_no_room_for_kv_is_an_error(tiny_folder):
         make_engine(tiny_folder, CudaOps(open_gpu(free_bytes=1 << 30)), **SMALL | {"kv_tokens": None})
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_gpu_check_passes_at_a_tiny_size():
     """Accuracy, the same answer, graphs against eager, cuBLAS, the three links and every measurement."""
@@ -145,6 +146,7 @@ def test_a_decode_with_more_blocks_than_the_split_can_hold_gives_the_same_bits(t
     assert answer(engine, [5, 6], **options) == split
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_variant_compiles_fits_and_is_warm_before_serving():
     """This also runs the decode step under the guard against host tensors."""
