@@ -55,7 +55,7 @@ class AttentionArguments(NamedTuple):
 def scratch_floats(group: int, value_stride: int) -> int:
     """An upper bound on what `attention` lays out in its thread's scratch memory."""
     num_queries = max(group, QUERIES_PER_TASK)
-    return 2 * SEGMENT + TILE_ROWS * (_SCORE_STRIDE + value_stride) + num_queries * (2 * value_stride + 2)
+    return 4 * SEGMENT + TILE_ROWS * (_SCORE_STRIDE + value_stride) + num_queries * (2 * value_stride + 2)
 
 
 @emitted(types.CPointer(types.int64), None)
@@ -108,6 +108,23 @@ def _locate_values(a: Any, table: Ints, offsets: Longs, length: int) -> None:
             offsets[block * BLOCK_SIZE + slot] = values + slot * a.value_stride
 
 
+@helper
+def _locate_next_keys(a: Any, token: int, base: int, offsets: Longs, length: int) -> None:
+    """What this thread will probably score next: the row's next segment, or else the next token's first.
+
+    Blocks are scattered pages, so the CPU would not fetch them by itself.
+    """
+    base += SEGMENT
+    if base > a.positions[token]:
+        token = min(token + 1, a.num_tokens - 1)
+        base = max(0, a.positions[token] - a.window + 1) // SEGMENT * SEGMENT
+    table, last = advance(a.block_ids, a.table_starts[a.token_rows[token]]), a.positions[token] // BLOCK_SIZE
+    for block in range((length + BLOCK_SIZE - 1) // BLOCK_SIZE):
+        keys = BLOCK_SIZE * table[min(last, base // BLOCK_SIZE + block)] * (a.dim + a.value_stride)
+        for slot in range(BLOCK_SIZE):
+            offsets[block * BLOCK_SIZE + slot] = keys + slot * PANEL
+
+
 def attention(arguments: Any, task: int, scratch: Floats) -> None:
     """There is a task for each KV head and token. The first token of each run in a row does the work for the run."""
     a = arguments[0]
@@ -125,7 +142,8 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
     kv = advance(a.kv, head * a.kv_head_stride)
 
     offsets = _as_longs(scratch)
-    scores = advance(scratch, 2 * SEGMENT)
+    next_offsets = advance(offsets, SEGMENT)
+    scores = advance(scratch, 4 * SEGMENT)
     parts = advance(scores, TILE_ROWS * _SCORE_STRIDE)
     queries = advance(parts, TILE_ROWS * width)
     sums = advance(queries, num_queries * width)
@@ -140,6 +158,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
     for base in range(max(0, position - a.window + 1) // SEGMENT * SEGMENT, end_position, SEGMENT):
         table = advance(a.block_ids, a.table_starts[row] + base // BLOCK_SIZE)
         _locate_values(a, table, offsets, min(SEGMENT, end_position - base))
+        _locate_next_keys(a, token, base, next_offsets, min(SEGMENT, end_position - base))
         after = position + 1 - base  # Where the first query's view ends, counted from the segment's start.
         for first in range(0, num_queries, TILE_ROWS):
             height = min(TILE_ROWS, num_queries - first)
@@ -158,7 +177,8 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
                     own[SEGMENT], own[SEGMENT + 1] = _softmax(own, whole[0], whole[1], visible[0], visible[1])
             for column in range(0, width, PANEL):
                 weights, part, cache = advance(scores, start), advance(parts, column), advance(kv, column)
-                value_tile(height, weights, _SCORE_STRIDE, part, width, end - start, cache, advance(offsets, start))
+                places, ahead = advance(offsets, start), advance(kv, column * BLOCK_SIZE)
+                value_tile(height, weights, _SCORE_STRIDE, part, width, end - start, cache, ahead, places, next_offsets)
             for index in range(height):
                 query, own = first + index, advance(scores, index * _SCORE_STRIDE)
                 if own[SEGMENT + 1] != 0:

@@ -30,6 +30,7 @@ from ekiden_engine.backends.cpu.vectors import (
 PLANES = 4 if INSTRUCTION_SET == "avx512" else 2
 
 _UNROLL = 2
+_ROWS_PER_CURSOR = 3  # An x86 address can add a stride, or twice that, for nothing.
 _TWIN_LEAD_BYTES = 512
 _I64 = ir.IntType(64)
 # Every tile starts with: number of rows, x, its stride, y, its stride, and the length of the sums.
@@ -38,12 +39,20 @@ _OPERANDS = (types.int64, None, types.int64, None, types.int64, types.int64)
 # With this few rows, each sum waits for the one before it, so a tile takes two panels to keep more in flight.
 TWIN_ROWS = TILE_ROWS // 3
 
-# Given the number of a group of inputs and a place in it, gives the vectors that the input there multiplies.
-_LoadStep = Callable[[Any, Any], list[Any]]
+# Gives the vectors that an input multiplies, from its place in its group and the cursors at that group's start.
+_LoadStep = Callable[..., list[Any]]
+# A pointer, and the bytes by which it moves for each group of inputs.
+_Cursor = tuple[Any, Any]
 
 
 def _emit_tile(
-    b: Any, operands: tuple[Any, ...], load_step: _LoadStep, group: int, max_rows: int = TILE_ROWS, width: int = 2
+    b: Any,
+    operands: tuple[Any, ...],
+    cursors: list[_Cursor],
+    load_step: _LoadStep,
+    group: int,
+    max_rows: int = TILE_ROWS,
+    width: int = 2,
 ) -> None:
     """y[row] = the sum over k of x[row, k] * `width` vectors, with a loop of its own for each height."""
     done = b.append_basic_block()
@@ -51,33 +60,45 @@ def _emit_tile(
     for height in range(1, max_rows + 1):
         switch.add_case(height, case := b.append_basic_block())
         b.position_at_end(case)
-        _emit_rows(b, height, width, operands, load_step, group)
+        _emit_rows(b, height, width, operands, cursors, load_step, group)
         b.branch(done)
     b.position_at_end(done)
 
 
-def _emit_rows(b: Any, height: int, width: int, operands: tuple[Any, ...], load_step: _LoadStep, group: int) -> None:
+def _emit_rows(
+    b: Any, height: int, width: int, operands: tuple[Any, ...], given: list[_Cursor], load_step: _LoadStep, group: int
+) -> None:
     _, x, x_stride, y, y_stride, depth = operands
-    rows = [b.gep(x, [b.mul(x_stride, _I64(row))]) for row in range(height)]
-    sums = [[cgutils.alloca_once_value(b, FLOATS([0.0] * LANES)) for _ in range(width)] for _ in rows]
+    offsets = [b.mul(x_stride, _I64(row)) for row in range(height)]
+    of_x = [(b.gep(x, [offset]), _I64(4 * group)) for offset in offsets[::_ROWS_PER_CURSOR]]
+    cursors = [(cgutils.alloca_once_value(b, pointer), step) for pointer, step in of_x + given]
+    sums = [[cgutils.alloca_once_value(b, FLOATS([0.0] * LANES)) for _ in range(width)] for _ in offsets]
 
-    def add_products(index: Any, place: Any) -> None:
-        vectors, k = load_step(index, place), b.add(b.mul(index, _I64(group)), place)
-        for row, totals in zip(rows, sums, strict=True):
-            value = emit_splat(b, b.load(b.gep(row, [k])))
+    def add_products(place: Any) -> None:
+        pointers = [b.load(cursor) for cursor, _ in cursors]
+        vectors = load_step(place, *pointers[len(of_x) :])
+        for row, totals in enumerate(sums):
+            inputs = b.gep(pointers[row // _ROWS_PER_CURSOR], [offsets[row % _ROWS_PER_CURSOR]])
+            value = emit_splat(b, b.load(b.gep(inputs, [place])))
             for vector, total in zip(vectors, totals, strict=True):
                 b.store(emit_math(b, "fma", value, vector, b.load(total)), total)
         _emit_barrier(b, [total for totals in sums for total in totals])
 
-    num_groups = b.udiv(depth, _I64(group))
-    with cgutils.for_range(b, num_groups) as loop:
+    with cgutils.for_range(b, b.udiv(depth, _I64(group))):
         for place in range(group):
-            add_products(loop.index, _I64(place))
+            add_products(_I64(place))
+        for cursor, step in cursors:
+            b.store(_emit_opaque(b, _emit_advance_bytes(b, b.load(cursor), step)), cursor)
     with cgutils.for_range(b, b.urem(depth, _I64(group))) as loop:
-        add_products(num_groups, loop.index)
+        add_products(loop.index)
     for row, totals in enumerate(sums):
         for index, total in enumerate(totals):
             emit_store(b, y, b.add(b.mul(y_stride, _I64(row)), _I64(index * LANES)), b.load(total))
+
+
+def _emit_opaque(b: Any, pointer: Any) -> Any:
+    """The same pointer, with its origin hidden. LLVM would otherwise derive each address from the last, and spill."""
+    return b.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
 def _emit_barrier(b: Any, sums: list[Any]) -> None:
@@ -118,54 +139,68 @@ def weight_tile(b: Any, *values: Any) -> None:
     """Multiply by a panel of weights, while prefetching each plane from `ahead`, in steps of `ahead_step` bytes."""
     panel, plane_bytes, ahead, ahead_step = values[6:]
 
-    def load_step(index: Any, plane: Any) -> list[Any]:
+    def load_step(plane: Any, panel: Any, ahead: Any) -> list[Any]:
         plane_offset = b.mul(plane, plane_bytes)
-        emit_prefetch(b, _emit_advance_bytes(b, ahead, b.add(plane_offset, b.mul(index, ahead_step))))
-        return _emit_weights(b, _emit_advance_bytes(b, panel, plane_offset), index)
+        emit_prefetch(b, _emit_advance_bytes(b, ahead, plane_offset))
+        return _emit_weights(b, _emit_advance_bytes(b, panel, plane_offset), _I64(0))
 
-    _emit_tile(b, values[:6], load_step, PLANES)
+    _emit_tile(b, values[:6], [(panel, _step_bytes(panel)), (ahead, ahead_step)], load_step, PLANES)
 
 
 @emitted(types.void, *_OPERANDS, None, None, types.int64)
 def twin_tile(b: Any, *values: Any) -> None:
     """Multiply up to TWIN_ROWS rows by two panels."""
     *panels, plane_bytes = values[6:]
-    step_bytes = PANEL * (2 if panels[0].type.pointee == I32 else _bytes_of(panels[0].type.pointee))
 
-    def load_step(index: Any, plane: Any) -> list[Any]:
+    def load_step(plane: Any, *panels: Any) -> list[Any]:
         vectors = []
         for panel in panels:
             start = _emit_advance_bytes(b, panel, b.mul(plane, plane_bytes))
-            emit_prefetch(
-                b, _emit_advance_bytes(b, start, b.add(b.mul(index, _I64(step_bytes)), _I64(_TWIN_LEAD_BYTES)))
-            )
-            vectors += _emit_weights(b, start, index)
+            emit_prefetch(b, _emit_advance_bytes(b, start, _I64(_TWIN_LEAD_BYTES)))
+            vectors += _emit_weights(b, start, _I64(0))
         return vectors
 
-    _emit_tile(b, values[:6], load_step, PLANES, TWIN_ROWS, width=4)
+    _emit_tile(b, values[:6], [(panel, _step_bytes(panel)) for panel in panels], load_step, PLANES, TWIN_ROWS, width=4)
 
 
-def _bytes_of(element: Any) -> int:
-    return element.width // 8 if isinstance(element, ir.IntType) else 4
+def _step_bytes(panel: Any) -> Any:
+    """The size of one input's weights in a panel. A 32-bit integer holds two in bfloat16."""
+    element = panel.type.pointee
+    return _I64(PANEL * (min(2, element.width // 8) if isinstance(element, ir.IntType) else 4))
 
 
 @emitted(types.void, *_OPERANDS, None, None)
 def key_tile(b: Any, *values: Any) -> None:
-    """Multiply by the keys of PANEL positions: two vectors, each within a block stored as [dim, BLOCK_SIZE]."""
+    """Multiply by the keys of PANEL positions: two vectors, each within a block stored as [dim, BLOCK_SIZE].
 
-    def load_step(index: Any, place: Any) -> list[Any]:
-        k = b.add(b.mul(index, _I64(_UNROLL)), place)
-        return [emit_load(b, keys, b.mul(k, _I64(BLOCK_SIZE))) for keys in values[6:]]
+    Meanwhile it prefetches those blocks' values, which follow the keys.
+    """
+    to_values = b.mul(values[5], _I64(BLOCK_SIZE))
 
-    _emit_tile(b, values[:6], load_step, _UNROLL)
+    def load_step(place: Any, *vectors: Any) -> list[Any]:
+        for keys in vectors[: PANEL // BLOCK_SIZE] if _is_first(place) else ():
+            emit_prefetch(b, b.gep(keys, [to_values]))
+        return [emit_load(b, keys, b.mul(place, _I64(BLOCK_SIZE))) for keys in vectors]
+
+    _emit_tile(b, values[:6], [(keys, _I64(2 * _UNROLL * BLOCK_SIZE)) for keys in values[6:]], load_step, _UNROLL)
 
 
-@emitted(types.void, *_OPERANDS, None, None)
+@emitted(types.void, *_OPERANDS, None, None, None, None)
 def value_tile(b: Any, *values: Any) -> None:
-    """Multiply by PANEL dimensions of the values. Those of position k start at `cache[offsets[k]]`."""
-    cache, offsets = values[6:]
+    """Multiply by PANEL dimensions of the values. Those of position k start at `cache[offsets[k]]`.
 
-    def load_step(index: Any, place: Any) -> list[Any]:
-        return _emit_pair(b, cache, b.load(b.gep(offsets, [b.add(b.mul(index, _I64(_UNROLL)), place)])))
+    Meanwhile it prefetches `ahead[ahead_offsets[k]]`.
+    """
+    cache, ahead, *tables = values[6:]
 
-    _emit_tile(b, values[:6], load_step, _UNROLL)
+    def load_step(place: Any, offsets: Any, ahead_offsets: Any) -> list[Any]:
+        if _is_first(place) or PANEL > BLOCK_SIZE:
+            emit_prefetch(b, b.gep(ahead, [b.load(b.gep(ahead_offsets, [place]))]))
+        return _emit_pair(b, cache, b.load(b.gep(offsets, [place])))
+
+    _emit_tile(b, values[:6], [(table, _I64(8 * _UNROLL)) for table in tables], load_step, _UNROLL)
+
+
+def _is_first(place: Any) -> bool:
+    """Where a step reads half of a cache line, one prefetch serves two."""
+    return isinstance(place, ir.Constant) and place.constant == 0
