@@ -15,6 +15,7 @@ from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES, PANEL, TILE_ROW
 from ekiden_engine.backends.cpu.tiles import key_tile, value_tile
 from ekiden_engine.backends.cpu.vectors import (
     advance,
+    claim,
     emitted,
     exp_nonpositive,
     fma,
@@ -149,7 +150,9 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
     sums = advance(queries, num_queries * width)
     states = advance(sums, num_queries * width)
     for query in range(num_queries):
-        source = (token + query // a.group) * a.query_stride + (head * a.group + query % a.group) * a.dim
+        row_of_query, column = token + query // a.group, (head * a.group + query % a.group) * a.dim
+        source = row_of_query * a.query_stride + column
+        claim(advance(a.y, row_of_query * a.y_stride + column), a.dim + LANES)
         for index in range(0, width, LANES):
             store(queries, query * width + index, load(a.queries, source + index) * splat(a.scale))
             store(sums, query * width + index, splat(0))

@@ -10,7 +10,7 @@ from ekiden_engine.backends.cpu.activations import NONE, activate
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Weights, helper
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.tiles import PLANES, advance_bytes, twin_tile, unpack_weights, weight_tile
-from ekiden_engine.backends.cpu.vectors import advance, is_null, load, store
+from ekiden_engine.backends.cpu.vectors import advance, claim, is_null, load, store
 
 # What a kernel's weight pointer points to, which tells the tile how to widen it.
 WEIGHT_TYPES = {
@@ -74,10 +74,14 @@ def matmul_few_rows(arguments: Any, task: int, scratch: Floats) -> None:
     a = arguments[0]
     panels = task, min(task + (a.num_panels + 1) // 2, a.num_panels - 1)
     low, high = advance_bytes(a.weights, panels[0] * a.panel_bytes), advance_bytes(a.weights, panels[1] * a.panel_bytes)
+    width = LANES if a.gated else PANEL
+    for row in range(a.num_rows):
+        for panel in panels:
+            claim(advance(a.y, row * a.y_stride + panel * width), width + LANES)
     twin_tile(a.num_rows, a.x, a.x_stride, scratch, 2 * PANEL, a.num_inputs, low, high, a.plane_bytes)
     for row in range(a.num_rows):
         for half, panel in enumerate(panels):
-            y = advance(a.y, row * a.y_stride + panel * (LANES if a.gated else PANEL))
+            y = advance(a.y, row * a.y_stride + panel * width)
             _finish_row(a, advance(scratch, (2 * row + half) * PANEL), y, panel * PANEL)
 
 
@@ -95,13 +99,16 @@ def matmul(arguments: Any, task: int, scratch: Floats) -> None:
     # The tiles share out the prefetch of the next panel, so that memory is busy for as long as they compute.
     depth = (a.num_inputs + PLANES - 1) // PLANES
     ahead_step = (a.panel_bytes // depth + num_tiles - 1) // max(1, num_tiles)
-    lead = a.panel_bytes if num_tiles > 1 else _NEAR_PREFETCH_BYTES
+    lead = 3 * a.panel_bytes // 2 if num_tiles > 1 else _NEAR_PREFETCH_BYTES
+    width = LANES if a.gated else PANEL
     is_plain = is_null(a.scales) and is_null(a.bias) and a.activation == NONE
 
     for tile in range(num_tiles):
         row = first_row + tile * num_rows // num_tiles
         height = first_row + (tile + 1) * num_rows // num_tiles - row
-        y = advance(a.y, row * a.y_stride + panel * (LANES if a.gated else PANEL))
+        y = advance(a.y, row * a.y_stride + panel * width)
+        for index in range(height):
+            claim(advance(y, index * a.y_stride), width + LANES)
         sums, stride = (y, a.y_stride) if is_plain else (scratch, PANEL)
         ahead = advance_bytes(weights, lead + tile * ahead_step * depth)
         x = advance(a.x, row * a.x_stride)

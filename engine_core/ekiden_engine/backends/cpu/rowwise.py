@@ -7,7 +7,18 @@ from numba import float32
 
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, helper
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES
-from ekiden_engine.backends.cpu.vectors import advance, fma, is_null, lane_sum, load, load_before, splat, store, to_half
+from ekiden_engine.backends.cpu.vectors import (
+    advance,
+    claim,
+    fma,
+    is_null,
+    lane_sum,
+    load,
+    load_before,
+    splat,
+    store,
+    to_half,
+)
 
 
 @helper
@@ -52,10 +63,11 @@ class NormArguments(NamedTuple):
 def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
     a = arguments[0]
     residual, update = advance(a.residual, token * a.residual_stride), advance(a.update, token * a.update_stride)
+    y = advance(a.y, token * a.y_stride)
+    claim(y, a.width)
     if not is_null(a.update):
         for index in range(0, a.width, LANES):
             store(residual, index, load(residual, index) + load(update, index))
-    y = advance(a.y, token * a.y_stride)
     if is_null(a.bias):
         _rms_norm(residual, y, a.weight, a.width, a.eps)
     else:
@@ -87,6 +99,8 @@ def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
     a = arguments[0]
     qkv, position, half = advance(a.qkv, token * a.qkv_stride), a.positions[token], a.dim // 2
     cos, sin = advance(a.rope, position * a.dim), advance(a.rope, position * a.dim + half)
+    block_id = a.block_ids[a.table_starts[a.token_rows[token]] + position // BLOCK_SIZE]
+    claim(qkv, (a.num_query_heads + a.num_kv_heads) * a.dim)
     for head in range(a.num_query_heads + a.num_kv_heads):
         x = advance(qkv, head * a.dim)
         if not is_null(a.query_norm):
@@ -96,7 +110,6 @@ def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
             x[index] = low * cos[index] - high * sin[index]
             x[half + index] = high * cos[index] + low * sin[index]
 
-    block_id = a.block_ids[a.table_starts[a.token_rows[token]] + position // BLOCK_SIZE]
     slot = position % BLOCK_SIZE
     for head in range(a.num_kv_heads):
         block = advance(a.kv, head * a.kv_head_stride + block_id * BLOCK_SIZE * (a.dim + a.value_stride))

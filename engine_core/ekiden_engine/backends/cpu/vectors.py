@@ -20,6 +20,7 @@ INTS = ir.VectorType(I32, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _BYTES = ir.VectorType(ir.IntType(8), LANES)
 _FLOAT16_MAX = 65504.0
+_FLOATS_PER_LINE = 16
 
 _vector = type("VectorType", (types.Type,), {})(f"float32x{LANES}")
 
@@ -78,10 +79,10 @@ def emit_store(b: Any, pointer: Any, offset: Any, value: Any) -> None:
     b.store(value, b.bitcast(b.gep(pointer, [offset]), FLOATS.as_pointer()), align=4)
 
 
-def emit_prefetch(b: Any, address: Any) -> None:
+def emit_prefetch(b: Any, address: Any, to_write: bool = False) -> None:
     """Start reading a cache line into L2. Any address is safe."""
     line = b.bitcast(address, ir.IntType(8).as_pointer())
-    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(2), I32(1))
 
 
 def _emit_fold(b: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -180,6 +181,18 @@ _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
+
+
+@emitted(types.void, None)
+def _claim_line(b: Any, address: Any) -> None:
+    emit_prefetch(b, address, to_write=True)
+
+
+@helper
+def claim(floats: Any, count: int) -> None:
+    """Start taking ownership of what a task will write. Taking the next task waits until its writes have landed."""
+    for index in range(0, count, _FLOATS_PER_LINE):
+        _claim_line(advance(floats, index))
 
 
 @helper
