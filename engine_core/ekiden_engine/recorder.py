@@ -1,14 +1,13 @@
 """Times an engine's steps and requests, for its metrics and, in debug mode, for a trace."""
 
-import bisect
 import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
 from ekiden_engine.scheduling.plan import StepPlan
-from ekiden_transport.buckets import bounds_of
-from ekiden_transport.messages import Histogram, Span
+from ekiden_transport.buckets import Histograms
+from ekiden_transport.messages import Span
 
 _TRACE_SPANS = 100_000
 
@@ -29,15 +28,14 @@ class Recorder:
 
     def reset(self) -> None:
         self.spans.clear()
-        self._counts: dict[str, list[int]] = {}
-        self._totals: dict[str, float] = {}
+        self._histograms = Histograms()
         self._prefill_s = 0.0
         self._decode_tokens = 0
         self._decode_steps: dict[int, tuple[int, float]] = {}
 
     def metrics(self) -> dict[str, Any]:
         return {
-            "histograms": {name: Histogram(self._counts[name].copy(), total) for name, total in self._totals.items()},
+            "histograms": self._histograms.read(),
             "prefill_seconds": self._prefill_s,
             "decode_tokens": self._decode_tokens,
             "decode_steps": self._decode_steps.copy(),
@@ -53,10 +51,10 @@ class Recorder:
     def request_ended(self, request_id: str) -> None:
         timeline, now_s = self._timelines.pop(request_id), time.time()
         if timeline.scheduled_s is not None and timeline.first_token_s is not None:
-            self._observe("request_queue_time_seconds", timeline.scheduled_s - timeline.arrived_s)
-            self._observe("request_prefill_time_seconds", timeline.first_token_s - timeline.scheduled_s)
-            self._observe("request_decode_time_seconds", now_s - timeline.first_token_s)
-            self._observe("request_inference_time_seconds", now_s - timeline.scheduled_s)
+            self._histograms.observe("request_queue_time_seconds", timeline.scheduled_s - timeline.arrived_s)
+            self._histograms.observe("request_prefill_time_seconds", timeline.first_token_s - timeline.scheduled_s)
+            self._histograms.observe("request_decode_time_seconds", now_s - timeline.first_token_s)
+            self._histograms.observe("request_inference_time_seconds", now_s - timeline.scheduled_s)
 
     def step_ended(self, plan: StepPlan, start_s: float, sampling_s: float) -> float:
         """Return how long it took. Call it before the step is committed, which may end its requests."""
@@ -65,7 +63,7 @@ class Recorder:
         prefills = [row for row in plan.rows if not row.is_decode]
         num_decodes = len(plan.rows) - len(prefills)
         self._decode_tokens += num_decodes
-        self._observe("iteration_tokens_total", num_decodes + sum(row.end - row.start for row in prefills))
+        self._histograms.observe("iteration_tokens_total", num_decodes + sum(row.end - row.start for row in prefills))
         if prefills:
             self._prefill_s += now_s - start_s
         else:
@@ -88,10 +86,3 @@ class Recorder:
             self.spans.append(Span(request_id, "decode" if row.is_decode else "prefill", start_s, sampling_s))
             if row.choices:
                 self.spans.append(Span(request_id, "sampling", sampling_s, end_s))
-
-    def _observe(self, name: str, value: float) -> None:
-        bounds = bounds_of(name)
-        if name not in self._counts:
-            self._counts[name], self._totals[name] = [0] * (len(bounds) + 1), 0.0
-        self._counts[name][bisect.bisect_left(bounds, value)] += 1
-        self._totals[name] += max(0, value)

@@ -133,13 +133,15 @@ class ChoiceText:
         ):
             stop_reason = tokens.token_ids[-1]
 
-        count = len(self._offsets) if finish_reason else bisect.bisect_right(self._offsets, self._num_chars)
+        if finish_reason:
+            self._offsets = [min(offset, self._num_chars) for offset in self._offsets]
+        count = bisect.bisect_right(self._offsets, self._num_chars)
         output = Output(
             request_id=self._request.request_id,
             index=tokens.choice,
             token_ids=self._token_ids[:count],
             text=text,
-            text_offsets=[min(offset, self._num_chars) for offset in self._offsets[:count]],
+            text_offsets=self._offsets[:count],
             logprobs=None if self._request.sampling.logprobs is None else self._logprobs[:count],
             finish_reason=finish_reason,
             stop_reason=stop_reason,
@@ -155,7 +157,8 @@ class ChoiceText:
             self._num_tokens += 1
             self._token_ids.append(token_id)
             self._offsets.append(detokenizer.offset if detokenizer else 0)
-            self._logprobs += (tokens.logprobs or [])[index : index + 1]
+            if tokens.logprobs:
+                self._logprobs.append(tokens.logprobs[index])
             is_stop_token = tokens.finish_reason == "stop" and index == len(tokens.token_ids) - 1
             if detokenizer and (self._keeps_stop or not is_stop_token):
                 text += self._pass_stops(detokenizer.push(token_id))

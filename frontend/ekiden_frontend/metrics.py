@@ -1,15 +1,16 @@
 """The Prometheus series, under vLLM's names so that its dashboards and gateways work."""
 
-import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ekiden_frontend.router.member import Member
-from ekiden_transport.buckets import bounds_of
-from ekiden_transport.messages import FinishReason, Submit
+from ekiden_transport.buckets import Histograms, bounds_of
+from ekiden_transport.messages import FinishReason, Histogram, Submit
 
 _LABELS = ("model_name", "engine")
 _LINKS = ("shm", "tcp", "cuda-ipc", "nccl")
@@ -68,93 +69,92 @@ _ENGINE_COUNTERS = {
 }
 
 
+@dataclass
 class RequestSeries:
     """The series about the requests that one engine generated."""
 
-    def __init__(
-        self, labels: tuple[str, str], counters: dict[str, Counter], histograms: dict[str, Histogram], ended: Counter
-    ) -> None:
-        self._counters = {name: counter.labels(*labels) for name, counter in counters.items()}
-        self._histograms = {name: histogram.labels(*labels) for name, histogram in histograms.items()}
-        self._ended = {reason: ended.labels(*labels, reason) for reason in ("stop", "length", "abort", "error")}
+    prompt_tokens: int = 0
+    generation_tokens: int = 0
+    ended: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("stop", "length", "abort", "error"), 0))
+    histograms: Histograms = field(default_factory=Histograms)
 
     def count_prompt(self, request: Submit) -> None:
-        self._counters["prompt_tokens"].inc(len(request.prompt_token_ids))
-        self._histograms["request_params_n"].observe(request.sampling.n)
-        self._histograms["request_prompt_tokens"].observe(len(request.prompt_token_ids))
+        self.prompt_tokens += len(request.prompt_token_ids)
+        self.histograms.observe("request_params_n", request.sampling.n)
+        self.histograms.observe("request_prompt_tokens", len(request.prompt_token_ids))
         if request.sampling.max_tokens is not None:
-            self._histograms["request_params_max_tokens"].observe(request.sampling.max_tokens)
+            self.histograms.observe("request_params_max_tokens", request.sampling.max_tokens)
 
     def count_output(self, num_tokens: int, wait_s: float, is_first: bool) -> None:
-        self._counters["generation_tokens"].inc(num_tokens)
-        self._histograms["time_to_first_token_seconds" if is_first else "inter_token_latency_seconds"].observe(wait_s)
+        self.generation_tokens += num_tokens
+        self.histograms.observe("time_to_first_token_seconds" if is_first else "inter_token_latency_seconds", wait_s)
 
     def count_finish(self, reason: FinishReason, num_tokens: int, total_s: float, decode_s: float) -> None:
-        self._ended[reason].inc()
-        self._histograms["request_generation_tokens"].observe(num_tokens)
-        self._histograms["e2e_request_latency_seconds"].observe(total_s)
+        self.ended[reason] += 1
+        self.histograms.observe("request_generation_tokens", num_tokens)
+        self.histograms.observe("e2e_request_latency_seconds", total_s)
         if num_tokens > 1:
-            self._histograms["request_time_per_output_token_seconds"].observe(decode_s / (num_tokens - 1))
+            self.histograms.observe("request_time_per_output_token_seconds", decode_s / (num_tokens - 1))
 
     def count_longest_choice(self, num_tokens: int) -> None:
-        self._histograms["request_max_num_generation_tokens"].observe(num_tokens)
+        self.histograms.observe("request_max_num_generation_tokens", num_tokens)
 
     def count_unfinished(self, failed: bool) -> None:
-        self._ended["error" if failed else "abort"].inc()
+        self.ended["error" if failed else "abort"] += 1
 
 
 class Metrics:
     """Series about requests are counted here. Those about the schedulers are the members' latest figures."""
 
-    def __init__(self, model_name: str, members: list[Member]) -> None:
-        self._fleets = {model_name: members}
-        self.reset()
+    def __init__(self, fleets: dict[str, list[Member]]) -> None:
+        """`fleets` has each model's members, by its name."""
+        self._fleets = fleets
+        self._series: defaultdict[int, RequestSeries] = defaultdict(RequestSeries)  # By engine id.
 
-    def add_model(self, model_name: str, members: list[Member]) -> None:
-        self._fleets[model_name] = members
+    def reset(self) -> None:
+        self._series.clear()
+
+    def of(self, member: Member | None) -> RequestSeries:
+        """A request that ends before any output counts under the first engine."""
+        return self._series[(member or next(iter(self._members))).id]
+
+    def total(self, counter: str) -> int:
+        return sum(getattr(series, counter) for series in self._series.values())
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._about_requests()
+        yield from self._about_engines()
 
     @property
     def _members(self) -> dict[Member, tuple[str, str]]:
         return {member: (name, str(member.id)) for name, members in self._fleets.items() for member in members}
 
-    def _labels_of(self, member: Member) -> tuple[str, str]:
-        """A request may be counted after its engine has left."""
-        return self._members.get(member) or (next(iter(self._fleets)), str(member.id))
+    def _about_requests(self) -> Iterator[Metric]:
+        """An engine that has left keeps these series."""
+        departed = {id: (next(iter(self._fleets)), str(id)) for id in self._series}
+        labelled = departed | {member.id: labels for member, labels in self._members.items()}
+        series = {labels: self._series[id] for id, labels in labelled.items()}
+        for name, description in _REQUEST_COUNTERS.items():
+            counter = CounterMetricFamily(f"vllm:{name}", description, labels=_LABELS)
+            for labels, each in series.items():
+                counter.add_metric(labels, getattr(each, name))
+            yield counter
+        ended = CounterMetricFamily("vllm:request_success", "Choices ended.", labels=(*_LABELS, "finished_reason"))
+        for labels, each in series.items():
+            for reason, count in each.ended.items():
+                ended.add_metric((*labels, reason), count)
+        yield ended
+        yield from _histograms(_REQUEST_HISTOGRAMS, {labels: each.histograms.read() for labels, each in series.items()})
 
-    def reset(self) -> None:
-        registry = self._registry = CollectorRegistry()
-        registry.register(self)
-        counters = {
-            name: Counter(f"vllm:{name}", text, _LABELS, registry=registry) for name, text in _REQUEST_COUNTERS.items()
-        }
-        histograms = {
-            name: Histogram(f"vllm:{name}", text, _LABELS, registry=registry, buckets=bounds_of(name))
-            for name, text in _REQUEST_HISTOGRAMS.items()
-        }
-        ended = Counter("vllm:request_success", "Choices ended.", (*_LABELS, "finished_reason"), registry=registry)
-        self._series = functools.cache(
-            lambda member: RequestSeries(self._labels_of(member), counters, histograms, ended)
-        )
-
-    def of(self, member: Member | None) -> RequestSeries:
-        """A request that ends before any output counts under the first engine."""
-        return self._series(member or next(iter(self._members)))
-
-    def total(self, counter: str) -> int:
-        series = (dict(zip(_LABELS, labels, strict=True)) for labels in self._members.values())
-        return int(sum(self._registry.get_sample_value(f"vllm:{counter}_total", labels) or 0 for labels in series))
-
-    def render(self) -> bytes:
-        for member in self._members:  # So that each has its series from the start.
-            self._series(member)
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
+    def _about_engines(self) -> Iterator[Metric]:
         for kind, series in ((GaugeMetricFamily, _ENGINE_GAUGES), (CounterMetricFamily, _ENGINE_COUNTERS)):
-            for name, (field, description) in series.items():
+            for name, (attribute, description) in series.items():
                 family = kind(name, description, labels=_LABELS)
                 for member, labels in self._members.items():
-                    family.add_metric(labels, getattr(member.metrics, field))
+                    family.add_metric(labels, getattr(member.metrics, attribute))
                 yield family
         by_position = CounterMetricFamily(
             "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in the draft.", labels=(*_LABELS, "position")
@@ -163,12 +163,13 @@ class Metrics:
             for place in range(member.port.info.max_draft_len):
                 by_position.add_metric((*labels, str(place)), member.metrics.accepted_by_position.get(place, 0))
         yield by_position
-        for field, description in _INCIDENTS.items():
-            counted = CounterMetricFamily(f"ekiden:engine_{field}", description, labels=_LABELS)
+        for name, description in _INCIDENTS.items():
+            counted = CounterMetricFamily(f"ekiden:engine_{name}", description, labels=_LABELS)
             for member, labels in self._members.items():
-                counted.add_metric(labels, getattr(member.incidents, field))
+                counted.add_metric(labels, getattr(member.incidents, name))
             yield counted
-        yield from itertools.starmap(self._engine_histogram, _ENGINE_HISTOGRAMS.items())
+        seen = {labels: member.metrics.histograms for member, labels in self._members.items()}
+        yield from _histograms(_ENGINE_HISTOGRAMS, seen)
         moved = CounterMetricFamily("ekiden:handoff_bytes", "KV bytes received.", labels=(*_LABELS, "link"))
         config = GaugeMetricFamily(
             "vllm:cache_config_info", "The KV pool.", labels=(*_LABELS, "block_size", "num_gpu_blocks")
@@ -179,11 +180,12 @@ class Metrics:
             config.add_metric((*labels, str(member.port.info.block_size), str(member.metrics.total_blocks)), 1)
         yield from (moved, config)
 
-    def _engine_histogram(self, name: str, description: str) -> Metric:
+
+def _histograms(descriptions: dict[str, str], seen: dict[tuple[str, str], dict[str, Histogram]]) -> Iterator[Metric]:
+    for name, description in descriptions.items():
         family = HistogramMetricFamily(f"vllm:{name}", description, labels=_LABELS)
         bounds = [*(str(float(bound)) for bound in bounds_of(name)), "+Inf"]
-        for member, labels in self._members.items():
-            seen = member.metrics.histograms.get(name)
-            counts = itertools.accumulate(seen.counts if seen else [0] * len(bounds))
-            family.add_metric(labels, list(zip(bounds, counts, strict=False)), seen.total if seen else 0)
-        return family
+        for labels, histograms in seen.items():
+            own = histograms.get(name) or Histogram([0] * len(bounds), 0)
+            family.add_metric(labels, list(zip(bounds, itertools.accumulate(own.counts), strict=False)), own.total)
+        yield family

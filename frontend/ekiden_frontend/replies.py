@@ -54,6 +54,7 @@ class EventStream(EventSourceResponse):
         self._sending_since_s: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as deadline:
@@ -64,7 +65,7 @@ class EventStream(EventSourceResponse):
             self._on_close()
 
     def _watch_sends(self, deadline: asyncio.Timeout) -> None:
-        """The library's own `send_timeout` sets a timer for each event, which is a seventh of an event's cost."""
+        """One timer for the whole stream."""
         waited_s = 0 if self._sending_since_s is None else time.monotonic() - self._sending_since_s
         if waited_s >= _SEND_TIMEOUT_S:
             deadline.reschedule(0)
@@ -72,11 +73,12 @@ class EventStream(EventSourceResponse):
             self._timer = asyncio.get_running_loop().call_later(_SEND_TIMEOUT_S - waited_s, self._watch_sends, deadline)
 
     async def _events(self, chunks: AsyncIterator[Json], framing: Framing) -> AsyncIterator[bytes]:
+        """Only the ending is yielded. The library opens a cancel scope for each event, which adds half to its cost."""
         ending = framing.ending
         try:
             async for chunk in chunks:
                 self._sending_since_s = time.monotonic()
-                yield framing.event(chunk)
+                await self._send({"type": "http.response.body", "body": framing.event(chunk), "more_body": True})
                 self._sending_since_s = None
         except Exception as error:
             ending = framing.event(framing.error(error)) + ending

@@ -62,11 +62,10 @@ class Service:
         self.info = fleet.info
         self.tokenizer = text.tokenizer if text else None
         self.grammars = GrammarChecker(text.tokenizer.files if text else {}, fleet.info)
-        self.metrics = Metrics(self.model_name, fleet.members)
+        others = {embedder.name: embedder.fleet.members} if embedder else {}
+        self.metrics = Metrics({self.model_name: fleet.members} | others)
         self.fleets = [fleet, embedder.fleet] if embedder else [fleet]
         self.embedder = Embedder(self.model_name, fleet, self.tokenizer) if fleet.info.embedding_size else embedder
-        if embedder is not None:
-            self.metrics.add_model(embedder.name, embedder.fleet.members)
         self.attachments = None if keys is None else Attachments(fleet, keys.get("cluster"), config.stall_timeout)
         self.images = ImageReader(fleet.info, config.allowed_media_domains)
         self.created = int(time.time())

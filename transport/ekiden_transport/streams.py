@@ -43,6 +43,7 @@ class OutputQueue:
         self.request = request
         self._open_choices = set(range(request.sampling.n))
         self._inbox: deque[TokenOutput | Exception] = deque()
+        self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
 
     def __aiter__(self) -> Self:
@@ -51,7 +52,8 @@ class OutputQueue:
     async def __anext__(self) -> TokenOutput:
         while self._open_choices:
             if not self._inbox:
-                self._reader = asyncio.get_running_loop().create_future()
+                self._note_caught_up()
+                self._reader = self._loop.create_future()
                 await self._reader
                 continue
             if len(self._inbox) > _STEPS_BEHIND_TO_MERGE * self.request.sampling.n:
@@ -65,6 +67,9 @@ class OutputQueue:
                     self._open_choices.remove(output.choice)
                 return output
         raise StopAsyncIteration
+
+    def _note_caught_up(self) -> None:
+        """The reader has had all that has arrived."""
 
     def _append(self, news: TokenOutput | Exception) -> None:
         self._inbox.append(news)

@@ -46,7 +46,6 @@ class Job:
 
     def __init__(self, order: Order, streams: list[RoutedStream]) -> None:
         self.order = order
-        self.created = int(order.arrived_s)
         self.num_prompt_tokens = sum(len(stream.request.prompt_token_ids) for stream in streams)
         self.num_tokens = 0
         service = self._service = order.service

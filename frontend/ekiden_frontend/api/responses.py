@@ -126,7 +126,7 @@ class _ResponseFormat:
         return {
             "id": self._order.reply_id,
             "object": "response",
-            "created_at": job.created,
+            "created_at": int(self._order.arrived_s),
             "model": self._order.service.model_name,
             "status": _STATUSES.get(reason, "completed"),
             "error": None,

@@ -82,12 +82,6 @@ class RoutedStream(OutputQueue):
     def has_ended(self) -> bool:
         return not self._legs
 
-    async def __anext__(self) -> TokenOutput:
-        if not self._inbox:
-            self._num_unread = 0
-            self._has_caught_up.set()
-        return await super().__anext__()
-
     def drop_choice(self, choice: int) -> None:
         super().drop_choice(choice)
         if self._journal.pop(choice, None) is None:
@@ -114,6 +108,10 @@ class RoutedStream(OutputQueue):
         self._stop()
         super().close()
         self._on_close(self)
+
+    def _note_caught_up(self) -> None:
+        self._num_unread = 0
+        self._has_caught_up.set()
 
     def _start(self, leg: _Leg) -> None:
         self._legs.append(leg)

@@ -23,7 +23,12 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """Return the text that has become certain."""
-        if token_id in self._skipped or not self._tokenizer.has_token(token_id):
+        if token_id in self._skipped:
+            return ""
+        if self._follows_text and not self._pending and (whole := self._tokenizer.whole_text(token_id)) is not None:
+            self._settled_chars += len(whole)
+            return whole
+        if not self._tokenizer.has_token(token_id):
             return ""
         self._pending.append(token_id)
         if (byte := self._tokenizer.fallback_byte(token_id)) is not None:

@@ -28,6 +28,8 @@ class StopMatcher:
 
     def push(self, piece: str, may_stop: bool = True) -> str:
         """Return the text that is safe to show."""
+        if not self._stops:
+            return piece
         text = self._held + piece
         found = [
             (start + len(stop), start)

@@ -26,6 +26,7 @@ class Tokenizer(Vocabulary):
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
         self.files = files
+        self.whole_text = functools.cache(self._whole_text)
 
     async def encode(
         self, text: str, add_special_tokens: bool, max_tokens: int, truncation: Truncation | None = None
@@ -65,6 +66,12 @@ class Tokenizer(Vocabulary):
             )
         texts = {space + (word.lstrip(" ") or word) for word in words for space in ("", " ")}
         return sorted({tuple(self.backend.encode(text, add_special_tokens=False).ids) for text in texts})
+
+    def _whole_text(self, token_id: int) -> str | None:
+        """What a token adds after complete text, or None if that may depend on the tokens after it."""
+        if not self.has_token(token_id) or self.fallback_byte(token_id) is not None:
+            return None
+        return None if (text := self.decode_continuation([token_id])).endswith("\ufffd") else text
 
     async def _encode(self, text: str, add_special_tokens: bool) -> Any:
         check_text("prompt", text)
