@@ -92,6 +92,7 @@ class Batch:
     block_ids: Tensor
     num_decodes: int  # This many rows at the start have one token each. It may be an undercount.
     max_len: int  # No position reaches it.
+    ends_only: bool = False  # Whether the only hidden states wanted are those of each row's last token.
     num_block_ids: int = 0  # How many were in use when the batch was made.
 
 

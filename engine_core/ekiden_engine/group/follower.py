@@ -52,7 +52,7 @@ def _follow(steps: Pipe, transfers: Pipe) -> None:
             # Each is copied out, since kernels are compiled for aligned addresses.
             joined = ranks.receive(kv.tensor, sum(order.lengths), dtype=torch.int32)
             fields: list[Any] = [each.clone() for each in torch.split(joined, order.lengths)]
-            batch = Batch(*[*fields, order.num_decodes, order.max_len])
+            batch = Batch(*[*fields, order.num_decodes, order.max_len, order.ends_only])
             inserts = [
                 Insert(
                     ops.matrix(ranks.receive(kv.tensor, *shape, dtype=torch.float32)),

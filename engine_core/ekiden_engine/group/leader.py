@@ -92,7 +92,7 @@ class LeadingModel:
         fields = [batch.token_ids, batch.drawn, batch.positions, batch.token_rows, batch.row_starts, batch.table_starts]
         fields.append(batch.block_ids[: max(1, batch.num_block_ids)])
         shapes = [(each.embeddings.shape[0], each.embeddings.shape[1]) for each in inserts]
-        self._group.order(Forward(list(map(len, fields)), batch.num_decodes, batch.max_len, shapes))
+        self._group.order(Forward(list(map(len, fields)), batch.num_decodes, batch.max_len, batch.ends_only, shapes))
         with fatal_errors():
             self._ranks.broadcast(torch.cat(fields))
             for embeddings, rows in inserts:

@@ -32,6 +32,7 @@ class Forward(Struct, tag=True):
     lengths: list[int]
     num_decodes: int
     max_len: int
+    ends_only: bool
     insert_shapes: list[tuple[int, int]]
 
 

@@ -36,6 +36,9 @@ class Decoder:
             ops.mix_rows(residual, *insert, replaces=True)
         for layer, layer_kv in zip(self._layers, kv, strict=True):
             update = self._attend(ops.add_norm(residual, update, layer.attention_norm), layer, layer_kv, batch)
+            if batch.ends_only and layer is self._layers[-1]:  # The other tokens have written all of their KV.
+                ends = batch.row_starts[1:] - 1
+                residual, update = ops.take_rows(residual, ends), ops.take_rows(update, ends)
             update = self._transform(ops.add_norm(residual, update, layer.mlp_norm), layer)
             after_layer()
         return ops.add_norm(residual, update, self._norm)

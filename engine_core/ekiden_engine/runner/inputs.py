@@ -59,7 +59,7 @@ class BatchInputs:
         self._ops.upload(torch.from_numpy(self._host[:end]), self._device[:end])
         return list(row_starts.tolist())
 
-    def batch(self, num_rows: int, num_tokens: int, num_decodes: int) -> Batch:
+    def batch(self, num_rows: int, num_tokens: int, num_decodes: int, ends_only: bool = False) -> Batch:
         lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows, len(self._host)
         token_ids, positions, token_rows, row_starts, table_starts, block_ids = (
             self._device[start : start + length] for start, length in zip(self._starts, lengths, strict=False)
@@ -74,5 +74,6 @@ class BatchInputs:
             block_ids,
             num_decodes,
             self._max_len,
+            ends_only,
             self._num_block_ids,
         )

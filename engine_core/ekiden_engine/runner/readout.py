@@ -47,12 +47,12 @@ class Readout:
         self._results = [RowResult() for _ in rows]
         drawing: list[_Position] = []
         scored: list[_Position] = []
-        for row, row_start, result in zip(rows, row_starts, self._results, strict=False):
+        for row, row_end, result in zip(rows, row_starts[1:], self._results, strict=False):
             if row.scored and not row.sequence.is_finished:
-                offset, token_ids = row_start - row.start, row.sequence.token_ids
+                offset, token_ids = row_end - row.end, row.sequence.token_ids
                 scored += [_Position(offset + at, row, result, token_ids[at + 1]) for at in row.scored]
             if row.choices and not row.sequence.is_finished:
-                drawing.append(_Position(row_start + row.end - row.start - 1, row, result))
+                drawing.append(_Position(row_end - 1, row, result))
         inputs.next_token_ids, self._num_drawn = {}, 0
         self._parts = [
             *(self._draw(*each) for each in self._logits(hidden, drawing)),

@@ -28,7 +28,7 @@ Pause = Callable[[], None]
 @dataclass
 class Step:
     rows: list[Row]
-    row_starts: list[int] = field(default_factory=list)
+    row_starts: list[int] = field(default_factory=list)  # In `hidden`, with the last row's end.
     hidden: Tensor | None = None  # None if the forward pass raised.
     outcome: Readout | Pooler | list[RowResult] = field(default_factory=list)
 
@@ -103,8 +103,10 @@ class Runner:
             num_decodes = 0
         if num_decodes < len(rows) or not self._captures:
             row_starts = self._inputs.fill(rows)
-            batch = self._inputs.batch(len(rows), row_starts[-1], num_decodes)
-            return Step(rows, row_starts, self._model.forward(batch, self._kv, pause, inserts))
+            ends_only = row_starts[-1] > len(rows) and not (self._pooling or any(row.scored for row in rows))
+            batch = self._inputs.batch(len(rows), row_starts[-1], num_decodes, ends_only)
+            hidden = self._model.forward(batch, self._kv, pause, inserts)
+            return Step(rows, list(range(len(rows) + 1)) if ends_only else row_starts, hidden)
         size = (
             self._decode_sizes[bisect.bisect_left(self._decode_sizes, len(rows))] if self._decode_sizes else len(rows)
         )
