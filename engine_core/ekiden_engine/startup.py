@@ -22,6 +22,7 @@ from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
 from ekiden_engine.models.config import ModelConfig, read_model_config
 from ekiden_engine.models.files import read_tokenizer_files, weight_files
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.speculation.draft_model import locate_draft_model
 from ekiden_engine.speculation.drafters import ModelDrafter, NgramDrafter
 from ekiden_engine.speculation.speculator import Speculator
@@ -199,7 +200,7 @@ def _size_kv_pool(
         return config.kv_tokens // BLOCK_SIZE
     if available == 0:
         raise StartupError("the weights leave no memory for KV; on a GPU, see --gpu-memory-utilization")
-    context_blocks = -(-info.max_model_len // BLOCK_SIZE)
+    context_blocks = ceil_div(info.max_model_len, BLOCK_SIZE)
     if info.embedding_size:  # Nothing stays beyond its prefill, and a model beside it needs the memory.
         return min(available, context_blocks + 2 * (config.max_num_seqs + info.max_num_batched_tokens // BLOCK_SIZE))
     if device_bytes is None:

@@ -54,7 +54,7 @@ def plain(tiny_chat_folder):
 def test_the_answers_are_those_without_it(tiny_chat_folder, near_twin, plain, drafter, crowded):
     options = {"kv_tokens": 256, "max_num_batched_tokens": 24} if crowded else {"num_speculative_tokens": 3}
     engine = make_engine(tiny_chat_folder, speculative=near_twin if drafter == "model" else drafter, **options)
-    engine._runner.runs_ahead = crowded
+    engine._runner.runs_ahead = engine._runner._ops.runs_ahead = crowded
     assert run(engine, *REQUESTS) == plain
     assert {key: value for each in REQUESTS for key, value in run(engine, each).items()} == plain
     metrics = engine.metrics()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.pool import KvPool
@@ -37,7 +38,7 @@ class Context:
         return self.clock() + (self.info.silence_timeout_s if has_peer else self.info.kv_lease_timeout_s)
 
     def num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.info.block_size)
+        return ceil_div(num_tokens, self.info.block_size)
 
     def issue_ticket(self, kind: Kind, id: str, request: Submit, begin: int, end: int) -> str:
         digest = prefix_digest(request, end)

@@ -11,6 +11,7 @@ from ekiden_engine.config import BLOCK_SIZE
 from ekiden_engine.models.encoder import EncoderLoader, EncoderStack
 from ekiden_engine.models.vision_config import VisionConfig
 from ekiden_engine.models.weights import Checkpoint
+from ekiden_engine.rounding import ceil_div
 
 _BODY = "model.vision_model"
 _PARTS = (*(f"self_attn.{each}_proj" for each in ("q", "k", "v", "out")), "layer_norm2", "mlp.fc1", "mlp.fc2")
@@ -41,7 +42,7 @@ class VisionTower:
         shape = text_width, hidden * config.scale_factor**2
         self._connector = ops.prepare_linear(checkpoint.read("model.connector.modality_projection.proj.weight", *shape))
 
-        num_blocks = -(-num_patches // BLOCK_SIZE)
+        num_blocks = ceil_div(num_patches, BLOCK_SIZE)
         self._kv = ops.allocate_kv(1, heads, num_blocks, BLOCK_SIZE)
         zeros, counting, row_starts = (
             ops.upload(torch.tensor(values, dtype=torch.int32))

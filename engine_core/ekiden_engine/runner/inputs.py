@@ -1,12 +1,13 @@
 """The tensors that describe a step's rows. They keep their addresses, so that a captured step can be replayed."""
 
 import itertools
-from typing import Any
+from array import array
 
 import numpy as np
 import torch
 
 from ekiden_engine.backends.ops import Batch, Ops
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.plan import Row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.messages import EngineInfo
@@ -19,10 +20,11 @@ class BatchInputs:
 
     def __init__(self, info: EngineInfo, ops: Ops) -> None:
         num_tokens, num_rows = info.max_num_batched_tokens, info.max_rows
-        lengths = [num_tokens] * 3 + [num_rows + 1] * 2 + [num_rows * -(-info.max_sequence_len // info.block_size)]
+        lengths = [num_tokens] * 3 + [num_rows + 1] * 2 + [num_rows * ceil_div(info.max_sequence_len, info.block_size)]
         self._starts = list(itertools.accumulate((each + -each % _ALIGNMENT for each in lengths), initial=0))
-        self._host = np.zeros(self._starts[-1], np.int32)
-        self._device = ops.upload(torch.from_numpy(np.zeros(self._starts[-1], np.int32)))
+        self._words = np.zeros(self._starts[-1], np.int32).data
+        self._host = torch.frombuffer(self._words, dtype=torch.int32)
+        self._device = ops.upload(self._host)  # The same tensor, if the backend computes on the host.
         self._ops = ops
         self._num_block_ids = 0
         self._max_len = info.max_sequence_len
@@ -31,33 +33,40 @@ class BatchInputs:
         self.next_token_ids: dict[Sequence, int] = {}
 
     def fill(self, rows: list[Row], num_padding_rows: int = 0) -> list[int]:
-        """Upload the rows, and return where each starts among the step's tokens, and where the last ends."""
+        """Upload the rows, and return where each starts among the step's tokens, and where the last ends.
+
+        A step leaves the CPU's caches cold, and plain lists then cost less than a dozen kinds of numpy call.
+        """
         token_ids: list[int] = []
-        for row in rows:
+        positions: list[int] = []
+        token_rows: list[int] = []
+        row_starts = [0]
+        for index, row in enumerate(rows):
             known = row.sequence.token_ids[row.start : row.end]
             token_ids += known or row.drafts[-1:] or [self.next_token_ids.get(row.sequence, 0)]
-        token_ids += [0] * num_padding_rows
-        starts = np.array([row.start for row in rows] + [-1] * num_padding_rows, np.int32)
-        lengths = np.array([row.end - row.start for row in rows] + [1] * num_padding_rows, np.int32)
-        row_starts = np.concatenate([[0], lengths.cumsum()])
-        token_rows = np.arange(len(lengths)).repeat(lengths)
-        positions = np.arange(len(token_ids)) + (starts - row_starts[:-1])[token_rows]
-        table_starts = [0, *itertools.accumulate(len(row.block_ids) for row in rows)]
+            if row.end - row.start == 1:
+                positions.append(row.start)
+                token_rows.append(index)
+            else:
+                positions += range(row.start, row.end)
+                token_rows += [index] * (row.end - row.start)
+            row_starts.append(len(positions))
+        table_starts = [0, *itertools.accumulate([len(row.block_ids) for row in rows])]
         self._num_block_ids = table_starts.pop()
-        block_ids = np.frombuffer(b"".join([row.block_ids for row in rows]), np.int32)
-        fields: tuple[Any, ...] = (
-            token_ids,
-            positions,
-            token_rows,
-            row_starts,
-            table_starts + [0] * num_padding_rows,
-            block_ids,
-        )
+        token_ids += [0] * num_padding_rows
+        positions += [-1] * num_padding_rows
+        token_rows += range(len(rows), len(rows) + num_padding_rows)
+        row_starts += range(row_starts[-1] + 1, len(positions) + 1)
+        table_starts += [0] * num_padding_rows
+        block_ids = b"".join([row.block_ids for row in rows])
+        fields = token_ids, positions, token_rows, row_starts, table_starts, block_ids
         for start, values in zip(self._starts, fields, strict=False):
-            self._host[start : start + len(values)] = values
-        end = self._starts[-2] + len(block_ids)
-        self._ops.upload(torch.from_numpy(self._host[:end]), self._device[:end])
-        return list(row_starts.tolist())
+            words = array("i", values)
+            self._words[start : start + len(words)] = words
+        if self._device is not self._host:
+            end = self._starts[-2] + self._num_block_ids
+            self._ops.upload(self._host[:end], self._device[:end])
+        return row_starts
 
     def batch(self, num_rows: int, num_tokens: int, num_decodes: int, ends_only: bool = False) -> Batch:
         lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows, len(self._host)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.models.model import Model
 from ekiden_engine.runner.inputs import BatchInputs
-from ekiden_engine.runner.sampler import Draw, describe_sampling
+from ekiden_engine.runner.sampler import Draw, Sampler
 from ekiden_engine.scheduling.plan import Row, RowResult
 from ekiden_transport.errors import RequestFailedError
 from ekiden_transport.messages import TokenLogprobs
@@ -39,11 +39,19 @@ class _Part(NamedTuple):
 
 class Readout:
     def __init__(
-        self, model: Model, ops: Ops, inputs: BatchInputs, hidden: Tensor, rows: list[Row], row_starts: list[int]
+        self,
+        model: Model,
+        ops: Ops,
+        inputs: BatchInputs,
+        sampler: Sampler,
+        hidden: Tensor,
+        rows: list[Row],
+        row_starts: list[int],
     ) -> None:
         self._model = model
         self._ops = ops
         self._inputs = inputs
+        self._sampler = sampler
         self._results = [RowResult() for _ in rows]
         drawing: list[_Position] = []
         scored: list[_Position] = []
@@ -84,12 +92,13 @@ class Readout:
     def _draw(self, logits: Tensor, positions: list[_Position]) -> _Part:
         logit_rows = [index for index, each in enumerate(positions) for _ in each.row.choices]
         draws = [Draw(each.row.sequence, choice, each.row.drafts) for each in positions for choice in each.row.choices]
-        sampling = describe_sampling(draws, logit_rows, logits.shape[1], self._ops)
+        sampling = self._sampler.describe(draws, logit_rows, logits.shape[1])
         token_ids = self._ops.sample(logits, sampling)
 
-        first, self._num_drawn = self._num_drawn, self._num_drawn + len(draws)
-        self._inputs.drawn[first : self._num_drawn].copy_(token_ids)
-        self._inputs.next_token_ids |= {draw.sequence: -1 - index for index, draw in enumerate(draws, first)}
+        if self._ops.runs_ahead:
+            first, self._num_drawn = self._num_drawn, self._num_drawn + len(draws)
+            self._inputs.drawn[first : self._num_drawn].copy_(token_ids)
+            self._inputs.next_token_ids |= {draw.sequence: -1 - index for index, draw in enumerate(draws, first)}
         counts = [draw.sequence.request.sampling.logprobs for draw in draws]
         scores = self._score(logits, sampling.logit_rows, token_ids, counts)
         return _Part([positions[index] for index in logit_rows], [token_ids, *scores], is_drawn=True)

@@ -16,6 +16,7 @@ from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.pooler import Pooler
 from ekiden_engine.runner.readout import Readout
+from ekiden_engine.runner.sampler import Sampler
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_transport.errors import InvalidRequestError, RequestFailedError
 from ekiden_transport.messages import EngineInfo
@@ -54,6 +55,7 @@ class Runner:
         self._model = model
         self._ops = ops
         self._inputs = BatchInputs(info, ops)
+        self._sampler = Sampler(ops)
         self._decode_sizes = ops.decode_sizes(min(info.max_rows, info.max_num_batched_tokens)) if self._captures else []
         self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
         for size in reversed(self._decode_sizes):  # Largest first, so that the others fit in its memory.
@@ -123,4 +125,4 @@ class Runner:
         assert hidden is not None
         if self._pooling is not None:
             return Pooler(self._pooling, self._ops, hidden, step.rows, step.row_starts)
-        return Readout(self._model, self._ops, self._inputs, hidden, step.rows, step.row_starts)
+        return Readout(self._model, self._ops, self._inputs, self._sampler, hidden, step.rows, step.row_starts)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import struct
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Ops, Sampling
 from ekiden_engine.grammar import Mask
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.messages import SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)
@@ -28,8 +31,33 @@ class Draw(Struct):
         return [*self.sequence.token_ids[self.sequence.prompt_len :], *self.drafts]
 
 
-def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int, ops: Ops) -> Sampling:
-    params = [draw.sequence.request.sampling for draw in draws]
+class Sampler:
+    """Most steps have the draws of the step before, and then at most their noise is new."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self._reusable: tuple[list[SamplingParams], list[int], Sampling] | None = None
+
+    def describe(self, draws: list[Draw], logit_rows: list[int], vocab_size: int) -> Sampling:
+        params = [draw.sequence.request.sampling for draw in draws]
+        if self._reusable is not None and self._reusable[:2] == (params, logit_rows):
+            sampling = self._reusable[2]
+            if all(map(_is_greedy, params)):
+                return sampling
+            return replace(sampling, noise_keys=self._ops.upload(torch.from_numpy(_noise_keys(draws))))
+        sampling = _describe(draws, params, logit_rows, vocab_size, self._ops)
+        follows_tokens = any(draw.sequence.edits_logits or draw.sequence.grammar is not None for draw in draws)
+        self._reusable = None if follows_tokens else (params, logit_rows, sampling)
+        return sampling
+
+
+def _is_greedy(params: SamplingParams) -> bool:
+    return params.temperature < _GREEDY_BELOW or params.top_p == 0
+
+
+def _describe(
+    draws: list[Draw], params: list[SamplingParams], logit_rows: list[int], vocab_size: int, ops: Ops
+) -> Sampling:
     masks = {
         index: _mask(draws[index], vocab_size)
         for index, each in enumerate(params)
@@ -46,7 +74,7 @@ def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int,
         value
         for each in params
         for value in (
-            0.0 if each.temperature < _GREEDY_BELOW or each.top_p == 0 else each.temperature,
+            0.0 if _is_greedy(each) else each.temperature,
             each.min_p or 0.0,  # -0.0 passes validation.
             each.top_p,
         )
@@ -60,14 +88,14 @@ def describe_sampling(draws: list[Draw], logit_rows: list[int], vocab_size: int,
         "edit_token_ids": edit_token_ids,
         "edits": edit_values,
         "mask_rows": mask_rows,
-        "masks": np.array(list(masks.values()), np.int32).reshape(len(masks), -(-vocab_size // 32)),
+        "masks": np.array(list(masks.values()), np.int32).reshape(len(masks), ceil_div(vocab_size, 32)),
     }
     return Sampling(**{name: ops.upload(torch.from_numpy(array)) for name, array in arrays.items()})
 
 
 def _mask(draw: Draw, vocab_size: int) -> Mask:
     if (sequence := draw.sequence).grammar is not None:
-        return sequence.grammar.allowed_after(draw.output())[: -(-vocab_size // 32)]
+        return sequence.grammar.allowed_after(draw.output())[: ceil_div(vocab_size, 32)]
     bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
     bits[list(sequence.request.sampling.allowed_token_ids or ())] = True
     return np.packbits(bits, bitorder="little").view(np.int32)

@@ -16,6 +16,7 @@ from dataclasses import asdict
 
 from msgspec.structs import replace
 
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.blocks import BlockPool
 from ekiden_engine.scheduling.counters import Counters
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan, next_decode_row, next_prefill_row
@@ -262,7 +263,7 @@ class Scheduler:
         plan.rows += prefills
 
     def _num_blocks(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self._info.block_size)
+        return ceil_div(len(sequence.token_ids), self._info.block_size)
 
     def _num_reusable_blocks(self, sequence: Sequence) -> int:
         """A position whose logits are needed must be computed, so the cache can serve only what comes before."""

@@ -17,7 +17,7 @@ from ekiden_engine.backends.cpu.experts import CombineArguments, RoutingArgument
 from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
 from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
-from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Program, Team, encode_launch
+from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Team, encode_launch
 from ekiden_engine.backends.cpu.tiles import PLANES, TWIN_ROWS
 from ekiden_engine.backends.ops import (
     Batch,
@@ -32,6 +32,7 @@ from ekiden_engine.backends.ops import (
     quantize_rows,
 )
 from ekiden_engine.models.config import Activation
+from ekiden_engine.rounding import ceil_div
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
 _NO_WINDOW = 1 << 40
@@ -92,8 +93,8 @@ class CpuOps(Ops):
         num_rows, num_panels = x.shape[0], layer.weight.shape[1] // layer.num_experts
         y = self.activations.take(num_rows, layer.num_outputs)
         most_tiles = max(4, _ROW_BLOCK_BYTES // (4 * layer.num_inputs * TILE_ROWS))
-        num_blocks = -(-num_rows // (most_tiles * TILE_ROWS))
-        rows_per_task = -(-num_rows // (num_blocks * TILE_ROWS)) * TILE_ROWS
+        num_blocks = ceil_div(num_rows, most_tiles * TILE_ROWS)
+        rows_per_task = ceil_div(num_rows, num_blocks * TILE_ROWS) * TILE_ROWS
         arguments = matmul.MatmulArguments(
             *_matrix(x),
             *_matrix(y),
@@ -108,10 +109,10 @@ class CpuOps(Ops):
             rows_per_task,
             _address(expert_starts),
         )
-        num_blocks = -(-num_rows // rows_per_task) if expert_starts is None else layer.num_experts
+        num_blocks = ceil_div(num_rows, rows_per_task) if expert_starts is None else layer.num_experts
         kernel, num_tasks = matmul.matmul, num_blocks * num_panels
         if num_rows <= TWIN_ROWS and expert_starts is None:
-            kernel, num_tasks = matmul.matmul_few_rows, -(-num_panels // 2)
+            kernel, num_tasks = matmul.matmul_few_rows, ceil_div(num_panels, 2)
         self._launch(kernel, num_tasks, arguments, matmul.WEIGHT_TYPES[layer.weight.dtype])
         return y
 
@@ -243,7 +244,7 @@ class CpuOps(Ops):
             result = compute()
         finally:
             self.activations, self._recording = eager_activations, None
-        program = Program(b"".join(launches))
+        program = b"".join(launches)
         # An alias, which leaves the buffer free for other captures to share.
         floats = (ctypes.c_float * (result.shape[0] * result.stride(0))).from_address(result.data_ptr())
         alias = torch.from_numpy(np.ctypeslib.as_array(floats)).as_strided(result.shape, result.stride())
@@ -266,7 +267,7 @@ class CpuOps(Ops):
     def _launch(self, function: Callable[..., None], num_tasks: int, arguments: Any, weight_type: Any = None) -> None:
         launch = encode_launch(_kernel(function, type(arguments), weight_type), num_tasks, arguments)
         if self._recording is None:
-            self._team.run(Program(launch))
+            self._team.run(launch)
         else:
             self._recording.append(launch)
 

@@ -8,6 +8,7 @@ import os
 import struct
 import threading
 import weakref
+from ctypes import CFUNCTYPE, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ _LAUNCH, _UNFINISHED, _SLEEPERS, _SHARES = (line * _LINE for line in range(1, 5)
 # A launch is a header of three words and then its arguments. A share is one word: end << 32 | next task.
 _FUNCTION, _NUM_TASKS, _NUM_WORDS, _ARGUMENTS = range(4)
 _HEADER = struct.Struct("qqq")
+_END_OF_PROGRAM = bytes(8)
+_WORK_SIGNATURE = CFUNCTYPE(None, c_void_p, c_int64, c_void_p, c_void_p)
 _TASK_MASK = (1 << 32) - 1
 
 _SPINS_BEFORE_YIELD = 200
@@ -142,35 +145,28 @@ def encode_launch(kernel: Kernel, num_tasks: int, arguments: tuple[Any, ...]) ->
     return _HEADER.pack(kernel.address, num_tasks, _ARGUMENTS + len(packed) // 8) + packed
 
 
-class Program:
-    """Encoded launches, to be run in order."""
-
-    def __init__(self, launches: bytes) -> None:
-        self._words = np.frombuffer(launches + bytes(8), np.int64)
-        self.address: int = self._words.ctypes.data
-
-
 class Team:
     """Only one thread may call `run`; it is the team's first member."""
 
     def __init__(self, num_threads: int) -> None:
-        self._work = compile_cached(_work, types.void(_LONGS, types.int64, _FLOATS, types.int64)).ctypes
-        pointer_types = self._work.argtypes
+        self._compiled = compile_cached(_work, types.void(_LONGS, types.int64, _FLOATS, types.int64))
+        self._work = _WORK_SIGNATURE(self._compiled.address)
         state = allocate(8 * (_SHARES + num_threads * _LINE)).view(np.int64)
         read_fd, write_fd = os.pipe()
         state[[_NUM_THREADS, _WAKE_READ_FD, _WAKE_WRITE_FD]] = num_threads, read_fd, write_fd
         members = [
-            (state.ctypes.data_as(pointer_types[0]), me, allocate(4 * SCRATCH_FLOATS).ctypes.data_as(pointer_types[2]))
+            (state.ctypes.data_as(c_void_p), me, allocate(4 * SCRATCH_FLOATS).ctypes.data_as(c_void_p))
             for me in range(num_threads)
         ]
         self._first = members[0]
-        others = [threading.Thread(target=self._work, args=(*member, 0), daemon=True) for member in members[1:]]
+        others = [threading.Thread(target=self._work, args=(*member, None), daemon=True) for member in members[1:]]
         for thread in others:
             thread.start()
         weakref.finalize(self, _dismiss, others, read_fd, write_fd)
 
-    def run(self, program: Program) -> None:
-        self._work(*self._first, program.address)
+    def run(self, launches: bytes) -> None:
+        """Run encoded launches, in order."""
+        self._work(*self._first, launches + _END_OF_PROGRAM)
 
 
 def _dismiss(threads: list[threading.Thread], read_fd: int, write_fd: int) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ekiden_engine.backends.cuda.common import dot, find_run
+from ekiden_engine.rounding import ceil_div
 
 DEPTH = tl.constexpr(64)
 _GROUP_ROWS = tl.constexpr(8)  # Programs that run together share this many tiles of rows, which stay in L2.
@@ -40,7 +41,7 @@ EXPERT_TILE = Tile(64, 128, 4, 4)
 def choose_tile(num_rows: int, num_columns: int, num_sms: int, shared_bytes: int) -> Tile:
     """The largest that still gives nearly every SM a program, with as many stages as fit."""
     for tile in TILES:
-        num_programs = -(-num_rows // tile.rows) * (num_columns // tile.columns)
+        num_programs = ceil_div(num_rows, tile.rows) * (num_columns // tile.columns)
         if tile.rows < num_rows + 64 and num_programs >= 0.9 * num_sms:
             break
     return tile.fitted(shared_bytes)

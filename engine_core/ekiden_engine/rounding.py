@@ -1,0 +1,5 @@
+"""Whole numbers of blocks, tiles and words."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
