@@ -40,4 +40,4 @@ $(BIN)/pip:
 
 .venv/test.stamp: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[test]'
-	@touch $@
+	@touch $@ .venv/serve.stamp

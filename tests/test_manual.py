@@ -1,18 +1,14 @@
-"""The manual's links lead somewhere, and its commands use flags that exist."""
+"""The manual's links lead somewhere, and its commands parse. `end_to_end/test_manual_examples.py` runs examples."""
 
+import importlib.util
 import re
-from pathlib import Path
+import shlex
 
 import pytest
-import typer
+from typer.testing import CliRunner
 
 from ekiden._cli import app
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
-# `make serve` passes its ARGS to `ekiden serve`.
-COMMAND = re.compile(r"(?:\bekiden|\bmake(?= serve)) +([a-z][\w-]*)([^\n#|;&]*)")
+from tests.support.manual import CODE_BLOCK, PAGES, commands, examples
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -34,18 +30,9 @@ def anchors_of(page):
 
 
 def commands_of(page):
-    """Those in code blocks, each as its name and its flags."""
-    code = "\n".join(text for _, text in CODE_BLOCK.findall(page.read_text())).replace("\\\n", " ")
-    code = code.replace("from ekiden import", "")
-    return [(name, set(re.findall(r"(?<![\w-])--[\w-]+", rest))) for name, rest in COMMAND.findall(code)]
-
-
-@pytest.fixture(scope="module")
-def flags_by_command():
-    return {
-        name: {"--help", *(flag for param in command.params for flag in (*param.opts, *param.secondary_opts))}
-        for name, command in typer.main.get_command(app).commands.items()
-    }
+    """`make serve` passes its ARGS to `ekiden serve`."""
+    made = [words[1:] for words in commands(page, "make") if words[0] == "serve"]
+    return commands(page, "ekiden") + [["serve", *shlex.split("".join(each).removeprefix("ARGS="))] for each in made]
 
 
 @each_page
@@ -56,15 +43,30 @@ def test_every_relative_link_resolves(page):
 
 
 @each_page
-def test_every_command_and_flag_exists(page, flags_by_command):
-    for name, flags in commands_of(page):
-        assert name in flags_by_command
-        assert not flags - flags_by_command[name], f"ekiden {name} lacks these flags"
+def test_every_command_parses(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("typer.core.TyperCommand.invoke", lambda *_: print("parsed"))
+    (tmp_path / "ekiden.toml").write_text(*examples("docs/console.md", "toml"))
+    for arguments in commands_of(page):
+        result = CliRunner().invoke(app, arguments)
+        assert (result.exit_code, result.stdout) == (0, "parsed\n"), (arguments, result.stderr)
 
 
 def test_commands_are_found_in_the_pages():
-    assert ("serve", {"--prefill", "--decode"}) in commands_of(ROOT / "README.md")
-    assert {"serve", "engine", "router", "bench"} <= {name for page in PAGES for name, _ in commands_of(page)}
+    assert any(each[-4:] == ["--prefill", "1", "--decode", "2"] for each in commands_of(PAGES[0]))
+    assert {"serve", "engine", "router", "bench"} <= {each[0] for page in PAGES for each in commands_of(page)}
+
+
+def test_every_benchmark_that_is_named_exists():
+    names = {name for page in PAGES for name in re.findall(r"tools\.bench\.[a-z_]+", page.read_text())}
+    assert names
+    assert all(map(importlib.util.find_spec, names))
+
+
+def test_the_error_for_an_unknown_key_is_as_shown(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ekiden.toml").write_text("max-modle-len = 1")
+    assert [CliRunner().invoke(app, ["serve", "--config", "ekiden.toml"]).stderr] == examples("docs/console.md", "text")
 
 
 def test_the_readme_lists_every_page():

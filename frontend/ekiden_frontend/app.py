@@ -24,6 +24,7 @@ from ekiden_frontend.errors import anthropic_error_body, error_body
 from ekiden_frontend.replies import JsonResponse
 from ekiden_frontend.router.suspicion import PoisonedRequestError
 from ekiden_frontend.service import Service
+from ekiden_transport.errors import RequestAbortedError
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
             "Request to %.100r refused with %d: %.200r", request.scope["path"], status, body["error"]["message"]
         )
     headers = {"retry-after": "1"} if status == 503 else getattr(error, "headers", None)
-    if isinstance(error, PoisonedRequestError):
+    if isinstance(error, PoisonedRequestError | RequestAbortedError):  # Clients retry both statuses by default.
         headers = {"x-should-retry": "false"}
     return JsonResponse(body, status, headers)
 

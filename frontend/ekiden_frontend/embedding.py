@@ -6,12 +6,17 @@ from array import array
 from collections.abc import Awaitable, Callable
 
 from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.errors import InvalidRequestError, RequestFailedError
+from ekiden_transport.errors import InvalidRequestError, PromptTooLongError, RequestAbortedError, UnknownTokenError
 from ekiden_transport.messages import EngineInfo, SamplingParams, Submit, TokenOutput
+from ekiden_transport.tasks import run_together
 from ekiden_transport.validation import accept_request, check_range, check_text
 
 _NOTHING = SamplingParams(max_tokens=0, seed=0)
 _LEAST_TEXT_BOUND = 4096  # In tokens. WordPiece drops whitespace, so a long text may still have few of them.
+_HINTS: dict[type, str] = {
+    PromptTooLongError: "; truncate_prompt_tokens cuts it",
+    UnknownTokenError: "; LangChain sends another model's ids unless check_embedding_ctx_length=False",
+}
 
 
 async def embedding_requests(
@@ -36,10 +41,7 @@ async def embedding_requests(
                 token_ids = token_ids[: limit - len(ending)] + ending
             requests.append(accept_request(Submit(request_id, token_ids, _NOTHING), info))
         except InvalidRequestError as error:
-            hint = "; truncate_prompt_tokens cuts it" if "too long" in str(error) else ""
-            if "outside the vocabulary" in str(error):
-                hint = "; LangChain sends another model's ids unless check_embedding_ctx_length=False"
-            raise InvalidRequestError(f"input[{index}]: {error}{hint}", "input") from None
+            raise InvalidRequestError(f"input[{index}]: {error}{_HINTS.get(type(error), '')}", "input") from None
         if index % 32 == 31:
             await asyncio.sleep(0)  # A large batch must not hold up streams.
     return requests
@@ -61,7 +63,7 @@ class EmbeddingWindow:
 
     def __init__(self, info: EngineInfo) -> None:
         self._max_dimensions = info.embedding_size
-        self._size = max(1, min(2 * info.max_num_seqs, info.max_num_queued_reqs // 2))
+        self._size = info.batch_window
         self._slots = asyncio.Semaphore(self._size)
 
     async def embed_all(
@@ -76,15 +78,10 @@ class EmbeddingWindow:
                 async with self._slots:
                     output = await run(request)
                 if output.embedding is None:
-                    raise RequestFailedError("the request was aborted")
+                    raise RequestAbortedError
                 vectors[index].frombytes(output.embedding)
 
-        workers = [asyncio.create_task(work()) for _ in range(min(len(requests), self._size))]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for worker in workers:
-                worker.cancel()
+        await run_together(*(work() for _ in range(min(len(requests), self._size))))
         return vectors if dimensions is None else [_normalized(vector[:dimensions]) for vector in vectors]
 
 

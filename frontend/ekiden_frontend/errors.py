@@ -5,7 +5,13 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, NotFoundError, RequestFailedError
+from ekiden_transport.errors import (
+    EngineUnavailableError,
+    InvalidRequestError,
+    NotFoundError,
+    RequestAbortedError,
+    RequestFailedError,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +42,8 @@ def error_body(error: Exception) -> dict[str, Any]:
             status, message = error.status_code, error.detail
         case EngineUnavailableError():
             status = 503
+        case RequestAbortedError():
+            status = 409
         case RequestFailedError():
             status = 500
         case _:

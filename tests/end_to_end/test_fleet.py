@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support.bodies import COMPLETIONS, assert_answers_like, completion, essence, fresh_prompt, joined_choices
+from tests.support.manual import examples
 from tests.support.models import SMOLLM
 from tests.support.processes import failure_of, frozen, launch, serve, wait_until
 
@@ -93,8 +93,7 @@ def test_cache_aware_at_least_doubles_round_robins_hits(single, tiny_chat_folder
 
 @pytest.mark.parametrize("how", ["flag", "function"])
 def test_the_custom_router_in_the_docs(single, tiny_chat_folder, tmp_path, how):
-    page = (Path(__file__).parents[2] / "docs/routers.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    (example,) = examples("docs/routers.md", "python")
     assert example.count("\n") < 25
     (tmp_path / "my_router.py").write_text(example)
     call = (

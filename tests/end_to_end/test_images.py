@@ -14,6 +14,7 @@ import torch
 import transformers
 from PIL import Image, ImageDraw
 
+from ekiden import Client
 from ekiden._client_requests import RequestMaker
 from ekiden_engine.models.files import locate_model, read_tokenizer_files
 from ekiden_frontend.images import reader
@@ -22,8 +23,9 @@ from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.messages import ImageFormat
 from tests.support.bodies import CHAT, joined_choices
 from tests.support.engines import make_engine, make_info, run
+from tests.support.manual import examples
 from tests.support.models import TINY, edit_json, save_randomized
-from tests.support.processes import serve
+from tests.support.processes import launch, serve
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -111,6 +113,15 @@ def test_smolvlm_gives_transformers_greedy_answer_to_a_prompt_in_segments(tmp_pa
     maker = RequestMaker(engine.info, read_tokenizer_files(folder))
     request, _ = asyncio.run(maker.make([before, image, after], {"temperature": 0, "max_tokens": 8, "request_id": "r"}))
     assert (request.prompt_token_ids, run(engine, request)["r", 0].token_ids) == (prompt, expected)
+
+
+def test_the_manuals_prompt_in_segments(tiny_vlm, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    picture("red").save("photo.jpg")
+    with launch("engine", tiny_vlm, "--threads", 1) as engine, Client(engine.address) as client:
+        exec(examples("docs/client-library.md", "python")[1], {"client": client})
+        assert capsys.readouterr().out
+        assert client.metrics().prefill_tokens > 7 * 9  # Seven tiles.
 
 
 def test_several_pictures_in_tiles_match_transformers_through_a_handoff(fleet, tiny_vlm):

@@ -1,5 +1,6 @@
 """OpenAI's and Anthropic's clients against `ekiden serve` on a real model."""
 
+import contextlib
 import typing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from tests.support.models import MINILM, PROSE, SMOLLM
+from tests.support.processes import wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 GREEDY = {"model": SMOLLM, "temperature": 0}
@@ -261,3 +263,21 @@ def test_embedding_calls_that_together_exceed_the_queue_take_turns(client):
     with ThreadPoolExecutor(6) as pool:
         replies = pool.map(lambda _: client.embeddings.create(model=MINILM, input=[[5]] * 300, dimensions=2), range(6))
         assert [len(each.data) for each in replies] == [300] * 6
+
+
+def test_an_aborted_embedding_call_is_a_conflict_that_is_not_to_be_retried(server):
+    before, body = server.engines("prefill_tokens")[1], {"input": [[5] * 200] * 2000}
+    with contextlib.closing(server.send("/v1/embeddings", body, {"x-request-id": "unwanted"})) as connection:
+        wait_until(lambda: server.engines("prefill_tokens")[1] > before)
+        server.ok("/abort_requests", {"request_ids": ["unwanted"]})
+        response = connection.getresponse()
+        assert (response.status, response.getheader("x-should-retry")) == (409, "false")
+    server.wait_until_idle()
+
+
+def test_health_ignores_the_embedding_engine(server):
+    server.ok("/admin/engines/1/drain", {})
+    try:
+        assert (server.call("/health")[0], server.call("/v1/embeddings", {"input": "a"})[0]) == (200, 503)
+    finally:
+        server.ok("/admin/engines/1/resume", {})

@@ -132,3 +132,8 @@ def test_a_fleet_on_two_ray_nodes_loses_one_and_finishes_its_streams(tiny_chat_f
             streams.close()
             wait_until(lambda: fleet.total("restarts") == 1, 120)
             assert fleet.total("failovers") == 1
+
+
+def test_ray_refuses_flags_for_what_it_chooses_itself(tiny_chat_folder):
+    flags = "--port", 0, "--cluster", "ray", "--device-ids", 0
+    assert "since Ray chooses" in failure_of("serve", tiny_chat_folder, *flags)

@@ -166,13 +166,15 @@ def test_score(ops, seed, vocab_size, k):
     torch.testing.assert_close(vars(ops.score(matrix(ops, logits), *query)), vars(REFERENCE.score(logits, *query)))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64" or CpuOps.name == "cpu-avx2", reason="AVX2 is native or absent")
-def test_the_avx2_kernels_pass_these_tests_too():
-    haswell = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__]
-    result = subprocess.run(command, env=haswell, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
-    assert "1 skipped" in result.stdout
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two widths")
+def test_the_other_vector_width_passes_these_tests_too():
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not other_vector", __file__]
+    if CpuOps.name == "cpu-avx2":
+        result = subprocess.run([*command, "-p", "tests.support.wide_vectors"], capture_output=True, text=True)
+    else:
+        haswell = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+        result = subprocess.run(command, env=haswell, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @settings(max_examples=40)

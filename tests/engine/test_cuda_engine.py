@@ -146,20 +146,23 @@ def test_a_decode_with_more_blocks_than_the_split_can_hold_gives_the_same_bits(t
     assert answer(engine, [5, 6], **options) == split
 
 
+def compiling(*arguments):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.check_output([sys.executable, *arguments], text=True, cwd=TOOLS, env=env)
+
+
+@pytest.mark.parametrize("sm", [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (80, 100))])
+def test_every_variant_compiles_fits_and_is_warm_before_serving(sm):
+    """This also runs the decode step under the guard against host tensors."""
+    code = f"from gpu_checks.compiling import *; print(check_compiles({sm}, SHAPES['8B']))"
+    assert "variants" in compiling("-c", code)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_every_variant_compiles_fits_and_is_warm_before_serving():
-    """This also runs the decode step under the guard against host tensors."""
-    others = "from gpu_checks.compiling import *; print([check_compiles(sm, SHAPES['8B']) for sm in (80, 100)])"
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    processes = [
-        subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, cwd=TOOLS, env=env)
-        for arguments in (["gpu_check.py", "--compile-only", "--sm", "90"], ["-c", others])
-    ]
-    table, summaries = (process.communicate()[0] for process in processes)
-    assert [process.returncode for process in processes] == [0, 0], table
+def test_gpu_check_compiles_each_shape():
+    table = compiling("gpu_check.py", "--compile-only", "--sm", "90")
     assert all(f"| sm_90, {size} | ok |" in table for size in ("1B", "8B", "70B"))
-    assert summaries.count("variants") == 2
 
 
 def test_the_guard_refuses_host_tensors_and_syncs():

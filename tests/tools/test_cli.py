@@ -1,5 +1,6 @@
 """`--config` and `--help`."""
 
+import importlib.metadata
 import re
 
 import pytest
@@ -15,7 +16,7 @@ def serve_with(tmp_path, monkeypatch):
 
     def run(content, *flags):
         given = {}
-        monkeypatch.setattr("ekiden._cli.configure_logging", lambda: None)
+        monkeypatch.setattr("ekiden._flags.configure_logging", lambda: None)
         monkeypatch.setattr("ekiden._launcher.serve", lambda model, **options: given.update(options, model=model))
         (path := tmp_path / "ekiden.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
         result = CliRunner().invoke(app, ["serve", *flags, "--config", str(path)])
@@ -64,3 +65,7 @@ def test_help_has_sections_and_every_flag_whole(name):
     assert {"Model", "Hardware", "KV handoff"} <= set(re.findall(r"^(\w.*):$", text, re.MULTILINE))
     for param in typer.main.get_command(app).commands[name].params:
         assert all(flag in text for flag in param.opts)
+
+
+def test_the_version_is_printed():
+    assert CliRunner().invoke(app, ["--version"]).stdout == importlib.metadata.version("ekiden") + "\n"

@@ -15,7 +15,7 @@ import aiohttp
 import psutil
 import typer
 
-from .servers import running, session
+from .servers import running, serve_command, session
 
 Json = dict[str, Any]
 
@@ -161,7 +161,7 @@ def fleet_flags() -> list[str]:
 
 
 def main(model: str, requests: int = 2000, faults: int = 50, seed: int = 0) -> None:
-    serve = [sys.executable, "-m", "ekiden", "serve", model]
+    serve = serve_command(model)
     with running([*serve, *fleet_flags()]) as fleet, running(serve) as single:
         tally = asyncio.run(run(fleet.url, single.url, requests, faults, seed))
     print(dict(tally))

@@ -3,9 +3,7 @@
 import asyncio
 import itertools
 import os
-import resource
 import statistics
-import sys
 import time
 from collections import Counter
 
@@ -13,8 +11,10 @@ import aiohttp
 import psutil
 import typer
 
+from ekiden._process import allow_many_files
+
 from .chaos import engines_of
-from .servers import EKIDEN, running, session, token_times
+from .servers import EKIDEN, running, serve_command, session, token_times
 from .workloads import random_tokens
 
 app = typer.Typer()
@@ -67,22 +67,18 @@ async def _statuses(url: str, count: int, concurrency: int, output: int) -> tupl
         return Counter(await asyncio.gather(*(complete() for _ in range(count)))), statistics.median(refusals)
 
 
-def _serve(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "ekiden", "serve", model, *flags]
-
-
 @app.command()
 def crowd(model: str, streams: int = 2000) -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_files()
     for limit in (streams, streams // 4):
-        with running(_serve(model, f"--max-num-queued-reqs={limit}")) as server:
+        with running(serve_command(model, f"--max-num-queued-reqs={limit}")) as server:
             statuses, refusal_s = asyncio.run(_statuses(server.url, streams, streams, 32))
             print(f"Limit {limit}: {dict(statuses)}; median refusal {refusal_s:.2f} s")
 
 
 @app.command()
 def soak(model: str, requests: int = 20000) -> None:
-    with running(_serve(model, "--prefill=1", "--decode=1", "--kv-tokens=4096")) as server:
+    with running(serve_command(model, "--prefill=1", "--decode=1", "--kv-tokens=4096")) as server:
         processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children()]
         for quarter in range(1, 5):
             statuses, _ = asyncio.run(_statuses(server.url, requests // 4, 32, 4))

@@ -5,25 +5,22 @@ import contextlib
 import inspect
 import json.decoder
 import math
-import os
 import pydoc_data.topics
 import statistics
 import subprocess
-import sys
 import textwrap
 import time
-from pathlib import Path
 from typing import Any
 
 import typer
 
-from .servers import MODEL, running, session
+from .servers import MODEL, PEERS, running, serve_command, session
 
 app = typer.Typer()
 
 _LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-_PEER_PYTHON = Path(os.environ.get("PEERS", "~/.cache/ekiden-peers")).expanduser() / "venv/bin/python"
+_PEER_PYTHON = PEERS / "venv/bin/python"
 _PROSE = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
 _CODE = inspect.getsource(textwrap.indent)
 _TEXTS = {
@@ -45,10 +42,6 @@ print(json.dumps([time.perf_counter() - start, vectors.tolist()]))
 """
 
 
-def _serve(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-m", "ekiden", "serve", model, *flags]
-
-
 def _post(url: str, path: str, body: dict[str, Any]) -> tuple[float, Any]:
     async def call() -> tuple[float, Any]:
         async with session(url) as http:
@@ -64,7 +57,7 @@ def _post(url: str, path: str, body: dict[str, Any]) -> tuple[float, Any]:
 def speculation(rounds: int = 3, tokens: int = 96) -> None:
     kinds = {"off": [], "ngram": ["--speculative=ngram"], "135M": [f"--speculative={MODEL}"]}
     with contextlib.ExitStack() as stack:
-        urls = [stack.enter_context(running(_serve(_LARGER, *flags))).url for flags in kinds.values()]
+        urls = [stack.enter_context(running(serve_command(_LARGER, *flags))).url for flags in kinds.values()]
         print("| Text | Off (tokens/s) | ngram | 135M draft |")
         for name, body in _TEXTS.items():
             fields = body | {"max_tokens": tokens, "ignore_eos": True}
@@ -77,7 +70,7 @@ def speculation(rounds: int = 3, tokens: int = 96) -> None:
 def embeddings(rounds: int = 3) -> None:
     sentences = [each for each in _PROSE.split(". ") if 20 < len(each) < 300][:1000]
     ours, theirs = [], []
-    with running(_serve(_MINILM)) as server:
+    with running(serve_command(_MINILM)) as server:
         for _ in range(rounds):
             seconds, reply = _post(server.url, "/v1/embeddings", {"input": sentences})
             peer = subprocess.check_output(
@@ -98,7 +91,7 @@ def perplexity(model: str = MODEL) -> None:
     code = inspect.getsource(textwrap) + inspect.getsource(json.decoder) + inspect.getsource(contextlib)
     texts = [text[start : start + 2000] for text in (_PROSE, code) for start in range(0, 44000, 2000)]
     for flags in ([], ["--quantization=int8"]):
-        with running(_serve(model, *flags)) as server:
+        with running(serve_command(model, *flags)) as server:
             _, reply = _post(
                 server.url, "/v1/completions", {"prompt": texts, "echo": True, "logprobs": 0, "max_tokens": 0}
             )

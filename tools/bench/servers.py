@@ -1,6 +1,7 @@
 """Starts servers, and times streamed completions against them."""
 
 import contextlib
+import os
 import random
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
@@ -16,7 +18,14 @@ from ekiden._bench import figures, load, plan, timing
 from ekiden._bench.workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EKIDEN = [sys.executable, "-m", "ekiden", "serve", MODEL, "--device", "cpu"]
+PEERS = Path(os.environ.get("PEERS", "~/.cache/ekiden-peers")).expanduser()
+
+
+def serve_command(model: str, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "ekiden", "serve", model, *flags]
+
+
+EKIDEN = serve_command(MODEL, "--device=cpu")
 
 
 class Server(NamedTuple):

@@ -2,18 +2,13 @@
 
 import asyncio
 import json
-import os
 import statistics
 import subprocess
-import sys
-from pathlib import Path
 
 import typer
 
-from .servers import MODEL, running, tokens_per_s
+from .servers import MODEL, PEERS, running, serve_command, tokens_per_s
 from .workloads import WARM_UP, WORKLOADS
-
-_PEERS = Path(os.environ.get("PEERS", "~/.cache/ekiden-peers")).expanduser()
 
 
 def _over_http(command: list[str], names: list[str]) -> dict[str, float]:
@@ -23,16 +18,16 @@ def _over_http(command: list[str], names: list[str]) -> dict[str, float]:
 
 
 def _openvino(gguf: str, names: list[str]) -> dict[str, float]:
-    output = subprocess.check_output([_PEERS / "venv/bin/python", "-m", "tools.bench.openvino_load", gguf, *names])
+    output = subprocess.check_output([PEERS / "venv/bin/python", "-m", "tools.bench.openvino_load", gguf, *names])
     return dict(json.loads(output.splitlines()[-1]))
 
 
 def main(rounds: int = 3, model: str = MODEL, peer_weights: str = "135M", int8: bool = False, only: str = "") -> None:
     """`peer_weights` starts the name of the same model's GGUF files. `only` lists workloads, separated by commas."""
     names = only.split(",") if only else ["single"] if int8 else list(WORKLOADS)
-    gguf = str(_PEERS / f"{peer_weights}-{'q8' if int8 else 'f16'}.gguf")
-    ekiden = [sys.executable, "-m", "ekiden", "serve", model, "--device=cpu", *["--quantization=int8"] * int8]
-    llama = [str(_PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]
+    gguf = str(PEERS / f"{peer_weights}-{'q8' if int8 else 'f16'}.gguf")
+    ekiden = serve_command(model, "--device=cpu", *["--quantization=int8"] * int8)
+    llama = [str(PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]
     runs = [[_over_http(ekiden, names), _over_http(llama, names), _openvino(gguf, names)] for _ in range(rounds)]
     print("| Workload | Ekiden | llama.cpp | OpenVINO | Ratio to the faster peer |")
     for name in names:

@@ -17,7 +17,7 @@ from typing import NoReturn, Protocol, TypeVar
 
 import msgspec
 
-from ekiden._logs import configure_logging
+from ekiden._process import configure_logging
 from ekiden_engine.config import EngineConfig
 from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError

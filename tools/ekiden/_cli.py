@@ -1,22 +1,18 @@
 """The `ekiden` command."""
 
-import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterator
+import importlib.metadata
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from ekiden._bench.command import bench
-from ekiden._config_file import read_flags
+from ekiden._flags import FRONTEND_FLAGS, with_flags
 from ekiden._help import SectionedCommand
-from ekiden._logs import configure_logging
+from ekiden._process import one_line_errors
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices
-from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.keys import create_key
 
@@ -30,44 +26,6 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its tables cut long flags short.
 )
 
-# The help for each field of `EngineConfig` that is a flag.
-_ENGINE_FLAGS = {
-    "device": "Where the model runs. auto is a GPU for each engine, if there is one.",
-    "device_ids": "The GPU of each engine, such as 0,1. With 0,0, two engines share one.",
-    "gpu_memory_utilization": "The share of a GPU's memory that its engines may use between them.",
-    "reproducible": "Keep the same-answer promise on a GPU. Without it, cuBLAS does the matmuls.",
-    "tensor_parallel_size": "Share each engine's model out over this many processes, each on a GPU of its own.",
-    "allow_mixed_tensor_parallel": "Pair with engines of other such sizes that allow it. Answers may then differ.",
-    "threads": "CPU threads for each engine. By default, the engines split the cores that this process may use.",
-    "max_model_len": "The most tokens in a prompt and its output. By default, the model's.",
-    "max_num_seqs": "The most sequences that run at once.",
-    "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks. 512 on CPUs, 4096 on GPUs.",
-    "max_num_queued_reqs": "The most requests running or waiting; more are refused.",
-    "kv_tokens": "The size of each engine's KV pool. By default, 4 GiB on CPUs, and what is free on a GPU.",
-    "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
-    "quantization": "Round the weights to 8 bits as they load.",
-    "speculative": "ngram, or a small model with the same vocabulary, to guess tokens for the model to check.",
-    "num_speculative_tokens": "Fix the length of those guesses. By default, it adapts.",
-    "kv_link": "How KV moves. auto is the fastest that reaches. nccl also allows NCCL between hosts.",
-    "kv_lease_timeout": "Seconds after which a reservation, or held KV, that nobody claims is freed.",
-    "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
-    "kv_host": "The address at which those hosts reach this one. By default, that of the default route.",
-    "kv_port": "The first engine's port for them; the others follow it. 0 picks free ports.",
-    "kv_events_config": "Publish changes to the prefix cache over ZeroMQ. It takes vLLM's JSON.",
-    "tokens_only": "Load no tokenizer, and serve token ids alone.",
-    "enable_debug": "Record a trace, and allow the debug routes and calls.",
-}
-_FRONTEND_FLAGS = {
-    "served_model_name": "The model's name in the API. By default, MODEL.",
-    "api_key": "Require this key on all but /health, /metrics and the console's files. By default, $EKIDEN_API_KEY.",
-    "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
-    "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
-    "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
-    "stall_timeout": "Seconds without progress after which an engine is replaced.",
-    "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
-}
-
-Command = Callable[..., None]
 Model = Annotated[str, Argument(help="A Hugging Face Hub id, or a folder.")]
 Url = Annotated[str, Option(help="The server's address.", envvar="EKIDEN_URL")]
 ApiKey = Annotated[str | None, Option(help="The server's key, if it has one.", envvar="EKIDEN_API_KEY")]
@@ -77,42 +35,17 @@ _MODES = "auto, disagg, round-robin, cache-aware or package.module:Class."
 BalanceFactor = Annotated[float, Option(help="In disagg, the share of a prompt that the decode engine computes.")]
 
 
-def _with_flags(*left_out: str) -> Callable[[Command], Command]:
-    """Give a command the frontend's and the engine's flags, in its `**options`, and `--config`. Errors are one line."""
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def run(config: Path | None, **arguments: Any) -> None:
-            with _one_line_errors():
-                configure_logging()
-                command(**arguments)
-
-        *own, _ = inspect.signature(command).parameters.values()
-        fields = {**inspect.signature(FrontendConfig).parameters, **inspect.signature(EngineConfig).parameters}
-        flags = [
-            fields[name].replace(annotation=Annotated[fields[name].annotation, Option(help=text)])
-            for name, text in (_FRONTEND_FLAGS | _ENGINE_FLAGS).items()
-            if name not in left_out
-        ]
-        flags.append(_config_flag([*own, *flags]))
-        run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
-        run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
-        return run
-
-    return decorate
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(importlib.metadata.version("ekiden"))
+        raise typer.Exit
 
 
-def _config_flag(flags: list[inspect.Parameter]) -> inspect.Parameter:
-    """The file's values become the defaults, so the command line wins."""
-
-    def load(context: typer.Context, path: Path | None) -> None:
-        if path is not None:
-            with _one_line_errors():
-                context.default_map = read_flags(path, {each.name: get_args(each.annotation)[0] for each in flags})
-
-    text = "A TOML file whose keys are these flags' names. The command line wins."
-    annotation = Annotated[Path | None, Option(help=text, metavar="FILE", callback=load, is_eager=True)]
-    return inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+@app.callback()
+def _main(
+    version: Annotated[bool, Option("--version", help="Show the version and exit.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 class _SpacedLists(SectionedCommand):
@@ -129,7 +62,7 @@ class _SpacedLists(SectionedCommand):
 
 
 @app.command(cls=_SpacedLists)
-@_with_flags()
+@with_flags()
 def serve(
     model: Model = DEFAULT_MODEL,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -168,7 +101,7 @@ def serve(
 
 
 @app.command(cls=SectionedCommand)
-@_with_flags(*_FRONTEND_FLAGS)
+@with_flags(*FRONTEND_FLAGS)
 def engine(
     model: Model,
     address: Annotated[
@@ -189,7 +122,7 @@ def engine(
 
 
 @app.command(cls=_SpacedLists)
-@_with_flags("enable_prefix_caching", "tensor_parallel_size", "embedding_model")
+@with_flags("enable_prefix_caching", "tensor_parallel_size", "embedding_model")
 def router(
     model: Model,
     router_host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
@@ -239,7 +172,7 @@ def chat(
     from ekiden._remote import Remote
 
     sampling = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens, "seed": seed}
-    with _one_line_errors():
+    with one_line_errors():
         session = Chat(Remote(url, api_key), system, sampling)
         if prompt is None:
             session.converse()
@@ -257,7 +190,7 @@ def status(
     from ekiden._remote import Remote
     from ekiden._status import show_status
 
-    with _one_line_errors():
+    with one_line_errors():
         if not show_status(Remote(url, api_key), as_json):
             raise EkidenError("no engine is ready; the server's log says why")
 
@@ -265,7 +198,7 @@ def status(
 @app.command()
 def keygen(file: Annotated[Path, Argument(help="Where to write the key.")] = Path("cluster.key")) -> None:
     """Create the key by which hosts trust each other's engines."""
-    with _one_line_errors():
+    with one_line_errors():
         try:
             create_key(file)
         except FileExistsError:
@@ -273,12 +206,3 @@ def keygen(file: Annotated[Path, Argument(help="Where to write the key.")] = Pat
         except OSError as error:
             raise StartupError(f"cannot write {file}: {error.strerror}; name a file in a writable folder") from None
     typer.echo(f"Wrote {file}. Keep it secret, copy it to each host, and pass it as --cluster-key.")
-
-
-@contextlib.contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except EkidenError as error:
-        typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
-        raise typer.Exit(1) from None

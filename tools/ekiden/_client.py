@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from pathlib import Path
 from typing import Any, Self, Unpack
 
 from ekiden._client_requests import Options, Prompt, RequestMaker, token_ids_of
@@ -24,6 +23,7 @@ from ekiden_transport.messages import (
     TokenOutput,
 )
 from ekiden_transport.streams import TokenStream
+from ekiden_transport.tasks import run_together
 from ekiden_transport.validation import resolve_position, resolve_send_window
 
 CONNECT_TIMEOUT_S = 60.0
@@ -35,7 +35,7 @@ class AsyncClient:
     def __init__(
         self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S, cluster_key: str | os.PathLike[str] | None = None
     ) -> None:
-        self._key = None if cluster_key is None else read_key(Path(cluster_key).expanduser())
+        self._key = None if cluster_key is None else read_key(cluster_key)
         self._address = address
         self._timeout_s = timeout_s
         self._connection: EngineConnection | None = None
@@ -75,8 +75,7 @@ class AsyncClient:
         if isinstance(prompts, str):
             raise InvalidRequestError("prompts must be a list of prompts, not one string", "prompts")
         prepared = [await self._prepare(prompt, dict(options)) for prompt in prompts]
-        # Enough to keep the engine full, however long the batch, while leaving room in its queue for others.
-        slots = asyncio.Semaphore(max(1, min(2 * self.info.max_num_seqs, self.info.max_num_queued_reqs // 2)))
+        slots = asyncio.Semaphore(self.info.batch_window)
 
         async def complete(request: Submit, text_options: TextOptions) -> list[Output]:
             async with slots:
@@ -86,14 +85,12 @@ class AsyncClient:
                 with contextlib.closing(TextStream(tokens, self._tokenizer, text_options)) as stream:
                     return join_outputs([output async for output in stream])
 
-        tasks = [asyncio.create_task(complete(*each)) for each in prepared]
         aborted_ids = self._aborted_in_batch[slots] = set[str]()  # For the prompts that have not been sent yet.
         try:
-            return [output for choices in await asyncio.gather(*tasks) for output in choices]
+            completed = await run_together(*(complete(*each) for each in prepared))
+            return [output for choices in completed for output in choices]
         finally:
             del self._aborted_in_batch[slots]
-            for task in tasks:
-                task.cancel()
 
     async def embed(
         self,

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from ekiden_frontend.fields import convert_fields
+from ekiden_frontend.fields import convert_fields, without_nulls
 from ekiden_frontend.generation import TextOptions
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.structured.checker import GrammarChecker
@@ -79,7 +79,7 @@ class RequestMaker:
     async def make(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Submit, TextOptions]:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise InvalidRequestError(f"{min(unknown)} is not an option of generate", min(unknown))
-        given = {name: value for name, value in options.items() if value is not None}
+        given = without_nulls(options)
         text_options = convert_fields(given | {"stop": check_stop_strings(given.get("stop"))}, TextOptions)
         extras = convert_fields(given, _TextOnlyOptions)
         if text_options.stop:

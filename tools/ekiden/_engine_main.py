@@ -34,7 +34,7 @@ def run_engine(
     from ekiden_engine.startup import create_engine
 
     is_on_tcp = address is not None and address.startswith("tcp://")
-    key = read_key(Path(config.cluster_key).expanduser()) if config.cluster_key and is_on_tcp else None
+    key = read_key(config.cluster_key) if config.cluster_key and is_on_tcp else None
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as sockets:
 
         def exit_now(*_: object) -> None:

@@ -7,7 +7,6 @@ import gc
 import importlib
 import logging
 import os
-import resource
 import signal
 import socket
 import threading
@@ -18,6 +17,7 @@ from typing import Any
 import uvloop
 from msgspec.structs import replace
 
+from ekiden._process import allow_many_files
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.models.files import read_tokenizer_files
 from ekiden_frontend.config import FrontendConfig
@@ -62,9 +62,7 @@ def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
             await task
         logger.info("Stopped")
 
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each stream takes one.
+    allow_many_files()
     uvloop.run(supervise())
 
 

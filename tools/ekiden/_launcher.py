@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from ekiden._child import Launch, Supervised, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal, split_options
-from ekiden._logs import configure_logging
 from ekiden._probe import probe_links
+from ekiden._process import configure_logging
 from ekiden._supervisor import Supervisor, connect, start_engine
 from ekiden._topology import Topology, plan_embedding_launch, plan_launches
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig

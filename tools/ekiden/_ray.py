@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import secrets
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from ekiden_engine.devices import assign_devices
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import locate_model
 from ekiden_transport.errors import EkidenError, StartupError
-from ekiden_transport.keys import read_key
+from ekiden_transport.keys import Key, read_key
 from ekiden_transport.sockets import host_and_port
 
 logger = logging.getLogger("ekiden")
@@ -93,8 +92,8 @@ def place_engines(
     config.check_ranks(read_model_config(folder))
     if config.kv_host or config.device_ids:
         raise StartupError("--kv-host and --device-ids cannot go with --cluster, since Ray chooses hosts and GPUs")
-    key_path = config.cluster_key or _unnamed_file(f"ekiden-key-1:{secrets.token_hex(32)}")
-    key_text = f"ekiden-key-1:{read_key(Path(key_path).expanduser()).secret.hex()}"
+    key_path = config.cluster_key or _unnamed_file(Key.generate().as_text())
+    key_text = read_key(key_path).as_text()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         ray.init(address, include_dashboard=False, logging_level=logging.WARNING)

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from ekiden._child import Child, Launch, run_as_child, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal
 from ekiden._launcher import Plan, serve_engines
-from ekiden._supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff, run_together
+from ekiden._supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
@@ -29,6 +29,7 @@ from ekiden_frontend.router.endpoint import Endpoint, describe_engines, open_ses
 from ekiden_transport.errors import EngineUnavailableError, StartupError
 from ekiden_transport.messages import EngineInfo
 from ekiden_transport.sockets import host_and_port
+from ekiden_transport.tasks import run_together
 
 logger = logging.getLogger("ekiden")
 

@@ -4,8 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -16,6 +15,7 @@ from ekiden_frontend.router.upkeep import wait_until_lost
 from ekiden_transport.connection import EngineConnection
 from ekiden_transport.errors import EkidenError, EngineUnavailableError
 from ekiden_transport.keys import Key
+from ekiden_transport.tasks import run_together
 
 logger = logging.getLogger("ekiden")
 
@@ -129,13 +129,3 @@ class Supervisor:
         fewest = min(self._failed_starts[each] for each, own in self._members if own is fleet)
         if fewest >= FAILED_STARTS_TO_GIVE_UP and not any(each.port.is_reachable for each in fleet.members):
             raise EngineUnavailableError(f"no engine is left, and none will start: {reason}")
-
-
-async def run_together(*work: Coroutine[Any, Any, Any]) -> None:
-    """The first error ends them all."""
-    tasks = list(map(asyncio.create_task, work))
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

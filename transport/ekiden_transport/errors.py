@@ -16,13 +16,13 @@ class InvalidRequestError(EkidenError, ValueError):
         super().__init__(message)
         self.param = param
 
-    def renaming(self, fields: dict[str, str]) -> "InvalidRequestError":
-        """The same error, for a caller who knows its field by another name."""
-        if self.param not in fields:
-            return self
-        name, message = fields[self.param], str(self)
-        is_overflow = message.startswith("prompt is too long")  # Clients match these words.
-        return type(self)(message if is_overflow else message.replace(self.param, name, 1), name)
+
+class PromptTooLongError(InvalidRequestError):
+    """Clients recognise it by the words that `prompt_too_long` gives it."""
+
+
+class UnknownTokenError(InvalidRequestError):
+    """A token id is outside the vocabulary."""
 
 
 class NotFoundError(InvalidRequestError):
@@ -35,6 +35,13 @@ class EngineUnavailableError(EkidenError):
 
 class RequestFailedError(EkidenError):
     """The engine accepted the request and could not compute it."""
+
+
+class RequestAbortedError(RequestFailedError):
+    """For a reply that has no finish reason in which to say so."""
+
+    def __init__(self, message: str = "the request was aborted") -> None:
+        super().__init__(message)
 
 
 class EngineLostError(EngineUnavailableError):
@@ -54,3 +61,13 @@ class RequestMovedError(Exception):
     def __init__(self, tickets: dict[int, str] | None = None) -> None:
         super().__init__("the request has left its engine")
         self.tickets = tickets or {}
+
+
+def with_field_renamed(error: InvalidRequestError, names: dict[str, str]) -> InvalidRequestError:
+    """The same error, for a caller who knows its field by another name."""
+    if error.param not in names:
+        return error
+    name, message = names[error.param], str(error)
+    return type(error)(
+        message if isinstance(error, PromptTooLongError) else message.replace(error.param, name, 1), name
+    )

@@ -8,7 +8,7 @@ import secrets
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import zmq
 from zmq.utils import z85
@@ -24,6 +24,14 @@ _MAX_FILE_BYTES = 4096
 @dataclass(frozen=True)
 class Key:
     secret: bytes = field(repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        return cls(secrets.token_bytes(32))
+
+    def as_text(self) -> str:
+        """What its file holds."""
+        return f"ekiden-key-1:{self.secret.hex()}"
 
     def sign(self, data: bytes) -> bytes:
         return hmac.digest(self.secret, b"ticket:" + data, "sha256")
@@ -44,19 +52,19 @@ def load_keyring(runtime_folder: Path, cluster_key: str | None) -> Keyring:
         with contextlib.suppress(FileExistsError):
             create_key(host_key)
     keys: Keyring = {"host": read_key(host_key)}
-    return keys if cluster_key is None else keys | {"cluster": read_key(Path(cluster_key).expanduser())}
+    return keys if cluster_key is None else keys | {"cluster": read_key(cluster_key)}
 
 
 def create_key(path: Path) -> None:
     """The file appears whole, readable by its owner alone. Raises `FileExistsError` rather than replace one."""
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        print(f"ekiden-key-1:{secrets.token_hex(32)}", file=draft, flush=True)
+        print(Key.generate().as_text(), file=draft, flush=True)
         os.link(draft.name, path)
 
 
-def read_key(path: Path) -> Key:
+def read_key(path: str | os.PathLike[str]) -> Key:
     try:
-        with path.open("rb") as file:
+        with Path(path).expanduser().open("rb") as file:
             data = file.read(_MAX_FILE_BYTES)
     except OSError as error:
         raise StartupError(f"cannot read the key {path}: {error.strerror}; `ekiden keygen` creates one") from None

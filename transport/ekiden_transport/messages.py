@@ -262,6 +262,11 @@ class EngineInfo(_Message, frozen=True):
         return self.max_num_seqs + self.max_draft_len
 
     @property
+    def batch_window(self) -> int:
+        """How many of a long batch's requests to keep open: enough to fill the steps, but not the queue."""
+        return max(1, min(2 * self.max_num_seqs, self.max_num_queued_reqs // 2))
+
+    @property
     def silence_timeout_s(self) -> float:
         """How long an engine in mid-handoff may say nothing. A live one speaks several times within it."""
         return min(10, self.kv_lease_timeout_s)

@@ -11,7 +11,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestAbortedError, RequestMovedError
 from ekiden_transport.messages import (
     Abort,
     DebugName,
@@ -138,7 +138,7 @@ class TokenStream(OutputQueue):
                 raise EngineUnavailableError(f"the engine has said nothing for {timeout_s:g} s")
             heard_s = self._port._last_heard_s
         if (await anext(self)).finish_reason == "abort":
-            raise RequestFailedError("the request was aborted")
+            raise RequestAbortedError
 
     def start_generate(self, begin: int) -> None:
         self._port._send(StartGenerate(self._wire_id, begin))

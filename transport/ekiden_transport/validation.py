@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, PromptTooLongError, UnknownTokenError
 from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
 
 MAX_LOGPROBS = 20
@@ -136,9 +136,9 @@ def _check_position(name: str, position: int, low: int, high: int) -> None:
     check_range(name, position, low, high)
 
 
-def prompt_too_long(detail: str, param: str = "prompt") -> InvalidRequestError:
+def prompt_too_long(detail: str, param: str = "prompt") -> PromptTooLongError:
     # LangChain recognises an overflow by these two phrases.
-    return InvalidRequestError(f"prompt is too long (context_length_exceeded): {detail}", param)
+    return PromptTooLongError(f"prompt is too long (context_length_exceeded): {detail}", param)
 
 
 def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -> None:
@@ -158,7 +158,7 @@ def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -
 def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= token_id < vocab_size:
-            raise InvalidRequestError(f"{name} has token id {token_id}, outside the vocabulary of {vocab_size}", name)
+            raise UnknownTokenError(f"{name} has token id {token_id}, outside the vocabulary of {vocab_size}", name)
 
 
 def _check_resumption(request: Submit, info: EngineInfo) -> None:

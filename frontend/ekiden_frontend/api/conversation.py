@@ -18,7 +18,7 @@ from ekiden_frontend.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.markup import THOUGHT_END, THOUGHT_START, ToolFormat
 from ekiden_frontend.text.reply_parser import ReplyLayout, Thinking
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.messages import Image
 from ekiden_transport.validation import MAX_LOGPROBS, check_range
 
@@ -99,7 +99,7 @@ async def order_chat(service: Service, request: Request, body: ChatBody, id_pref
     try:
         token_ids = await order.tokenize(prompt, body.add_special_tokens)
     except InvalidRequestError as error:
-        raise error.renaming({"prompt": "messages"}) from None
+        raise with_field_renamed(error, {"prompt": "messages"}) from None
     if constraint := with_calls(body.constraint(), calls):
         may_think = thinking == "started" or constraint.answer is None or constraint.answer.is_json
         await order.constrain(replace(constraint, thinking=thinking if may_think else "off"))

@@ -9,13 +9,12 @@ import time
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.completions import MAX_CHOICES, split_prompts
 from ekiden_frontend.api.order import check_id
-from ekiden_frontend.api.parsing import read_body
+from ekiden_frontend.api.parsing import Unsupported, read_body
 from ekiden_frontend.embedding import embedding_requests
 from ekiden_frontend.replies import JsonResponse, unless_disconnected
 from ekiden_frontend.service import Service
@@ -24,7 +23,7 @@ from ekiden_transport.messages import Submit, TokenOutput
 
 logger = logging.getLogger(__name__)
 
-_UNSUPPORTED = {"embed_dtype": ("float32",), "add_special_tokens": (True,), "truncation_side": ("right",)}
+_UNSUPPORTED: Unsupported = {"embed_dtype": ("float32",), "add_special_tokens": (True,), "truncation_side": ("right",)}
 
 
 class EmbeddingBody(Struct):
@@ -37,7 +36,7 @@ class EmbeddingBody(Struct):
 
 async def create_embeddings(service: Service, request: Request) -> Response:
     """A vector for each input."""
-    body, start_s = await read_body(request, EmbeddingBody, dict(_UNSUPPORTED)), time.monotonic()
+    body, start_s = await read_body(request, EmbeddingBody, _UNSUPPORTED), time.monotonic()
     if (embedder := service.embedder) is None:
         raise InvalidRequestError("this server has no embedding model; start it with --embedding-model", "model")
     if body.model and body.model != embedder.name:
@@ -54,8 +53,6 @@ async def create_embeddings(service: Service, request: Request) -> Response:
     async def run(each: Submit) -> TokenOutput:
         with contextlib.closing(fleet.start(each, [id, each.request_id])) as stream:
             output = await anext(stream)
-        if output.finish_reason == "abort":
-            raise HTTPException(409, "the request was aborted")
         service.metrics.of(stream.member).count_prompt(each)
         return output
 

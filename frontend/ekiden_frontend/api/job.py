@@ -17,7 +17,7 @@ from ekiden_frontend.api.order import Order
 from ekiden_frontend.generation import Output, TextStream, join_outputs
 from ekiden_frontend.replies import EventStream, Framing, Json, JsonResponse, unless_disconnected
 from ekiden_frontend.router.stream import RoutedStream
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Job:
         except Exception as error:
             self._failed = True
             if isinstance(error, InvalidRequestError):
-                raise error.renaming({"grammar": self.order.constraint_field}) from None
+                raise with_field_renamed(error, {"grammar": self.order.constraint_field}) from None
             raise
 
     def timings(self) -> dict[str, float]:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import AsyncIterator
 
 import orjson
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -19,7 +18,7 @@ from ekiden_frontend.errors import anthropic_error_body
 from ekiden_frontend.generation import Output
 from ekiden_frontend.replies import Framing, Json, JsonResponse, named_event
 from ekiden_frontend.service import Service
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import InvalidRequestError, RequestAbortedError, with_field_renamed
 
 _OWN_NAMES = {"stop": "stop_sequences", "response_format": "output_config"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -38,7 +37,7 @@ async def create_message(service: Service, request: Request) -> Response:
             chat = _as_chat(values, MessagesBody)
             order, layout = await order_chat(service, request, chat, "msg_")
         except InvalidRequestError as error:
-            raise error.renaming(_OWN_NAMES) from None
+            raise with_field_renamed(error, _OWN_NAMES) from None
         return await Job.start(order).respond(request, _MessageFormat(Turn(layout)), chat.stream)
 
 
@@ -81,7 +80,7 @@ class _MessageFormat:
 
     def _ending(self) -> Json:
         if self._turn.finish_reason not in _STOP_REASONS:  # The API has no reason for it.
-            raise HTTPException(409, "the request was aborted", {"x-should-retry": "false"})
+            raise RequestAbortedError
         if isinstance(matched := self._turn.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         return {"stop_reason": _STOP_REASONS[self._turn.finish_reason], "stop_sequence": None}

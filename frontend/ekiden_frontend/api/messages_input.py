@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from ekiden_frontend.api.parsing import Unsupported
+from ekiden_frontend.api.tools import chat_tool
+from ekiden_frontend.fields import without_nulls
 from ekiden_frontend.replies import Json
 
 UNSUPPORTED_IN_MESSAGES: Unsupported = {"container": (), "mcp_servers": ([],), "n": (1,)}
@@ -85,7 +87,7 @@ class CountTokensBody(Struct, kw_only=True):
             "stop": self.stop_sequences,
             "chat_template_kwargs": thinking | (self.chat_template_kwargs or {}),
         }
-        return {name: value for name, value in fields.items() if value is not None}
+        return without_nulls(fields)
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
@@ -128,10 +130,4 @@ def _part(block: ContentBlock) -> Json:
 
 
 def _chat_tool(tool: MessagesTool) -> Json:
-    fields = {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.input_schema,
-        "strict": tool.strict,
-    }
-    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+    return chat_tool(tool.name, tool.description, tool.input_schema, tool.strict)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from msgspec.structs import replace
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -20,7 +19,13 @@ from ekiden_frontend.replies import JsonResponse, unless_disconnected
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.router.stream import RoutedStream
 from ekiden_frontend.service import Service
-from ekiden_transport.errors import EngineLostError, InvalidRequestError, NotFoundError, RequestMovedError
+from ekiden_transport.errors import (
+    EngineLostError,
+    InvalidRequestError,
+    NotFoundError,
+    RequestAbortedError,
+    RequestMovedError,
+)
 from ekiden_transport.messages import Reservation, Submit, TokenOutput
 from ekiden_transport.validation import resolve_position, resolve_send_window
 
@@ -163,7 +168,7 @@ async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, O
 
 async def _await_answer(request: Request, stream: RoutedStream) -> None:
     if (await unless_disconnected(request, stream.__anext__())).finish_reason == "abort":
-        raise HTTPException(409, "the request was aborted")
+        raise RequestAbortedError
 
 
 async def _wait_for_start(reserved: Reserved, timeout_s: float) -> None:

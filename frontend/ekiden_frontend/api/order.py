@@ -13,7 +13,7 @@ from ekiden_frontend.service import Service
 from ekiden_frontend.structured.constraint import Constraint
 from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Truncation
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.messages import SamplingParams, Submit
 from ekiden_transport.validation import accept_request, fit_default_max_tokens
 
@@ -90,7 +90,7 @@ class Order:
         try:
             self.requests.append(accept_request(request, info))
         except InvalidRequestError as error:
-            raise error.renaming({"prompt": field}) from None
+            raise with_field_renamed(error, {"prompt": field}) from None
 
     def _check(self) -> None:
         body, service = self.body, self.service

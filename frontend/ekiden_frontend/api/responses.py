@@ -20,7 +20,7 @@ from ekiden_frontend.generation import Output
 from ekiden_frontend.replies import Framing, Json, named_event
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.reply_parser import ReplyLayout
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 
 _OWN_NAMES = {"messages": "input", "max_completion_tokens": "max_output_tokens", "response_format": "text"}
 _STATUSES = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
@@ -35,7 +35,7 @@ async def create_response(service: Service, request: Request) -> Response:
             chat = convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
             order, layout = await order_chat(service, request, chat, "resp_")
         except InvalidRequestError as error:
-            raise error.renaming(_OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
+            raise with_field_renamed(error, _OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
         return await Job.start(order).respond(request, _ResponseFormat(order, layout, body), body.stream)
 
 

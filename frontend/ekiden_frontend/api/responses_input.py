@@ -5,6 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ekiden_frontend.api.parsing import Unsupported
+from ekiden_frontend.api.tools import chat_tool
+from ekiden_frontend.fields import without_nulls
 from ekiden_frontend.replies import Json
 from ekiden_transport.errors import InvalidRequestError
 
@@ -84,7 +86,7 @@ class ResponsesBody(Struct, kw_only=True):
             "response_format": self.text and self.text.format,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
         }
-        return {name: value for name, value in fields.items() if value is not None}
+        return without_nulls(fields)
 
     def _messages(self) -> list[Json]:
         """An assistant's reasoning, text and calls are separate items, and in chat one message."""
@@ -129,5 +131,4 @@ def _content(content: str | list[Part] | None) -> str | list[Json] | None:
 
 
 def _chat_tool(tool: Tool) -> Json:
-    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters, "strict": tool.strict}
-    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+    return chat_tool(tool.name, tool.description, tool.parameters, tool.strict)

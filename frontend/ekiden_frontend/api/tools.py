@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ekiden_frontend.fields import convert_fields
+from ekiden_frontend.fields import convert_fields, without_nulls
+from ekiden_frontend.replies import Json
 from ekiden_frontend.structured.constraint import Calls, Constraint, Function
 from ekiden_frontend.text.markup import ToolFormat
 from ekiden_transport.errors import InvalidRequestError
@@ -35,6 +36,12 @@ class _Tools(Struct):
 class ToolChoice(Struct):
     function: _Function
     type: Literal["function"] | None = None
+
+
+def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Json:
+    """Another API's tool, as chat writes it."""
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": without_nulls(fields)}
 
 
 def plan_calls(

@@ -7,7 +7,8 @@ from typing import Annotated, cast, get_args
 import typer
 from typer import Argument, Option
 
-from ekiden_transport.errors import EkidenError, StartupError
+from ekiden._process import one_line_errors
+from ekiden_transport.errors import StartupError
 
 _ONE_OR_EACH = "Give it once, or once for each URL."
 
@@ -40,7 +41,7 @@ def bench(
     from ekiden._bench.run import run
     from ekiden._bench.timing import Dialect, PromptForm
 
-    try:
+    with one_line_errors():
         if prompts not in get_args(PromptForm):
             raise StartupError(f"--prompts takes ids, text or chat, not {prompts!r}")
         dialect = Dialect(prompts=cast(PromptForm, prompts), ignore_eos=ignore_eos)
@@ -53,8 +54,4 @@ def bench(
             timeout_s=timeout,
             targets=Targets(target_first_token_ms, target_per_token_ms, target_total_ms),
         )
-        status = run(plan, json, plot)
-    except EkidenError as error:
-        typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
-        status = 1
-    raise typer.Exit(status)
+        raise typer.Exit(run(plan, json, plot))

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import resource
 from pathlib import Path
 
 from rich.console import Console
@@ -14,6 +13,7 @@ from ekiden._bench.load import Outcome, Round, run_plan
 from ekiden._bench.plan import Case, Plan, Server
 from ekiden._bench.plot import as_svg
 from ekiden._bench.report import as_json, as_tables
+from ekiden._process import allow_many_files
 from ekiden_transport.errors import StartupError
 
 _INTERRUPTED = 130
@@ -22,9 +22,7 @@ _INTERRUPTED = 130
 def run(plan: Plan, json_file: Path | None, plot_file: Path | None) -> int:
     """Return the exit status. After Ctrl-C, the rounds that had finished are still reported."""
     _check_files(json_file, plot_file)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each stream takes one.
+    allow_many_files()
     rounds: list[Round] = []
     status = 0
     try:
