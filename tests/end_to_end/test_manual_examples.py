@@ -26,10 +26,10 @@ def curl(server, arguments, **replaced):
 @needs_curl
 def test_the_readmes_first_request_streams_an_answer(server):
     (request,) = commands("README.md", "curl")
-    *events, last, _ = curl(server, request, **{'"stream"': '"seed": 1, "stream"'}).split("\n\n")
+    *events, last, _ = curl(server, request, **{'"stream"': '"max_tokens": 16, "temperature": 0, "stream"'}).split("\n\n")
     choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
     assert "race" in "".join(each["delta"]["content"] for each in choices)
-    assert (choices[-1]["finish_reason"], last) == ("stop", "data: [DONE]")
+    assert (choices[-1]["finish_reason"], last) == ("length", "data: [DONE]")
 
 
 @needs_curl
