@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ekiden_frontend.router.member import Member
-from ekiden_transport.buckets import Histograms, bounds_of
+from ekiden_transport.histograms import Histograms, bounds_of
 from ekiden_transport.messages import FinishReason, Histogram, Submit
 
 _LABELS = ("model_name", "engine")

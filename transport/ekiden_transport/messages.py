@@ -278,7 +278,7 @@ class EngineInfo(_Message, frozen=True):
 
 
 class Histogram(_Value, frozen=True):
-    counts: list[int]  # For each of the series' bounds in `buckets.py`, and then for what is above them.
+    counts: list[int]  # For each of the series' bounds in `histograms.py`, and then for what is above them.
     total: float
 
 
