@@ -77,10 +77,12 @@ class EventStream(EventSourceResponse):
         ending = framing.ending
         try:
             async for chunk in chunks:
-                self._sending_since_s = time.monotonic()
-                await self._send({"type": "http.response.body", "body": framing.event(chunk), "more_body": True})
+                event, self._sending_since_s = framing.event(chunk), time.monotonic()
+                await self._send({"type": "http.response.body", "body": event, "more_body": True})
                 self._sending_since_s = None
         except Exception as error:
+            if self._sending_since_s is not None:  # The write has failed, so nobody is there to tell.
+                raise
             ending = framing.event(framing.error(error)) + ending
         self._sending_since_s = time.monotonic()
         if ending:

@@ -117,3 +117,9 @@ def test_the_default_is_the_four_workloads_and_a_rate_lifts_their_cap():
 def test_the_workloads_import_with_the_standard_library_alone():
     command = [sys.executable, "-ES", "-c", "from tools.bench.workloads import WORKLOADS"]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+
+
+def test_ids_are_kept_within_a_small_vocabulary():
+    server = ScriptedServer(lambda *_: steady(3, 0, 0))
+    assert bench_against([server], *SMALL, "--vocab-size", 7, "--seed", 1).exit_code == 0
+    assert {each for request in server.requests for each in request["prompt"]} == set(range(7))

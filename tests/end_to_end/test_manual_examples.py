@@ -26,7 +26,8 @@ def curl(server, arguments, **replaced):
 @needs_curl
 def test_the_readmes_first_request_streams_an_answer(server):
     (request,) = commands("README.md", "curl")
-    *events, last, _ = curl(server, request, **{'"stream"': '"max_tokens": 16, "temperature": 0, "stream"'}).split("\n\n")
+    shortened = {'"stream"': '"max_tokens": 16, "temperature": 0, "stream"'}
+    *events, last, _ = curl(server, request, **shortened).split("\n\n")
     choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
     assert "race" in "".join(each["delta"]["content"] for each in choices)
     assert (choices[-1]["finish_reason"], last) == ("length", "data: [DONE]")

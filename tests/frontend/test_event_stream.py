@@ -26,3 +26,20 @@ def test_only_a_wait_for_the_reader_times_out(monkeypatch, reads):
     stream = replies.EventStream(slow_chunks(), replies.DATA_EVENTS, {}, lambda: closings.append(1))
     asyncio.run(stream({"type": "http", "method": "POST"}, forever, send))
     assert (bodies, closings) == ([b'data: {"a":1}\n\n', *[b"data: [DONE]\n\n"] * reads], [1])
+
+
+def test_a_failed_write_is_not_answered_with_an_error_event(caplog):
+    bodies = []
+
+    async def chunks():
+        yield {"a": 1}
+
+    async def send(message):
+        if body := message.get("body"):
+            bodies.append(body)
+            raise ConnectionResetError
+
+    stream = replies.EventStream(chunks(), replies.DATA_EVENTS, {}, lambda: None)
+    with pytest.raises(ConnectionResetError):
+        asyncio.run(stream({"type": "http", "method": "POST"}, asyncio.Event().wait, send))
+    assert (len(bodies), caplog.records) == (1, [])

@@ -43,6 +43,7 @@ class OutputQueue:
         self.request = request
         self._open_choices = set(range(request.sampling.n))
         self._inbox: deque[TokenOutput | Exception] = deque()
+        self._num_unread = 0  # The tokens in the inbox.
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
 
@@ -62,6 +63,7 @@ class OutputQueue:
             if isinstance(output, Exception):
                 self._open_choices.clear()
                 raise output
+            self._num_unread -= len(output.token_ids)
             if output.choice in self._open_choices:
                 if output.finish_reason is not None:
                     self._open_choices.remove(output.choice)
@@ -73,6 +75,8 @@ class OutputQueue:
 
     def _append(self, news: TokenOutput | Exception) -> None:
         self._inbox.append(news)
+        if not isinstance(news, Exception):
+            self._num_unread += len(news.token_ids)
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 

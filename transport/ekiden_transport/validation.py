@@ -146,9 +146,9 @@ def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -
         raise InvalidRequestError("prompt has no tokens", "prompt")
     output_len = 1 if sampling.max_tokens is None else sampling.max_tokens
     if prompt_len + output_len > info.max_model_len:
+        more = f"with {output_len} to generate (max_tokens) " if output_len else ""
         raise prompt_too_long(
-            f"it has {prompt_len} tokens, and with {output_len} to generate (max_tokens) "
-            f"that exceeds the maximum context length of {info.max_model_len}",
+            f"it has {prompt_len} tokens, and {more}that exceeds the maximum context length of {info.max_model_len}",
             "prompt" if prompt_len >= info.max_model_len else "max_tokens",
         )
     if prompt_len + min(output_len, 1) > info.kv_tokens:

@@ -72,7 +72,6 @@ class RoutedStream(OutputQueue):
         self._legs: list[_Leg] = []
         self._leg_ids = (f"{request.request_id}.{serial}" for serial in itertools.count(1))
         self._num_preemptions = 0
-        self._num_unread = 0
         self._max_unread = max(_MAX_UNREAD // (1 + (sampling.logprobs or 0)), _MAX_UNREAD_STEPS * sampling.n)
         self._has_caught_up = asyncio.Event()
         self._has_caught_up.set()
@@ -110,7 +109,6 @@ class RoutedStream(OutputQueue):
         self._on_close(self)
 
     def _note_caught_up(self) -> None:
-        self._num_unread = 0
         self._has_caught_up.set()
 
     def _start(self, leg: _Leg) -> None:
@@ -168,7 +166,6 @@ class RoutedStream(OutputQueue):
             return
         tokens += output.token_ids
         leg.num_tokens += len(output.token_ids)
-        self._num_unread += len(output.token_ids)
         self.kv_ticket = self.kv_ticket or output.kv_ticket
         if output.finish_reason is not None:
             del self._journal[output.choice]

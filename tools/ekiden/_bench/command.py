@@ -30,6 +30,7 @@ def bench(
     model: Annotated[list[str] | None, Option(help=f"By default, the server's first. {_ONE_OR_EACH}")] = None,
     api_key: Annotated[list[str] | None, Option(help=f"Sent as a bearer token. {_ONE_OR_EACH}")] = None,
     prompts: Annotated[str, Option(help="ids, or for servers that take no token ids, text or chat.")] = "ids",
+    vocab_size: Annotated[int | None, Option(help="Keep ids under this, for a vocabulary under 30,000.")] = None,
     ignore_eos: Annotated[bool, Option(help="Ask for answers of full length, and fail shorter ones.")] = True,
     seed: Annotated[int | None, Option(help="For prompts and arrivals. By default, a new one.")] = None,
     timeout: Annotated[float, Option(help="Seconds after which a request counts as failed.")] = 600,
@@ -37,14 +38,15 @@ def bench(
     plot: Annotated[Path | None, Option(help="Draw latency against throughput in this SVG file.")] = None,
 ) -> None:
     """Measure and compare the throughput and latency of OpenAI-compatible servers."""
-    from ekiden._bench.plan import Plan, Targets, plan_cases, plan_servers
+    from ekiden._bench.plan import Plan, Targets, check_positive, plan_cases, plan_servers
     from ekiden._bench.run import run
     from ekiden._bench.timing import Dialect, PromptForm
 
     with one_line_errors():
         if prompts not in get_args(PromptForm):
             raise StartupError(f"--prompts takes ids, text or chat, not {prompts!r}")
-        dialect = Dialect(prompts=cast(PromptForm, prompts), ignore_eos=ignore_eos)
+        check_positive("--vocab-size", vocab_size)
+        dialect = Dialect(prompts=cast(PromptForm, prompts), ignore_eos=ignore_eos, vocab_size=vocab_size)
         servers = plan_servers(urls or ["http://127.0.0.1:8000"], name or [], model or [], api_key or [], dialect)
         plan = Plan(
             servers,

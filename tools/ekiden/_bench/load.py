@@ -119,7 +119,7 @@ async def _warm_up(http: aiohttp.ClientSession, server: Server, seed: int) -> Se
     if error.startswith(("HTTP 401", "HTTP 403")):
         error += " (see --api-key)"
     elif error.startswith(("HTTP 400", "HTTP 404", "HTTP 422")):
-        error += " (see --model, --prompts and --no-ignore-eos)"
+        error += " (see --model, --prompts, --vocab-size and --no-ignore-eos)"
     raise StartupError(f"{server.url} failed its warm-up request: {error}")
 
 

@@ -28,6 +28,7 @@ class Dialect:
     model: str | None = None
     prompts: PromptForm = "ids"
     ignore_eos: bool = True
+    vocab_size: int | None = None
 
     @property
     def path(self) -> str:
@@ -37,8 +38,10 @@ class Dialect:
         body = {"max_tokens": output, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         if self.prompts == "chat":
             body["messages"] = [{"role": "user", "content": as_text(prompt)}]
+        elif self.prompts == "text":
+            body["prompt"] = as_text(prompt)
         else:
-            body["prompt"] = prompt if self.prompts == "ids" else as_text(prompt)
+            body["prompt"] = [each % self.vocab_size for each in prompt] if self.vocab_size else prompt
         if self.model is not None:
             body["model"] = self.model
         if self.ignore_eos:
