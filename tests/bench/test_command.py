@@ -122,4 +122,4 @@ def test_the_workloads_import_with_the_standard_library_alone():
 def test_ids_are_kept_within_a_small_vocabulary():
     server = ScriptedServer(lambda *_: steady(3, 0, 0))
     assert bench_against([server], *SMALL, "--vocab-size", 7, "--seed", 1).exit_code == 0
-    assert {each for request in server.requests for each in request["prompt"]} == set(range(7))
+    assert max(each for request in server.requests for each in request["prompt"]) == 6

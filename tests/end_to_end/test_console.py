@@ -1,5 +1,6 @@
 """The console in real Chromium, against a fleet with a key."""
 
+import itertools
 import json
 import re
 import shutil
@@ -9,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.bodies import CHAT
-from tests.support.processes import launch, wait_until
+from tests.support.processes import failure_of, launch, wait_until
 
 KEY = {"x-api-key": "sesame"}
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -123,6 +124,29 @@ def test_a_refused_message_is_explained_logged_and_given_back(page, fleet):
     expect(page.locator(".reply .error")).to_contain_text("32768")
     expect(page.locator("#prompt")).to_have_value("Hello")
     assert fleet.log.count("refused with 400") == 1
+
+
+def test_cards_and_charts_follow_engine_ids_when_one_has_left(page, fleet):
+    listed = [engine | {"id": 2 * engine["id"]} for engine in engines(fleet)]
+    page.route("**/admin/engines", lambda route: route.fulfill(json={"engines": listed}))
+    counts = itertools.count()
+    series = 'vllm:generation_tokens_total{engine="2"}'
+    page.route("**/metrics", lambda route: route.fulfill(body=f"{series} {next(counts)}\n"))
+    expect(page.locator(".engine h3")).to_have_text(["Engine 0", "Engine 2"])
+    expect(page.locator(".chart path[style*='--engine-2']")).to_have_count(1)
+
+
+def test_a_second_handoff_says_which_engine_rebuilt_what(page):
+    stages = [("lost", 1), ("prefill", 0), ("handoff", 0), ("prefill", 2), ("decode", 2)]
+    events = [{"stage": stage, "engine": id, "at_s": 1, "num_output_tokens": 5} for stage, id in stages]
+    page.route("**/admin/timelines/*", lambda route: route.fulfill(json={"elapsed_s": 2, "events": events}))
+    ask(page, "Hello", max_tokens=8)
+    expect(page.locator(".steps")).to_contain_text("0 handed off the prompt's KVEngine 2 rebuilt the reply's KV")
+
+
+def test_a_wrong_key_is_told_from_none_in_the_terminal(fleet):
+    assert "needs its API key" in failure_of("status", "--url", fleet.address)
+    assert "refused that API key" in failure_of("status", "--url", fleet.address, "--api-key", "wrong")
 
 
 def test_a_reply_survives_a_drain_and_a_killed_engine_until_it_is_stopped(page, fleet):

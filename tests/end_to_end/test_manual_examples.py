@@ -44,7 +44,8 @@ def test_the_terminal_commands(server):
     _, ask, status, *_ = (each for each in commands("docs/console.md", "ekiden") if each[0] != "serve")
     env = os.environ | {"EKIDEN_URL": server.address}
     assert subprocess.check_output([*EKIDEN, *ask], env=env, text=True).strip()
-    assert "2 of 2 engines ready" in subprocess.check_output([*EKIDEN, *status], env=env, text=True)
+    summary, _, _, *rows = subprocess.check_output([*EKIDEN, *status], env=env, text=True).splitlines()
+    assert (summary.endswith("2 of 2 engines ready"), [row.split()[1] for row in rows]) == (True, ["both", "embed"])
 
 
 @pytest.fixture(scope="module")

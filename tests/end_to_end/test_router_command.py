@@ -48,6 +48,7 @@ def test_it_launches_endpoints_with_mlcs_flags_and_they_go_with_it(single, tiny_
         for _ in range(2):
             assert essence(front.ok(COMPLETIONS, body)) == essence(single.ok(COMPLETIONS, body))
         assert front.engines("prefill_tokens") == [200, 200]  # As in MLC, the prefix cache is off by default.
+        assert front.log.count(" finished: ") == 2
         body = completion(20, n=2, max_tokens=600, presence_penalty=1)
         with contextlib.closing(front.send(COMPLETIONS, body)) as connection:
             wait_until(lambda: front.engines("running")[1])

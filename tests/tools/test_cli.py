@@ -69,3 +69,7 @@ def test_help_has_sections_and_every_flag_whole(name):
 
 def test_the_version_is_printed():
     assert CliRunner().invoke(app, ["--version"]).stdout == importlib.metadata.version("ekiden") + "\n"
+
+
+def test_no_summary_is_cut_short():
+    assert "..." not in CliRunner().invoke(app, ["--help"], terminal_width=80).stdout.partition("Commands:")[2]

@@ -113,7 +113,7 @@ def engine(
     ] = None,
     **options: Any,
 ) -> None:
-    """Run one engine on a ZeroMQ address, for `serve --attach` or the client library."""
+    """Run one engine on a ZeroMQ address. It is for `serve --attach`, or the client library."""
     from ekiden._engine_main import run_engine
     from ekiden_engine.models.files import locate_model
 

@@ -21,6 +21,7 @@ from ekiden._process import allow_many_files
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.models.files import read_tokenizer_files
 from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.images.reader import pillow_advice
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.text.tokenizer import Tokenizer
@@ -105,12 +106,18 @@ class Frontend:
             assert service.attachments is not None
             service.attachments.keep(member, address)
         if service.info.image_format:
-            with contextlib.suppress(ImportError):  # Now, rather than in the first request that has a picture.
+            try:  # Now, rather than in the first request that has a picture.
                 importlib.import_module("ekiden_frontend.images.tiling")
+            except ImportError:
+                logger.warning("Serving text alone: %s", pillow_advice())
         gc.freeze()  # Full collections then skip all that the start has made, and streams hardly notice them.
         serving, keeping = asyncio.create_task(self._serve_http(service, self._listener)), asyncio.create_task(upkeep)
         try:
-            (on_ready or self._announce)(f"http://{host_and_port(*self._listener.getsockname()[:2])}")
+            url = f"http://{host_and_port(*self._listener.getsockname()[:2])}"
+            if on_ready is None:
+                self._announce(url, can_chat=self.text is not None and not service.info.embedding_size)
+            else:
+                on_ready(url)
             for ended in (await asyncio.wait([serving, keeping], return_when=asyncio.FIRST_COMPLETED))[0]:
                 ended.result()
         except asyncio.CancelledError as interruption:
@@ -127,9 +134,10 @@ class Frontend:
                 fleet.close()
             await serving
 
-    def _announce(self, url: str) -> None:
+    def _announce(self, url: str, can_chat: bool) -> None:
         print(f"Serving {self._config.served_model_name} at {url}", flush=True)
-        logger.info("Open %s in a browser for the console, or run `ekiden chat --url %s`", url, url)
+        command = "chat" if can_chat else "status"
+        logger.info("Open %s in a browser for the console, or run `ekiden %s --url %s`", url, command, url)
 
 
 def require_tokenizer(config: EngineConfig, folder: Path) -> Path:

@@ -95,6 +95,7 @@ def place_engines(
     key_path = config.cluster_key or _unnamed_file(Key.generate().as_text())
     key_text = read_key(key_path).as_text()
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     try:
         ray.init(address, include_dashboard=False, logging_level=logging.WARNING)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
@@ -106,8 +107,14 @@ def place_engines(
         bundle = {"CPU": threads, "GPU": num_gpus} if num_gpus else {"CPU": threads}
         group = ray.util.placement_group([bundle] * len(labels), strategy="SPREAD")
         logger.info("Waiting for Ray to find %d times %s", len(labels), bundle)
-        if not group.wait(_PLACEMENT_TIMEOUT_S):
-            raise StartupError(f"Ray has no room for {len(labels)} times {bundle}; add nodes, or ask for less")
+        may_grow = address or os.environ.get("RAY_ADDRESS")  # A local Ray has no autoscaler to wait for.
+        fits = all(len(labels) * count <= resources.get(kind, 0) for kind, count in bundle.items())
+        if not ((fits or may_grow) and group.wait(_PLACEMENT_TIMEOUT_S)):
+            total = {kind: int(resources.get(kind, 0)) for kind in bundle}
+            raise StartupError(
+                f"Ray has no room for {len(labels)} times {bundle} in its {total}; "
+                "add nodes, or lower --engines, --prefill, --decode or --threads"
+            )
 
         async def start(launch: Launch) -> Supervised:
             index = launch.config.engine_id  # An embedding engine has no bundle, and stays here.

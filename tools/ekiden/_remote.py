@@ -74,7 +74,8 @@ class Remote:
             connection.request(method, self._prefix + path, data, self._headers)
             with connection.getresponse() as response:
                 if response.status == http.client.UNAUTHORIZED:
-                    raise EkidenError(f"{self.url} needs its API key; give --api-key, or set EKIDEN_API_KEY")
+                    problem = "refused that API key" if "authorization" in self._headers else "needs its API key"
+                    raise EkidenError(f"{self.url} {problem}; give --api-key, or set EKIDEN_API_KEY")
                 if response.status != http.client.OK:
                     raise EkidenError(printable(json.load(response)["error"]["message"]))
                 yield response

@@ -175,6 +175,7 @@ async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineCon
 
 def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
     assert launch.http_address is not None
+    logging.getLogger("ekiden_frontend.api").setLevel(logging.WARNING)  # The router logs each request.
     with bind(*launch.http_address, "--endpoint-ports") as listener:
         config = launch.frontend or FrontendConfig()
         run_until_signal(

@@ -10,7 +10,7 @@ from ekiden._remote import Json, Remote, printable
 _STATE_COLORS = {"ready": "green", "starting": "yellow", "draining": "yellow", "dead": "red"}
 _COLUMNS: dict[str, Callable[[Json], object]] = {
     "ENGINE": lambda engine: engine["id"],
-    "ROLE": lambda engine: engine["role"],
+    "ROLE": lambda engine: "embed" if engine["config"].get("embedding_size") else engine["role"],
     "STATE": lambda engine: engine["state"],
     "PID": lambda engine: engine["pid"],
     "RUNNING": lambda engine: engine["running"],

@@ -2,9 +2,9 @@
 
 import importlib.metadata
 import importlib.util
-import json
+import re
 import shlex
-from urllib.parse import unquote, urlsplit
+import sys
 
 from ekiden_transport.errors import StartupError
 
@@ -20,17 +20,10 @@ def require_extra(extra: str, module: str, purpose: str) -> None:
 
 
 def install_command(extra: str) -> str:
-    """It names the place that this copy came from, since an index may not have it."""
+    """It names the extra's own packages, so it works wherever this copy of Ekiden came from."""
     try:
-        origin = json.loads(importlib.metadata.distribution("ekiden").read_text("direct_url.json") or "{}")
-    except importlib.metadata.PackageNotFoundError:
-        origin = {"url": "file:."}
-    requirement, url = f"ekiden[{extra}]", origin.get("url", "")
-    if vcs := origin.get("vcs_info"):
-        requirement += f" @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
-    elif url.startswith("file:"):
-        requirement = f"{unquote(urlsplit(url).path)}[{extra}]"
-    elif url:
-        requirement += f" @ {url}"
-    flags = ["--editable"] if origin.get("dir_info", {}).get("editable") else []
-    return shlex.join(["pip", "install", *flags, requirement])
+        marked = (each.partition(";") for each in importlib.metadata.requires("ekiden") or ())
+        packages = [name.strip() for name, _, marker in marked if re.search(rf"extra == .{extra}\b", marker)]
+    except importlib.metadata.PackageNotFoundError:  # It is being run from a bare checkout.
+        packages = []
+    return shlex.join([sys.executable, "-m", "pip", "install", *(packages or [f".[{extra}]"])])

@@ -26,7 +26,7 @@ class Chart {
     byId("charts").append(element("figure", { class: "chart" }, caption, this.#scale, this.#plot));
   }
 
-  /** `parts` are stacked into one bar. It is empty if nothing was measured. */
+  /** `parts` are stacked into one bar. An engine's part has its id as index. It is empty if nothing was measured. */
   add(fromS, toS, parts) {
     this.#samples = [...this.#samples, { fromS, toS, parts }].filter((each) => each.toS > toS - WINDOW_S);
     const totals = this.#samples.filter((each) => each.parts.length).map((each) => sum(each.parts));
@@ -42,7 +42,7 @@ class Chart {
         base += part / top;
       });
     }
-    this.#plot.replaceChildren(...outlines.map((outline, index) => this.#path(outline, index)));
+    this.#plot.replaceChildren(...outlines.flatMap((outline, index) => this.#path(outline, index)));
   }
 
   #path(outline, index) {
@@ -66,7 +66,8 @@ export function updateCharts(engines, metrics) {
   if (intervalS < SHORTEST_INTERVAL_S) return;
   if (intervalS < LONGEST_INTERVAL_S) {
     const growth = (...series) => Math.max(0, total(now.lines, ...series) - total(last.lines, ...series));
-    const rates = engines.map(({ id }) => growth("generation_tokens_total", `engine="${id}"`) / intervalS);
+    const rates = [];
+    for (const { id } of engines) rates[id] = growth("generation_tokens_total", `engine="${id}"`) / intervalS;
     throughput.add(last.atS, now.atS, rates);
     for (const [name, chart] of Object.entries(latencies)) {
       const count = growth(`${name}_count`);

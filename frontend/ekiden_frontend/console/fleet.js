@@ -4,12 +4,19 @@ import { post } from "./api.js";
 import { byId, count, element, inEngineColor, setText } from "./dom.js";
 
 const ROLES = { prefill: "Prefill", decode: "Decode", both: "Both" };
-const cards = [];
+const cards = new Map(); // By engine id.
 
 /** `refresh` is called after a button has changed something. */
 export function showEngines(engines, refresh) {
-  for (const card of cards.splice(engines.length)) card.node.remove();
-  engines.forEach((engine, index) => (cards[index] ??= new Card(engine.id, refresh)).update(engine));
+  for (const [id, card] of cards) {
+    if (engines.some((engine) => engine.id === id)) continue;
+    card.node.remove();
+    cards.delete(id);
+  }
+  for (const engine of engines) {
+    if (!cards.has(engine.id)) cards.set(engine.id, new Card(engine.id, refresh));
+    cards.get(engine.id).update(engine);
+  }
 }
 
 class Card {
@@ -61,7 +68,8 @@ class Card {
     this.node.classList.toggle("down", this.#isDown);
     this.#state.dataset.state = engine.state;
     setText(this.#state, engine.state);
-    setText(this.#process, `pid ${engine.pid}${engine.restarts ? ` · ${count(engine.restarts, "restart")}` : ""}`);
+    const notes = [engine.config.embedding_size && "embeds", engine.restarts && count(engine.restarts, "restart")];
+    setText(this.#process, [`pid ${engine.pid}`, ...notes.filter(Boolean)].join(" · "));
     setText(this.#running, engine.running);
     setText(this.#waiting, engine.waiting);
     setText(this.#kv, `${kvPercent.toFixed(kvPercent && kvPercent < 10 ? 1 : 0)}%`);

@@ -47,11 +47,12 @@ function describe({ stage, num_output_tokens: before, previous, next }) {
   const numTokens = next && count(next.num_output_tokens - before, "token");
   switch (stage) {
     case "prefill":
-      if (next?.stage === "handoff" || previous?.stage === "handoff") return "";
+      if (next?.stage === "handoff") return "";
+      if (previous?.stage === "handoff") return before ? `${next ? "rebuilt" : "is rebuilding"} the reply's KV` : "";
       if (before) return next ? "rebuilt the KV" : "is rebuilding the KV";
       return next ? "prefilled" : "is prefilling";
     case "handoff":
-      return before ? "rebuilt the KV and handed off" : "prefilled and handed off";
+      return before ? "handed off the prompt's KV" : "prefilled and handed off";
     case "receive":
       return next ? "received the KV" : "is receiving the KV";
     case "decode":

@@ -59,7 +59,7 @@ class ImageReader:
         try:
             from ekiden_frontend.images.tiling import cut_into_tiles
         except ImportError:
-            raise InvalidRequestError(f"images need Pillow; run `{install_command('vision')}`") from None
+            raise InvalidRequestError(pillow_advice()) from None
         if isinstance(source, str):
             source = _decode_data_url(source) if source[:5].lower() == "data:" else await self._fetch(source)
         async with self._decoders:
@@ -98,6 +98,10 @@ class ImageReader:
             raise
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise InvalidRequestError(f"it could not be fetched ({type(error).__name__})") from None
+
+
+def pillow_advice() -> str:
+    return f"images need Pillow, from the vision extra; run `{install_command('vision')}`"
 
 
 def _size_of(image: Image) -> int:

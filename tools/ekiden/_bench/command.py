@@ -37,7 +37,7 @@ def bench(
     json: Annotated[Path | None, Option(help="Write the figures and every request's times to this file.")] = None,
     plot: Annotated[Path | None, Option(help="Draw latency against throughput in this SVG file.")] = None,
 ) -> None:
-    """Measure and compare the throughput and latency of OpenAI-compatible servers."""
+    """Measure and compare OpenAI-compatible servers. It reports throughput, latency and goodput."""
     from ekiden._bench.plan import Plan, Targets, check_positive, plan_cases, plan_servers
     from ekiden._bench.run import run
     from ekiden._bench.timing import Dialect, PromptForm
