@@ -156,7 +156,7 @@ def chunks(rounds: int = 5) -> None:
             ):
                 runs = [[asyncio.run(_rates(each.url)) for each in (ours, slow, peer)] for _ in range(rounds)]
         finally:
-            process.send_signal(2)
+            process.terminate()
     for name, own in zip(("Ekiden", "Ekiden, never merging", "Bare"), zip(*runs, strict=True), strict=True):
         print("{}: {:.0f} chunks/s, {:.0f} tokens/s".format(name, *map(statistics.median, zip(*own, strict=True))))
 
