@@ -1,7 +1,6 @@
 """Checks a caller's values against a struct's types, with an error that names the field."""
 
 import re
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,10 +25,6 @@ def convert_fields(values: dict[str, Any], kind: type[T], str_keys: bool = False
     if missing := _MISSING.search(message):
         raise InvalidRequestError(f"{missing[1]} is required", missing[1])
     raise InvalidRequestError(message)
-
-
-def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def _plain(value: Any) -> Any:

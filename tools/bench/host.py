@@ -30,7 +30,7 @@ from ekiden_transport.messages import SamplingParams, Submit
 from ekiden_transport.peers import PeerSockets
 from ekiden_transport.sockets import listen, runtime_folder
 
-from .servers import MODEL, running
+from .servers import MODEL, running, serve_command
 from .workloads import random_tokens
 
 app = typer.Typer()
@@ -150,7 +150,7 @@ def chunks(rounds: int = 5) -> None:
     with subprocess.Popen([*this, "engine"]) as process:
         try:
             with (
-                running([sys.executable, "-m", "ekiden", "serve", "--attach", _ADDRESS]) as ours,
+                running(serve_command(MODEL, "--attach", _ADDRESS)) as ours,
                 running([*this, "unmerged"]) as slow,
                 running([*this, "bare"]) as peer,
             ):

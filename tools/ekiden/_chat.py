@@ -8,6 +8,7 @@ import typer
 
 from ekiden._remote import Json, Remote, printable
 from ekiden_transport.errors import EkidenError
+from ekiden_transport.nulls import without_nulls
 
 _HELP = "Ctrl-C stops a reply. /clear starts again, and /exit or Ctrl-D leaves."
 
@@ -19,7 +20,7 @@ class Chat:
         self._remote = remote
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Json] = []
-        self._fields = {name: value for name, value in sampling.items() if value is not None}
+        self._fields = without_nulls(sampling)
         self._fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
 
     def converse(self) -> None:

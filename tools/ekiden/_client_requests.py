@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from ekiden_frontend.fields import convert_fields, without_nulls
+from ekiden_frontend.fields import convert_fields
 from ekiden_frontend.generation import TextOptions
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.structured.checker import GrammarChecker
@@ -20,6 +20,7 @@ from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.messages import EngineInfo, Image, SamplingParams, Submit
+from ekiden_transport.nulls import without_nulls
 from ekiden_transport.validation import accept_request, fit_default_max_tokens
 
 # Text, token ids, or segments: those two, and pictures as a file's bytes, a `Path` or a Pillow image.

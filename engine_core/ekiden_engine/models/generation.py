@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from ekiden_engine.models.settings import convert, read_json, without_nulls
+from ekiden_engine.models.settings import convert, read_json
 from ekiden_transport.errors import InvalidRequestError, StartupError
 from ekiden_transport.messages import SamplingParams
+from ekiden_transport.nulls import without_nulls
 from ekiden_transport.validation import check_sampling
 
 _SAMPLING_DEFAULTS = (

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ekiden_engine.models.settings import Positive, Size, convert, refuse_unsupported, without_nulls
+from ekiden_engine.models.settings import Positive, Size, convert, refuse_unsupported
 from ekiden_transport.errors import StartupError
+from ekiden_transport.nulls import without_nulls
 
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),

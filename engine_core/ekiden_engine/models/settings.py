@@ -31,10 +31,6 @@ def convert(values: Any, kind: Any, path: Path) -> Any:
         raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
 
 
-def without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
 def refuse_unsupported(values: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
     """`supported` has the values that are implemented, for options that change the result. Null is the default."""
     for option, allowed in supported.items():

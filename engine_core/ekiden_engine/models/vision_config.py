@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from ekiden_engine.models.settings import Positive, Size, convert, read_json, refuse_unsupported, without_nulls
+from ekiden_engine.models.settings import Positive, Size, convert, read_json, refuse_unsupported
 from ekiden_transport.errors import StartupError
 from ekiden_transport.messages import ImageFormat
+from ekiden_transport.nulls import without_nulls
 
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("gelu_pytorch_tanh",),

@@ -6,8 +6,8 @@ from msgspec import Meta, Struct
 
 from ekiden_frontend.api.parsing import Unsupported
 from ekiden_frontend.api.tools import chat_tool
-from ekiden_frontend.fields import without_nulls
 from ekiden_frontend.replies import Json
+from ekiden_transport.nulls import without_nulls
 
 UNSUPPORTED_IN_MESSAGES: Unsupported = {"container": (), "mcp_servers": ([],), "n": (1,)}
 

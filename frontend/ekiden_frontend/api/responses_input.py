@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from ekiden_frontend.api.parsing import Unsupported
 from ekiden_frontend.api.tools import chat_tool
-from ekiden_frontend.fields import without_nulls
 from ekiden_frontend.replies import Json
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.nulls import without_nulls
 
 # These need a server that keeps state.
 UNSUPPORTED_IN_RESPONSES: Unsupported = {

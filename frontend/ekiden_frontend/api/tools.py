@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ekiden_frontend.fields import convert_fields, without_nulls
+from ekiden_frontend.fields import convert_fields
 from ekiden_frontend.replies import Json
 from ekiden_frontend.structured.constraint import Calls, Constraint, Function
 from ekiden_frontend.text.markup import ToolFormat
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.nulls import without_nulls
 
 MAX_TOOLS = 512
 
