@@ -4,12 +4,14 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
+from ekiden_engine.backends.cuda.fallbacks import parse_fallbacks
 from ekiden_engine.models.config import ModelConfig
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv_events import KvEventsConfig
 from ekiden_transport.messages import EngineInfo
 
 Device = Literal["auto", "cpu", "cuda"]
+LoadFormat = Literal["auto", "dummy"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK_SIZE = 16
@@ -18,9 +20,11 @@ _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register til
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str
+    load_format: LoadFormat = "auto"
     device: Device = "auto"
     device_ids: str | None = None  # Separated by commas, one for each rank of each engine.
     gpu_memory_utilization: float = 0.9
+    gpu_fallbacks: str | None = None  # Separated by commas. The self-test may add to them.
     reproducible: bool = True
     tensor_parallel_size: int = 1
     allow_mixed_tensor_parallel: bool = False
@@ -51,11 +55,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_at_least("--kv-tokens", self.kv_tokens, BLOCK_SIZE)
         check_at_least("--kv-port", self.kv_port, 0)
         check_choice("--device", self.device, get_args(Device))
+        check_choice("--load-format", self.load_format, get_args(LoadFormat))
         check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
         check_choice("--quantization", self.quantization or "int8", ("int8",))
         if (count := self.num_speculative_tokens) is not None and not (self.speculative and count in range(1, 33)):
             raise StartupError("--num-speculative-tokens needs --speculative, and must be from 1 to 32")
         KvEventsConfig.parse(self.kv_events_config)
+        parse_fallbacks(self.gpu_fallbacks)
         if self.kv_port > 65535:
             raise StartupError(f"--kv-port must be at most 65535, not {self.kv_port}")
         if not 0.1 <= self.kv_lease_timeout <= 86400:
@@ -68,6 +74,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
+
+    @property
+    def reads_weights(self) -> bool:
+        return self.load_format != "dummy"
 
     def context_len(self, model: ModelConfig) -> int:
         if self.max_model_len is not None and self.max_model_len > model.max_positions:

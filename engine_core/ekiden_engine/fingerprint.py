@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ekiden_engine.backends.cuda.fallbacks import Fallbacks, format_fallbacks
 from ekiden_engine.config import BLOCK_SIZE, EngineConfig
 from ekiden_engine.models.config import ModelConfig
 
@@ -13,7 +14,12 @@ _COMPUTING_PACKAGES = ("backends", "models", "runner")
 
 
 def fingerprint(
-    config: EngineConfig, model: ModelConfig, weights: list[tuple[str, bytes]], backend: str, kv_dtype: str
+    config: EngineConfig,
+    model: ModelConfig,
+    weights: list[tuple[str, bytes]],
+    backend: str,
+    fallbacks: Fallbacks,
+    kv_dtype: str,
 ) -> dict[str, str]:
     sources = [path for name in _COMPUTING_PACKAGES for path in sorted((Path(__file__).parent / name).rglob("*.py"))]
     is_long = bool(model.rope.long_factor) and config.context_len(model) > model.rope.original_max_position_embeddings
@@ -24,6 +30,7 @@ def fingerprint(
         "rope_factors": "long" if is_long else "usual",
         "tensor_parallel_size": "mixed" if config.allow_mixed_tensor_parallel else str(config.tensor_parallel_size),
         "backend": backend,
+        "gpu_fallbacks": format_fallbacks(fallbacks),
         "kernel_version": digest([path.read_bytes() for path in sources]),
         "kv_dtype": kv_dtype,
         "block_size": str(BLOCK_SIZE),

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import track
 
+from ekiden_engine.backends.cuda.fallbacks import parse_fallbacks
+from ekiden_engine.backends.cuda.launcher import KernelError
 from ekiden_engine.config import BLOCK_SIZE, EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import fingerprint
@@ -21,7 +23,7 @@ from ekiden_engine.group.leader import Group, LeadingModel
 from ekiden_engine.handoff.wiring import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
 from ekiden_engine.models.config import ModelConfig, read_model_config
-from ekiden_engine.models.files import read_tokenizer_files, weight_files
+from ekiden_engine.models.files import read_tokenizer_files, weight_bytes
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.speculation.draft_model import locate_draft_model
 from ekiden_engine.speculation.drafters import ModelDrafter, NgramDrafter
@@ -54,17 +56,19 @@ def create_engine(
     config.context_len(model_config)  # Refuses a bad --max-model-len before the slow imports.
     folders = [folder, *filter(None, [locate_draft_model(config, folder)])]
     if config.device != "cuda":
-        _check_weights_fit(folders, engines_on_host / (2 if config.quantization else 1))
+        _check_weights_fit(folders, config.load_format, engines_on_host / (2 if config.quantization else 1))
     config.check_ranks(model_config)
     group = Group(config, folder) if config.tensor_parallel_size > 1 else None
     with _phase("Imported the compute libraries"):
-        from ekiden_engine.models.weights import Checkpoint
+        from ekiden_engine.models.dummy import open_checkpoint
 
         ops = ops or open_backend(config)
     files, grammars = {} if config.tokens_only else read_tokenizer_files(folder), None
     if "tokenizer.json" in files and model_config.eos_token_ids and not model_config.pooling:
         grammars = Grammars(files, model_config.vocab_size, model_config.eos_token_ids)
-    sources = [Source(read_model_config(each), Checkpoint(each)) for each in folders]
+    if not config.reads_weights:
+        logger.warning("The weights are random, so the answers mean nothing")
+    sources = [Source(read_model_config(each), open_checkpoint(each, config.load_format)) for each in folders]
     return load_engine(config, sources, peers, ops, engines_on_host, grammars, group)
 
 
@@ -82,7 +86,7 @@ def load_engine(
 
     from ekiden_engine.backends.ops import KvCache
     from ekiden_engine.runner.runner import Runner
-    from ekiden_engine.runner.warm_up import rehearse, warm_up
+    from ekiden_engine.runner.warm_up import capture_graphs, exercise, rehearse, warm_up
 
     (model_config, checkpoint), threads = sources[0], config.threads or available_cores()
     unknown: dict[str, Any] = {"kv_tokens": config.context_len(model_config), "fingerprint": {}}
@@ -101,25 +105,43 @@ def load_engine(
             torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
 
         with _phase("Compiled or loaded the kernels"):
+            max_tokens = info.max_num_batched_tokens
+
+            def exercise_models() -> None:
+                exercise(models[0], ops, info, model_config.pooling, images)
+                for draft in models[1:]:
+                    exercise(draft, ops, info, None, None)
+
+            def rehearse_model() -> None:
+                rehearse(models[0], ops, info)
+
+            if group is None:
+                ops.self_test(exercise_models, max_tokens)
+                device_bytes = ops.kv_budget_bytes(rehearse_model)
+            else:
+                group.self_test(ops, exercise_models, max_tokens)
+                device_bytes = group.kv_budget_bytes(ops, rehearse_model)
             block_bytes = sum(each.num_layers * ops.kv_block_bytes(each.heads, BLOCK_SIZE) for each in models)
-            device_bytes = ops.kv_budget_bytes(lambda: rehearse(models[0], ops, info))
             num_blocks = _size_kv_pool(
                 config, info, block_bytes, device_bytes, engines_on_host * config.tensor_parallel_size
             )
+            info = replace(info, kv_tokens=num_blocks * BLOCK_SIZE)
             kv, *draft_kvs = (ops.allocate_kv(each.num_layers, each.heads, num_blocks, BLOCK_SIZE) for each in models)
-            identity = fingerprint(config, model_config, checkpoint.contents(), ops.name, str(kv.tensor.dtype))
-            info = replace(info, kv_tokens=num_blocks * BLOCK_SIZE, fingerprint=identity)
             if group is not None:
                 kv = KvCache(kv.tensor, GroupPool(group, kv.pool, models[0].num_layers, model_config.num_kv_heads))
             runners = [Runner(models[0], ops, kv, info, model_config.pooling, images, group)]
             runners += [Runner(models[1], ops, each, info) for each in draft_kvs]
-            with ops.compiling_variants(info.max_num_batched_tokens):
-                for runner in runners:
-                    warm_up(runner, info)
+            capture_graphs(runners, ops, info)
+            for runner in runners:
+                warm_up(runner, info)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"{config.model} does not fit in the free memory of GPU {config.device_ids}; try a smaller model"
         ) from None
+    except KernelError as error:
+        raise StartupError(f"the GPU could not run the kernel {error}") from error
+    identity = fingerprint(config, model_config, checkpoint.contents(), ops.name, ops.fallbacks, str(kv.tensor.dtype))
+    info = replace(info, fingerprint=identity)
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
         *(ops.name, threads, info.max_model_len, info.kv_tokens, num_blocks * block_bytes / 2**30),
@@ -159,10 +181,11 @@ def _load_vision(source: Source, ops: "Ops") -> "ImageInputs | None":
 def open_backend(config: EngineConfig, rank: int = 0) -> "Ops":
     if config.device == "cuda":
         from ekiden_engine.backends.cuda.gpu import Gpu
-        from ekiden_engine.backends.cuda.ops import CudaOps
+        from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 
         index = int((config.device_ids or "0").split(",")[rank])
-        return CudaOps(Gpu(index), config.reproducible, config.gpu_memory_utilization)
+        fallbacks = parse_fallbacks(config.gpu_fallbacks)
+        return SelfTestingOps(Gpu(index), config.reproducible, config.gpu_memory_utilization, fallbacks)
     from ekiden_engine.backends.cpu.ops import CpuOps
 
     return CpuOps(max(1, (config.threads or available_cores()) // config.tensor_parallel_size))
@@ -180,8 +203,8 @@ def _show_progress(layers: range) -> Iterable[int]:
     return track(layers, "Loading layers", console=console, transient=True) if console.is_terminal else layers
 
 
-def _check_weights_fit(folders: list[Path], num_copies: float) -> None:
-    needed = num_copies * sum(path.stat().st_size for folder in folders for path in weight_files(folder))
+def _check_weights_fit(folders: list[Path], load_format: str, num_copies: float) -> None:
+    needed = num_copies * sum(weight_bytes(folder, load_format) for folder in folders)
     available = available_memory_bytes()
     if needed > available:
         raise StartupError(

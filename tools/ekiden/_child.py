@@ -7,6 +7,7 @@ standard input closes, which also happens if the launcher is killed outright.
 import asyncio
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import sys
@@ -16,12 +17,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NoReturn, Protocol, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from ekiden._process import configure_logging
+from ekiden_engine.backends.cuda.fallbacks import RestartNeededError, format_fallbacks
 from ekiden_engine.config import EngineConfig
 from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.sockets import remove_leftovers, runtime_folder
+
+logger = logging.getLogger("ekiden")
 
 _STOP_TIMEOUT_S = 3
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -42,6 +47,7 @@ class Launch(msgspec.Struct):
 class _Report(msgspec.Struct):
     address: str | None = None
     error: str | None = None
+    gpu_fallbacks: str | None = None  # With which a new process may get past the error.
 
 
 class Supervised(Protocol):
@@ -65,27 +71,32 @@ C = TypeVar("C", bound=Supervised)
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
+    def __init__(self, module: str, launch: Launch, process: asyncio.subprocess.Process) -> None:
         self.pid = process.pid
-        self.name = name
+        self.name = launch.label or "the engine"
+        self._module = module
+        self._launch = launch
         self._process = process
 
     @classmethod
     async def start(cls, module: str, launch: Launch) -> "Child":
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", module),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
-        )
-        assert process.stdin is not None
-        if not process.stdin.is_closing():
-            process.stdin.write(msgspec.json.encode(launch) + b"\n")
-        await asyncio.sleep(0)  # uvloop writes at the end of its iteration, and the caller may not yield soon.
-        return cls(process, launch.label or "the engine")
+        return cls(module, launch, await _spawn(module, launch))
 
     async def wait_until_ready(self) -> str:
-        """Return the address that the child has bound."""
+        """Return the address that the child has bound. One that needs other GPU fallbacks is started again."""
+        while (report := await self._read_report()).gpu_fallbacks is not None:
+            logger.warning(
+                "Starting %s again with --gpu-fallbacks %s: %s", self.name, report.gpu_fallbacks, report.error
+            )
+            await self.stop()
+            config = replace(self._launch.config, gpu_fallbacks=report.gpu_fallbacks)
+            self._process = await _spawn(self._module, replace(self._launch, config=config))
+            self.pid = self._process.pid
+        if report.address is None:
+            raise StartupError(report.error)
+        return report.address
+
+    async def _read_report(self) -> _Report:
         assert self._process.stdout is not None
         line = await self._process.stdout.readline()
         if not line:
@@ -93,10 +104,7 @@ class Child:
             is_killed = self._process.returncode == -signal.SIGKILL
             advice = "memory may be short, so try a smaller model or --kv-tokens" if is_killed else "see its log above"
             raise StartupError(f"{ending} while it was starting; {advice}")
-        report = msgspec.json.decode(line, type=_Report)
-        if report.address is None:
-            raise StartupError(report.error)
-        return report.address
+        return msgspec.json.decode(line, type=_Report)
 
     @property
     def is_running(self) -> bool:
@@ -128,6 +136,20 @@ class Child:
         return code
 
 
+async def _spawn(module: str, launch: Launch) -> asyncio.subprocess.Process:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", module),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
+    )
+    assert process.stdin is not None
+    if not process.stdin.is_closing():
+        process.stdin.write(msgspec.json.encode(launch) + b"\n")
+    await asyncio.sleep(0)  # uvloop writes at the end of its iteration, and the caller may not yield soon.
+    return process
+
+
 @contextlib.asynccontextmanager
 async def start_children(start: Callable[[Launch], Awaitable[C]], launches: list[Launch]) -> AsyncIterator[list[C]]:
     """Whichever children are in the list at the end are stopped."""
@@ -157,6 +179,9 @@ def run_as_child(run: Callable[[Launch, Callable[[str], None]], None]) -> NoRetu
 
     try:
         run(launch, lambda address: report(_Report(address)))
+    except RestartNeededError as error:
+        report(_Report(error=error.reason, gpu_fallbacks=format_fallbacks(error.fallbacks)))
+        os._exit(1)
     except EkidenError as error:
         report(_Report(error=str(error)))
         os._exit(1)

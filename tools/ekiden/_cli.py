@@ -12,7 +12,7 @@ from ekiden._flags import FRONTEND_FLAGS, with_flags
 from ekiden._help import SectionedCommand
 from ekiden._process import one_line_errors
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
-from ekiden_engine.devices import assign_devices
+from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.keys import create_key
 
@@ -117,8 +117,13 @@ def engine(
     from ekiden._engine_main import run_engine
     from ekiden_engine.models.files import locate_model
 
-    (config,) = assign_devices(EngineConfig(model=model, **options), 1)
-    run_engine(config, lambda: locate_model(model), address, lambda bound: typer.echo(f"Serving {model} at {bound}"))
+    (config,) = assign_devices(choose_device(EngineConfig(model=model, **options)), 1)
+    run_engine(
+        config,
+        lambda: locate_model(model, config.reads_weights),
+        address,
+        lambda bound: typer.echo(f"Serving {model} at {bound}"),
+    )
 
 
 @app.command(cls=_SpacedLists)

@@ -16,9 +16,11 @@ from ekiden_frontend.config import FrontendConfig
 
 # The help for each field of `EngineConfig` that is a flag.
 _ENGINE_FLAGS = {
+    "load_format": "dummy makes seeded random weights from config.json alone, for checks and benchmarks.",
     "device": "Where the model runs. auto is a GPU for each engine, if there is one.",
     "device_ids": "The GPU of each engine, such as 0,1. With 0,0, two engines share one.",
     "gpu_memory_utilization": "The share of a GPU's memory that its engines may use between them.",
+    "gpu_fallbacks": "GPU variants to do without, such as no-graphs, beside any that fail the self-test.",
     "reproducible": "Keep the same-answer promise on a GPU. Without it, cuBLAS does the matmuls.",
     "tensor_parallel_size": "Share each engine's model out over this many processes, each on a GPU of its own.",
     "allow_mixed_tensor_parallel": "Pair with engines of other such sizes that allow it. Answers may then differ.",

@@ -142,7 +142,9 @@ class Frontend:
 
 def require_tokenizer(config: EngineConfig, folder: Path) -> Path:
     if not (config.tokens_only or (folder / "tokenizer.json").is_file()):
-        raise StartupError(f"{config.model} has no tokenizer.json; --tokens-only serves it in token ids")
+        if config.reads_weights:
+            raise StartupError(f"{config.model} has no tokenizer.json; --tokens-only serves it in token ids")
+        logger.warning("%s has no tokenizer.json, so it is served in token ids alone", config.model)
     return folder
 
 

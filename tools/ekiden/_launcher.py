@@ -21,6 +21,7 @@ from ekiden._process import configure_logging
 from ekiden._supervisor import Supervisor, connect, start_engine
 from ekiden._topology import Topology, plan_embedding_launch, plan_launches
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
+from ekiden_engine.devices import choose_device
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import locate_model, read_tokenizer_files
 from ekiden_frontend.config import FrontendConfig
@@ -86,7 +87,9 @@ def serve(
     with contextlib.suppress(KeyboardInterrupt), bind(host, port) as listener, contextlib.ExitStack() as stack:
         plan = Plan(config, topology, [], [address for _, address in attached])
         if count:
-            folder = require_tokenizer(config, locate_model(config.model, with_weights=not cluster))
+            if not cluster:  # Before the download, which may be long.
+                config = choose_device(config)
+            folder = require_tokenizer(config, locate_model(config.model, config.reads_weights and not cluster))
             if cluster:
                 require_extra("cluster", "ray", "--cluster ray")
                 from ekiden._ray import place_engines
@@ -100,7 +103,7 @@ def serve(
             if (
                 not count
                 or read_model_config(folder).pooling
-                or not read_model_config(own := locate_model(name)).pooling
+                or not read_model_config(own := locate_model(name, config.reads_weights)).pooling
             ):
                 raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
             plan.launches.append(plan_embedding_launch(name, own, plan.launches[0], len(topology.roles)))

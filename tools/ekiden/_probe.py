@@ -1,6 +1,7 @@
-"""A tiny handoff between each pair of engines before the server is ready.
+"""A small handoff from each prefill engine to each decode engine, before the server is ready.
 
-Mapping a GPU's pool, or opening an NCCL communicator, can take seconds or fail, and no request should meet that.
+Mapping a GPU's pool, or opening an NCCL communicator, can take seconds or fail, and no request should meet that. The
+receiver compares the first full blocks that a link brings with the sender's, so the probe carries some.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from ekiden_transport.messages import PrepRecv, RemoteSend, Submit
 
 logger = logging.getLogger("ekiden")
 
+_BLOCKS = 2
 _ATTEMPTS = 5  # Enough for NCCL to connect, or to fail and step aside for the next link.
 
 
@@ -25,14 +27,18 @@ async def probe_links(engines: list[EngineConnection], roles: list[Role]) -> Non
 
 
 async def _probe(sender: EngineConnection, receiver: EngineConnection) -> str | None:
-    request = Submit("probe", [0, 0])
-    try:
-        for _ in range(_ATTEMPTS):
-            with contextlib.suppress(EkidenError), contextlib.closing(receiver.open(PrepRecv(request, 1))) as room:
-                with contextlib.closing(sender.open(RemoteSend(request, 0, 1, (await room.reserved()).ticket))) as send:
+    """The link whose bytes the receiver accepted."""
+    infos = sender.info, receiver.info
+    length = min(_BLOCKS * infos[0].block_size + 1, *(each.max_sequence_len - 1 for each in infos))
+    request = Submit("probe", [at % infos[0].vocab_size for at in range(length)])
+    for _ in range(_ATTEMPTS):
+        try:
+            with contextlib.suppress(EkidenError), contextlib.closing(receiver.open(PrepRecv(request, -1))) as room:
+                ticket = (await room.reserved()).ticket
+                with contextlib.closing(sender.open(RemoteSend(request, 0, -1, ticket))) as send:
                     await send.sent()
                 return next(iter((await receiver.metrics()).handoff_bytes), None)
-        return None
-    finally:
-        await sender.reset()
-        await receiver.reset()
+        finally:
+            await sender.reset()
+            await receiver.reset()
+    return None

@@ -14,9 +14,10 @@ from msgspec.structs import replace
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ekiden._child import Child, Launch, Supervised
+from ekiden._process import configure_logging
 from ekiden._supervisor import start_engine
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.devices import assign_devices
+from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.files import locate_model
 from ekiden_transport.errors import EkidenError, StartupError
@@ -25,6 +26,8 @@ from ekiden_transport.sockets import host_and_port
 
 logger = logging.getLogger("ekiden")
 
+# Ray would hide the GPUs of other engines, and CUDA IPC needs to see them.
+_SHOW_ALL_GPUS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 _PLACEMENT_TIMEOUT_S = 300  # Long enough for an autoscaler to add a node.
 
 
@@ -37,8 +40,12 @@ class _EngineHost:
         """Return the engine's address, or else why it has none."""
         try:
             launch = msgspec.json.decode(encoded, type=Launch)
-            (config,) = assign_devices(replace(launch.config, cluster_key=_unnamed_file(key_text)), 1)
-            folder = await asyncio.to_thread(locate_model, config.model)
+            configure_logging(launch.label)
+            config = choose_device(replace(launch.config, cluster_key=_unnamed_file(key_text)))
+            if config.device == "cuda":
+                config = choose_device(replace(config, device_ids=_own_device_ids()))
+            (config,) = assign_devices(config, 1)
+            folder = await asyncio.to_thread(locate_model, config.model, config.reads_weights)
             address = f"tcp://{host_and_port(ray.util.get_node_ip_address(), 0)}"
             self._child = await start_engine(replace(launch, config=config, folder=str(folder), address=address))
             return await self._child.wait_until_ready(), ""
@@ -119,15 +126,16 @@ def place_engines(
         async def start(launch: Launch) -> Supervised:
             index = launch.config.engine_id  # An embedding engine has no bundle, and stays here.
             if index >= len(labels):
-                (own,) = assign_devices(replace(launch.config, device=config.device, threads=config.threads), 1)
+                here = choose_device(replace(launch.config, device=config.device, threads=config.threads))
+                (own,) = assign_devices(here, 1)
                 return await start_engine(replace(launch, config=own))
-            options = {"num_cpus": threads, "num_gpus": num_gpus}
+            options = {"num_cpus": threads, "num_gpus": num_gpus, "runtime_env": {"env_vars": _SHOW_ALL_GPUS}}
             strategy = PlacementGroupSchedulingStrategy(group, index)
             return _PlacedEngine(
                 ray.remote(**options, scheduling_strategy=strategy)(_EngineHost).remote(), launch, key_text
             )
 
-        placed = replace(config, cluster_key=key_path, threads=threads, device="cuda" if num_gpus else "cpu")
+        placed = replace(config, cluster_key=key_path, threads=threads, device=config.device if num_gpus else "cpu")
         placed = replace(
             placed, model=_anywhere(config.model), speculative=config.speculative and _anywhere(config.speculative)
         )
@@ -137,6 +145,14 @@ def place_engines(
         yield [Launch(each, str(folder), label) for each, label in zip(configs, labels, strict=True)], start
     finally:
         ray.shutdown()
+
+
+def _own_device_ids() -> str:
+    """The GPUs that Ray has given this actor, as CUDA numbers them. Ray uses the names in CUDA_VISIBLE_DEVICES."""
+    own = [str(each) for each in ray.get_gpu_ids()]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        own = [str(visible.split(",").index(each)) for each in own]
+    return ",".join(own)
 
 
 def _share_of_cores(num_engines: int, is_on_gpus: bool) -> int:

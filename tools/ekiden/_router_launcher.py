@@ -20,6 +20,7 @@ from ekiden._launcher import Plan, serve_engines
 from ekiden._supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff
 from ekiden._topology import Topology, plan_launches
 from ekiden_engine.config import EngineConfig
+from ekiden_engine.devices import choose_device
 from ekiden_engine.fingerprint import digest
 from ekiden_engine.models.config import ModelConfig, read_model_config
 from ekiden_engine.models.files import locate_model, read_tokenizer_files
@@ -70,7 +71,9 @@ def route(
         missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
         for address in (addresses[index] for index in missing):
             _check_can_launch(address)
-        folder = require_tokenizer(config, locate_model(config.model, with_weights=bool(missing)))
+        if missing:  # Before the download, which may be long.
+            config = choose_device(config)
+        folder = require_tokenizer(config, locate_model(config.model, config.reads_weights and bool(missing)))
         if len({each.num_gpus for each in addresses}) > 1 and not config.allow_mixed_tensor_parallel:
             raise StartupError("endpoints of different --endpoint-num-gpus need --allow-mixed-tensor-parallel")
         launches = plan_launches(

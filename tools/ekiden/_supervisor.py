@@ -105,6 +105,8 @@ class Supervisor:
         launch, (member, fleet), port = self._launches[place], self._members[place], None
         # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
         config = replace(launch.config, kv_tokens=member.port.info.kv_tokens)
+        # It can pair only if it does without the same variants, even those that would pass its own self-test.
+        config = replace(config, gpu_fallbacks=member.port.info.fingerprint["gpu_fallbacks"])
         try:
             child = self._children[place] = await self._start(replace(launch, config=config))
             member.is_starting, member.pid = True, child.pid

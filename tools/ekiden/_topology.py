@@ -66,10 +66,8 @@ class Topology:
 
 def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> Launch:
     """It shares the cores, or the first engine's GPU, and takes only the little memory that it needs."""
-    shared = {
-        name: getattr(beside.config, name)
-        for name in ("device", "device_ids", "threads", "max_num_queued_reqs", "enable_debug", "cluster_key")
-    }
+    names = "load_format", "device", "device_ids", "threads", "max_num_queued_reqs", "enable_debug", "cluster_key"
+    shared = {name: getattr(beside.config, name) for name in (*names, "gpu_fallbacks")}
     shared["device_ids"] = shared["device_ids"] and shared["device_ids"].partition(",")[0]
     config = EngineConfig(model=model, gpu_memory_utilization=1, engine_id=id, **shared)
     return Launch(config, os.fspath(folder), "the embedding engine", engines_on_host=beside.engines_on_host + 1)

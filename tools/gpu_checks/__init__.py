@@ -1,1 +1,1 @@
-"""The parts of `tools/gpu_check.py`. The tests run the same checks in Triton's interpreter."""
+"""The groups of `tools/gpu_check.py`, and what they share. The tests run them in Triton's interpreter."""

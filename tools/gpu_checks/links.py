@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ekiden_engine.devices import count_gpus
+from ekiden_transport.cuda_driver import list_cards
 from ekiden_transport.keys import Key, Keyring
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.messages import LinkMessage
@@ -22,6 +22,7 @@ from ekiden_transport.tickets import Peer
 # Makes one end: given whether it is the sender, and its `send`. It must be picklable.
 MakeEnd = Callable[[bool, Any], tuple[KvPool, KvLink]]
 
+GPU_LINKS = ("cuda-ipc", "tcp", "nccl")
 _KEYS: Keyring = {"host": Key(b"link check")}
 _TIMEOUT_S = 60
 
@@ -66,7 +67,10 @@ class Receiver(End):
         return pull, results
 
     def pull(self, sources: list[int], targets: list[int]) -> bool:
-        (_, results), deadline_s = self.start(sources, targets), time.monotonic() + _TIMEOUT_S
+        return self.finish(self.start(sources, targets)[1])
+
+    def finish(self, results: list[bool]) -> bool:
+        deadline_s = time.monotonic() + _TIMEOUT_S
         while not results:
             assert time.monotonic() < deadline_s, "the pull did not end"
             self.pump()
@@ -109,11 +113,25 @@ def check_pull(receiver: Receiver, sources: list[int], targets: list[int], num_w
         assert np.array_equal(read_block(pool, block_id), values), f"block {block_id} is wrong"
 
 
+def check_kill_in_mid_pull(receiver: Receiver, num_pulls: int) -> str:
+    """CUDA does not define what a copy from a dead process does. It may fail, but the receiver must live on."""
+    blocks = list(range(min(receiver.pool.num_blocks, receiver.link.blocks_per_pull(receiver.pool))))
+    pulls = [receiver.start(blocks, blocks)[1] for _ in range(num_pulls)]
+    receiver.sender.kill()
+    receiver.sender.join()
+    num_ended = sum(map(receiver.finish, pulls))
+    assert not receiver.pull([0], [0]), "a pull from a dead sender succeeded"
+    receiver.link.tidy()
+    write_block(receiver.pool, 0, values := pattern(receiver.pool, 1))
+    assert np.array_equal(read_block(receiver.pool, 0), values), "the receiver's pool no longer works"
+    return f"it outlived a kill of the sender, with {num_ended} of {len(pulls)} pulls completed"
+
+
 def gpu_end(
     open_gpu: Callable[[int], Any], name: str, shape: tuple[int, int, int], timeout_s: float, is_sender: bool, send: Any
 ) -> tuple[KvPool, KvLink]:
     """A `MakeEnd`, once the first four arguments are bound. The ends take two GPUs if there are two."""
-    has_two = count_gpus() > 1
+    has_two = len(list_cards()) > 1
     gpu = open_gpu(int(is_sender and has_two))  # First, since a stand-in has to be set up before Triton is imported.
     from ekiden_engine.backends.cuda.pool import CudaPool
     from ekiden_transport.kv.cuda_ipc import CudaIpcLink

@@ -1,33 +1,21 @@
-"""Decode, prefill and handoff rates, beside the GPU's measured ceilings and beside transformers."""
+"""How the timings are taken: of the GPU's ceilings, of an engine, of a link and of transformers."""
 
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ekiden_engine.backends.cuda import matmul
 from ekiden_engine.backends.cuda.gpu import Gpu
-from ekiden_engine.backends.cuda.ops import CudaOps
-from ekiden_engine.backends.ops import Linear
 from ekiden_engine.engine import Engine
 
 from .links import Receiver
-from .models import Shape, request, run
-
-
-@dataclass(frozen=True)
-class Sizes:
-    ceiling_bytes: int = 2 << 30
-    ceiling_width: int = 8192
-    streams: tuple[int, ...] = (1, 8, 32, 64)
-    context: int = 512
-    decode_steps: int = 64
-    prefill: int = 4096
-    repeats: int = 5
+from .models import request, run_requests
+from .plan import Sizes
+from .shapes import Shape
 
 
 @dataclass(frozen=True)
@@ -78,31 +66,35 @@ def prefill_flops(shape: Shape, length: int) -> float:
     return float(2 * length * (_layer_weights(shape) + shape["num_hidden_layers"] * shape["hidden_size"] * length))
 
 
-def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes, **sampling: float) -> float:
-    """Through the engine's whole loop, sampling included."""
+def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes, arriving: int = 0, **sampling: Any) -> float:
+    """Through the engine's whole loop, sampling included. A prompt of `arriving` tokens joins each step."""
     engine.reset()
-    engine.on_outputs = lambda outputs: None
+    engine.on_outputs, vocab_size = lambda outputs: None, engine.info.vocab_size
     for index in range(num_streams):
-        engine.add(request(f"stream {index}", sizes.context, engine.info.vocab_size, **{"temperature": 0} | sampling))
+        engine.add(request(f"stream {index}", sizes.context, vocab_size, **{"temperature": 0} | sampling))
     while engine.metrics().prefill_tokens < num_streams * sizes.context:
         assert engine.step(), "the prompts do not fit"
     engine.step()
+    arrivals = [request(f"arrival {step}", arriving, vocab_size, max_tokens=1) for step in range(sizes.decode_steps)]
     start = time.perf_counter()
-    for _ in range(sizes.decode_steps):
+    for arrival in arrivals:
+        if arriving:
+            engine.add(arrival)
         engine.step()
     elapsed_s = time.perf_counter() - start
+    assert not engine.metrics().preemptions, "the streams do not fit"
     engine.abort_all()
-    run(engine)
+    run_requests(engine)
     return elapsed_s / sizes.decode_steps
 
 
-def prefill_s(gpu: Gpu, engine: Engine, sizes: Sizes) -> float:
+def prefill_s(gpu: Gpu, engine: Engine, length: int, repeats: int) -> float:
     def prefill() -> None:
         engine.reset()
-        run(engine, prompt)
+        run_requests(engine, prompt)
 
-    prompt = request("prefill", sizes.prefill, engine.info.vocab_size, max_tokens=1)
-    return seconds(gpu, prefill, sizes.repeats)
+    prompt = request("prefill", length, engine.info.vocab_size, max_tokens=1)
+    return seconds(gpu, prefill, repeats)
 
 
 def transformers_s(gpu: Gpu, shape: Shape, sizes: Sizes) -> tuple[dict[int, float], float]:
@@ -139,27 +131,3 @@ def pull_bytes_per_s(gpu: Gpu, receiver: Receiver, sizes: Sizes) -> float:
         assert receiver.pull(sources, targets) and results == [[True]] * 3, "a pull failed"
 
     return 4 * count * receiver.pool.block_bytes / seconds(gpu, pull_four, sizes.repeats)
-
-
-def sweep_tiles(gpu: Gpu, shape: Shape, sizes: Sizes) -> list[str]:
-    """For tuning: the microseconds of each matmul with each tile. A star marks the one that the engine chooses."""
-    hidden, inner, lines = shape["hidden_size"], shape["intermediate_size"], []
-    qkv = hidden + 2 * hidden * shape["num_key_value_heads"] // shape["num_attention_heads"]
-    ops = CudaOps(gpu)
-    for num_inputs, num_outputs in ((hidden, qkv), (hidden, hidden), (hidden, 2 * inner), (inner, hidden)):
-        # Enough copies that no weight is still in L2 when its turn comes again.
-        layers = [
-            ops.prepare_linear(gpu.empty(num_outputs, num_inputs, dtype=torch.bfloat16).normal_()) for _ in range(8)
-        ]
-        for num_rows in (*sizes.streams, sizes.context, sizes.prefill):
-            x, cells = gpu.empty(num_rows, num_inputs, dtype=torch.bfloat16).normal_(), []
-            for tile in (each.fitted(gpu.shared_bytes) for each in matmul.TILES):
-                replay = gpu.capture(partial(_multiply_all, ops, x, layers, tile))
-                star = "*" if tile == ops.tile(num_rows, layers[0]) else ""
-                cells.append(f"{tile.rows}x{tile.columns}{star} {1e6 * seconds(gpu, replay, sizes.repeats) / 8:.0f}")
-            lines.append(f"{num_rows} x {num_inputs} x {num_outputs}: {', '.join(cells)}")
-    return lines
-
-
-def _multiply_all(ops: CudaOps, x: torch.Tensor, layers: list[Linear], tile: matmul.Tile) -> torch.Tensor:
-    return [ops.multiply(x, layer, x.dtype, tile) for layer in layers][-1]

@@ -71,3 +71,8 @@ def with_field_renamed(error: InvalidRequestError, names: dict[str, str]) -> Inv
     return type(error)(
         message if isinstance(error, PromptTooLongError) else message.replace(error.param, name, 1), name
     )
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, for a message of one line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

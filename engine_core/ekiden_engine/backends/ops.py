@@ -6,7 +6,6 @@ never on the other rows, the chunk boundaries or the thread count.
 Shapes use T for the step's tokens, R for its rows and S for the choices that sample.
 """
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -134,6 +133,8 @@ class Ops(ABC):
     """The defaults suit a backend that computes on the host, as it is called."""
 
     name: str
+    is_reproducible = True
+    fallbacks: frozenset[str] = frozenset()  # The variants that it does without.
     runs_ahead = False  # Whether operations return before their results exist.
     logit_rows_at_once = 96  # Logits are as wide as the vocabulary, so a long prompt is scored in parts.
     default_batched_tokens = 512
@@ -242,9 +243,14 @@ class Ops(ABC):
         """What a device has left after `rehearse`, the largest step. None if the pool is in host memory."""
         return None
 
-    def compiling_variants(self, max_tokens: int) -> contextlib.AbstractContextManager[None]:
-        """Whatever runs within this is afterwards also compiled for every other size of step."""
-        return contextlib.nullcontext()
+    def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:  # noqa: B027
+        """Compile and check what `exercise` uses, for every step of up to `max_tokens`. It may compute garbage.
+
+        This adds to `fallbacks`, or raises `StartupError`. A backend that the test suite runs as it is needs none.
+        """
+
+    def use_fallbacks(self, fallbacks: frozenset[str]) -> None:
+        self.fallbacks = fallbacks
 
     def check_device(self) -> None:  # noqa: B027
         """Raise if an error has left the device unusable, which no retry can mend."""
@@ -253,9 +259,10 @@ class Ops(ABC):
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 values, and a scale for each row. Each is rounded alone, so any device or thread count gives the same."""
     values, scales = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(len(weight), dtype=torch.float32)
+    largest = scales.new_full((), 127)  # Given a Python number, CUDA would multiply by its rounded reciprocal.
     for start in range(0, len(weight), _ROWS_QUANTIZED_AT_ONCE):
         part = slice(start, start + _ROWS_QUANTIZED_AT_ONCE)
         rows = weight[part].float()
-        scales[part] = rows.abs().amax(1).clamp(min=1e-30) / 127
+        scales[part] = rows.abs().amax(1).clamp(min=1e-30) / largest
         values[part] = (rows / scales[part, None]).round_()
     return values, scales

@@ -24,7 +24,7 @@ from ekiden_engine.backends.ops import (
 )
 from ekiden_engine.models.config import Activation
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -68,7 +68,7 @@ class ReferenceOps(Ops):
         return table.weight[torch.where(given < 0, batch.drawn[(-1 - given).clamp(min=0)].clamp(min=0), given)] * scale
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        y, activate = functional.linear(x, layer.weight, layer.bias), _ACTIVATIONS[layer.activation]
+        y, activate = functional.linear(x, layer.weight, layer.bias), ACTIVATIONS[layer.activation]
         return activate(y[..., : layer.num_outputs]) * y[..., layer.num_outputs :] if layer.gated else activate(y)
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:

@@ -9,15 +9,29 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.group.messages import Allocate, CopyBlocks, Forward, KvOrder, Pipe, Setup, StepOrder
+from ekiden_engine.group.messages import (
+    Allocate,
+    CopyBlocks,
+    End,
+    Forward,
+    KvOrder,
+    MeasureMemory,
+    Pipe,
+    SelfTest,
+    Setup,
+    StepOrder,
+    Verdict,
+)
+from ekiden_transport.errors import StartupError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ekiden_engine.backends.ops import Batch
+    from ekiden_engine.backends.ops import Batch, Ops
     from ekiden_engine.group.collectives import Collectives
     from ekiden_engine.models.model import Insert, Model
 
@@ -56,11 +70,29 @@ class Group:
             for pipe in self._steps:
                 pipe.send(order)
 
+    def self_test(self, ops: "Ops", exercise: Callable[[], object], max_tokens: int) -> None:
+        """Each rank tests its own share on its own GPU. All must end up with the same fallbacks."""
+        if not self._is_on_gpu:
+            return
+        ops.self_test(self._with_followers(SelfTest(max_tokens), exercise), max_tokens)
+        verdicts: list[Verdict] = self._answers(Verdict)
+        needed = ops.fallbacks.union(*(each.fallbacks for each in verdicts))
+        for rank, verdict in enumerate(verdicts, 1):
+            if verdict.error is not None and not verdict.needs_restart:
+                raise StartupError(f"rank {rank}: {verdict.error}")
+        if needed != ops.fallbacks or any(each.needs_restart or each.fallbacks != needed for each in verdicts):
+            reasons = (f"rank {rank}: {each.error}" for rank, each in enumerate(verdicts, 1) if each.error)
+            raise RestartNeededError(next(reasons, "the ranks have taken different fallbacks"), needed)
+
+    def kv_budget_bytes(self, ops: "Ops", rehearse: Callable[[], object]) -> int | None:
+        """The least that any rank has left, since their pools have the same size."""
+        own = ops.kv_budget_bytes(self._with_followers(MeasureMemory(), rehearse))
+        return None if own is None else min(own, *self._answers(int))
+
     def allocate(self, num_blocks: int) -> list[str | None]:
         """The source of each other rank's link."""
         self.order(Allocate(num_blocks))
-        with fatal_errors():
-            return [pipe.receive(str | None) for pipe in self._steps]
+        return self._answers(str | None)
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         self.order(CopyBlocks(pairs))
@@ -71,6 +103,18 @@ class Group:
             for pipe, order in zip(self._transfers, orders[1:], strict=True):
                 pipe.send(order)
             return [own(orders[0]), *(pipe.receive(bytes | bool) for pipe in self._transfers)]
+
+    def _with_followers(self, order: SelfTest | MeasureMemory, steps: Callable[[], object]) -> Callable[[], None]:
+        def run() -> None:
+            self.order(order)
+            steps()
+            self.order(End())
+
+        return run
+
+    def _answers(self, kind: Any) -> list[Any]:
+        with fatal_errors():
+            return [pipe.receive(kind) for pipe in self._steps]
 
 
 class LeadingModel:

@@ -16,6 +16,26 @@ class Setup(Struct):
     store_path: str
 
 
+class SelfTest(Struct, tag=True):
+    """The forward passes from here to `End` are the self-test's dry run. Answered by a `Verdict`."""
+
+    max_tokens: int
+
+
+class Verdict(Struct):
+    fallbacks: frozenset[str]  # Those that the rank needs.
+    error: str | None = None
+    needs_restart: bool = False  # Whether a new process with those fallbacks could get past the error.
+
+
+class MeasureMemory(Struct, tag=True):
+    """The forward pass before `End` is the rehearsal. Answered by the bytes that are left for KV."""
+
+
+class End(Struct, tag=True):
+    pass
+
+
 class Allocate(Struct, tag=True):
     """Answered by the source of the rank's link within the host."""
 
@@ -57,7 +77,7 @@ class PullBlocks(Struct, tag=True):
     target_block_ids: list[int]
 
 
-StepOrder = Allocate | CopyBlocks | Forward
+StepOrder = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward
 KvOrder = Read | Write | Tidy | PullBlocks
 
 

@@ -33,12 +33,22 @@ class Context:
     report: Callable[[Outputs], None]
     trace: Callable[[str, str, float], None]
     counters: Counters = field(default_factory=Counters)
+    # For each link's name and a sender's source: whether the first blocks that it carried arrived as they were sent.
+    is_link_sound: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def deadline_s(self, has_peer: bool) -> float:
         return self.clock() + (self.info.silence_timeout_s if has_peer else self.info.kv_lease_timeout_s)
 
     def num_blocks(self, num_tokens: int) -> int:
         return ceil_div(num_tokens, self.info.block_size)
+
+    def choose_link(self, sources: dict[str, str]) -> KvLink | None:
+        """The fastest that reaches a sender with these sources, and has not been caught changing bytes."""
+        for link in self.links:
+            source = sources.get(link.name)
+            if source is not None and self.is_link_sound.get((link.name, source), True) and link.reaches(source):
+                return link
+        return None
 
     def issue_ticket(self, kind: Kind, id: str, request: Submit, begin: int, end: int) -> str:
         digest = prefix_digest(request, end)

@@ -9,6 +9,7 @@ from ekiden_engine.handoff.context import Context
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
 from ekiden_transport.handoff import LEASE_TRANSITIONS, Event, LeaseState
 from ekiden_transport.kv.messages import Close, Offer, Progress
+from ekiden_transport.kv.pool import digest_blocks
 from ekiden_transport.messages import Failure, Outputs, TokenOutput
 from ekiden_transport.tickets import Peer
 
@@ -44,6 +45,7 @@ class Lease:
         self._confirmed = self._ready = window.start
         self._first_block = window.start // context.info.block_size
         self._block_ids: list[int] = []
+        self._digest = b""
         self._deadline_s = context.deadline_s(has_peer=True) if receiver else float("inf")
         sequence.watcher = self._watch
 
@@ -64,7 +66,7 @@ class Lease:
         if self.peer is not None:
             sources = {link.name: source for link in self._context.links if (source := link.source) is not None}
             blocks = self._first_block, self._block_ids.copy()
-            offer = Offer(self.id, self._reservation_id, self._confirmed, self._ready, *blocks, sources)
+            offer = Offer(self.id, self._reservation_id, self._confirmed, self._ready, *blocks, sources, self._digest)
             self._context.peers.send(self.peer, offer)
 
     def handle(self, peer: Peer, message: Progress | Close) -> bool:
@@ -77,6 +79,10 @@ class Lease:
         self.peer, self._reservation_id = peer, message.reservation_id
         self.fire(Event.MEET)
         self._deadline_s = self._context.deadline_s(has_peer=True)
+        if message.digest_from is not None and self._confirmed < message.copied:  # Otherwise this is a repeat.
+            end = message.copied // self._context.info.block_size
+            held = self._block_ids[message.digest_from - self._first_block : end - self._first_block]
+            self._digest = digest_blocks(self._context.pool, held) if held else b""
         self._confirmed = max(self._confirmed, min(message.copied, self._ready))
         self._release_before(self._confirmed // self._context.info.block_size)
         self.send_offer()

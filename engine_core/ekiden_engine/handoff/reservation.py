@@ -4,6 +4,7 @@ import functools
 import logging
 import secrets
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ekiden_engine.handoff.context import Context
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
@@ -12,6 +13,7 @@ from ekiden_transport.handoff import RESERVATION_TRANSITIONS, Event
 from ekiden_transport.handoff import ReservationState as State
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.messages import Close, Offer, Outcome, Progress
+from ekiden_transport.kv.pool import digest_blocks
 from ekiden_transport.messages import Failure, Outputs
 from ekiden_transport.tickets import Peer
 
@@ -20,6 +22,15 @@ logger = logging.getLogger(__name__)
 _EXPECTING = (State.QUEUED, State.RESERVED, State.RECEIVING)
 _OUTCOMES: dict[State, Outcome] = {State.FILLED: "received", State.RELEASED: "declined", State.STARTED: "declined"}
 _BYTES_PREPARED_AT_ONCE = 1 << 20
+_BLOCKS_COMPARED = 4
+
+
+class _Comparison(NamedTuple):
+    """The first full blocks that a link has brought from a sender, until the sender's digest of them comes."""
+
+    link: tuple[str, str]  # Its name, and the sender's source.
+    first_block: int
+    digest: bytes
 
 
 class Reservation:
@@ -52,6 +63,7 @@ class Reservation:
         self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
         self._num_resident_blocks = 0
         self._pull: tuple[KvLink, Pull] | None = None
+        self._comparison: _Comparison | None = None
         self._deadline_s = context.deadline_s(has_peer=True) if sender else float("inf")
         sequence.is_parked, sequence.watcher = True, self._watch
 
@@ -74,7 +86,8 @@ class Reservation:
 
     def send_progress(self) -> None:
         if self.peer is not None:
-            self._context.peers.send(self.peer, Progress(self._lease_id, self.id, self._copied))
+            digest_from = self._comparison.first_block if self._comparison else None
+            self._context.peers.send(self.peer, Progress(self._lease_id, self.id, self._copied, digest_from))
 
     def handle(self, peer: Peer, message: Offer | Close) -> bool:
         """Return False if the reservation belongs to another lease."""
@@ -134,6 +147,9 @@ class Reservation:
         if self._state is not State.RECEIVING:
             return
         if sequence.num_computed < self._copied <= offer.confirmed:
+            if not self._arrived_unchanged(offer):
+                self.fire(Event.BREAK)
+                return
             context.counters.handoff_tokens += self._copied - sequence.num_computed
             context.scheduler.advance(sequence, self._copied)
         if sequence.num_computed == self._end:
@@ -144,34 +160,53 @@ class Reservation:
 
     def _start_pull(self, peer: Peer, offer: Offer) -> None:
         context, size, sources = self._context, self._context.info.block_size, offer.sources
-        link = next((each for each in context.links if each.name in sources and each.reaches(sources[each.name])), None)
-        if link is None:
+        if (link := context.choose_link(sources)) is None:
             logger.warning("No KV link reaches the sender, which offers %r; see --kv-link", list(sources))
             self.fire(Event.BREAK)
             return
-        end = min(self._end, offer.ready, self._copied + size * link.blocks_per_pull(context.pool))
+        source, most_blocks = sources[link.name], link.blocks_per_pull(context.pool)
+        if (link.name, source) not in context.is_link_sound:
+            most_blocks = min(most_blocks, _BLOCKS_COMPARED)
+        end = min(self._end, offer.ready, self._copied + size * most_blocks)
         first, last = self._copied // size, context.num_blocks(end)
         source_block_ids = offer.block_ids[first - offer.first_block : last - offer.first_block]
         if first < offer.first_block or len(source_block_ids) != last - first:
             self.fire(Event.BREAK)
             return
-        on_done = functools.partial(self._finish_pull, link.name, end, last - first, context.clock())
-        self._pull = (
-            link,
-            Pull(peer, sources[link.name], source_block_ids, self._sequence.block_ids[first:last].tolist(), on_done),
-        )
+        on_done = functools.partial(self._finish_pull, end, context.clock())
+        self._pull = link, Pull(peer, source, source_block_ids, self._sequence.block_ids[first:last].tolist(), on_done)
         link.start(self._pull[1])
 
-    def _finish_pull(self, link_name: str, end: int, num_blocks: int, start_s: float, has_arrived: bool) -> None:
-        self._pull, context, counted = None, self._context, self._context.counters.handoff_bytes
+    def _finish_pull(self, end: int, start_s: float, has_arrived: bool) -> None:
+        assert self._pull is not None
+        (link, pull), self._pull = self._pull, None
+        context, counted = self._context, self._context.counters.handoff_bytes
         if not has_arrived:
-            self.fire(Event.BREAK)
+            if link.reaches(pull.source):
+                self.fire(Event.BREAK)
+            else:  # It has stepped aside, so the offer that this draws is taken by the next link.
+                self.send_progress()
             return
-        counted[link_name] = counted.get(link_name, 0) + num_blocks * context.pool.block_bytes
+        # The sender may still be writing to a block that is not full.
+        first = self._copied // context.info.block_size
+        full_block_ids = pull.target_block_ids[: end // context.info.block_size - first]
+        if full_block_ids and (link.name, pull.source) not in context.is_link_sound:
+            self._comparison = _Comparison((link.name, pull.source), first, digest_blocks(context.pool, full_block_ids))
+        counted[link.name] = counted.get(link.name, 0) + len(pull.target_block_ids) * context.pool.block_bytes
         context.counters.handoff_seconds += context.clock() - start_s
         context.trace(self.request_id, "kv_receive", context.clock() - start_s)
         self._copied, self._deadline_s = end, context.deadline_s(has_peer=True)
         self.send_progress()
+
+    def _arrived_unchanged(self, offer: Offer) -> bool:
+        """Settle any comparison that awaits this confirmation. A link that fails is dropped for that sender."""
+        if (comparison := self._comparison) is None:
+            return True
+        self._comparison = None
+        is_sound = self._context.is_link_sound[comparison.link] = offer.digest == comparison.digest
+        if not is_sound:
+            logger.error("The KV link %s changed the bytes that it carried, so the next is used", comparison.link[0])
+        return is_sound
 
     def _leave_sender(self) -> None:
         if self._pull is not None:

@@ -110,6 +110,18 @@ class ModelConfig:
         declared = self.pooling.max_len if self.pooling else None
         return min(self.max_positions, declared or self.max_positions)
 
+    @property
+    def num_weights(self) -> int:
+        """Roughly: those of the text model's matrices."""
+        attention = 2 * (self.num_query_heads + self.num_kv_heads) * self.head_dim
+        mlp_widths = [self.intermediate_size] * len(self.windows)
+        if self.experts is not None:
+            for layer in self.experts.layers:
+                mlp_widths[layer] = self.experts.num_experts * self.experts.intermediate_size
+        tables = self.vocab_size * (1 if self.tied_embeddings or self.pooling else 2)
+        matrices_per_mlp = 2 if self.family.is_encoder else 3
+        return self.hidden_size * (tables + len(self.windows) * attention + matrices_per_mlp * sum(mlp_widths))
+
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"

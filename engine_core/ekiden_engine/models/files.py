@@ -9,8 +9,8 @@ from msgspec import Struct
 from ekiden_engine.host import cache_folder
 from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.pooling import POOLING_FILES
-from ekiden_engine.models.settings import read_json
-from ekiden_transport.errors import StartupError
+from ekiden_engine.models.settings import read_json, read_optional
+from ekiden_transport.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,20 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE_FILE).is_file() or not (folder / _SHARD_INDEX).is_file():
         return [folder / _SINGLE_FILE]
     return [folder / name for name in sorted(set(read_json(folder / _SHARD_INDEX, _ShardIndex).weight_map.values()))]
+
+
+def read_weight_type(folder: Path) -> str:
+    """The type that config.json declares, if it is one that is served, and otherwise bfloat16."""
+    config = read_optional(folder / "config.json")
+    declared = config.get("dtype") or config.get("torch_dtype")
+    return str(declared) if declared in ("float16", "float32") else "bfloat16"
+
+
+def weight_bytes(folder: Path, load_format: str) -> int:
+    """Dummy weights have no files, so theirs is worked out from the config."""
+    if load_format == "dummy":
+        return read_model_config(folder).num_weights * (4 if read_weight_type(folder) == "float32" else 2)
+    return sum(path.stat().st_size for path in weight_files(folder))
 
 
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
@@ -126,7 +140,7 @@ def _download(model: str, with_weights: bool) -> Path:
             f"{model} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"
         ) from None
     except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
-        reason = next(iter(str(error.__cause__ or error).strip().splitlines()), type(error).__name__)
+        reason = first_line(error.__cause__ or error)
         raise _HubError(
             f"{model} is not a folder and cannot be downloaded; check the name and the network ({reason})"
         ) from None

@@ -7,17 +7,16 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ekiden_engine.models.files import weight_files
 from ekiden_transport.errors import StartupError
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, paths: list[Path]) -> None:
         self._hashes: dict[str, bytes] = {}
         self._paths: dict[str, Path] = {}
-        for path in weight_files(folder):
+        for path in paths:
             try:
                 with safe_open(path, "pt") as file:
                     self._paths |= dict.fromkeys(file.keys(), path)
@@ -26,16 +25,7 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor maps its file, whose pages stay resident until it is dropped: copy it, and let it go."""
-        if name not in self._paths:
-            raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for; download it again")
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}; download both again"
-            )
-        if tensor.dtype not in _DTYPES:
-            raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}; use an unquantized checkpoint")
+        tensor = self._load(name, shape)
         self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
         return tensor
 
@@ -60,3 +50,16 @@ class Checkpoint:
     def contents(self) -> list[tuple[str, bytes]]:
         """A hash of every tensor that has been read, whichever shard it was in."""
         return sorted(self._hashes.items())
+
+    def _load(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._paths:
+            raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for; download it again")
+        with safe_open(self._paths[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}; download both again"
+            )
+        if tensor.dtype not in _DTYPES:
+            raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}; use an unquantized checkpoint")
+        return tensor

@@ -28,7 +28,8 @@ class BatchInputs:
         self._ops = ops
         self._num_block_ids = 0
         self._max_len = info.max_sequence_len
-        self.drawn = ops.upload(torch.zeros(num_rows, dtype=torch.int32))
+        # Each row may draw, and the row that ends a prompt draws for its other choices too.
+        self.drawn = ops.upload(torch.zeros(num_rows + info.max_num_seqs, dtype=torch.int32))
         # For each sequence that drew in the last step: its token, as `Batch.token_ids` would give it.
         self.next_token_ids: dict[Sequence, int] = {}
 

@@ -54,13 +54,24 @@ class Runner:
         self._kv = kv.tensor
         self._model = model
         self._ops = ops
-        self._inputs = BatchInputs(info, ops)
+        self.inputs = BatchInputs(info, ops)
         self._sampler = Sampler(ops)
-        self._decode_sizes = ops.decode_sizes(min(info.max_rows, info.max_num_batched_tokens)) if self._captures else []
+        self._max_rows = min(info.max_rows, info.max_num_batched_tokens)
+        self.decode_sizes: list[int] = []
         self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
-        for size in reversed(self._decode_sizes):  # Largest first, so that the others fit in its memory.
-            self._inputs.fill([], size)
+
+    def capture_decodes(self) -> None:
+        """Capture every size that the backend pads to, or forget them all if it has since given up graphs."""
+        self.decode_sizes = self._ops.decode_sizes(self._max_rows) if self._captures else []
+        self._captured_decodes.clear()
+        for size in reversed(self.decode_sizes):  # Largest first, so that the others fit in its memory.
+            self.inputs.fill([], size)
             self._capture(size)
+
+    def replay_and_launch(self, rows: list[Row], size: int) -> list[Tensor]:
+        """A decode step's hidden states, from its graph and then from eager launches."""
+        self.inputs.fill(rows, size - len(rows))
+        return [self._captured_decodes[size](), self._model.forward(self.inputs.batch(size, size, size), self._kv)]
 
     def forward(self, plan: StepPlan, pause: Pause) -> Step:
         for copy_blocks in self._block_copiers if plan.block_copies else ():
@@ -82,7 +93,7 @@ class Runner:
             RowResult() if row.sequence.is_finished else self._run_alone(row) for row in step.rows
         ]
         pairs = zip(step.rows, results, strict=True)
-        self._inputs.next_token_ids = {row.sequence: max([0, *result.token_ids]) for row, result in pairs}
+        self.inputs.next_token_ids = {row.sequence: max([0, *result.token_ids]) for row, result in pairs}
 
     def collect(self, step: Step, pause: Pause) -> list[RowResult]:
         return step.outcome if isinstance(step.outcome, list) else step.outcome.results(pause)
@@ -104,19 +115,17 @@ class Runner:
         if self._pooling or inserts:
             num_decodes = 0
         if num_decodes < len(rows) or not self._captures:
-            row_starts = self._inputs.fill(rows)
+            row_starts = self.inputs.fill(rows)
             ends_only = row_starts[-1] > len(rows) and not (self._pooling or any(row.scored for row in rows))
-            batch = self._inputs.batch(len(rows), row_starts[-1], num_decodes, ends_only)
+            batch = self.inputs.batch(len(rows), row_starts[-1], num_decodes, ends_only)
             hidden = self._model.forward(batch, self._kv, pause, inserts)
             return Step(rows, list(range(len(rows) + 1)) if ends_only else row_starts, hidden)
-        size = (
-            self._decode_sizes[bisect.bisect_left(self._decode_sizes, len(rows))] if self._decode_sizes else len(rows)
-        )
-        row_starts = self._inputs.fill(rows, size - len(rows))
+        size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, len(rows))] if self.decode_sizes else len(rows)
+        row_starts = self.inputs.fill(rows, size - len(rows))
         return Step(rows, row_starts, (self._captured_decodes.get(size) or self._capture(size))())
 
     def _capture(self, size: int) -> Callable[[], Tensor]:
-        batch = self._inputs.batch(size, size, size)
+        batch = self.inputs.batch(size, size, size)
         replay = self._captured_decodes[size] = self._ops.capture(lambda: self._model.forward(batch, self._kv))
         return replay
 
@@ -125,4 +134,4 @@ class Runner:
         assert hidden is not None
         if self._pooling is not None:
             return Pooler(self._pooling, self._ops, hidden, step.rows, step.row_starts)
-        return Readout(self._model, self._ops, self._inputs, self._sampler, hidden, step.rows, step.row_starts)
+        return Readout(self._model, self._ops, self.inputs, self._sampler, hidden, step.rows, step.row_starts)

@@ -1,19 +1,26 @@
-"""Steps that serve no request: one to measure memory, and some to compile kernels before any request waits."""
+"""Steps that serve no request: they measure memory, and compile, test and capture before any request waits."""
 
+import logging
 from array import array
 
 import torch
 from msgspec.structs import replace
 
+from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, RestartNeededError
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.models.model import Model
+from ekiden_engine.models.pooling import Pooling
+from ekiden_engine.runner.graph_check import find_wrong_graph
+from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.scheduling.plan import Row, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_engine.scheduling.tiles import Tile
-from ekiden_transport.errors import StartupError
+from ekiden_transport.errors import StartupError, first_line
 from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
+
+logger = logging.getLogger(__name__)
 
 
 def rehearse(model: Model, ops: Ops, info: EngineInfo) -> None:
@@ -29,22 +36,54 @@ def rehearse(model: Model, ops: Ops, info: EngineInfo) -> None:
     ops.check_device()  # The pool goes with this call, so nothing may still be queued on it.
 
 
+def exercise(model: Model, ops: Ops, info: EngineInfo, pooling: Pooling | None, images: ImageInputs | None) -> None:
+    """Call each operation in each way that serving does, for the self-test to see. No result is read."""
+    kv = ops.allocate_kv(model.num_layers, model.heads, 1, info.block_size)
+    runner, rows = Runner(model, ops, kv, replace(info, kv_tokens=info.block_size), pooling, images), _first_rows(info)
+    if images is not None and info.image_format is not None:
+        rows[0].sequence.tiles = [Tile(b"self-test", bytes(3 * info.image_format.tile_size**2), [0])]
+    for row in rows:
+        runner.sample(runner.forward(StepPlan([row]), lambda: None))
+    ops.check_device()  # The pool goes with this call, so nothing may still be queued on it.
+
+
+def capture_graphs(runners: list[Runner], ops: Ops, info: EngineInfo) -> None:
+    """Capture the decode steps, and go without graphs if any differs from eager launches."""
+    fallbacks, wrong_size = ops.fallbacks | {NO_GRAPHS}, None
+    try:
+        for runner in runners:
+            runner.capture_decodes()
+            wrong_size = wrong_size or find_wrong_graph(runner, ops, info)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # torch's streams and allocator are not to be trusted after a broken capture.
+        raise RestartNeededError(f"a CUDA graph failed ({first_line(error)})", fallbacks) from error
+    if wrong_size:
+        logger.warning("Falling back to %s: the graph for %d rows differs from eager launches", NO_GRAPHS, wrong_size)
+        ops.use_fallbacks(fallbacks)
+        for runner in runners:
+            runner.capture_decodes()
+
+
 def warm_up(runner: Runner, info: EngineInfo) -> None:
-    """A prefill and a decode, with every feature of sampling, and the copies that choices and links make."""
-    if info.max_sequence_len < 2:
-        raise StartupError("--max-model-len must be at least 2")
-    sampling = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1})
-    for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
-        sequence = Sequence(Submit("warm-up", [0] * length, sampling), 0, 0, info)
-        sequence.lead([])
-        row = Row(sequence, array("i", [0]), 0, length, False, range(0), (0,))
+    """A prefill and a decode, and the copies that choices and links make."""
+    for row in _first_rows(info):
         step = runner.forward(StepPlan([row], [(0, 1)] if runner.pool.num_blocks > 1 else []), lambda: None)
         runner.sample(step)
         if error := runner.collect(step, lambda: None)[0].error:
             raise StartupError(
                 f"the model failed its first step: {error}; try another --device, or download the model again"
             )
-    if (format := info.image_format) is not None and runner.runs_ahead:  # A CPU has every kernel by now.
-        sequence.tiles = [Tile(b"warm-up", bytes(3 * format.tile_size**2), [0])]
-        runner.forward(StepPlan([row]), lambda: None)
     runner.pool.read([0])[1].synchronize()
+
+
+def _first_rows(info: EngineInfo) -> list[Row]:
+    """A prefill and a decode in block 0, with every feature of sampling."""
+    if info.max_sequence_len < 2:
+        raise StartupError("--max-model-len must be at least 2")
+    sampling, rows = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1}), []
+    for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
+        sequence = Sequence(Submit("warm-up", [0] * length, sampling), 0, 0, info)
+        sequence.lead([])
+        rows.append(Row(sequence, array("i", [0]), 0, length, False, range(0), (0,)))
+    return rows

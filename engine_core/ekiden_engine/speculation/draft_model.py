@@ -17,7 +17,7 @@ def locate_draft_model(config: EngineConfig, folder: Path) -> Path | None:
         raise StartupError(f"--speculative is for models that generate, and {config.model} gives embeddings")
     if config.speculative == "ngram":
         return None
-    draft = read_model_config(draft_folder := locate_model(config.speculative))
+    draft = read_model_config(draft_folder := locate_model(config.speculative, config.reads_weights))
     if draft.pooling:
         raise StartupError(f"--speculative {config.speculative} gives embeddings, so it cannot draft")
     ours, theirs = _tokens(folder), _tokens(draft_folder)

@@ -7,17 +7,18 @@ import contextlib
 import logging
 import os
 import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import psutil
 from cupy.cuda import runtime
 
+from ekiden_transport import cuda_driver
 from ekiden_transport.kv.link import KvLink, Pull, host_id
 from ekiden_transport.kv.pool import GpuPool, Region, are_within
 
 logger = logging.getLogger(__name__)
 
 _ALLOCATION_UNIT = 2 << 20
-_LAZY_PEER_ACCESS = 1
 
 
 class ExportableMemory:
@@ -48,46 +49,82 @@ class CudaIpcLink(KvLink):
         self._source = f"{os.getpid()} {pool.num_blocks} {handle.hex()} {host_id()}"
         self._pool = pool
         self._lane = pool.open_lane()
-        self._mapped: dict[str, Region | None] = {}
+        # Mapping or unmapping tens of gigabytes takes long, and the engine's streams must not wait for it.
+        self._mapper = ThreadPoolExecutor(1, "ekiden-ipc", runtime.setDevice, (pool.device_index,))
+        self._mapped: dict[str, Future[Region | None]] = {}
+        self._waiting: list[Pull] = []  # For their sender's pool to be mapped.
 
     @property
     def source(self) -> str:
         return self._source
 
+    @property
+    def is_busy(self) -> bool:
+        return super().is_busy or bool(self._waiting)
+
     def reaches(self, source: str) -> bool:
-        return self._region(source) is not None
+        """Peer access cannot be queried for a GPU that is hidden from this process, so it is true until a try fails."""
+        if source == self._source:
+            return True
+        if source.split(" ", 3)[3] != host_id() or not _is_alive(source):
+            return False
+        if source not in self._mapped:
+            self._mapped[source] = self._mapper.submit(_open, source)
+        return not self._mapped[source].done() or self._mapped[source].result() is not None
 
     def start(self, pull: Pull) -> None:
-        region = self._region(pull.source)
+        # CUDA leaves a dead exporter's memory undefined, so no copy is started from one.
+        if not self.reaches(pull.source):
+            pull.on_done(False)
+        elif pull.source == self._source:  # A process cannot open its own handle.
+            self._copy(pull, self._pool.region)
+        elif self._mapped[pull.source].done():
+            self._copy(pull, self._mapped[pull.source].result())
+        else:
+            self._waiting.append(pull)
+
+    def cancel(self, pull: Pull) -> None:
+        super().cancel(pull)
+        self._waiting = [other for other in self._waiting if other is not pull]
+
+    def poll(self) -> None:
+        super().poll()
+        # A callback may cancel or start others.
+        while pull := next((each for each in self._waiting if self._mapped[each.source].done()), None):
+            self._waiting.remove(pull)
+            self.start(pull)
+
+    def tidy(self) -> None:
+        # A mapping would keep a dead engine's memory from its replacement.
+        in_use = {pull.source for pull in self._waiting} | {pull.source for *_, pull in self._copies if pull}
+        for source in [each for each in self._mapped if each not in in_use and not _is_alive(each)]:
+            self._mapper.submit(_close, self._mapped.pop(source))
+
+    def _copy(self, pull: Pull, region: Region | None) -> None:
         if region is None or not are_within(pull.source_block_ids, region.num_blocks):
             pull.on_done(False)
             return
         self._lane.copy(region, pull.source_block_ids, self._pool.region, pull.target_block_ids)
         self._after(self._lane.mark(), lambda: pull.on_done(True), pull)
 
-    def tidy(self) -> None:
-        # A mapping would keep a dead engine's memory from its replacement.
-        for source, region in [] if self.is_busy else list(self._mapped.items()):
-            if region is not None and not psutil.pid_exists(int(source.split()[0])):
-                del self._mapped[source]
-                with contextlib.suppress(runtime.CUDARuntimeError):
-                    runtime.ipcCloseMemHandle(region.address)
 
-    def _region(self, source: str) -> Region | None:
-        if source == self._source:  # A process cannot open its own handle.
-            return self._pool.region
-        if source not in self._mapped:
-            self._mapped[source] = _open(source)
-        return self._mapped[source]
+def _is_alive(source: str) -> bool:
+    try:
+        return bool(psutil.Process(int(source.split()[0])).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 def _open(source: str) -> Region | None:
-    """Peer access cannot be queried for a GPU that is hidden from this process, so opening is the probe."""
-    pid, num_blocks, handle, host = source.split(" ", 3)
-    if host != host_id() or not psutil.pid_exists(int(pid)):
-        return None
+    pid, num_blocks, handle, _ = source.split(" ", 3)
     try:
-        return Region(runtime.ipcOpenMemHandle(bytes.fromhex(handle), _LAZY_PEER_ACCESS), int(num_blocks))
-    except runtime.CUDARuntimeError as error:
+        return Region(cuda_driver.open_ipc_handle(bytes.fromhex(handle)), int(num_blocks))
+    except cuda_driver.DriverError as error:
         logger.warning("CUDA IPC does not reach the engine in process %s, so the next link is used: %s", pid, error)
         return None
+
+
+def _close(mapping: Future[Region | None]) -> None:
+    if (region := mapping.result()) is not None:
+        with contextlib.suppress(cuda_driver.DriverError):
+            cuda_driver.close_ipc_handle(region.address)

@@ -21,6 +21,7 @@ class Offer(_Message, frozen=True):
     first_block: int  # The place of `block_ids[0]` in the prompt's blocks.
     block_ids: list[int]
     sources: dict[str, str]  # How each of the sender's links reaches its pool.
+    digest: bytes = b""  # Of the blocks that the receiver last asked about.
 
 
 class Progress(_Message, frozen=True):
@@ -29,6 +30,7 @@ class Progress(_Message, frozen=True):
     lease_id: str
     reservation_id: str
     copied: int
+    digest_from: int | None = None  # It wants the digest of the full blocks from this place up to `copied`.
 
 
 class Close(_Message, frozen=True):

@@ -5,8 +5,8 @@ comes late lands there, never in the pool. Each sender and receiver have a commu
 pull at a time, and is abandoned after any fault.
 """
 
-import contextlib
 import logging
+import os
 import queue
 import secrets
 import threading
@@ -14,12 +14,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from cupy.cuda import nccl, runtime
 
 from ekiden_transport.kv.link import KvLink, Pull, host_id
 from ekiden_transport.kv.messages import LinkMessage, NcclFetch
-from ekiden_transport.kv.pool import GpuPool, Region, are_within
+from ekiden_transport.kv.pool import GpuPool, Lane, Region, are_within
 from ekiden_transport.tickets import Peer
 
 logger = logging.getLogger(__name__)
@@ -32,19 +33,24 @@ _IDLE_TIMEOUT_S = 3600  # A receiver drops an idle communicator after this, and 
 
 
 class _Channel:
-    """One communicator. Its calls can block for ever, so they are made on a thread that can be left behind."""
+    """One communicator. Its calls can block for ever, so they are made on a thread that can be left behind.
+
+    Creating it cannot even be aborted, so it takes a stream and a staging buffer only once the peer has joined.
+    """
+
+    lane: Lane
 
     def __init__(self, pool: GpuPool, unique_id: bytes, rank: int, num_blocks: int, timeout_s: float) -> None:
         self.unique_id = unique_id
-        self.lane = pool.open_lane()
+        self.is_connecting = True
         self.num_started = self.num_finished = 0
         self.started_s = time.monotonic()
-        self._staging = self.lane.allocate(num_blocks)
         self._pool = pool
         self._rank = rank
+        self._num_blocks = num_blocks
         self._timeout_s = timeout_s
         self._is_closed = False
-        self._sizes: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._transfers: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
         threading.Thread(target=self._run, name="ekiden-nccl", daemon=True).start()
 
     @property
@@ -58,39 +64,49 @@ class _Channel:
     def staging(self, num_blocks: int) -> tuple[Region, list[int]]:
         return self._staging._replace(num_blocks=num_blocks), list(range(num_blocks))
 
-    def transfer(self, num_blocks: int) -> None:
+    def transfer(self, source_block_ids: list[int]) -> None:
         self.started_s = time.monotonic()
         self.num_started += 1
-        self._sizes.put(num_blocks * self._pool.block_bytes)
+        self._transfers.put(source_block_ids)
 
     def close(self) -> None:
         self._is_closed = True
-        self._sizes.put(0)
+        self._transfers.put([])
 
     def _is_overdue(self) -> bool:
         return time.monotonic() > self.started_s + self._timeout_s * (1 if self.num_finished else _TIMEOUTS_TO_CONNECT)
 
     def _run(self) -> None:
-        communicator = None
+        communicator = lane = None
         try:
             runtime.setDevice(self._pool.device_index)
             communicator = nccl.NcclCommunicator(2, self.unique_id, self._rank)
-            move = communicator.send if self._rank == _SENDER else communicator.recv
-            while (num_bytes := self._sizes.get()) and not self._is_closed:
-                move(self._staging.address, num_bytes, nccl.NCCL_UINT8, 1 - self._rank, self.lane.stream)
-                moved = self.lane.mark()
-                while not moved.query():
-                    communicator.check_async_error()  # It can miss a dead peer, hence the deadline.
-                    if self._is_closed or self._is_overdue():
-                        raise TimeoutError("the transfer did not finish in time")
-                    time.sleep(_POLL_S)
+            self.is_connecting = False
+            lane = self.lane = self._pool.open_lane()
+            self._staging = lane.allocate(self._num_blocks)
+            while (block_ids := self._transfers.get()) and not self._is_closed:
+                self._move(communicator, block_ids)
                 self.num_finished += 1
         except Exception as error:
             logger.warning("Abandoned an NCCL communicator: %r", error)
-        self._is_closed = True
+        self._is_closed, self.is_connecting = True, False
         if communicator is not None:
             communicator.abort()
-        self.lane.mark().synchronize()  # Only now may the staging buffer go.
+        if lane is not None:
+            lane.mark().synchronize()  # Only now may the staging buffer and the stream go.
+
+    def _move(self, communicator: Any, block_ids: list[int]) -> None:
+        if self._rank == _SENDER:
+            self.lane.copy(self._pool.region, block_ids, *self.staging(len(block_ids)))
+        move = communicator.send if self._rank == _SENDER else communicator.recv
+        num_bytes = len(block_ids) * self._pool.block_bytes
+        move(self._staging.address, num_bytes, nccl.NCCL_UINT8, 1 - self._rank, self.lane.stream)
+        moved = self.lane.mark()
+        while not moved.query():
+            communicator.check_async_error()  # It can miss a dead peer, hence the deadline.
+            if self._is_closed or self._is_overdue():
+                raise TimeoutError("the transfer did not finish in time")
+            time.sleep(_POLL_S)
 
 
 @dataclass
@@ -112,6 +128,8 @@ class NcclLink(KvLink):
         super().__init__()
         if not nccl.available:
             raise RuntimeError("CuPy found no NCCL library")
+        if not crosses_hosts:  # NCCL would listen on the outward interface.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         self._pool = pool
         self._send = send
         self._timeout_s = timeout_s
@@ -121,6 +139,8 @@ class NcclLink(KvLink):
         self._inbound: dict[str, _Inbound] = {}
         self._outbound: dict[bytes, _Channel] = {}
         self._failed_s: dict[str, float] = {}
+        # Each peer gets one try at a time, since one that never ends keeps its thread and its sockets.
+        self._connecting: dict[str | Peer, _Channel] = {}
 
     @property
     def source(self) -> str:
@@ -134,7 +154,8 @@ class NcclLink(KvLink):
         _, _, gpu, host = source.split(" ", 3)
         # Two ranks cannot share a GPU.
         is_allowed = gpu != self._pool.device_uuid if host == self._host else self._crosses_hosts
-        return is_allowed and source not in self._failed_s
+        is_stuck = source not in self._inbound and self._is_connecting(source)
+        return is_allowed and not is_stuck and source not in self._failed_s
 
     def start(self, pull: Pull) -> None:
         if not are_within(pull.source_block_ids, int(pull.source.split()[1])):
@@ -142,8 +163,8 @@ class NcclLink(KvLink):
             return
         if pull.source not in self._inbound:
             try:
-                self._inbound[pull.source] = _Inbound(self._open(nccl.get_unique_id(), _RECEIVER))
-            except RuntimeError as error:  # NCCL's errors, and a lack of memory.
+                self._inbound[pull.source] = _Inbound(self._open(pull.source, nccl.get_unique_id(), _RECEIVER))
+            except RuntimeError as error:
                 logger.warning("Cannot open an NCCL communicator: %r", error)
                 self._failed_s[pull.source] = time.monotonic()
                 pull.on_done(False)
@@ -165,17 +186,16 @@ class NcclLink(KvLink):
     def handle(self, peer: Peer, message: LinkMessage) -> None:
         if not isinstance(message, NcclFetch) or not (peer.scope == "host" or self._crosses_hosts):
             return
-        if message.serial == 0 and message.unique_id not in self._outbound:
-            with contextlib.suppress(RuntimeError):  # The receiver gives up at its deadline.
-                self._outbound[message.unique_id] = self._open(message.unique_id, _SENDER)
+        if message.serial == 0 and message.unique_id not in self._outbound and not self._is_connecting(peer):
+            self._outbound[message.unique_id] = self._open(peer, message.unique_id, _SENDER)
         channel = self._outbound.get(message.unique_id)
         if channel and message.serial == channel.num_started and self._can_serve(message.block_ids, self._pool):
-            channel.lane.copy(self._pool.region, message.block_ids, *channel.staging(len(message.block_ids)))
-            channel.transfer(len(message.block_ids))
+            channel.transfer(message.block_ids)
 
     def tidy(self) -> None:
         now_s = time.monotonic()
         self._failed_s = {source: at for source, at in self._failed_s.items() if now_s < at + _RETRY_AFTER_S}
+        self._connecting = {peer: each for peer, each in self._connecting.items() if each.is_connecting}
         for unique_id, channel in list(self._outbound.items()):
             if channel.has_failed or now_s > channel.started_s + 2 * _IDLE_TIMEOUT_S:
                 self._outbound.pop(unique_id).close()
@@ -183,8 +203,13 @@ class NcclLink(KvLink):
             if now_s > inbound.channel.started_s + _IDLE_TIMEOUT_S:
                 self._inbound.pop(source).channel.close()
 
-    def _open(self, unique_id: bytes, rank: int) -> _Channel:
-        return _Channel(self._pool, unique_id, rank, self.blocks_per_pull(self._pool), self._timeout_s)
+    def _open(self, peer: str | Peer, unique_id: bytes, rank: int) -> _Channel:
+        channel = _Channel(self._pool, unique_id, rank, self.blocks_per_pull(self._pool), self._timeout_s)
+        self._connecting[peer] = channel
+        return channel
+
+    def _is_connecting(self, peer: str | Peer) -> bool:
+        return peer in self._connecting and self._connecting[peer].is_connecting
 
     def _advance(self, source: str) -> None:
         inbound = self._inbound[source]
@@ -206,4 +231,4 @@ class NcclLink(KvLink):
         if inbound.pulls and not channel.is_transferring:  # The next receive follows that copy on the same stream.
             pull = inbound.active = inbound.pulls.popleft()
             self._send(pull.peer, NcclFetch(channel.unique_id, channel.num_started, pull.source_block_ids))
-            channel.transfer(len(pull.source_block_ids))
+            channel.transfer(pull.source_block_ids)

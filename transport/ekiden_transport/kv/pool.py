@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 
@@ -71,6 +72,12 @@ class GpuPool(KvPool, Protocol):
 
 def are_within(block_ids: list[int], num_blocks: int) -> bool:
     return min(block_ids, default=0) >= 0 and max(block_ids, default=0) < num_blocks
+
+
+def digest_blocks(pool: KvPool, block_ids: list[int]) -> bytes:
+    data, copy = pool.read(block_ids)
+    copy.synchronize()
+    return xxhash.xxh3_128_digest(data)
 
 
 class HostPool:

@@ -1,5 +1,6 @@
 """The GPU backend: Triton kernels on 16-bit weights, activations and KV, with float32 sums, residual and logits.
 
 Kernels are compiled with no contraction of multiplies and adds, so that one expression rounds alike in every variant.
+`self_test/` confirms that on the GPU at hand.
 Integers that change from step to step are not specialised on, so that serving compiles nothing.
 """

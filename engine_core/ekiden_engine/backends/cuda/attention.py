@@ -4,13 +4,16 @@ A query's softmax runs over tiles of absolute positions, and starts afresh at ea
 left to right by `_merge`: inside the kernel, or, for a decode that is split over many programs, in a second pass. A
 tile or segment that a query cannot see leaves its sums exactly as they were, so its neighbours change nothing.
 
+Every multiply that feeds an add is written as `tl.fma`. Some assemblers fuse the two even when told not to, and do it
+in one variant of a kernel but not in another.
+
 The cache is [KV heads, blocks, BLOCK_SIZE, keys then values].
 """
 
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda.common import BLOCK_SIZE, dot, find_run
+from ekiden_engine.backends.cuda.common import BLOCK_SIZE, dot, find_run, narrow
 
 SEGMENT = tl.constexpr(256)
 QUERIES = tl.constexpr(64)  # A decode is padded to this, the least that Hopper's matrix instruction takes.
@@ -23,7 +26,7 @@ def _merge(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     merged = tl.maximum(peak, part_peak)
     old, new = tl.exp2(peak - merged), tl.exp2(part_peak - merged)
-    return merged, total * old + part_total * new, sums * old[:, None] + part * new[:, None]
+    return merged, tl.fma(total, old, part_total * new), tl.fma(sums, old[:, None], part * new[:, None])
 
 
 @triton.jit
@@ -37,11 +40,11 @@ def _first_part(table_starts: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.load(table_starts + row) // (SEGMENT // BLOCK_SIZE) + row
 
 
-@triton.jit(do_not_specialize=["first_row", "end_row", "window"])
+@triton.jit(do_not_specialize=["first_row", "end_row", "window", "low_bits"])
 def attention(
     queries: tl.tensor,
     kv: tl.tensor,
-    kv_head_stride: tl.tensor,
+    kv_head_stride: tl.int64,
     y: tl.tensor,
     parts: tl.tensor,
     stats: tl.tensor,
@@ -53,6 +56,7 @@ def attention(
     end_row: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    low_bits: tl.tensor,
     num_heads: tl.constexpr,
     group: tl.constexpr,
     dim: tl.constexpr,
@@ -113,7 +117,7 @@ def attention(
             scores = tl.where(distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32), scores, -float("inf"))
             new_peak = tl.maximum(part_peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(part_peak - new_peak)
-            part_peak, part_total = new_peak, part_total * decay + tl.sum(weights, 1)
+            part_peak, part_total = new_peak, tl.fma(part_total, decay, tl.sum(weights, 1))
             is_value = (value_dims < dim)[None, :]
             values = tl.load(slots[:, None] + (dim + value_dims)[None, :], is_value, 0.0)
             part = dot(weights.to(values.dtype), values, part * decay[:, None])
@@ -126,12 +130,11 @@ def attention(
         else:
             peak, total, sums = _merge(peak, total, sums, part_peak, part_total, part)
     if parts is None:
-        tl.store(
-            y + (heads[:, None] * dim + value_dims[None, :]), _normalized(total, sums).to(y.dtype.element_ty), is_output
-        )
+        results = narrow(_normalized(total, sums), y.dtype.element_ty, low_bits)
+        tl.store(y + (heads[:, None] * dim + value_dims[None, :]), results, is_output)
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(do_not_specialize=["window", "low_bits"])
 def merge_segments(
     parts: tl.tensor,
     stats: tl.tensor,
@@ -139,6 +142,7 @@ def merge_segments(
     positions: tl.tensor,
     table_starts: tl.tensor,
     window: tl.tensor,
+    low_bits: tl.tensor,
     num_heads: tl.constexpr,
     dim: tl.constexpr,
     block_heads: tl.constexpr,
@@ -158,4 +162,5 @@ def merge_segments(
         part_peak, part_total = tl.load(stats + 2 * places, is_head, 0.0), tl.load(stats + 2 * places + 1, is_head, 0.0)
         part = tl.load(parts + places[:, None] * dim + dims[None, :], inside, 0.0)
         peak, total, sums = _merge(peak, total, sums, part_peak, part_total, part)
-    tl.store(y + heads[:, None] * dim + dims[None, :], _normalized(total, sums).to(y.dtype.element_ty), inside)
+    results = narrow(_normalized(total, sums), y.dtype.element_ty, low_bits)
+    tl.store(y + heads[:, None] * dim + dims[None, :], results, inside)

@@ -1,7 +1,5 @@
 """What the Triton kernels share."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -19,6 +17,19 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr, low_bits: tl.tensor) -> tl.tensor:
+    """Round float32 results to `dtype`, or if `low_bits` is set, give the 16 bits that rounding drops.
+
+    The self-test reads both, and so compares the float32 sums of the very binary that serves.
+    """
+    results = x.to(dtype)
+    if dtype != tl.float32:
+        dropped = x.to(tl.int32, bitcast=True).to(tl.int16)
+        results = tl.where(low_bits != 0, dropped, results.to(tl.int16, bitcast=True)).to(dtype, bitcast=True)
+    return results
+
+
+@triton.jit
 def find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's row, first token and number of tokens. Row r's runs are numbered from start // run_len + r."""
     # The last runs go first, since they have the most positions to read.
@@ -30,7 +41,3 @@ def find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: tl
     start = tl.load(row_starts + low)
     token = start + (run - start // run_len - low) * run_len
     return low, token, tl.minimum(tl.load(row_starts + low + 1) - token, run_len)
-
-
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    kernel[grid](*arguments, enable_fp_fusion=False, **options)

@@ -2,16 +2,21 @@
 
 import gc
 import logging
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ekiden_engine.backends.cuda.tiles import Limits
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion
 
 logger = logging.getLogger(__name__)
+
+_MOST_STREAMS = 32  # Of one priority. Asked for more, torch hands out the same ones again.
 
 
 class Gpu:
@@ -20,23 +25,22 @@ class Gpu:
     def __init__(self, index: int, cuda: Any = torch.cuda, device: torch.device | None = None) -> None:
         if not cuda.is_available():
             raise StartupError(
-                f"torch {torch.__version__} cannot use a GPU here; install a CUDA build, or use --device cpu"
+                f"torch {torch.__version__} cannot use the GPU that the driver shows; "
+                "`python -c 'import torch; torch.cuda.init()'` says why, and --device cpu does without it"
             )
         # All GPUs stay visible, because CUDA IPC between two of them needs both.
         cuda.set_device(index)
         properties = cuda.get_device_properties(index)
-        if properties.major < 8:
-            raise StartupError(
-                f"GPU {index} ({properties.name}) is too old: the kernels need compute capability 8.0; use --device cpu"
-            )
         self.index = index
         self.device = device or torch.device("cuda", index)
         self.name: str = properties.name
         self.uuid = str(properties.uuid)
-        self.architecture = f"sm{properties.major}{properties.minor}"
-        self.num_sms: int = properties.multi_processor_count
-        self.shared_bytes: int = properties.shared_memory_per_block_optin
+        capability = 10 * properties.major + properties.minor
+        self.limits = Limits(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
         self.cuda = cuda
+        self._idle_streams: list[Any] = []
+        self._num_streams = 0
+        self._streams_lock = threading.Lock()
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -53,8 +57,18 @@ class Gpu:
         event: Completion = (stream or self.cuda.current_stream(self.index)).record_event()
         return event
 
-    def new_stream(self) -> Any:
-        return self.cuda.Stream(self.index, priority=-1)  # Urgent, so that a copy does not queue behind a prefill.
+    def borrow_stream(self, holder: object) -> Any:
+        """A stream that nothing else uses while `holder` lives, so that a stuck transfer blocks no other."""
+        with self._streams_lock:
+            if self._idle_streams:
+                stream = self._idle_streams.pop()
+            elif self._num_streams < _MOST_STREAMS:
+                stream = self.cuda.Stream(self.index, priority=-1)  # Urgent, so a copy does not queue behind a prefill.
+                self._num_streams += 1
+            else:
+                raise RuntimeError(f"all {_MOST_STREAMS} of the GPU's streams are in use")
+        weakref.finalize(holder, self._idle_streams.append, stream)
+        return stream
 
     def on(self, stream: Any) -> Any:
         return self.cuda.stream(stream)

@@ -1,11 +1,9 @@
 """The kernels that read weights: the matmul with its bias and gate, and the embedding lookup.
 
 An output adds its products in tiles of DEPTH inputs, in order, in one accumulator. There is no split over the inputs,
-and a tile is never under 64 rows, so decode and prefill use the same matrix instruction and get the same bits.
+and a tile is never under 64 rows, so decode and prefill use one family of matrix instructions. Its width varies with
+the tile, and the self-test confirms that this changes no bit.
 """
-
-import functools
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,38 +11,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden_engine.backends.cuda.common import dot, find_run
-from ekiden_engine.rounding import ceil_div
+from ekiden_engine.backends.cuda import tiles
+from ekiden_engine.backends.cuda.common import dot, find_run, narrow
 
-DEPTH = tl.constexpr(64)
+DEPTH = tl.constexpr(tiles.DEPTH)
 _GROUP_ROWS = tl.constexpr(8)  # Programs that run together share this many tiles of rows, which stay in L2.
 _OUTPUT_MULTIPLE = 256
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    num_warps: int
-    num_stages: int
-
-    def fitted(self, shared_bytes: int) -> "Tile":
-        stage_bytes = 2 * DEPTH.value * (self.rows + self.columns)
-        return self._replace(num_stages=min(self.num_stages, (shared_bytes - 1024) // stage_bytes))
-
-
-# Largest first. The narrow ones are for decode, where many stages keep enough loads in flight to fill the bus.
-TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8))
-EXPERT_TILE = Tile(64, 128, 4, 4)
-
-
-@functools.cache
-def choose_tile(num_rows: int, num_columns: int, num_sms: int, shared_bytes: int) -> Tile:
-    """The largest that still gives nearly every SM a program, with as many stages as fit."""
-    for tile in TILES:
-        num_programs = ceil_div(num_rows, tile.rows) * (num_columns // tile.columns)
-        if tile.rows < num_rows + 64 and num_programs >= 0.9 * num_sms:
-            break
-    return tile.fitted(shared_bytes)
 
 
 def pad_outputs(weight: Tensor) -> Tensor:
@@ -74,7 +46,7 @@ def _gated(pairs: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     return _activate(gate, activation) * up
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "low_bits"])
 def matmul(
     x: tl.tensor,
     weights: tl.tensor,
@@ -86,6 +58,7 @@ def matmul(
     num_inputs: tl.tensor,
     num_outputs: tl.tensor,
     num_columns: tl.tensor,
+    low_bits: tl.tensor,
     num_experts: tl.constexpr,
     rows_per_tile: tl.constexpr,
     columns_per_tile: tl.constexpr,
@@ -134,7 +107,7 @@ def matmul(
     else:
         results, outputs = _activate(sums, activation), columns
     ys = y + rows[:, None].to(tl.int64) * num_outputs + outputs[None, :]
-    tl.store(ys, results.to(y.dtype.element_ty), mask=is_row & (outputs[None, :] < num_outputs))
+    tl.store(ys, narrow(results, y.dtype.element_ty, low_bits), mask=is_row & (outputs[None, :] < num_outputs))
 
 
 @triton.jit

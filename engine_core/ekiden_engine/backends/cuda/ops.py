@@ -1,21 +1,23 @@
 """The `Ops` interface on the Triton kernels: each operation allocates its result and queues its launches."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
+from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.backends.cuda import attention, matmul, rowwise
-from ekiden_engine.backends.cuda.common import launch
 from ekiden_engine.backends.cuda.experts import combine, group, route
+from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
 from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.pool import CudaPool
 from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
+from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
 from ekiden_engine.backends.ops import (
     Batch,
     Experts,
@@ -36,6 +38,7 @@ _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
 _MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS = 8, 32
+_ATTENTION_BYTES = 65 << 10  # Of shared memory, with 128-wide heads and two tiles in flight.
 _VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
@@ -48,15 +51,27 @@ class CudaOps(Ops):
     logit_rows_at_once = 512
     default_batched_tokens = 4096
 
-    def __init__(self, gpu: Gpu, reproducible: bool = True, memory_share: float = 0.9) -> None:
-        self.name = f"cuda-{gpu.architecture}-triton{triton.__version__}{'' if reproducible else '-cublas'}"
+    def __init__(
+        self, gpu: Gpu, reproducible: bool = True, memory_share: float = 0.9, fallbacks: Fallbacks = frozenset()
+    ) -> None:
+        capability = gpu.limits.capability
+        # The assembler has a version of its own, and can be swapped through the environment.
+        compiler = f"triton{triton.__version__}-ptxas{get_ptxas(capability).version}"
+        self.name = f"cuda-sm{capability}-{compiler}{'' if reproducible else '-cublas'}"
         self.gpu = gpu
-        self._reproducible = reproducible
+        self.launch = Launcher()
+        self.is_reproducible = reproducible
+        self.shows_low_bits = False  # For the self-test: see `common.narrow`.
         self._memory_share = memory_share
         self._dtype = torch.bfloat16
         self._graph_pool = gpu.cuda.graph_pool_handle()
         self._has_weights = False
-        self._uses: dict[tuple[int, int, object, torch.dtype], Linear] | None = None  # During the warm-up.
+        self.use_fallbacks(fallbacks)
+
+    def use_fallbacks(self, fallbacks: Fallbacks) -> None:
+        self.fallbacks = fallbacks
+        self.tiles = tiles_left(fallbacks)
+        self.launch.is_pipelined = NO_PIPELINING not in fallbacks
 
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
@@ -92,7 +107,7 @@ class CudaOps(Ops):
         y = self.gpu.empty(batch.token_ids.shape[0], width, dtype=torch.float32)
         strides = (weight.stride(1), weight.stride(0)) if weight.dim() == 3 else (width, matmul.DEPTH.value)
         rows = batch.token_ids, batch.drawn, weight, table.scales, float(scale)
-        launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK)
+        self.launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK)
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -108,25 +123,25 @@ class CudaOps(Ops):
             self.gpu.empty(length, dtype=torch.int32) for length in (num_slots, num_slots, num_slots, num_experts + 1)
         )
         sizes = num_experts, num_chosen, next_power_of_2(num_experts), experts.renormalizes
-        launch(route, (len(x),), self.logits(x, experts.router), shares, choices, *sizes, num_warps=1)
-        launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
+        self.launch(route, (len(x),), self.logits(x, experts.router), shares, choices, *sizes, num_warps=1)
+        self.launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
         outputs = self._multiply_by_experts(self.take_rows(x, slot_tokens), experts.gate_up, starts)
         outputs = self._multiply_by_experts(outputs, experts.down, starts)
-        launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
+        self.launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         y, width = self.gpu.empty(*residual.shape, dtype=self._dtype), residual.shape[1]
         block = next_power_of_2(width)
         arguments = residual, update, norm.weight, norm.bias, y, norm.eps, norm.replaces_residual, width, block
-        launch(rowwise.add_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
+        self.launch(rowwise.add_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
         return y
 
     def rotate_and_cache(
         self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         queries = self.gpu.empty(qkv.shape[0], heads.num_query * heads.dim, dtype=self._dtype)
-        launch(
+        self.launch(
             rowwise.rotate_and_cache,
             (qkv.shape[0], cdiv(heads.num_query + 2 * heads.num_kv, 2 * _HEADS_PER_PROGRAM)),
             *(qkv, queries, kv, kv.stride(0), rope),
@@ -145,18 +160,21 @@ class CudaOps(Ops):
         max_segments, block_dim = cdiv(batch.max_len, attention.SEGMENT.value), max(16, next_power_of_2(heads.dim))
         block_values = min(block_dim, 128)  # Two sets of wider sums would not fit the registers.
         num_lanes = heads.num_kv * block_dim // block_values
-        num_split = batch.num_decodes
+        num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
+        # A block's id is loaded first, so a tile takes two stages. Two programs must fit an SM, if they can at all.
+        has_room = block_dim <= 64 or (block_dim <= 128 and self.gpu.limits.shared_bytes_each(2) >= _ATTENTION_BYTES)
+        low_bits = int(self.shows_low_bits)
 
         def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
-            launch(
+            self.launch(
                 attention.attention,
                 grid,
                 *(queries, kv, kv.stride(0), y, parts, stats),
                 *(batch.positions, batch.row_starts, batch.table_starts, batch.block_ids, num_split, num_rows),
-                *(window, heads.dim**-0.5 * math.log2(math.e)),
+                *(window, heads.dim**-0.5 * math.log2(math.e), low_bits),
                 *(heads.num_query, group, heads.dim, block_dim, block_values, causal),
                 tile=64 if block_dim <= 64 else 32,  # Any more, and a prefill's two sets of sums spill.
-                num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
+                num_stages=5 if has_room else 3,
             )
 
         if num_split:
@@ -166,13 +184,11 @@ class CudaOps(Ops):
                 for width in (heads.dim, 2)
             )
             # At least four, so that one long sequence among short ones is still shared out.
-            splits = min(max_segments, max(4, cdiv(4 * self.gpu.num_sms, num_split * num_lanes)))
+            splits = min(max_segments, max(4, cdiv(4 * self.gpu.limits.num_sms, num_split * num_lanes)))
             attend((num_split, num_lanes, splits), parts, stats)
             grid = num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.dim, _MERGED_DIMS)
-            shapes = heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS
-            launch(
-                attention.merge_segments, grid, parts, stats, y, batch.positions, batch.table_starts, window, *shapes
-            )
+            settings = window, low_bits, heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS
+            self.launch(attention.merge_segments, grid, parts, stats, y, batch.positions, batch.table_starts, *settings)
         if num_split < num_rows:
             run_len = attention.QUERIES.value // group
             attend((y.shape[0] // run_len + num_rows - num_split // run_len - num_split, num_lanes, 1), None, None)
@@ -184,7 +200,9 @@ class CudaOps(Ops):
         return y
 
     def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
-        launch(rowwise.mix_rows, _row_grid(residual), source, rows, residual, source.shape[1], _COPY_BLOCK, replaces)
+        self.launch(
+            rowwise.mix_rows, _row_grid(residual), source, rows, residual, source.shape[1], _COPY_BLOCK, replaces
+        )
 
     def matrix(self, values: Tensor, is_residual: bool = False) -> Tensor:
         return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
@@ -193,10 +211,10 @@ class CudaOps(Ops):
         token_ids, vocab_size = torch.empty_like(sampling.logit_rows), logits.shape[1]
         edited, grid = self.gpu.empty(token_ids.shape[0], vocab_size, dtype=torch.float32), tuple(token_ids.shape)
         arguments = logits, sampling.logit_rows, sampling.mask_rows, sampling.masks, edited, vocab_size, _COPY_BLOCK
-        launch(copy_masked, _row_grid(edited), *arguments)
+        self.launch(copy_masked, _row_grid(edited), *arguments)
         if sampling.edits.shape[0]:
             edits = sampling.edit_starts, sampling.edit_token_ids, sampling.edits
-            launch(apply_edits, grid, edited, *edits, vocab_size, _COPY_BLOCK)
+            self.launch(apply_edits, grid, edited, *edits, vocab_size, _COPY_BLOCK)
         arguments = (
             edited,
             sampling.settings,
@@ -206,7 +224,7 @@ class CudaOps(Ops):
             vocab_size,
             _vocab_block(vocab_size),
         )
-        launch(choose, grid, *arguments, num_warps=_VOCAB_WARPS)
+        self.launch(choose, grid, *arguments, num_warps=_VOCAB_WARPS)
         return token_ids
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
@@ -218,13 +236,17 @@ class CudaOps(Ops):
             logits.new_empty(count, k),
         )
         arguments = logits, logit_rows, token_ids, *outputs, vocab_size, k, _vocab_block(vocab_size)
-        launch(score, (count,), *arguments, num_warps=_VOCAB_WARPS)
+        self.launch(score, (count,), *arguments, num_warps=_VOCAB_WARPS)
         return Scores(*outputs)
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if NO_GRAPHS in self.fallbacks or self.launch.is_dry:
+            return compute
         return self.gpu.capture(compute, self._graph_pool)
 
     def decode_sizes(self, max_rows: int) -> list[int]:
+        if NO_GRAPHS in self.fallbacks:
+            return []
         return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, max_rows, 32)) if size < max_rows] + [max_rows]
 
     def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
@@ -236,18 +258,6 @@ class CudaOps(Ops):
     def kv_budget_bytes(self, rehearse: Callable[[], object]) -> int:
         return max(0, self.gpu.spare_bytes(self._memory_share, rehearse) - _HEADROOM_BYTES)
 
-    @contextlib.contextmanager
-    def compiling_variants(self, max_tokens: int) -> Iterator[None]:
-        self._uses = {}
-        yield
-        uses, self._uses = self._uses, None
-        for (*_, dtype), layer in uses.items():
-            is_head = dtype == torch.float32 and layer.num_outputs > _MOST_EXPERTS
-            most = min(max_tokens, self.logit_rows_at_once) if is_head else max_tokens
-            sizes = {self.tile(num_rows, layer): num_rows for num_rows in reversed(range(1, most + 1, 64))}
-            for num_rows in sizes.values():
-                self.multiply(self.gpu.empty(num_rows, layer.num_inputs, dtype=self._dtype).zero_(), layer, dtype)
-
     def check_device(self) -> None:
         self.gpu.synchronize()
 
@@ -258,7 +268,7 @@ class CudaOps(Ops):
         self._has_weights = True
         num_experts, (num_columns, num_inputs) = weight.shape[:-2].numel(), weight.shape[-2:]
         is_packed, scales = (
-            self._reproducible or int8 or weight.dim() == 3 or (activation != "none" and not gated),
+            self.is_reproducible or int8 or weight.dim() == 3 or (activation != "none" and not gated),
             None,
         )
         if is_packed:
@@ -271,28 +281,32 @@ class CudaOps(Ops):
         num_outputs = num_columns // 2 if gated else num_columns
         return Linear(weight, bias, num_inputs, num_outputs, gated, activation, scales, num_experts)
 
-    def tile(self, num_rows: int, layer: Linear) -> matmul.Tile:
-        return matmul.choose_tile(
-            64 * cdiv(num_rows, 64), layer.weight.shape[1], self.gpu.num_sms, self.gpu.shared_bytes
-        )
+    def tile(self, num_rows: int, layer: Linear) -> Tile:
+        num_rows += -num_rows % LEAST_ROWS
+        return choose_tile(num_rows, layer.weight.shape[1], self.gpu.limits, self.tiles)
 
-    def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: matmul.Tile | None = None) -> Tensor:
+    def expert_tile(self) -> Tile:
+        return choose_expert_tile(self.gpu.limits, self.tiles)
+
+    def most_rows(self, layer: Linear, dtype: torch.dtype, max_tokens: int) -> int:
+        """The most that one matmul with this layer can have. Logits are float32, but so are a router's."""
+        is_head = dtype == torch.float32 and layer.num_outputs > _MOST_EXPERTS
+        return min(max_tokens, self.logit_rows_at_once) if is_head else max_tokens
+
+    def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: Tile | None = None) -> Tensor:
         """`tile` overrides the choice, for checks and tuning."""
         if layer.weight.dim() == 2:
             y = functional.linear(x, layer.weight, layer.bias)
             if layer.gated:
                 pairs, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
-                launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK, layer.activation)
+                self.launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK, layer.activation)
             return y.to(dtype)
-        if self._uses is not None:
-            kind = layer.gated, layer.activation, layer.bias is None, layer.scales is None
-            self._uses[layer.num_inputs, layer.num_outputs, kind, dtype] = layer
         tile = tile or self.tile(x.shape[0], layer)
         grid = (cdiv(x.shape[0], tile.rows) * (layer.weight.shape[1] // tile.columns),)
         return self._launch_matmul(grid, x, layer, dtype, tile, None)
 
     def _multiply_by_experts(self, x: Tensor, layer: Linear, starts: Tensor) -> Tensor:
-        tile = matmul.EXPERT_TILE.fitted(self.gpu.shared_bytes)
+        tile = self.expert_tile()
         grid = x.shape[0] // tile.rows + layer.num_experts, layer.weight.shape[1] // layer.num_experts // tile.columns
         return self._launch_matmul(grid, x, layer, self._dtype, tile, starts)
 
@@ -302,16 +316,17 @@ class CudaOps(Ops):
         x: Tensor,
         layer: Linear,
         dtype: torch.dtype,
-        tile: matmul.Tile,
+        tile: Tile,
         starts: Tensor | None,
     ) -> Tensor:
         y, num_columns = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), layer.weight.shape[1]
-        launch(
+        self.launch(
             matmul.matmul,
             grid,
             *(x, layer.weight, layer.scales, layer.bias, y, starts),
-            *(x.shape[0], layer.num_inputs, layer.num_outputs, num_columns // layer.num_experts, layer.num_experts),
-            *(tile.rows, tile.columns, layer.gated, layer.activation),
+            *(x.shape[0], layer.num_inputs, layer.num_outputs, num_columns // layer.num_experts),
+            int(self.shows_low_bits),
+            *(layer.num_experts, tile.rows, tile.columns, layer.gated, layer.activation),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )

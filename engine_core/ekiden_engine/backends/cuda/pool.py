@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda.common import launch
 from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.launcher import launch
 from ekiden_transport.kv.pool import Completion, Region
 
 _WORDS_PER_PROGRAM = 2048
@@ -31,7 +31,7 @@ def copy_blocks(
 class CudaLane:
     def __init__(self, gpu: Gpu, num_planes: int, plane_block_bytes: int) -> None:
         self._gpu = gpu
-        self._stream = gpu.new_stream()
+        self._stream = gpu.borrow_stream(self)
         self._num_planes = num_planes
         self._plane_block_bytes = plane_block_bytes
         self.stream: int = self._stream.cuda_stream

@@ -49,7 +49,7 @@ def rotate_and_cache(
     qkv: tl.tensor,
     queries: tl.tensor,
     kv: tl.tensor,
-    kv_head_stride: tl.tensor,
+    kv_head_stride: tl.int64,
     rope: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,

@@ -1,0 +1,41 @@
+"""The variants that an engine can do without, if they fail on its GPU. Each fallback is slower, and still invariant."""
+
+from ekiden_engine.backends.cuda.tiles import TILES, Tile
+from ekiden_transport.errors import StartupError
+
+NO_SPLIT_ATTENTION = "no-split-attention"
+NO_PIPELINING = "no-pipelining"
+NO_GRAPHS = "no-graphs"
+_NONE = "none"
+
+Fallbacks = frozenset[str]
+
+
+class RestartNeededError(StartupError):
+    """This process cannot take the fallbacks that it needs, but a new one can start with them."""
+
+    def __init__(self, reason: str, fallbacks: Fallbacks) -> None:
+        super().__init__(f"{reason}; start it again with --gpu-fallbacks {format_fallbacks(fallbacks)}")
+        self.reason, self.fallbacks = reason, fallbacks
+
+
+def no_tile(tile: Tile) -> str:
+    return f"no-tile-{tile.name}"
+
+
+def tiles_left(fallbacks: Fallbacks) -> tuple[Tile, ...]:
+    return tuple(tile for tile in TILES if no_tile(tile) not in fallbacks)
+
+
+def format_fallbacks(fallbacks: Fallbacks) -> str:
+    return ",".join(sorted(fallbacks)) or _NONE
+
+
+def parse_fallbacks(text: str | None) -> Fallbacks:
+    fallbacks = frozenset((text or "").replace(",", " ").split()) - {_NONE}
+    known = [NO_SPLIT_ATTENTION, NO_PIPELINING, NO_GRAPHS, *map(no_tile, TILES)]
+    if unknown := sorted(fallbacks.difference(known)):
+        raise StartupError(f"--gpu-fallbacks takes any of {', '.join(known)}; not {unknown[0]!r}")
+    if not tiles_left(fallbacks):
+        raise StartupError("--gpu-fallbacks must leave the matmul at least one tile")
+    return fallbacks

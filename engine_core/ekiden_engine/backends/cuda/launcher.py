@@ -1,0 +1,39 @@
+"""Every launch of a Triton kernel goes through here."""
+
+from typing import Any
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled or launched. The message is one line, and names it."""
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    try:
+        kernel[grid](*arguments, enable_fp_fusion=False, **options)
+    except Exception as error:
+        last_line = str(error).strip().rpartition("\n")[2]  # Triton's compile errors quote the source first.
+        raise KernelError(f"{kernel.__name__}: {type(error).__name__}: {last_line}") from error
+
+
+class Launcher:
+    """`launch`, as the self-test has left it for one backend."""
+
+    def __init__(self) -> None:
+        self.is_dry = False  # Whether launches are skipped.
+        self.is_pipelined = True
+        self._launched: set[str] = set()
+        self._takes_new_kernels = True
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        if self.is_dry:
+            return
+        if kernel.__name__ not in self._launched:
+            if not self._takes_new_kernels:
+                raise KernelError(f"{kernel.__name__}: the self-test has no check that tries it")
+            self._launched.add(kernel.__name__)
+        if not self.is_pipelined:
+            options["num_stages"] = 1
+        launch(kernel, grid, *arguments, **options)
+
+    def forbid_new_kernels(self) -> None:
+        self._takes_new_kernels = False

@@ -1,0 +1,118 @@
+"""The GPU backend as it serves: it launches only the kernels that have passed their checks on this GPU.
+
+A dry run of the model, in which nothing is launched, shows which operations it calls and with which shapes. Each
+distinct call is then handed to its check.
+"""
+
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, Fallbacks, RestartNeededError, tiles_left
+from ekiden_engine.backends.cuda.ops import CudaOps
+from ekiden_engine.backends.cuda.self_test import attention, rowwise, sampling, weights
+from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
+from ekiden_engine.backends.ops import Batch, Sampling
+from ekiden_transport.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# For each method of `CudaOps` that launches kernels. A check takes a `Trial`, and then the arguments of a real call,
+# whose activations show only their widths and types.
+CHECKS: dict[str, Callable[..., None]] = {
+    "embed": weights.check_embed,
+    "multiply": weights.check_matmul,
+    "mix_experts": weights.check_experts,
+    "add_norm": rowwise.check_add_norm,
+    "mix_rows": rowwise.check_mix_rows,
+    "allocate_kv": rowwise.check_copy_blocks,
+    "rotate_and_cache": attention.check_rotate_and_cache,
+    "attention": attention.check_attention,
+    "sample": sampling.check_sample,
+    "score": sampling.check_score,
+}
+
+
+class Call(NamedTuple):
+    method: str
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    def check(self, trial: Trial) -> None:
+        CHECKS[self.method](trial, *self.arguments, **self.keywords)
+
+
+class SelfTestingOps(CudaOps):
+    def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
+        start_s, calls, given = time.perf_counter(), self.list_calls(exercise), self.fallbacks
+        while failure := self._first_failure(calls, max_tokens):
+            self._fall_back(failure, given)
+        self.launch.forbid_new_kernels()
+        logger.info("The kernels passed %d checks in %.2f s, with compiling", len(calls), time.perf_counter() - start_s)
+
+    def list_calls(self, exercise: Callable[[], object]) -> list[Call]:
+        """The distinct calls that `exercise` makes. Their results are garbage."""
+        calls: dict[Hashable, Call] = {}
+
+        def note(method: str, *arguments: Any, **keywords: Any) -> Any:
+            result = getattr(type(self), method)(self, *arguments, **keywords)
+            # After the calls that it makes itself, so that the innermost check fails first.
+            calls.setdefault((method, _kind((*arguments, *keywords.values()))), Call(method, arguments, keywords))
+            return result
+
+        vars(self).update({method: functools.partial(note, method) for method in CHECKS})
+        self.launch.is_dry = True
+        try:
+            exercise()
+        finally:
+            self.launch.is_dry = False
+            for method in CHECKS:
+                delattr(self, method)
+        return list(calls.values())
+
+    def _first_failure(self, calls: list[Call], max_tokens: int) -> CheckFailedError | None:
+        try:
+            for call in calls:
+                call.check(Trial(self, max_tokens))
+        except CheckFailedError as failure:
+            return failure
+        return None
+
+    def _fall_back(self, failure: CheckFailedError, given: Fallbacks) -> None:
+        untried = (each for each in failure.remedies if each not in self.fallbacks)
+        remedy = next((each for each in untried if tiles_left(self.fallbacks | {each})), None)
+        problem = f"on GPU {self.gpu.index} ({self.gpu.name}), {failure}"
+        if remedy is None:
+            advice = "try another release of torch and Triton, or --device cpu"
+            if isinstance(failure.__cause__, InvarianceError):
+                advice += ", or give up the same answer with --no-reproducible"
+            raise StartupError(f"the self-test failed: {problem}, and no fallback avoids that; {advice}")
+        # A faulty pipeline may be why other variants failed, so they get another chance without it.
+        fallbacks = (given if remedy == NO_PIPELINING else self.fallbacks) | {remedy}
+        if not self._is_usable():
+            raise RestartNeededError(f"{problem}, which has spoiled the CUDA context", fallbacks)
+        logger.warning("Falling back to %s: %s", remedy, problem)
+        self.use_fallbacks(fallbacks)
+
+    def _is_usable(self) -> bool:
+        try:
+            self.check_device()
+        except RuntimeError:
+            return False
+        return True
+
+
+def _kind(value: Any) -> Hashable:
+    """Calls of one kind launch the same kernels: they differ only in values, and in the size of the step."""
+    if isinstance(value, Batch | Sampling):
+        return None
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape[1:]
+    if dataclasses.is_dataclass(value):
+        value = tuple(vars(value).values())
+    return tuple(map(_kind, value)) if isinstance(value, tuple) else value

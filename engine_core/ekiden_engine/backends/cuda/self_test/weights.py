@@ -1,0 +1,111 @@
+"""Checks of the kernels that read weights. They use the model's own, since copies might not fit beside them."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ekiden_engine.backends.cuda import tiles
+from ekiden_engine.backends.cuda.fallbacks import no_tile
+from ekiden_engine.backends.cuda.self_test.attention import batch_of
+from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
+from ekiden_engine.backends.ops import Batch, Experts, Linear
+from ekiden_engine.backends.reference import ACTIVATIONS
+
+_DISTINCT_ROWS = 13  # A step repeats these, so each lands in every place of a tile.
+_MOST_ROWS = 1100  # More than one group of the tallest tile.
+_COLUMNS_AT_ONCE = 4096
+
+
+def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> None:
+    """A row must have the same float32 sums with each tile, in any place of a step."""
+    ops, rows = trial.ops, trial.to_gpu(trial.random(_DISTINCT_ROWS, layer.num_inputs, dtype=x.dtype))
+    expected = trial.to_host(_multiply_plainly(rows, layer))
+    shape = f"{layer.num_inputs} by {layer.num_outputs}"
+    if layer.weight.dim() == 2:
+        with trial.trying(f"cuBLAS ({shape})"):
+            y = trial.repeat(lambda: ops.multiply(rows, layer, dtype))
+            trial.expect_close(trial.to_host(y).to(x.dtype), expected, steps=6)
+        return
+
+    sums: dict[tiles.Tile, Tensor] = {}
+    for tile, num_rows in _tiles_to_try(trial, layer, dtype).items():
+        with trial.trying(f"matmul ({shape}, tile {tile.name})", no_tile(tile)):
+            multiply = functools.partial(ops.multiply, _repeat_rows(rows, num_rows), layer, dtype, tile)
+            y = trial.repeat(multiply)
+            # Tensor cores truncate as they add, which shows in float32 over thousands of inputs.
+            trial.expect_close(trial.to_host(y[:_DISTINCT_ROWS]), expected, steps=10 if dtype == torch.float32 else 2)
+            bits = trial.float32_bits(y, multiply)
+            sums[tile] = bits[:_DISTINCT_ROWS].clone()
+            trial.expect_invariant(bits, _repeat_rows(sums[tile], num_rows), "in other places of a step")
+    # The tiles that agree with the most others stay, and among equals, the first.
+    usual = max(sums.values(), key=lambda bits: sum(trial.are_same(bits, other) for other in sums.values()))
+    for tile, bits in sums.items():
+        with trial.trying(f"matmul ({shape}, tile {tile.name})", no_tile(tile)):
+            trial.expect_invariant(bits, usual, "than with other tiles")
+
+
+def check_experts(trial: Trial, x: Tensor, experts: Experts) -> None:
+    """The router's logits come from the matmul that has a check of its own, so that near ties fall alike."""
+    ops, rows = trial.ops, trial.to_gpu(trial.random(_DISTINCT_ROWS, x.shape[1], dtype=x.dtype))
+    num_rows = max(_DISTINCT_ROWS + 1, min(trial.max_tokens, _MOST_ROWS))
+    tile = ops.expert_tile()
+    with trial.trying(f"route, group, combine or the experts' matmul (tile {tile.name})", no_tile(tile)):
+        y = trial.repeat(lambda: ops.mix_experts(rows, experts))
+        expected = _mix_plainly(trial, rows, experts, trial.to_host(ops.logits(rows, experts.router)))
+        trial.expect_close(trial.to_host(y), expected, steps=4)
+        crowd = trial.repeat(lambda: ops.mix_experts(_repeat_rows(rows, num_rows), experts))
+        trial.expect_invariant(crowd, _repeat_rows(y, num_rows), "in a larger step")
+
+
+def check_embed(trial: Trial, table: Linear, batch: Batch, scale: float = 1) -> None:
+    """The first and last tokens, one that the step before drew, and a failed draw, which stands for token 0."""
+    last = table.num_outputs - 1
+    batch = batch_of([(0, 0, 4)], ints([0])[None], token_ids=[last, 0, -2, -1], drawn=[-1, last // 2])
+    expected = torch.cat([_unpack(table, token_id, token_id + 1) for token_id in (last, 0, last // 2, 0)]) * scale
+    with trial.trying("embed"):
+        y = trial.repeat(lambda: trial.ops.embed(table, trial.to_gpu(batch), scale))
+        trial.expect_close(trial.to_host(y), trial.to_host(expected), steps=0.01)
+
+
+def _tiles_to_try(trial: Trial, layer: Linear, dtype: torch.dtype) -> dict[tiles.Tile, int]:
+    """Each tile, decode's first, with a number of rows that leaves its last program part empty."""
+    ops, most = trial.ops, trial.ops.most_rows(layer, dtype, trial.max_tokens)
+    sizes = {ops.tile(first, layer): first + _DISTINCT_ROWS for first in range(1, most + 1, tiles.LEAST_ROWS)}
+    if trial.tries_every_tile:
+        sizes |= {tiles.fit_stages(tile, ops.gpu.limits): tile.rows + _DISTINCT_ROWS for tile in ops.tiles}
+    return {tile: min(num_rows, _MOST_ROWS) for tile, num_rows in sizes.items()}
+
+
+def _repeat_rows(rows: Tensor, count: int) -> Tensor:
+    return rows[torch.arange(count, device=rows.device) % len(rows)]
+
+
+def _unpack(layer: Linear, start: int, end: int) -> Tensor:
+    """Some stored outputs' weights, as a float32 matrix."""
+    if layer.weight.dim() == 2:
+        return layer.weight[start:end].float()
+    weight = layer.weight[:, start:end].transpose(0, 1).flatten(1)[:, : layer.num_inputs].float()
+    return weight if layer.scales is None else weight * layer.scales[start:end, None]
+
+
+def _multiply_plainly(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
+    """In float32, on the GPU, a few columns at a time."""
+    first, width = expert * layer.weight.shape[-2] // layer.num_experts, layer.num_outputs * (2 if layer.gated else 1)
+    starts = range(first, first + width, _COLUMNS_AT_ONCE)
+    y = torch.cat([x.float() @ _unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop)).T for at in starts], 1)
+    if layer.bias is not None:
+        y += layer.bias[:width]
+    activate = ACTIVATIONS[layer.activation]
+    return activate(y[:, ::2]) * y[:, 1::2] if layer.gated else activate(y)
+
+
+def _mix_plainly(trial: Trial, x: Tensor, experts: Experts, logits: Tensor) -> Tensor:
+    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.num_chosen]
+    shares = torch.zeros_like(logits).scatter(1, chosen, logits.softmax(1).gather(1, chosen))
+    shares = trial.to_gpu(shares / shares.sum(1, keepdim=True) if experts.renormalizes else shares)
+    y = torch.zeros_like(x, dtype=torch.float32)
+    for expert in set(chosen.flatten().tolist()):
+        hidden = _multiply_plainly(x, experts.gate_up, expert).to(x.dtype)
+        y += shares[:, expert, None] * _multiply_plainly(hidden, experts.down, expert).to(x.dtype)
+    return trial.to_host(y)

@@ -1,0 +1,72 @@
+"""Which tile a matmul uses, and with how many pipeline stages. No choice made here changes a result's bits."""
+
+import functools
+from typing import NamedTuple
+
+from ekiden_engine.rounding import ceil_div
+
+DEPTH = 64  # The inputs that a tile multiplies at a time.
+LEAST_ROWS = 64
+_RESERVED_BYTES = 1024  # The shared memory that CUDA keeps for itself in each program.
+_LEAST_BUFFERS = 2  # With one, loading and multiplying take turns.
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    num_warps: int
+    num_stages: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}"
+
+
+class Limits(NamedTuple):
+    """What a GPU has room for."""
+
+    capability: int  # Such as 90, for 9.0.
+    num_sms: int
+    shared_bytes: int  # The most that one program may have.
+
+    @property
+    def has_async_mma(self) -> bool:
+        """Whether matrix instructions read shared memory themselves, as on Hopper and data-centre Blackwell."""
+        return self.capability // 10 in (9, 10, 11)
+
+    def shared_bytes_each(self, programs_per_sm: int) -> int:
+        return (self.shared_bytes + _RESERVED_BYTES) // programs_per_sm - _RESERVED_BYTES
+
+
+# Largest first. The narrow ones are for decode, where many stages keep enough loads in flight to fill the bus.
+TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8))
+
+
+@functools.cache
+def choose_tile(num_rows: int, num_columns: int, limits: Limits, tiles: tuple[Tile, ...]) -> Tile:
+    """The largest of `tiles` that still gives nearly every SM a program."""
+    for tile in tiles:
+        num_programs = ceil_div(num_rows, tile.rows) * (num_columns // tile.columns)
+        if tile.rows < num_rows + LEAST_ROWS and num_programs >= 0.9 * limits.num_sms:
+            break
+    if num_rows > LEAST_ROWS:
+        return fit_stages(tile, limits)
+    # A decode's programs should all run at once, since a small second wave would leave the bus idle.
+    return fit_stages(tile, limits, ceil_div(num_programs, limits.num_sms))
+
+
+@functools.cache
+def choose_expert_tile(limits: Limits, tiles: tuple[Tile, ...]) -> Tile:
+    """An expert has few rows, so it takes the widest of the shortest tiles."""
+    return fit_stages(min(tiles, key=lambda tile: (tile.rows, -tile.columns)), limits)
+
+
+def fit_stages(tile: Tile, limits: Limits, programs_per_sm: int = 1) -> Tile:
+    """The tile with as many stages as fit, with `programs_per_sm` side by side if that leaves enough of them."""
+    buffer_bytes = 2 * DEPTH * (tile.rows + tile.columns)
+    num_buffers = limits.shared_bytes_each(programs_per_sm) // buffer_bytes
+    if num_buffers < _LEAST_BUFFERS:
+        num_buffers = limits.shared_bytes // buffer_bytes
+    # Where operands pass through registers, the last stage needs no buffer.
+    num_stages = num_buffers if limits.has_async_mma else num_buffers + 1
+    return tile._replace(num_stages=min(tile.num_stages, num_stages))

@@ -1,0 +1,126 @@
+"""Whether a GPU can run the kernels with this driver, torch and Triton, and if not, what to install.
+
+It runs in the launcher, before any weights are fetched or loaded, so it imports none of those libraries.
+"""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from packaging.version import Version
+
+from ekiden_transport.cuda_driver import Card, cuda_version
+from ekiden_transport.extras import install_command
+
+_LEAST_CAPABILITY = (8, 0)
+_BLACKWELL = (10, 0)
+_LEAST_TRITON = Version("3.6")
+# Before it, attention can race on Blackwell, and the assembler fuses multiplies and adds there that it was told not to.
+# Asynchronous matrix instructions also lack a fence, which Hopper has been seen to do without.
+FENCED_TRITON = Version("3.7.1")
+_FIRST_DRIVERS = {12: 525, 13: 580}  # For each major release of CUDA.
+_ASK_ASSEMBLER = "from triton.backends.nvidia.compiler import get_ptxas; print(get_ptxas({}{}).version)"
+
+
+@functools.cache
+def find_problem(card: Card) -> str | None:
+    """What keeps this card from serving, and how to mend it."""
+    if card.capability < _LEAST_CAPABILITY:
+        return f"{_named(card)} has compute capability {_dotted(card.capability)}, and the kernels need 8.0 or later"
+    return _torch_problem(card) or _triton_problem(card) or _compiler_problem()
+
+
+def find_risk(card: Card) -> str | None:
+    """What is worth a warning about a card that can serve."""
+    if card.capability[0] == 9 and (version := _triton_version()) and version < FENCED_TRITON:
+        return (
+            f"Triton {version} omits a memory fence on {_named(card)}. The self-test looks for races, "
+            f"but Triton {FENCED_TRITON} (torch 2.13) is safer"
+        )
+    return None
+
+
+def cuda_extra() -> str:
+    """The extra whose CuPy goes with the torch that is installed."""
+    built_for = _torch_cuda_version()
+    return "cuda12" if built_for and built_for[0] == 12 else "cuda"
+
+
+def _torch_problem(card: Card) -> str | None:
+    driver, built_for = cuda_version(), _torch_cuda_version()
+    if driver[0] < 12:
+        return f"the NVIDIA driver runs only CUDA {_dotted(driver)}; install {_driver_for(13)}"
+    extra, major = ("cuda12", 12) if driver[0] == 12 else ("cuda", 13)
+    reinstall = f"a CUDA {major} build of torch, from pytorch.org, and then run `{install_command(extra)}`"
+    if built_for is None:
+        return f"this build of torch has no CUDA; install {reinstall}"
+    if built_for[0] > driver[0]:
+        return (
+            f"torch is built for CUDA {_dotted(built_for)}, and the NVIDIA driver runs only CUDA {driver[0]}; "
+            f"install {_driver_for(built_for[0])}, or else {reinstall}"
+        )
+    if card.capability >= _BLACKWELL and built_for < (12, 8):
+        return f"torch is built for CUDA {_dotted(built_for)}, and {_named(card)} needs a build for 12.8 or later"
+    return None
+
+
+def _triton_problem(card: Card) -> str | None:
+    if (version := _triton_version()) is None:
+        return f"Triton, from the {cuda_extra()} extra, is missing; run `{install_command(cuda_extra())}`"
+    if version < (least := FENCED_TRITON if card.capability >= _BLACKWELL else _LEAST_TRITON):
+        return f"{_named(card)} needs Triton {least} or later, not {version}; install torch 2.13, which brings it"
+    if (driver := cuda_version()[0]) < max(_FIRST_DRIVERS):  # Importing Triton is slow, so only where it can matter.
+        command = [sys.executable, "-P", "-c", _ASK_ASSEMBLER.format(*card.capability)]
+        assembler = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+        if assembler and (needed := Version(assembler).major) > driver:
+            return (
+                f"Triton {version} assembles for {_named(card)} with CUDA {assembler}, and the NVIDIA driver runs "
+                f"only CUDA {driver}; install {_driver_for(needed)}"
+            )
+    return None
+
+
+def _compiler_problem() -> str | None:
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler; install gcc"
+    headers = (Path(sysconfig.get_path("include", scheme), "Python.h") for scheme in sysconfig.get_scheme_names())
+    if not any(each.is_file() for each in headers):
+        return "Triton needs Python's headers; install them, as python3-dev does"
+    return None
+
+
+def _torch_cuda_version() -> tuple[int, ...] | None:
+    """PyPI's builds do not have it in their version, but each has this small file."""
+    spec = importlib.util.find_spec("torch")
+    assert spec is not None
+    assert spec.origin is not None
+    version = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
+    return Version(version).release if version else None
+
+
+def _triton_version() -> Version | None:
+    """Some builds of torch bring it under another name."""
+    for name in ("triton", "pytorch-triton"):
+        for distribution in importlib.metadata.distributions(name=name):
+            return Version(Version(distribution.version).base_version)
+    return None
+
+
+def _driver_for(cuda_major: int) -> str:
+    first = _FIRST_DRIVERS.get(cuda_major)
+    return f"NVIDIA driver {first} or later" if first else f"an NVIDIA driver for CUDA {cuda_major}"
+
+
+def _named(card: Card) -> str:
+    return f"GPU {card.number} ({card.name})"
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,55 @@
+"""The last part of a GPU's self-test: each captured decode step must give what eager launches give."""
+
+import random
+from array import array
+
+import torch
+from torch import Tensor
+
+from ekiden_engine.backends.ops import Ops
+from ekiden_engine.runner.runner import Runner
+from ekiden_engine.scheduling.plan import Row
+from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.messages import EngineInfo, Submit
+
+_LONGEST_ROW = 700  # Three of attention's segments.
+_CUBLAS_TOLERANCE = 0.2  # It may sum in another order within a graph. A stale input is wrong by about 1.
+
+
+def find_wrong_graph(runner: Runner, ops: Ops, info: EngineInfo) -> int | None:
+    """The size of a graph that differs. Graphs were captured on padding, so any input that is stale shows."""
+    rng = random.Random(0)
+    for size in runner.decode_sizes:
+        rows = _decode_rows(rng, size, runner.pool.num_blocks, info)
+        # The first row takes its token from the step before, as rows do while the host runs ahead.
+        runner.inputs.next_token_ids = {rows[0].sequence: -1}
+        ops.upload(torch.tensor([info.vocab_size - 1], dtype=torch.int32), runner.inputs.drawn[:1])
+        (replayed, launched), completion = ops.download(runner.replay_and_launch(rows, size))
+        completion.synchronize()
+        if not _agree(replayed[: len(rows)], launched[: len(rows)], ops.is_reproducible):
+            return size
+    return None
+
+
+def _decode_rows(rng: random.Random, size: int, num_blocks: int, info: EngineInfo) -> list[Row]:
+    """Rows of many lengths, each of which writes a slot of its own and reads those of the others."""
+    longest = min(_LONGEST_ROW, info.max_sequence_len)
+    slots_per_block = min(info.block_size, longest)
+    count = min(size, num_blocks * slots_per_block)
+    drawing, known = (Sequence(Submit("graph check", [0]), 0, 0, info) for _ in range(2))
+    known.token_ids = rng.choices(range(info.vocab_size), k=longest)
+    rows = []
+    for index in range(count):
+        block_id, slot = divmod(index, slots_per_block)
+        position = rng.choice(range(slot, longest, info.block_size))
+        earlier_ids = rng.choices(range(block_id + 1), k=position // info.block_size)
+        sequence = known if index else drawing
+        rows.append(Row(sequence, array("i", [*earlier_ids, block_id]), position, position + 1, True, range(0), ()))
+    return rows
+
+
+def _agree(replayed: Tensor, launched: Tensor, is_exact: bool) -> bool:
+    if is_exact:
+        return torch.equal(replayed.view(torch.uint8), launched.view(torch.uint8))
+    errors = (replayed.float() - launched.float()).norm(dim=1)
+    return bool((errors <= _CUBLAS_TOLERANCE * launched.float().norm(dim=1)).all())

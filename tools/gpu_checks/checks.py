@@ -1,0 +1,119 @@
+"""The group `checks`: the self-test on many models, whole engines, and the KV links between two processes."""
+
+import gc
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from ekiden_engine.backends.cuda import fallbacks, tiles
+from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
+from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, Trial
+
+from . import engines, links
+from .models import random_engine
+from .plan import Plan
+from .report import Report
+from .shapes import Variant
+
+_FALLBACKS = [
+    {fallbacks.NO_SPLIT_ATTENTION},
+    {fallbacks.NO_PIPELINING},
+    set(map(fallbacks.no_tile, tiles.TILES[1:])),
+]
+
+
+def run(report: Report, plan: Plan) -> None:
+    """The first checks are mostly compiling, so they run side by side, which also shakes out races."""
+    with ThreadPoolExecutor(plan.num_processes) as pool:
+        for name in plan.variants:
+            pool.submit(report.isolate, f"kernels: {name}", 240, check_kernels, plan, name)
+        for dtype in ("bfloat16", "float16"):
+            pool.submit(report.isolate, f"a small model, {dtype}", 240, check_small_model, plan, dtype)
+        pool.submit(report.isolate, "fallbacks", 240, check_fallbacks, plan)
+    for link in links.GPU_LINKS:
+        report.isolate(link, 60, check_link, plan, link)
+    report.isolate("engines", 240, check_engines, plan)
+
+
+class _ReportingOps(SelfTestingOps):
+    """Its self-test tries every tile, and reports each failure where an engine's would fall back."""
+
+    def __init__(self, gpu: Gpu, variant: Variant, num_runs: int, on_failure: Callable[[Exception], None]) -> None:
+        super().__init__(gpu, variant.reproducible)
+        self.passed: list[str] = []
+        self._num_runs = num_runs
+        self._on_failure = on_failure
+
+    def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
+        for call in self.list_calls(exercise):
+            try:
+                call.check(Trial(self, max_tokens, self._num_runs, tries_every_tile=True))
+            except CheckFailedError as failure:
+                self._on_failure(failure)
+            else:
+                self.passed.append(call.method)
+
+
+def check_kernels(report: Report, plan: Plan, name: str) -> None:
+    def check() -> str:
+        ops = _ReportingOps(plan.open_gpu(0), variant, plan.num_runs, partial(report.fail, f"kernels: {name}"))
+        random_engine(variant.shape, ops, **plan.options | {"kv_tokens": 1024}, quantization=variant.quantization)
+        assert not report.has_failed, "a kernel failed"
+        assert not ops.fallbacks, "a graph differs from eager launches"
+        return f"{len(ops.passed)} checks, of {', '.join(sorted(set(ops.passed)))}"
+
+    variant = plan.variants[name]
+    report.check(f"kernels and graphs: {name}", check)
+
+
+def check_small_model(report: Report, plan: Plan, dtype: str) -> None:
+    arguments = plan.open_gpu(0), plan.small_shape | {"dtype": dtype}, plan.prompt_len
+    report.check(f"a small model against the reference, {dtype}", engines.check_accuracy, *arguments)
+
+
+def check_fallbacks(report: Report, plan: Plan) -> None:
+    """An engine's bits need not survive a fallback, since its fingerprint changes. But each must keep the promise."""
+
+    def check(given: frozenset[str]) -> None:
+        ops = SelfTestingOps(gpu, fallbacks=given)
+        engine = random_engine(plan.small_shape, ops, **plan.options | {"kv_tokens": 16384})
+        assert ops.fallbacks == given, f"it also took {fallbacks.format_fallbacks(ops.fallbacks - given)}"
+        engines.check_same_answer(engine, requests, engines.run_alone(engine, requests), plan.num_others)
+
+    gpu, requests = plan.open_gpu(0), engines.subjects(plan.small_shape["vocab_size"], plan.prompt_len, plan.output_len)
+    for given in map(frozenset, _FALLBACKS):
+        report.check(f"the same answer with {fallbacks.format_fallbacks(given)}", check, given)
+
+
+def check_link(report: Report, plan: Plan, name: str) -> None:
+    def check() -> str:
+        with links.linked(partial(links.gpu_end, plan.open_gpu, name, plan.pool_shape, 5), 8) as receiver:
+            links.check_pull(receiver, [7, 0, 3], [1, 5, 2], 8)
+            return links.check_kill_in_mid_pull(receiver, plan.pulls_in_flight) if name != "tcp" else ""
+
+    report.check(f"{name} between two processes", check)
+
+
+def check_engines(report: Report, plan: Plan) -> None:
+    """One engine at a time, since each may fill the card."""
+
+    def check_default() -> str:
+        ops = SelfTestingOps(gpu)
+        engine = random_engine(plan.shape, ops, **plan.options)
+        alone.update(engines.run_alone(engine, requests))
+        report.check("the same answer", engines.check_same_answer, engine, requests, alone, plan.num_others)
+        assert not ops.fallbacks, f"its self-test took {fallbacks.format_fallbacks(ops.fallbacks)}"
+        return f"{gpu.name}, {ops.name}, torch {torch.__version__}"
+
+    def compare_eager() -> None:
+        eager = random_engine(plan.shape, engines.EagerOps(gpu), **plan.options)
+        assert engines.run_alone(eager, requests) == alone, "they differ"
+
+    gpu, requests = plan.open_gpu(0), engines.subjects(plan.shape["vocab_size"], plan.prompt_len, plan.output_len)
+    alone: engines.Answers = {}
+    report.check(f"an engine of {plan.shape['num_hidden_layers']} layers", check_default)
+    gc.collect()  # An engine has cycles, and the next one needs its memory.
+    report.check("graphs and running ahead against eager", compare_eager)

@@ -1,0 +1,106 @@
+"""The group `compile`: every variant that serving launches compiles, fits, and has the machine code that it should."""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import triton
+from packaging.version import Version
+
+from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks
+from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
+from ekiden_engine.backends.cuda.self_test.trial import Trial
+from ekiden_engine.backends.cuda.tiles import Limits
+from ekiden_engine.engine import Engine
+from ekiden_engine.preflight import FENCED_TRITON
+
+from . import machine_code
+from .machine_code import Kernel
+from .models import random_engine, request, run_requests, weight_type
+from .no_gpu import MetaCheckpoint, MetaGpu, compiling_for
+from .plan import Plan
+from .report import Report
+from .shapes import VARIANTS, Variant
+
+_HOT = ("matmul", "attention", "merge_segments", "add_norm", "rotate_and_cache")
+_KV_TOKENS = 1 << 26  # So many that a head's stride needs 64 bits, which the self-test's small cache does not.
+
+
+def run(report: Report, plan: Plan) -> None:
+    with ThreadPoolExecutor(plan.num_processes) as pool:
+        for sm in plan.targets:
+            pool.submit(report.isolate, f"sm_{sm}", math.inf, check_target, sm)
+
+
+def check_target(report: Report, sm: int) -> None:
+    prefix = f"Triton {triton.__version__}, sm_{sm}"
+    for name, variant in VARIANTS.items():
+        report.check(f"{prefix}, {name}", check_compiles, sm, variant)
+    fallbacks = frozenset({NO_PIPELINING, NO_SPLIT_ATTENTION})
+    report.check(f"{prefix}, 8B with fallbacks", check_compiles, sm, VARIANTS["8B"], fallbacks)
+
+
+class _BlindOps(SelfTestingOps):
+    """Its self-test launches all that it would, but meta tensors have no values to compare."""
+
+    on_tested: Callable[[], None]
+
+    def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
+        with mock.patch.multiple(Trial, expect=mock.DEFAULT, are_same=lambda *_: True):
+            super().self_test(exercise, max_tokens)
+        self.on_tested()
+
+
+def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()) -> str:
+    """Serving must launch only the very binaries that the self-test has tried."""
+    ops, tested = _BlindOps(MetaGpu(sm), variant.reproducible, fallbacks=fallbacks), set[str]()
+    with compiling_for(sm) as kernels:
+        ops.on_tested = lambda: tested.update(kernels)
+        checkpoint = MetaCheckpoint(weight_type(variant.shape))
+        _serve_steps_of_every_size(
+            random_engine(variant.shape, ops, checkpoint, kv_tokens=_KV_TOKENS, quantization=variant.quantization)
+        )
+    assert ops.fallbacks == fallbacks, f"it needs the fallbacks {sorted(ops.fallbacks)}"
+    late = [kernel.name for hash, kernel in kernels.items() if hash not in tested]
+    assert not late, f"compiled after the self-test: {late}"
+    notes = check_machine_code(list(kernels.values()), ops.gpu.limits)
+    most_kib = max(kernel.metadata.shared for kernel in kernels.values()) >> 10
+    return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *notes])
+
+
+def check_machine_code(kernels: list[Kernel], limits: Limits) -> list[str]:
+    """Return what is worth knowing, but no failure."""
+    notes = set()
+    for kernel in kernels:
+        assert kernel.metadata.shared <= limits.shared_bytes, (
+            f"{kernel.name} needs {kernel.metadata.shared} shared bytes"
+        )
+        if kernel.name in ("attention", "merge_segments"):
+            machine_code.check_multiply_adds(kernel)
+        if kernel.name in _HOT and (spilled := machine_code.stack_bytes(kernel)):
+            assert limits.capability != 90, f"{kernel.name} spills {spilled} bytes"
+            notes.add(f"{kernel.name} spills")
+        if kernel.name in ("matmul", "attention") and not machine_code.is_fenced(kernel):
+            assert Version(triton.__version__) < FENCED_TRITON, f"{kernel.name} has no fence after its copies"
+            notes.add("no proxy fences, as expected of this Triton")
+        if kernel.name in ("matmul", "attention") and limits.capability == 90:
+            ptx = kernel.asm["ptx"]
+            assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"{kernel.name} is not all wgmma"
+            machine_code.check_wgmma_inputs(kernel)
+    layouts = {tuple(machine_code.sum_layouts(kernel)) for kernel in kernels if kernel.name == "attention"}
+    assert len(layouts) == 1 and all(layouts), f"attention's variants sum in different orders: {layouts}"
+    return sorted(notes)
+
+
+def _serve_steps_of_every_size(engine: Engine) -> None:
+    vocab_size, lengths = engine.info.vocab_size, (1, 2, 16, 17, 100, 200, 333, 640, 1100, 2500, 9000)
+    if engine.info.embedding_size:
+        for count in (1, 2, 3, 7, 20, 99):
+            run_requests(engine, *(request(str(i), 1 + 5 * i, vocab_size) for i in range(count)))
+        return
+    for length in lengths:
+        run_requests(engine, request("alone", length, vocab_size, max_tokens=2, prompt_logprobs=length % 3))
+    options = {"top_k": 5, "logprobs": 16, "n": 2, "presence_penalty": 1, "allowed_token_ids": (0, 1)}
+    crowd = (request(str(i), 50, vocab_size, max_tokens=1 + i % 9, **(options if i % 2 else {})) for i in range(200))
+    run_requests(engine, *crowd)

@@ -1,0 +1,72 @@
+"""What a compiled kernel's machine code must show. It is read with the cuobjdump that Triton ships."""
+
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+import triton
+
+Kernel = Any  # Triton's `CompiledKernel`.
+
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
+_WGMMA_INPUT_REGISTERS = 4
+
+
+def disassemble(kernel: Kernel) -> list[tuple[str, list[str]]]:
+    """Each instruction's name and operands."""
+    return [(name, operands.split(", ")) for name, operands in _INSTRUCTION.findall(_dump(kernel, "-sass"))]
+
+
+def stack_bytes(kernel: Kernel) -> int:
+    """What it spills from registers."""
+    return int(re.findall(r"STACK:(\d+)", _dump(kernel, "-res-usage"))[0])
+
+
+def check_multiply_adds(kernel: Kernel) -> None:
+    """LLVM and the assembler may each fuse a multiply with an add, and neither must have. A packed one counts twice."""
+    widths = re.findall(r"call [^@]*@llvm\.(?:nvvm\.)?fma\.(?:rn\.)?(?:v(\d+))?f(?:32)?\b", kernel.asm["llir"])
+    asked = sum(int(width or 1) for width in widths)
+    names = [name.partition(".")[0] for name, _ in disassemble(kernel)]
+    found = names.count("FFMA") + 2 * names.count("FFMA2")
+    assert found == asked > 0, f"{kernel.name} has {found} fused multiply-adds, and its source asks for {asked}"
+
+
+def sum_layouts(kernel: Kernel) -> list[str]:
+    """How the values of each reduction are spread over threads, which fixes the order in which they are added."""
+    text = kernel.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", text, re.MULTILINE))
+    inputs = re.findall(r"tt\.reduce\.return.*\n\s*\}\) : \(tensor<(\w+), (#\w+)>\)", text)
+    return [f"{shape} {layouts[name]}" for shape, name in inputs]
+
+
+def is_fenced(kernel: Kernel) -> bool:
+    """Whether a fence follows the first wait for copies to shared memory, before a matrix instruction reads them."""
+    ptx = kernel.asm["ptx"]
+    for mma in re.finditer(r"wgmma\.mma_async|tcgen05\.mma", ptx):
+        if (wait := ptx.rfind("cp.async.wait_group", 0, mma.start())) >= 0:
+            return "fence.proxy.async" in ptx[wait : mma.start()]
+    return True
+
+
+def check_wgmma_inputs(kernel: Kernel) -> None:
+    """A `wgmma` reads its input registers until the next wait. Assemblers before 13.3 can reuse them sooner."""
+    in_use: set[int] = set()
+    for name, operands in disassemble(kernel):
+        if name.startswith("WARPGROUP.DEPBAR"):
+            in_use.clear()
+        elif name.startswith("HGMMA"):
+            if first := re.fullmatch(r"R(\d+)", operands[1]):
+                in_use.update(range(int(first[1]), int(first[1]) + _WGMMA_INPUT_REGISTERS))
+        elif target := re.fullmatch(r"R(\d+)", operands[0]):
+            width = 4 if ".128" in name else 2 if ".64" in name or ".WIDE" in name else 1
+            written = range(int(target[1]), int(target[1]) + width)
+            assert in_use.isdisjoint(written), f"{kernel.name}: {name} overwrites the input of a running wgmma"
+
+
+def _dump(kernel: Kernel, flag: str) -> str:
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
