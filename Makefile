@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The development environment alone pins torch.
+# The development environment alone pins torch. The tests compile with the Triton that its CUDA build brings.
+TRITON := 3.7.1
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 SERVE_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 
-.PHONY: serve test pytest lint system
+.PHONY: serve test pytest lint system gpu-kit gpu-compile
 
 serve: .venv/serve.stamp
 	@exec $(BIN)/ekiden serve $(ARGS)
@@ -24,6 +25,17 @@ lint: .venv/test.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+gpu-kit: | $(BIN)/pip
+	$(BIN)/pip install --quiet packaging
+	$(BIN)/python tools/gpu_kit/build.py dist/gpu-kit
+
+# The oldest Triton that is supported, the one that users get, and the current release. Each is tried, whatever fails.
+gpu-compile: .venv/test.stamp
+	@status=0; for release in triton==3.6.0 triton==$(TRITON) triton; do \
+		$(BIN)/pip install --quiet --no-deps --upgrade --target ".venv/tritons/$${release#*==}" "$$release" && \
+		PYTHONPATH=".venv/tritons/$${release#*==}" $(BIN)/python tools/gpu_check.py --only compile $(ARGS) || status=1; \
+	done; exit $$status
+
 # Only as root. Without iproute2, the test that makes hosts out of network namespaces is skipped.
 system:
 	@missing="$$({ command -v chromium || command -v google-chrome; } >/dev/null || echo chromium; \
@@ -38,6 +50,6 @@ $(BIN)/pip:
 	$(INSTALL) '.$(SERVE_EXTRA)'
 	@touch $@
 
-.venv/test.stamp: pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.[test]'
+.venv/test.stamp: pyproject.toml Makefile | $(BIN)/pip
+	$(INSTALL) '.[test]' triton==$(TRITON)
 	@touch $@ .venv/serve.stamp

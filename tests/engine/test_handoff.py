@@ -1,9 +1,14 @@
 """Two engines on the in-memory network, one step at a time."""
 
+import dataclasses
+
 import pytest
 from msgspec.structs import replace
 
+from ekiden_engine.handoff import reservation
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.kv.pool import digest_blocks
+from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.messages import PrepRecv, RemoteSend
 from tests.support.engines import Collector, make_engine, random_tokens, request, run
 from tests.support.fake_model import expected_answer, fake_engine
@@ -202,3 +207,45 @@ def test_engines_with_different_fingerprints_refuse_to_pair(tiny_folder, tmp_pat
 def test_sharding_does_not_change_the_fingerprint(tiny_folder, tmp_path):
     sharded = make_engine(save_random_model(tmp_path, shard_size="40KB"), threads=1, max_model_len=99)
     assert sharded.info.fingerprint == make_engine(tiny_folder).info.fingerprint
+
+
+def test_a_link_that_changes_one_byte_is_caught_and_the_next_one_is_used(caplog):
+    pair = Pair(enable_prefix_caching=False)
+    for name, engine in pair.network.engines.items():
+        context = engine.handoffs._context
+        context.links.append(TcpLink(context.pool, pair.network.peers(name).send))
+    context = pair.decode.handoffs._context
+    start = context.links[0].start
+
+    def start_badly(pull):
+        def on_done(has_arrived):
+            context.pool.blocks[0, pull.target_block_ids[-1], -1] ^= 1
+            pull.on_done(has_arrived)
+
+        start(dataclasses.replace(pull, on_done=on_done))
+
+    context.links[0].start = start_badly
+    for num_handed_off, links in ((0, ["shm"]), (40, ["tcp"])):
+        pair.decode.reset()
+        pair.sent.failures.clear()
+        pair.send()
+        pair.settle()
+        assert pair.start() == expected_answer(SUBJECT, 0, pair.decode.info)
+        assert (pair.decode.metrics().handoff_tokens, list(pair.decode.metrics().handoff_bytes)) == (
+            num_handed_off,
+            links,
+        )
+    assert caplog.text.count("The KV link shm changed the bytes") == 1
+
+
+def test_only_the_first_blocks_from_a_sender_are_compared(monkeypatch):
+    pair, compared = Pair(enable_prefix_caching=False), []
+    monkeypatch.setattr(
+        reservation, "digest_blocks", lambda pool, ids: compared.append(ids) or digest_blocks(pool, ids)
+    )
+    for _ in range(2):
+        pair.sent.answers.clear()
+        pair.send()
+        pair.settle()
+        pair.start()
+    assert (list(map(len, compared)), pair.decode.metrics().handoffs) == ([4], 2)

@@ -1,7 +1,8 @@
 """Stands in for `torch.cuda`, on CPU tensors and Triton's interpreter.
 
-Work on a side stream runs late. A graph runs nothing while it is captured, and then replays the very same tensors and
-scalars. Fresh memory is filled with garbage.
+Work on a side stream runs late, and within `FakeGpu.running_late`, so does the main stream's. As in torch, there are
+only 32 side streams, which are handed out in turn. A graph runs nothing while it is captured, and then replays the very
+same tensors and scalars. Fresh memory is filled with garbage.
 """
 
 import contextlib
@@ -39,31 +40,37 @@ InterpretedFunction.run = _run_or_queue
 
 
 class _Queueing(TorchDispatchMode):
-    def __init__(self, queue, is_capture):
+    """`repeats_all` is for a stream that computes with torch too: each operation runs again when its turn comes."""
+
+    def __init__(self, queue, is_capture, repeats_all):
         super().__init__()
         self._queue = queue
         self._is_capture = is_capture
+        self._repeats_all = repeats_all
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.name().removeprefix("aten::")
         assert not (self._is_capture and name in ("_local_scalar_dense", "lift_fresh")), "the host is used in a capture"
+        if _local.queue is not self._queue:  # It is for a side stream, whose own mode has dealt with it.
+            return op(*args, **kwargs)
         if name == "copy_":
             self._queue.append(lambda: op(*args, **kwargs))
             return args[0]
         result = op(*args, **kwargs)
-        if self._is_capture and not op.is_view and "empty" not in name:
+        if self._repeats_all and not op.is_view and "empty" not in name and torch.is_tensor(result):
             self._queue.append(lambda: result.copy_(op(*args, **kwargs)))
         return result
 
 
 @contextlib.contextmanager
-def _queueing(queue, stream=None):
+def _queueing(queue, stream=None, is_main=False):
+    before = getattr(_local, "queue", None), getattr(_local, "stream", None)
     _local.queue, _local.stream = queue, stream
     try:
-        with _Queueing(queue, is_capture=stream is None):
+        with _Queueing(queue, is_capture=stream is None, repeats_all=stream is None or is_main):
             yield
     finally:
-        _local.queue = _local.stream = None
+        _local.queue, _local.stream = before
 
 
 def _run_now(work):
@@ -76,8 +83,9 @@ def _run_now(work):
 
 
 class Stream:
-    def __init__(self, device=None, priority=0):
+    def __init__(self):
         self.cuda_stream = next(_handles)
+        self.error = None  # As after an illegal access, every wait then raises.
         self.queue = deque()  # Work that returns False is not finished, and blocks what follows it.
         fake_cupy.streams[self.cuda_stream] = self
 
@@ -90,6 +98,8 @@ class Stream:
         return Event(self)
 
     def synchronize(self):
+        if self.error is not None:
+            raise self.error
         Event(self).synchronize()
 
 
@@ -118,6 +128,9 @@ class CUDAGraph:
 
     def replay(self):
         CUDAGraph.num_replays += 1
+        if (queue := getattr(_local, "queue", None)) is not None:
+            queue.extend(self.work)
+            return
         for each in self.work:
             each()
 
@@ -135,7 +148,7 @@ def _like_real(name, result):
 
 
 def fake_torch_cuda(free_bytes, total_bytes):
-    main = Stream()
+    main, side_streams = Stream(), itertools.cycle([Stream() for _ in range(32)])
     properties = SimpleNamespace(
         name="fake",
         uuid=f"fake-{os.getpid()}",
@@ -149,7 +162,7 @@ def fake_torch_cuda(free_bytes, total_bytes):
         "set_device": lambda index: None,
         "get_device_properties": lambda index: properties,
         "current_stream": lambda index: getattr(_local, "stream", None) or main,
-        "Stream": Stream,
+        "Stream": lambda index, priority: next(side_streams),
         "stream": lambda stream: _queueing(stream.queue, stream),
         "CUDAGraph": CUDAGraph,
         "graph": lambda graph, pool: _queueing(graph.work),
@@ -165,6 +178,16 @@ class FakeGpu(Gpu):
     def __init__(self, index=0, free_bytes=8 << 30, total_bytes=16 << 30):
         fake_cupy.install()
         super().__init__(index, fake_torch_cuda(free_bytes, total_bytes), torch.device("cpu"))
+
+    def running_late(self):
+        """Nothing that this thread gives the main stream runs until the host has asked twice about an event."""
+        main = self.cuda.current_stream(self.index)
+        return _queueing(main.queue, main, is_main=True)
+
+    def spoil_context(self):
+        self.cuda.current_stream(self.index).error = RuntimeError(
+            "CUDA error: an illegal memory access was encountered"
+        )
 
     def empty(self, *shape, dtype):
         tensor = super().empty(*shape, dtype=dtype)

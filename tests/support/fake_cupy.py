@@ -1,7 +1,7 @@
 """Stands in for CuPy's runtime and NCCL, across real processes: IPC over unnamed files, NCCL over sockets.
 
-Each call first goes to the real function, which checks its arguments and only then fails for want of a driver. The
-traps of the real thing are enforced.
+Each call to CuPy first goes to the real function, which checks its arguments and only then fails for want of a driver.
+The traps of the real thing are enforced. `fake_driver.c` checks the arguments of the calls that bypass CuPy.
 """
 
 import contextlib
@@ -11,12 +11,15 @@ import os
 import socket
 import struct
 import tempfile
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from cupy.cuda import nccl, runtime
 
+from ekiden_transport import cuda_driver
 from ekiden_transport.kv import cuda_ipc as ipc_link
 from ekiden_transport.kv import nccl as nccl_link
 from tests.support import interpreter
@@ -25,7 +28,8 @@ streams = {}
 allocations = {}
 mappings = {}
 _HANDLE = struct.Struct("qq48x")
-_INVALID_VALUE = 1
+may_map = threading.Event()  # Mapping a large pool is slow, and clearing this makes it so.
+may_map.set()
 
 
 def _checked(real, error=runtime.CUDARuntimeError):
@@ -63,17 +67,22 @@ def get_handle(address):
     return _HANDLE.pack(os.getpid(), allocations[address][0])  # Only a whole allocation has one.
 
 
-def open_handle(handle, flags):
+def open_handle(handle):
+    assert threading.current_thread() is not threading.main_thread(), "mapping a pool would block the engine"
+    may_map.wait()
     pid, descriptor = _HANDLE.unpack(handle)
     if pid == os.getpid():
-        raise runtime.CUDARuntimeError(_INVALID_VALUE)
-    with Path(f"/proc/{pid}/fd/{descriptor}").open("r+b") as file:
-        address, mappings[address] = _map(file.fileno())
+        raise cuda_driver.DriverError("a process cannot open its own handle")
+    try:
+        with Path(f"/proc/{pid}/fd/{descriptor}").open("r+b") as file:
+            address, mappings[address] = _map(file.fileno())
+    except OSError:
+        raise cuda_driver.DriverError("the exporter has gone") from None
     return address
 
 
 class Communicator:
-    """Creating one blocks until the peer creates its own. A transfer occupies its stream until the peer matches it."""
+    """Creating one blocks until the peer does, or for ever. A transfer occupies its stream until it is matched."""
 
     def __init__(self, num_ranks, unique_id, rank):
         with pytest.raises(nccl.NcclError):
@@ -88,7 +97,7 @@ class Communicator:
                 Path(path).unlink()
             else:
                 while own.connect_ex(path):
-                    os.sched_yield()
+                    time.sleep(0.01)
                 self._socket = own.dup()
         self._socket.setblocking(False)
 
@@ -129,12 +138,13 @@ def install():
         "malloc": malloc,
         "free": free,
         "ipcGetMemHandle": get_handle,
-        "ipcOpenMemHandle": open_handle,
-        "ipcCloseMemHandle": mappings.pop,
     }
     ipc_link.runtime = nccl_link.runtime = SimpleNamespace(
         CUDARuntimeError=runtime.CUDARuntimeError,
         **{name: _checked(getattr(runtime, name))(fake) for name, fake in functions.items()},
+    )
+    ipc_link.cuda_driver = SimpleNamespace(
+        DriverError=cuda_driver.DriverError, open_ipc_handle=open_handle, close_ipc_handle=mappings.pop
     )
     nccl_link.nccl = SimpleNamespace(
         available=nccl.available,

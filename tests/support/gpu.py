@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from ekiden_engine.devices import count_gpus
+from ekiden_transport.cuda_driver import list_cards
 
-HAS_GPU = count_gpus() > 0
+HAS_GPU = bool(list_cards())
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
 

@@ -67,6 +67,13 @@ def _dot(_, self, a, b, sums, *args, **kwargs):
     return interpreter.TensorHandle(total.astype(np.float32), sums.dtype.scalar)
 
 
+@_wrap(interpreter.InterpreterBuilder, "create_fma")
+def _fma(_, self, a, b, c):
+    """It would round the product, and so hide the difference that fusing makes."""
+    total = a.data.astype(np.float64) * b.data + c.data
+    return interpreter.TensorHandle(total.astype(c.data.dtype), c.dtype.scalar)
+
+
 @_wrap(interpreter, "_convert_float")
 def _convert(convert, values, source, target, mode):
     if (source, target) == (tl.float32, tl.bfloat16):  # It would truncate.

@@ -33,10 +33,10 @@ def is_gone(process):
         return True
 
 
-def failure_of(*arguments):
+def failure_of(*arguments, env=os.environ):
     """The one line that a command prints when it cannot start."""
     result = subprocess.run(
-        [*EKIDEN, *map(str, arguments)], capture_output=True, text=True, timeout=120, env=os.environ | _NO_GPU
+        [*EKIDEN, *map(str, arguments)], capture_output=True, text=True, timeout=120, env=env | _NO_GPU
     )
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr

@@ -9,7 +9,7 @@ from ekiden_transport.extras import require_extra
 from tests.support.manual import ROOT
 
 
-@pytest.mark.parametrize("extra", ["cuda", "cluster", "vision"])
+@pytest.mark.parametrize("extra", ["cuda", "cuda12", "cluster", "vision"])
 def test_a_missing_extra_is_named_with_a_command_for_this_environment(extra):
     packages = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
     require_extra(extra, "json", "An image")

@@ -1,7 +1,11 @@
 """The contract of a KV link, between two processes. The GPU links use a real GPU if there is one."""
 
 import contextlib
+import ipaddress
 import os
+import subprocess
+import sys
+import threading
 from functools import partial
 from unittest import mock
 
@@ -13,10 +17,11 @@ from hypothesis import strategies as st
 
 from ekiden_transport import codec
 from ekiden_transport.keys import Key
-from ekiden_transport.kv.messages import Close
+from ekiden_transport.kv.link import Pull
+from ekiden_transport.kv.messages import Close, NcclFetch
 from ekiden_transport.peers import PeerSockets
 from ekiden_transport.tickets import Peer
-from gpu_checks.links import check_pull, gpu_end, linked, pattern, read_block, write_block
+from gpu_checks.links import check_kill_in_mid_pull, check_pull, gpu_end, linked, pattern, read_block, write_block
 from tests.support.gpu import only_without_gpu, open_gpu
 from tests.support.link_ends import NUM_BLOCKS, SHAPE, host_end
 from tests.support.processes import wait_until
@@ -95,7 +100,8 @@ def test_a_dead_senders_memory_is_let_go(name):
         check_pull(receiver, [0], [0], 1)
     receiver.link.tidy()
     assert not receiver.link.reaches(receiver.source)
-    assert not any(each is not None for each in receiver.link._mapped.values())
+    assert not receiver.link._mapped
+    assert not receiver.pull([0], [0])
 
 
 @pytest.mark.parametrize("is_connected", [False, True])
@@ -111,6 +117,61 @@ def test_nccl_gives_up_on_a_dead_sender_and_steps_aside(is_connected):
         assert (receiver.pull([0], [2]), queued) == (False, [False])
         assert np.array_equal(contents(receiver), before)
         assert not receiver.link.reaches(receiver.source)
+
+
+@only_without_gpu
+def test_ipc_maps_a_pool_without_holding_up_its_engine_and_unmaps_it_after_a_kill():
+    from tests.support import fake_cupy
+
+    with linked(ENDS["cuda-ipc on a GPU"], 2) as receiver:
+        known = set(fake_cupy.mappings)
+        fake_cupy.may_map.clear()
+        (_, results), (cancelled, ignored) = receiver.start([1], [0]), receiver.start([0], [1])
+        receiver.pump()
+        receiver.link.cancel(cancelled)
+        assert (results, receiver.link.is_busy) == ([], True)
+        fake_cupy.may_map.set()
+        assert (receiver.finish(results), ignored) == (True, [])
+        assert np.array_equal(contents(receiver)[:2], [pattern(receiver.pool, 1), np.zeros(receiver.pool.block_bytes)])
+        assert set(fake_cupy.mappings) - known
+        assert "outlived" in check_kill_in_mid_pull(receiver, 2)
+        wait_until(lambda: set(fake_cupy.mappings) <= known)
+
+
+@only_without_gpu
+def test_a_peer_that_never_connects_costs_nccl_one_thread_and_no_gpu_memory(monkeypatch):
+    from ekiden_transport.kv import nccl
+
+    monkeypatch.setattr(nccl, "_RETRY_AFTER_S", 0)
+    pool, _ = ENDS["tcp on a GPU"](False, None)
+    pool.open_lane, peer, results = mock.Mock(), Peer("host", "silent"), []
+    link, before = nccl.NcclLink(pool, lambda *_: None, 0.01, crosses_hosts=False), set(threading.enumerate())
+    source = link.source.replace(pool.device_uuid, "another")
+    link.start(Pull(peer, source, [0], [0], results.append))
+    wait_until(lambda: link.poll() or results)
+    link.tidy()
+    assert (results, link.reaches(source)) == ([False], False)
+    for _ in range(3):
+        link.handle(peer, NcclFetch(nccl.nccl.get_unique_id(), 0, [0]))
+    assert len(set(threading.enumerate()) - before) == 2  # One as the receiver, and one as the sender.
+    assert not pool.open_lane.called
+
+
+LISTENERS = """
+import psutil
+from unittest import mock
+from ekiden_transport.kv import nccl
+nccl.NcclLink(mock.Mock(), None, 1, crosses_hosts=False)
+nccl.nccl.get_unique_id()
+print(*(each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"))
+"""
+
+
+def test_the_real_nccl_listens_only_on_loopback_unless_it_may_cross_hosts():
+    env = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
+    addresses = subprocess.check_output([sys.executable, "-c", LISTENERS], env=env, text=True).split()
+    assert addresses
+    assert all(ipaddress.ip_address(each).is_loopback for each in addresses)
 
 
 @only_without_gpu

@@ -44,13 +44,13 @@ class _ReportingOps(SelfTestingOps):
     def __init__(self, gpu: Gpu, variant: Variant, num_runs: int, on_failure: Callable[[Exception], None]) -> None:
         super().__init__(gpu, variant.reproducible)
         self.passed: list[str] = []
-        self._num_runs = num_runs
+        self.num_runs = num_runs
         self._on_failure = on_failure
 
     def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
         for call in self.list_calls(exercise):
             try:
-                call.check(Trial(self, max_tokens, self._num_runs, tries_every_tile=True))
+                call.check(Trial(self, max_tokens, self.num_runs, tries_every_tile=True))
             except CheckFailedError as failure:
                 self._on_failure(failure)
             else:

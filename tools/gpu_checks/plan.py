@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import choose_device
@@ -62,7 +62,7 @@ class Plan:
     shape: Shape = field(default_factory=lambda: SHAPES["8B"])
     expert_shape: Shape = field(default_factory=lambda: with_layers(SHAPES["30B-A3B"], 8))
     small_shape: Shape = field(default_factory=lambda: llama(1024, 2816, 2, 8, 2, vocab=32000))
-    options: dict[str, int] = field(default_factory=lambda: {"kv_tokens": 256 * 640})  # For the most streams.
+    options: dict[str, Any] = field(default_factory=lambda: {"kv_tokens": 256 * 640})  # For the most streams.
     prompt_len: int = 1500
     output_len: int = 24
     num_others: int = 32

@@ -69,11 +69,12 @@ def _layer(family: str, *sizes: int, **options: Any) -> Shape:
 VARIANTS = {
     **{name: Variant(with_layers(shape, 1)) for name, shape in SHAPES.items()},
     "float16, biases, 7 heads to one": Variant(_layer("Qwen2ForCausalLM", 3584, 18944, 28, 4, dtype="float16")),
-    "int8, experts, 96-wide heads, a window": Variant(
-        _layer("MixtralForCausalLM", 3072, 1024, 32, 8, num_local_experts=8, sliding_window=300), quantization="int8"
+    "int8, experts, 64-wide heads, a window": Variant(
+        _layer("MixtralForCausalLM", 2048, 1024, 32, 8, num_local_experts=8, sliding_window=300), quantization="int8"
     ),
     "cuBLAS, 256-wide heads, Gemma": Variant(
         _layer("Gemma3ForCausalLM", 2560, 10240, 8, 4, sliding_window=70), reproducible=False
     ),
+    "96-wide heads, Phi-3": Variant(_layer("Phi3ForCausalLM", 3072, 8192, 32, 32, sliding_window=2047)),
     "an encoder": Variant(_layer("BertModel", 384, 1536, 12, 12, max_position_embeddings=512, dtype="float16")),
 }

@@ -93,7 +93,8 @@ class Follower:
         joined = ranks.receive(kv, sum(order.lengths), dtype=torch.int32)
         # Each is copied out, since kernels are compiled for aligned addresses.
         fields: list[Any] = [each.clone() for each in torch.split(joined, order.lengths)]
-        batch = Batch(*[*fields, order.num_decodes, order.max_len, order.ends_only])
+        fields += order.num_decodes, order.max_len, order.ends_only
+        batch = Batch(*fields)
         inserts = [
             Insert(
                 self._ops.matrix(ranks.receive(kv, *shape, dtype=torch.float32)),

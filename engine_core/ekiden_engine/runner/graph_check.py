@@ -34,16 +34,16 @@ def find_wrong_graph(runner: Runner, ops: Ops, info: EngineInfo) -> int | None:
 def _decode_rows(rng: random.Random, size: int, num_blocks: int, info: EngineInfo) -> list[Row]:
     """Rows of many lengths, each of which writes a slot of its own and reads those of the others."""
     longest = min(_LONGEST_ROW, info.max_sequence_len)
-    slots_per_block = min(info.block_size, longest)
-    count = min(size, num_blocks * slots_per_block)
+    slots_per_block, num_blocks = min(info.block_size, longest), min(num_blocks, size + 2)
+    slots = range(num_blocks * slots_per_block)
     drawing, known = (Sequence(Submit("graph check", [0]), 0, 0, info) for _ in range(2))
     known.token_ids = rng.choices(range(info.vocab_size), k=longest)
-    rows = []
-    for index in range(count):
-        block_id, slot = divmod(index, slots_per_block)
-        position = rng.choice(range(slot, longest, info.block_size))
-        earlier_ids = rng.choices(range(block_id + 1), k=position // info.block_size)
-        sequence = known if index else drawing
+    rows: list[Row] = []
+    for slot in rng.sample(slots, min(size, len(slots))):
+        block_id, offset = divmod(slot, slots_per_block)
+        position = rng.choice(range(offset, longest, info.block_size))
+        earlier_ids = rng.choices(range(num_blocks), k=position // info.block_size)
+        sequence = known if rows else drawing
         rows.append(Row(sequence, array("i", [*earlier_ids, block_id]), position, position + 1, True, range(0), ()))
     return rows
 

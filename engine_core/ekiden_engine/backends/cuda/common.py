@@ -22,10 +22,12 @@ def narrow(x: tl.tensor, dtype: tl.constexpr, low_bits: tl.tensor) -> tl.tensor:
 
     The self-test reads both, and so compares the float32 sums of the very binary that serves.
     """
-    results = x.to(dtype)
-    if dtype != tl.float32:
-        dropped = x.to(tl.int32, bitcast=True).to(tl.int16)
-        results = tl.where(low_bits != 0, dropped, results.to(tl.int16, bitcast=True)).to(dtype, bitcast=True)
+    if dtype == tl.float32:
+        results = x
+    elif low_bits:
+        results = x.to(tl.int32, bitcast=True).to(tl.int16).to(dtype, bitcast=True)
+    else:
+        results = x.to(dtype)
     return results
 
 

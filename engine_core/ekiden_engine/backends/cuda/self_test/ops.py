@@ -48,6 +48,8 @@ class Call(NamedTuple):
 
 
 class SelfTestingOps(CudaOps):
+    num_runs = 3  # Of each launch, so that a race has a chance to show.
+
     def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
         start_s, calls, given = time.perf_counter(), self.list_calls(exercise), self.fallbacks
         while failure := self._first_failure(calls, max_tokens):
@@ -78,7 +80,7 @@ class SelfTestingOps(CudaOps):
     def _first_failure(self, calls: list[Call], max_tokens: int) -> CheckFailedError | None:
         try:
             for call in calls:
-                call.check(Trial(self, max_tokens))
+                call.check(Trial(self, max_tokens, self.num_runs))
         except CheckFailedError as failure:
             return failure
         return None

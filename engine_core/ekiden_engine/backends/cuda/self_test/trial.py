@@ -42,7 +42,7 @@ class CheckFailedError(Exception):
 class Trial:
     """`max_tokens` is the size of the largest step that will be served."""
 
-    def __init__(self, ops: CudaOps, max_tokens: int, num_runs: int = 3, tries_every_tile: bool = False) -> None:
+    def __init__(self, ops: CudaOps, max_tokens: int, num_runs: int, tries_every_tile: bool = False) -> None:
         self.ops = ops
         self.max_tokens = max_tokens
         self.tries_every_tile = tries_every_tile  # Otherwise, only those that some step would choose.
@@ -121,7 +121,9 @@ def ints(values: Iterable[int]) -> Tensor:
 
 
 def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if not dataclasses.is_dataclass(value) or isinstance(value, type):
-        return None if value is None else convert(value)
+    if value is None:
+        return None
+    if isinstance(value, Tensor):
+        return convert(value)
     tensors = {name: convert(each) for name, each in vars(value).items() if isinstance(each, Tensor)}
     return dataclasses.replace(value, **tensors)

@@ -1,0 +1,1 @@
+"""`make gpu-kit`: what an offline GPU host needs, beside a checkout, to run `gpu_check`."""
