@@ -137,3 +137,14 @@ def test_a_fleet_on_two_ray_nodes_loses_one_and_finishes_its_streams(tiny_chat_f
 def test_ray_refuses_flags_for_what_it_chooses_itself(tiny_chat_folder):
     flags = "--port", 0, "--cluster", "ray", "--device-ids", 0
     assert "since Ray chooses" in failure_of("serve", tiny_chat_folder, *flags)
+
+
+@pytest.mark.parametrize(
+    ("visible", "given", "expected"), [(None, [1, 3], "1,3"), ("4,GPU-b,6", ["6", "GPU-b"], "2,1")]
+)
+def test_an_engine_under_ray_finds_its_own_gpus_among_all_that_it_sees(monkeypatch, visible, given, expected):
+    from ekiden import _ray
+
+    monkeypatch.setattr(_ray.os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
+    monkeypatch.setattr(_ray.ray, "get_gpu_ids", lambda: given)
+    assert _ray._own_device_ids() == expected

@@ -69,18 +69,19 @@ def test_norm(gpu, dtype, width, has_update):
 
 
 @pytest.mark.parametrize(
-    ("heads", "window", "dtype"),
+    ("heads", "window", "dtype", "capability"),
     [
-        (Heads(6, 2, 64), None, torch.bfloat16),
-        (Heads(4, 1, 128), 70, torch.bfloat16),
-        (Heads(4, 1, 128), 70, torch.float16),
-        (Heads(2, 1, 256), 300, torch.bfloat16),
-        (Heads(7, 1, 96), 300, torch.bfloat16),
+        (Heads(6, 2, 64), None, torch.bfloat16, 90),
+        (Heads(4, 1, 128), 70, torch.bfloat16, 89),
+        (Heads(4, 1, 128), 70, torch.float16, 90),
+        (Heads(2, 1, 256), 300, torch.bfloat16, 89),
+        (Heads(7, 1, 96), 300, torch.bfloat16, 89),
     ],
     ids=str,
 )
-def test_rotary_and_attention_as_prefill_decode_and_verification(gpu, heads, window, dtype):
+def test_rotary_and_attention_as_prefill_decode_and_verification(gpu, heads, window, dtype, capability, monkeypatch):
     trial, kv = new_trial(gpu, dtype), like(heads.num_kv, 1, 16, 2 * heads.dim, dtype=dtype)
+    monkeypatch.setattr(gpu, "limits", gpu.limits._replace(capability=capability))
     norms = tuple(trial.to_gpu(Norm(torch.rand(heads.dim) + 0.5, 1e-6)) for _ in "qk") if window else None
     qkv = like(1, (heads.num_query + 2 * heads.num_kv) * heads.dim, dtype=dtype)
     attention.check_rotate_and_cache(trial, qkv, kv, None, heads, None, norms)

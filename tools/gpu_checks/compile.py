@@ -13,6 +13,7 @@ from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial
 from ekiden_engine.backends.cuda.tiles import Limits
 from ekiden_engine.engine import Engine
+from ekiden_engine.models.config import ModelConfig
 from ekiden_engine.preflight import FENCED_TRITON
 
 from . import machine_code
@@ -64,19 +65,21 @@ def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()
     assert ops.fallbacks == fallbacks, f"it needs the fallbacks {sorted(ops.fallbacks)}"
     late = [kernel.name for hash, kernel in kernels.items() if hash not in tested]
     assert not late, f"compiled after the self-test: {late}"
-    # Registers are budgeted for Hopper. Even there, an encoder's exact GELU spills a little, after the matmul's loop.
-    may_spill = sm != 90 or read_shape(variant.shape).family.is_encoder
-    notes = check_machine_code(list(kernels.values()), ops.gpu.limits, may_spill)
+    notes = check_machine_code(list(kernels.values()), ops.gpu.limits, read_shape(variant.shape))
     most_kib = max(kernel.metadata.shared for kernel in kernels.values()) >> 10
     return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *notes])
 
 
-def check_machine_code(kernels: list[Kernel], limits: Limits, may_spill: bool = True) -> list[str]:
+def check_machine_code(kernels: list[Kernel], limits: Limits, model: ModelConfig) -> list[str]:
     """Return what is worth knowing, but no failure."""
-    notes = set()
+    # Registers are budgeted for Hopper. Even there, an encoder's exact GELU spills a little, after the matmul's loop.
+    may_spill, notes = limits.capability != 90 or model.family.is_encoder, set()
     for kernel in kernels:
-        assert kernel.metadata.shared <= limits.shared_bytes, (
-            f"{kernel.name} needs {kernel.metadata.shared} shared bytes"
+        # A lone program of attention has too few warps to hide its loads.
+        programs_per_sm = 2 if kernel.name == "attention" and model.head_dim <= 128 else 1
+        shared_bytes = kernel.metadata.shared
+        assert shared_bytes <= limits.shared_bytes_each(programs_per_sm), (
+            f"{kernel.name} needs {shared_bytes} shared bytes"
         )
         if kernel.name in ("attention", "merge_segments"):
             machine_code.check_multiply_adds(kernel)

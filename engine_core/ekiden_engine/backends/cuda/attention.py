@@ -30,6 +30,33 @@ def _merge(
 
 
 @triton.jit
+def _load_values(slots: tl.tensor, dims: tl.tensor, dim: tl.constexpr) -> tl.tensor:
+    return tl.load(slots[:, None] + dims[None, :], (dims < dim)[None, :], 0.0)
+
+
+@triton.jit
+def _add_values(
+    sums: tl.tensor, weights: tl.tensor, slots: tl.tensor, first: tl.tensor, dim: tl.constexpr, in_halves: tl.constexpr
+) -> tl.tensor:
+    """Add the weighted values of a tile of positions to `sums`, which is [queries, values from `first` on].
+
+    Without asynchronous matrix instructions, Triton would share a product that is wider than it is tall among the warps
+    by column, and each softmax would then cross warps. Two square products keep each query within one warp.
+    """
+    width: tl.constexpr = sums.shape[1]
+    weights = weights.to(slots.dtype.element_ty)
+    if in_halves:
+        dims = first + tl.arange(0, width // 2)
+        low, high = tl.split(tl.permute(tl.reshape(sums, (QUERIES, 2, width // 2)), (0, 2, 1)))
+        low = dot(weights, _load_values(slots, dims, dim), low)
+        high = dot(weights, _load_values(slots, width // 2 + dims, dim), high)
+        sums = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (QUERIES, width))
+    else:
+        sums = dot(weights, _load_values(slots, first + tl.arange(0, width), dim), sums)
+    return sums
+
+
+@triton.jit
 def _normalized(total: tl.tensor, sums: tl.tensor) -> tl.tensor:
     return sums / tl.maximum(total, 1e-30)[:, None]  # A padding row has seen nothing.
 
@@ -63,6 +90,7 @@ def attention(
     block_dim: tl.constexpr,
     block_values: tl.constexpr,
     causal: tl.constexpr,
+    in_halves: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
     """The grid is (runs of tokens, KV heads * slices of the values, splits).
@@ -86,7 +114,8 @@ def attention(
     first_segment, end_segment = begin // SEGMENT + tl.program_id(2), tl.cdiv(end, SEGMENT)
     kv_head = tl.program_id(1) // (block_dim // block_values)
     dims = tl.arange(0, block_dim)
-    value_dims = tl.program_id(1) % (block_dim // block_values) * block_values + tl.arange(0, block_values)
+    first_value = tl.program_id(1) % (block_dim // block_values) * block_values
+    value_dims = first_value + tl.arange(0, block_values)
 
     steps = tl.arange(0, QUERIES) // group
     # A 64-bit scalar and 32-bit offsets from it, because registers are short.
@@ -118,9 +147,7 @@ def attention(
             new_peak = tl.maximum(part_peak, tl.max(scores, 1))
             weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(part_peak - new_peak)
             part_peak, part_total = new_peak, tl.fma(part_total, decay, tl.sum(weights, 1))
-            is_value = (value_dims < dim)[None, :]
-            values = tl.load(slots[:, None] + (dim + value_dims)[None, :], is_value, 0.0)
-            part = dot(weights.to(values.dtype), values, part * decay[:, None])
+            part = _add_values(part * decay[:, None], weights, slots + dim, first_value, dim, in_halves)
         if parts is not None:
             places = (_first_part(table_starts, row) + segment) * num_heads + kv_head * group + heads
             tl.store(parts + places[:, None] * dim + value_dims[None, :], part, is_output)

@@ -38,7 +38,6 @@ _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
 _MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS = 8, 32
-_ATTENTION_BYTES = 65 << 10  # Of shared memory, with 128-wide heads and two tiles in flight.
 _VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
@@ -161,8 +160,7 @@ class CudaOps(Ops):
         block_values = min(block_dim, 128)  # Two sets of wider sums would not fit the registers.
         num_lanes = heads.num_kv * block_dim // block_values
         num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
-        # A block's id is loaded first, so a tile takes two stages. Two programs must fit an SM, if they can at all.
-        has_room = block_dim <= 64 or (block_dim <= 128 and self.gpu.limits.shared_bytes_each(2) >= _ATTENTION_BYTES)
+        in_halves = block_values > attention.QUERIES.value and not self.gpu.limits.has_async_mma
         low_bits = int(self.shows_low_bits)
 
         def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
@@ -172,9 +170,9 @@ class CudaOps(Ops):
                 *(queries, kv, kv.stride(0), y, parts, stats),
                 *(batch.positions, batch.row_starts, batch.table_starts, batch.block_ids, num_split, num_rows),
                 *(window, heads.dim**-0.5 * math.log2(math.e), low_bits),
-                *(heads.num_query, group, heads.dim, block_dim, block_values, causal),
+                *(heads.num_query, group, heads.dim, block_dim, block_values, causal, in_halves),
                 tile=64 if block_dim <= 64 else 32,  # Any more, and a prefill's two sets of sums spill.
-                num_stages=5 if has_room else 3,
+                num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
             )
 
         if num_split:
