@@ -49,7 +49,7 @@ def _add_values(
         dims = first + tl.arange(0, width // 2)
         low, high = tl.split(tl.permute(tl.reshape(sums, (QUERIES, 2, width // 2)), (0, 2, 1)))
         low = dot(weights, _load_values(slots, dims, dim), low)
-        high = dot(weights, _load_values(slots, width // 2 + dims, dim), high)
+        high = dot(weights, _load_values(slots, dims + width // 2, dim), high)
         sums = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (QUERIES, width))
     else:
         sums = dot(weights, _load_values(slots, first + tl.arange(0, width), dim), sums)
