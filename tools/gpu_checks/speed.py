@@ -127,7 +127,7 @@ def pull_bytes_per_s(gpu: Gpu, receiver: Receiver, sizes: Sizes) -> float:
     sources, targets = (torch.randperm(receiver.pool.num_blocks)[:count].tolist() for _ in range(2))
 
     def pull_four() -> None:
-        results = [receiver.start(sources, targets)[1] for _ in range(3)]
-        assert receiver.pull(sources, targets) and results == [[True]] * 3, "a pull failed"
+        pulls = [receiver.start(sources, targets)[1] for _ in range(4)]
+        assert all(map(receiver.finish, pulls)), "a pull failed"
 
     return 4 * count * receiver.pool.block_bytes / seconds(gpu, pull_four, sizes.repeats)
