@@ -6,7 +6,7 @@ import logging
 from msgspec.structs import replace
 
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.preflight import find_problem, find_risk
+from ekiden_engine.preflight import find_problem, find_risks
 from ekiden_transport.cuda_driver import Card, DriverError, list_cards
 from ekiden_transport.errors import StartupError
 
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _NO_GPU = "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
 
 
-class _UnusableError(Exception):
+class _UnusableError(StartupError):
     """Why the GPUs cannot serve."""
 
 
@@ -32,7 +32,7 @@ def choose_device(config: EngineConfig) -> EngineConfig:
             raise StartupError(f"{flag} needs GPUs, but {problem}") from None
         logger.log(logging.INFO if str(problem) == _NO_GPU else logging.WARNING, "Using the CPU, because %s", problem)
         return replace(config, device="cpu")
-    if risk := next(filter(None, map(find_risk, cards)), None):
+    for risk in find_risks(cards[0]):  # Engines pair only on cards of one kind.
         logger.warning("%s", risk)
     return replace(config, device="cuda")
 

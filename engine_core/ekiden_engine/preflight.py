@@ -8,10 +8,12 @@ import importlib.metadata
 import importlib.util
 import os
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.version import Version
@@ -26,6 +28,7 @@ _LEAST_TRITON = Version("3.6")
 # Asynchronous matrix instructions also lack a fence, which Hopper has been seen to do without.
 FENCED_TRITON = Version("3.7.1")
 _FIRST_DRIVERS = {12: 525, 13: 580}  # For each major release of CUDA.
+_CUPYS = {"cuda": "cupy-cuda13x", "cuda12": "cupy-cuda12x"}  # By extra.
 _ASK_ASSEMBLER = "from triton.backends.nvidia.compiler import get_ptxas; print(get_ptxas({}{}).version)"
 
 
@@ -37,17 +40,18 @@ def find_problem(card: Card) -> str | None:
     return _torch_problem(card) or _triton_problem(card) or _compiler_problem()
 
 
-def find_risk(card: Card) -> str | None:
+def find_risks(card: Card) -> Iterator[str]:
     """What is worth a warning about a card that can serve."""
     if card.capability[0] == 9 and (version := _triton_version()) and version < FENCED_TRITON:
-        return (
+        yield (
             f"Triton {version} omits a memory fence on {_named(card)}. The self-test looks for races, "
             f"but Triton {FENCED_TRITON} (torch 2.13) is safer"
         )
-    return None
+    if _installed_cupys() != [_CUPYS[extra := _cuda_extra()]]:
+        yield f"CUDA IPC and NCCL need {_CUPYS[extra]} and no other CuPy; run `{_install_extra(extra)}`"
 
 
-def cuda_extra() -> str:
+def _cuda_extra() -> str:
     """The extra whose CuPy goes with the torch that is installed."""
     built_for = _torch_cuda_version()
     return "cuda12" if built_for and built_for[0] == 12 else "cuda"
@@ -58,7 +62,7 @@ def _torch_problem(card: Card) -> str | None:
     if driver[0] < 12:
         return f"the NVIDIA driver runs only CUDA {_dotted(driver)}; install {_driver_for(13)}"
     extra, major = ("cuda12", 12) if driver[0] == 12 else ("cuda", 13)
-    reinstall = f"a CUDA {major} build of torch, from pytorch.org, and then run `{install_command(extra)}`"
+    reinstall = f"a CUDA {major} build of torch, from pytorch.org, and then run `{_install_extra(extra)}`"
     if built_for is None:
         return f"this build of torch has no CUDA; install {reinstall}"
     if built_for[0] > driver[0]:
@@ -73,7 +77,7 @@ def _torch_problem(card: Card) -> str | None:
 
 def _triton_problem(card: Card) -> str | None:
     if (version := _triton_version()) is None:
-        return f"Triton, from the {cuda_extra()} extra, is missing; run `{install_command(cuda_extra())}`"
+        return f"Triton, from the {_cuda_extra()} extra, is missing; run `{_install_extra(_cuda_extra())}`"
     if version < (least := FENCED_TRITON if card.capability >= _BLACKWELL else _LEAST_TRITON):
         return f"{_named(card)} needs Triton {least} or later, not {version}; install torch 2.13, which brings it"
     if (driver := cuda_version()[0]) < max(_FIRST_DRIVERS):  # Importing Triton is slow, so only where it can matter.
@@ -111,6 +115,18 @@ def _triton_version() -> Version | None:
         for distribution in importlib.metadata.distributions(name=name):
             return Version(Version(distribution.version).base_version)
     return None
+
+
+def _installed_cupys() -> list[str]:
+    return [name for name in _CUPYS.values() if any(importlib.metadata.distributions(name=name))]
+
+
+def _install_extra(extra: str) -> str:
+    """The builds of CuPy share their files, so one for another CUDA must go first."""
+    installed = _installed_cupys()
+    if set(installed) <= {_CUPYS[extra]}:
+        return install_command(extra)
+    return f"{shlex.join([sys.executable, '-m', 'pip', 'uninstall', '--yes', *installed])} && {install_command(extra)}"
 
 
 def _driver_for(cuda_major: int) -> str:

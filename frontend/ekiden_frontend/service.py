@@ -84,7 +84,8 @@ class Service:
 
     def text_for(self, field: str) -> TextPath:
         if self._text is None:
-            raise InvalidRequestError(f"{field} needs a tokenizer, and this server runs with --tokens-only", field)
+            problem = "this server has none: it runs with --tokens-only, or on a config alone"
+            raise InvalidRequestError(f"{field} needs a tokenizer, and {problem}", field)
         return self._text
 
     def handoff_keys(self, param: str | None = None) -> Keyring:

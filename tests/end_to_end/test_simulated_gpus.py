@@ -33,8 +33,8 @@ def fallbacks_of(server):
 
 
 def test_a_fleet_restarts_past_an_illegal_access_hands_off_by_ipc_and_replaces_an_engine(config_folder, fake_driver):
-    env = with_simulated_gpus(fake_driver, PLANTED_FAULT="crash", CHECKS="multiply")
-    flags = "--prefill", 1, "--decode", 1, "--device-ids", "0,0", "--kv-tokens", 96
+    env = with_simulated_gpus(fake_driver, CRASHING_GPU="1", CHECKS="multiply")
+    flags = "--prefill", 1, "--decode", 1, "--kv-tokens", 96
     with serve(config_folder, *SMALL, *flags, env=env) as fleet:
         expected = generate(fleet)
         assert fallbacks_of(fleet) == ["no-tile-64x128"] * 2
@@ -44,14 +44,15 @@ def test_a_fleet_restarts_past_an_illegal_access_hands_off_by_ipc_and_replaces_a
         assert generate(fleet) == expected
         assert (fleet.engines("handoffs")[1], fleet.total("handoff_fallbacks")) == (1, 0)
         # The replacement was given the fallback, and did not have to find it again.
-        assert fleet.log.count("again with --gpu-fallbacks no-tile-64x128: on GPU 0 (fake), the kernel matmul") == 2
+        assert fleet.log.count("engine 1 again with --gpu-fallbacks no-tile-64x128: on GPU 1 (fake), the kernel") == 1
+        assert "engine 0 again with --gpu-fallbacks no-tile-64x128, to pair" in fleet.log
         assert "KV link from engine 0 to 1: cuda-ipc" in fleet.log
         assert "Traceback" not in fleet.log
 
 
 def test_ranks_take_the_fallback_and_the_pool_that_the_weakest_needs(config_folder, fake_driver):
     # The engine keeps 1,536 MiB spare, and a rank's token has 128 bytes of KV.
-    env = with_simulated_gpus(fake_driver, PLANTED_FAULT="crash 1", CHECKS="multiply", FREE_MIB="8192,1537")
+    env = with_simulated_gpus(fake_driver, CRASHING_GPU="1", CHECKS="multiply", FREE_MIB="8192,1537")
     flags = "--tensor-parallel-size", 2, "--max-num-seqs", 256, "--max-num-batched-tokens", 4
     with serve(config_folder, *SMALL, *flags, env=env) as server:
         assert fallbacks_of(server) == ["no-tile-64x128"]

@@ -8,12 +8,13 @@ import pytest
 import torch
 import triton
 
+from ekiden_engine.backends.cuda import launcher
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.cuda.launcher import KernelError
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test.attention import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import CHECKS, SelfTestingOps
-from ekiden_engine.backends.cuda.self_test.trial import ints
+from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.ops import Heads, Norm
 from ekiden_engine.runner.runner import Runner
 from ekiden_transport.errors import StartupError
@@ -116,6 +117,22 @@ def test_a_wrong_kernel_with_no_other_variant_is_refused_by_name():
         try_norm(new_ops())
     assert "the kernel add_norm differs from torch" in str(raised.value)
     assert "--no-reproducible" not in str(raised.value)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_a_kernel():
+    spoil, ops = mock.Mock(side_effect=RuntimeError("Triton Error [CUDA]: out of memory")), new_ops()
+    with faults.on_launch("matmul", spoil), pytest.raises(torch.OutOfMemoryError):
+        try_matmul(ops)
+    assert not ops.fallbacks
+
+
+def test_on_a_large_gpu_some_split_decode_takes_more_than_one_segment_in_a_program(monkeypatch):
+    ops, splits = new_ops(), []
+    ops.gpu.limits = ops.gpu.limits._replace(num_sms=132)
+    monkeypatch.setattr(launcher, "launch", lambda kernel, grid, *_, **__: splits.append((kernel.__name__, grid[2])))
+    with mock.patch.multiple(Trial, expect=mock.DEFAULT, are_same=lambda *_: True):
+        try_attention(ops)
+    assert {("attention", 4), ("attention", 5)} <= set(splits)
 
 
 def test_an_illegal_access_asks_for_a_new_process():

@@ -1,6 +1,7 @@
 """Two engines on the in-memory network, one step at a time."""
 
 import dataclasses
+import random
 
 import pytest
 from msgspec.structs import replace
@@ -209,22 +210,65 @@ def test_sharding_does_not_change_the_fingerprint(tiny_folder, tmp_path):
     assert sharded.info.fingerprint == make_engine(tiny_folder).info.fingerprint
 
 
-def test_a_link_that_changes_one_byte_is_caught_and_the_next_one_is_used(caplog):
-    pair = Pair(enable_prefix_caching=False)
-    for name, engine in pair.network.engines.items():
-        context = engine.handoffs._context
-        context.links.append(TcpLink(context.pool, pair.network.peers(name).send))
-    context = pair.decode.handoffs._context
+def spoil_link(engine, is_spoiled=lambda pull: True):
+    """Its first link changes one byte of a pull."""
+    context = engine.handoffs._context
     start = context.links[0].start
 
     def start_badly(pull):
         def on_done(has_arrived):
-            context.pool.blocks[0, pull.target_block_ids[-1], -1] ^= 1
+            context.pool.blocks[0, pull.target_block_ids[0], 0] ^= is_spoiled(pull)
             pull.on_done(has_arrived)
 
         start(dataclasses.replace(pull, on_done=on_done))
 
     context.links[0].start = start_badly
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_pull_is_adopted_from_a_bad_link_whatever_its_size_or_the_order_of_confirmations(seed):
+    pair, lengths = Pair(link="tcp", enable_prefix_caching=False), (41, 3, 20, 41)
+    pair.network.faults, pair.network._rng = (0, 0, 3), random.Random(seed)
+    subjects = [request(str(i), range(1, 1 + size), max_tokens=3, seed=1) for i, size in enumerate(lengths)]
+    spoil_link(pair.decode)
+    for subject in subjects:
+        pair.send(subject)
+    for _ in range(12):
+        pair.settle()
+        pair.pass_time(1)
+    for subject in subjects:
+        pair.decode.handoffs.start_generate(subject.request_id, -1)
+    pair.settle()
+    assert pair.decode.metrics().handoff_bytes
+    assert pair.decode.metrics().handoff_tokens == 0
+    for subject in subjects:
+        assert pair.seen.answers[subject.request_id, 0] == expected_answer(subject, 0, pair.decode.info)
+
+
+def test_a_short_prompt_is_compared_and_handed_off_but_proves_nothing():
+    pair = Pair()
+    pair.send(replace(SUBJECT, prompt_token_ids=[1, 2, 3]))
+    pair.settle()
+    assert (pair.decode.metrics().handoff_tokens, pair.decode.handoffs._context.is_link_sound) == (2, {})
+
+
+def test_one_senders_bad_bytes_do_not_cost_the_others_their_link():
+    pair, is_first = Pair(link="tcp", enable_prefix_caching=False), iter([True])
+    spoil_link(pair.decode, lambda pull: next(is_first, False))
+    for num_handed_off in (0, 40):
+        pair.send()
+        pair.settle()
+        pair.start()
+        assert pair.decode.metrics().handoff_tokens == num_handed_off
+        pair.prefill = fake_engine(pair.network, "p", link="tcp")[0]
+
+
+def test_a_link_that_changes_one_byte_is_caught_and_the_next_one_is_used(caplog):
+    pair = Pair(enable_prefix_caching=False)
+    for name, engine in pair.network.engines.items():
+        context = engine.handoffs._context
+        context.links.append(TcpLink(context.pool, pair.network.peers(name).send))
+    spoil_link(pair.decode)
     for num_handed_off, links in ((0, ["shm"]), (40, ["tcp"])):
         pair.decode.reset()
         pair.sent.failures.clear()

@@ -17,7 +17,8 @@ from tests.support.gpu import only_without_gpu
 
 @pytest.fixture
 def host(monkeypatch, fake_driver):
-    def describe(driver, torch_cuda=(13, 0), triton="3.7.1"):
+    def describe(driver, torch_cuda=(13, 0), triton="3.7.1", cupys=("cupy-cuda13x",)):
+        monkeypatch.setattr(preflight, "_installed_cupys", lambda: list(cupys))
         monkeypatch.setenv("FAKE_DRIVER", driver)
         monkeypatch.setattr(preflight, "_torch_cuda_version", lambda: torch_cuda)
         monkeypatch.setattr(preflight, "_triton_version", lambda: triton and Version(triton))
@@ -48,7 +49,10 @@ def test_the_driver_is_called_as_its_header_says(host):
         (["13000 803 90"], "driver does not start .*error 803"),
         (["13000 0 75"], r"GPU 0 \(Fake sm_75\) has compute capability 7.5"),
         (["11080 0 80"], "runs only CUDA 11.8; install NVIDIA driver 580"),
-        (["12040 0 80"], "built for CUDA 13.0.* install NVIDIA driver 580 or later, or else a CUDA 12 build.*cuda12x"),
+        (
+            ["12040 0 80"],
+            "for CUDA 13.0.* NVIDIA driver 580 or later, or else a CUDA 12 .*uninstall.*cuda13x && .*cuda12x",
+        ),
         (["13000 0 80", None], "torch has no CUDA; install a CUDA 13 build.*cupy-cuda13x"),
         (["13000 0 120", (12, 6)], "needs a build for 12.8"),
         (["13000 0 80", (12, 8), None], "Triton, from the cuda12 extra, is missing.*cupy-cuda12x"),
@@ -75,8 +79,9 @@ def test_auto_falls_back_and_says_why_and_cuda_says_what_to_install(host, caplog
 @pytest.mark.parametrize(
     ("description", "warning"),
     [
-        (["12040 0 80", (12, 6)], ""),
-        (["13010 0 89", (12, 8), "3.6.0"], ""),
+        (["12040 0 80", (12, 6), "3.7.1", ["cupy-cuda12x"]], ""),
+        (["13010 0 89", (12, 8), "3.6.0"], "need cupy-cuda12x and no other CuPy"),
+        (["13000 0 89", (13, 0), "3.6.0", []], "need cupy-cuda13x"),
         (["13000 0 120"], ""),
         (["13000 0 90", (13, 0), "3.6.0"], "omits a memory fence"),
     ],
@@ -98,6 +103,7 @@ def test_the_versions_are_read_without_importing_anything():
     import torch
 
     assert preflight._torch_cuda_version() == (Version(torch.version.cuda).release if torch.version.cuda else None)
+    assert preflight._installed_cupys() == ["cupy-cuda13x"]
     assert preflight._triton_version() == Version(triton.__version__)
 
 

@@ -18,7 +18,7 @@ from ekiden._child import Launch, Supervised, start_children
 from ekiden._hosting import Frontend, bind, require_tokenizer, run_until_signal, split_options
 from ekiden._probe import probe_links
 from ekiden._process import configure_logging
-from ekiden._supervisor import Supervisor, connect, start_engine
+from ekiden._supervisor import Supervisor, agree_on_fallbacks, connect, start_engine
 from ekiden._topology import Topology, plan_embedding_launch, plan_launches
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import choose_device
@@ -138,17 +138,19 @@ async def serve_engines(
     async with start_children(plan.start, plan.launches) as children, contextlib.AsyncExitStack() as stack:
         ports: list[EngineConnection] = []
 
-        async def add(connecting: Awaitable[EngineConnection]) -> None:
-            ports.append(await connecting)
-            stack.callback(ports[-1].close)
+        @stack.callback
+        def close_ports() -> None:
+            for port in ports:
+                port.close()
 
         if plan.launches:
             frontend = Frontend(config, plan.config, read_tokenizer_files(Path(plan.launches[0].folder)), listener)
         for child in children[:num_started]:
-            await add(connect(child, key))
+            ports.append(await connect(child, key))
+        await agree_on_fallbacks(children, ports, plan.launches, plan.start, key)
         for address in plan.addresses:
             logger.info("Waiting for the engine at %s", address)
-            await add(EngineConnection.connect(address, _ATTACH_TIMEOUT_S, key))
+            ports.append(await EngineConnection.connect(address, _ATTACH_TIMEOUT_S, key))
         if not plan.launches:  # The model is then whichever the engines have.
             if plan.config.model not in (DEFAULT_MODEL, ports[0].info.model):
                 logger.warning("The engines have %r, and that is what is served", ports[0].info.model)
@@ -156,7 +158,7 @@ async def serve_engines(
             frontend = Frontend(config, engine, await ports[0].tokenizer_files(), listener)
         for child in children[num_started:]:
             frontend.read_embedding_tokenizer(Path(plan.launches[-1].folder))
-            await add(connect(child, key))
+            ports.append(await connect(child, key))
 
         # A replacement loads beside engines that are busy, and so takes longer.
         start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))

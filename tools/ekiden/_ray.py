@@ -43,7 +43,7 @@ class _EngineHost:
             configure_logging(launch.label)
             config = choose_device(replace(launch.config, cluster_key=_unnamed_file(key_text)))
             if config.device == "cuda":
-                config = choose_device(replace(config, device_ids=_own_device_ids()))
+                config = replace(config, device_ids=_own_device_ids())
             (config,) = assign_devices(config, 1)
             folder = await asyncio.to_thread(locate_model, config.model, config.reads_weights)
             address = f"tcp://{host_and_port(ray.util.get_node_ip_address(), 0)}"

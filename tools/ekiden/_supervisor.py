@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from ekiden._child import Child, Launch, Supervised
+from ekiden_engine.backends.cuda.fallbacks import format_fallbacks, parse_fallbacks
 from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.router.member import Member
 from ekiden_frontend.router.upkeep import wait_until_lost
@@ -57,6 +58,30 @@ async def connect(child: Supervised, key: Key | None) -> EngineConnection:
     finally:
         connecting.cancel()
         exiting.cancel()
+
+
+async def agree_on_fallbacks(
+    children: list[Supervised],
+    ports: list[EngineConnection],
+    launches: list[Launch],
+    start: Callable[[Launch], Awaitable[Supervised]],
+    key: Key | None,
+) -> None:
+    """Start engines again until each has every fallback that any has, since a race may show in only one self-test.
+
+    `children` and `ports` are kept up to date. There is a port for each engine of the fleet that was started here.
+    """
+    while len(set(taken := [port.info.fingerprint["gpu_fallbacks"] for port in ports])) > 1:
+        needed = format_fallbacks(parse_fallbacks(",".join(taken)))
+        places = [place for place, own in enumerate(taken) if own != needed]
+        for place in places:
+            logger.warning("Starting %s again with --gpu-fallbacks %s, to pair", children[place].name, needed)
+            ports[place].close()
+            await children[place].stop()
+            config = replace(launches[place].config, gpu_fallbacks=needed)
+            children[place] = await start(replace(launches[place], config=config))
+        for place in places:
+            ports[place] = await connect(children[place], key)
 
 
 class Supervisor:

@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -15,7 +14,7 @@ from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, Trial
 from . import engines, links
 from .models import random_engine
 from .plan import Plan
-from .report import Report
+from .report import Job, Report
 from .shapes import Variant
 
 _FALLBACKS = [
@@ -26,16 +25,14 @@ _FALLBACKS = [
 
 
 def run(report: Report, plan: Plan) -> None:
-    """The first checks are mostly compiling, so they run side by side, which also shakes out races."""
-    with ThreadPoolExecutor(plan.num_processes) as pool:
-        for name in plan.variants:
-            pool.submit(report.isolate, f"kernels: {name}", 240, check_kernels, plan, name)
-        for dtype in ("bfloat16", "float16"):
-            pool.submit(report.isolate, f"a small model, {dtype}", 240, check_small_model, plan, dtype)
-        pool.submit(report.isolate, "fallbacks", 240, check_fallbacks, plan)
+    """The many models come last, so that a slow host loses only some of those."""
+    report.isolate("engines", 240, check_engines, plan)
     for link in links.GPU_LINKS:
         report.isolate(link, 60, check_link, plan, link)
-    report.isolate("engines", 240, check_engines, plan)
+    jobs: list[Job] = [(f"a small model, {dtype}", check_small_model, plan, dtype) for dtype in ("bfloat16", "float16")]
+    jobs += [("fallbacks", check_fallbacks, plan)]
+    jobs += [(f"kernels: {name}", check_kernels, plan, name) for name in plan.variants]
+    report.isolate_each(jobs, 240, plan.num_processes)  # They are mostly compiling, and the load shakes out races.
 
 
 class _ReportingOps(SelfTestingOps):
@@ -60,7 +57,7 @@ class _ReportingOps(SelfTestingOps):
 def check_kernels(report: Report, plan: Plan, name: str) -> None:
     def check() -> str:
         ops = _ReportingOps(plan.open_gpu(0), variant, plan.num_runs, partial(report.fail, f"kernels: {name}"))
-        random_engine(variant.shape, ops, **plan.options | {"kv_tokens": 1024}, quantization=variant.quantization)
+        random_engine(variant.shape, ops, None, **plan.options | {"kv_tokens": 1024}, quantization=variant.quantization)
         assert not report.has_failed, "a kernel failed"
         assert not ops.fallbacks, "a graph differs from eager launches"
         return f"{len(ops.passed)} checks, of {', '.join(sorted(set(ops.passed)))}"
@@ -79,7 +76,7 @@ def check_fallbacks(report: Report, plan: Plan) -> None:
 
     def check(given: frozenset[str]) -> None:
         ops = SelfTestingOps(gpu, fallbacks=given)
-        engine = random_engine(plan.small_shape, ops, **plan.options | {"kv_tokens": 16384})
+        engine = random_engine(plan.small_shape, ops, None, **plan.options | {"kv_tokens": 16384})
         assert ops.fallbacks == given, f"it also took {fallbacks.format_fallbacks(ops.fallbacks - given)}"
         engines.check_same_answer(engine, requests, engines.run_alone(engine, requests), plan.num_others)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import triton
@@ -29,9 +28,7 @@ _KV_TOKENS = 1 << 26  # So many that a head's stride needs 64 bits, which the se
 
 
 def run(report: Report, plan: Plan) -> None:
-    with ThreadPoolExecutor(plan.num_processes) as pool:
-        for sm in plan.targets:
-            pool.submit(report.isolate, f"sm_{sm}", math.inf, check_target, sm)
+    report.isolate_each([(f"sm_{sm}", check_target, sm) for sm in plan.targets], math.inf, plan.num_processes)
 
 
 def check_target(report: Report, sm: int) -> None:

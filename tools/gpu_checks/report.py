@@ -9,11 +9,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 Row = tuple[str, str, str]
+Job = tuple[Any, ...]  # A name, the work, and its arguments.
 
 GROUP_LIMIT_S = 8 * 60
 _HEAD: list[Row] = [("Check", "Result", "Detail"), ("---", "---", "---")]
@@ -94,6 +96,11 @@ class Report:
         finally:
             process.kill()
             process.join()
+
+    def isolate_each(self, jobs: list[Job], timeout_s: float, num_at_once: int) -> None:
+        with ThreadPoolExecutor(num_at_once) as pool:
+            for future in [pool.submit(self.isolate, name, timeout_s, *work) for name, *work in jobs]:
+                future.result()
 
     def table(self) -> str:
         return _format([*_HEAD, *self.rows])

@@ -67,7 +67,8 @@ def _layer(family: str, *sizes: int, **options: Any) -> Shape:
 
 # Between them, they launch every kernel in every way.
 VARIANTS = {
-    **{name: Variant(with_layers(shape, 1)) for name, shape in SHAPES.items()},
+    **{name: Variant(with_layers(SHAPES[name], 1)) for name in ("1B", "8B", "30B-A3B")},
+    "70B": Variant(with_layers(SHAPES["70B"], 1) | {"vocab_size": 32000}),  # Its own would take 11 GiB to load.
     "float16, biases, 7 heads to one": Variant(_layer("Qwen2ForCausalLM", 3584, 18944, 28, 4, dtype="float16")),
     "int8, experts, 64-wide heads, a window": Variant(
         _layer("MixtralForCausalLM", 2048, 1024, 32, 8, num_local_experts=8, sliding_window=300), quantization="int8"

@@ -70,23 +70,26 @@ class Follower:
                 case MeasureMemory():
                     self._steps.send(self._ops.kv_budget_bytes(self.follow))
                 case SelfTest(max_tokens):
-                    self._steps.send(self._self_test(max_tokens))
+                    self._self_test(max_tokens)
 
     def _allocate(self, num_blocks: int) -> None:
         self._kv = self._ops.allocate_kv(self._model.num_layers, self._model.heads, num_blocks, BLOCK_SIZE)
 
-    def _self_test(self, max_tokens: int) -> Verdict:
+    def _self_test(self, max_tokens: int) -> None:
         def exercise() -> None:
             self._allocate(1)  # So that the kernel of the KV links is tried too.
             self.follow()
 
         try:
             self._ops.self_test(exercise, max_tokens)
-        except RestartNeededError as error:
-            return Verdict(error.fallbacks, error.reason, needs_restart=True)
         except StartupError as error:
-            return Verdict(self._ops.fallbacks, str(error))
-        return Verdict(self._ops.fallbacks)
+            if isinstance(error, RestartNeededError):
+                self._steps.send(Verdict(error.fallbacks, error.reason, needs_restart=True))
+            else:
+                self._steps.send(Verdict(self._ops.fallbacks, str(error)))
+            # Rank 0 now ends the group. Until then the error is held, since freeing its tensors could abort CUDA.
+            self._steps.receive(End)
+        self._steps.send(Verdict(self._ops.fallbacks))
 
     def _forward(self, order: Forward) -> None:
         ranks, kv = self._ranks, self._kv.tensor

@@ -80,7 +80,7 @@ class Lease:
         self.fire(Event.MEET)
         self._deadline_s = self._context.deadline_s(has_peer=True)
         if message.digest_from is not None and self._confirmed < message.copied:  # Otherwise this is a repeat.
-            end = message.copied // self._context.info.block_size
+            end = max(message.digest_from + 1, message.copied // self._context.info.block_size)
             held = self._block_ids[message.digest_from - self._first_block : end - self._first_block]
             self._digest = digest_blocks(self._context.pool, held) if held else b""
         self._confirmed = max(self._confirmed, min(message.copied, self._ready))

@@ -25,12 +25,13 @@ _BYTES_PREPARED_AT_ONCE = 1 << 20
 _BLOCKS_COMPARED = 4
 
 
-class _Comparison(NamedTuple):
-    """The first full blocks that a link has brought from a sender, until the sender's digest of them comes."""
+class _Arrival(NamedTuple):
+    """A pull that has ended, and awaits the sender's confirmation."""
 
     link: tuple[str, str]  # Its name, and the sender's source.
     first_block: int
-    digest: bytes
+    digest: bytes | None  # Unless the link has proved itself: that of the full blocks, or else of the one that is not.
+    has_full_block: bool
 
 
 class Reservation:
@@ -63,7 +64,7 @@ class Reservation:
         self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
         self._num_resident_blocks = 0
         self._pull: tuple[KvLink, Pull] | None = None
-        self._comparison: _Comparison | None = None
+        self._arrival: _Arrival | None = None
         self._deadline_s = context.deadline_s(has_peer=True) if sender else float("inf")
         sequence.is_parked, sequence.watcher = True, self._watch
 
@@ -86,7 +87,7 @@ class Reservation:
 
     def send_progress(self) -> None:
         if self.peer is not None:
-            digest_from = self._comparison.first_block if self._comparison else None
+            digest_from = self._arrival.first_block if self._arrival and self._arrival.digest else None
             self._context.peers.send(self.peer, Progress(self._lease_id, self.id, self._copied, digest_from))
 
     def handle(self, peer: Peer, message: Offer | Close) -> bool:
@@ -187,11 +188,11 @@ class Reservation:
             else:  # It has stepped aside, so the offer that this draws is taken by the next link.
                 self.send_progress()
             return
-        # The sender may still be writing to a block that is not full.
-        first = self._copied // context.info.block_size
-        full_block_ids = pull.target_block_ids[: end // context.info.block_size - first]
-        if full_block_ids and (link.name, pull.source) not in context.is_link_sound:
-            self._comparison = _Comparison((link.name, pull.source), first, digest_blocks(context.pool, full_block_ids))
+        key, first = (link.name, pull.source), self._copied // context.info.block_size
+        num_full = end // context.info.block_size - first
+        compared = pull.target_block_ids[: max(1, num_full)]
+        digest = None if context.is_link_sound.get(key) else digest_blocks(context.pool, compared)
+        self._arrival = _Arrival(key, first, digest, has_full_block=num_full > 0)
         counted[link.name] = counted.get(link.name, 0) + len(pull.target_block_ids) * context.pool.block_bytes
         context.counters.handoff_seconds += context.clock() - start_s
         context.trace(self.request_id, "kv_receive", context.clock() - start_s)
@@ -199,14 +200,18 @@ class Reservation:
         self.send_progress()
 
     def _arrived_unchanged(self, offer: Offer) -> bool:
-        """Settle any comparison that awaits this confirmation. A link that fails is dropped for that sender."""
-        if (comparison := self._comparison) is None:
-            return True
-        self._comparison = None
-        is_sound = self._context.is_link_sound[comparison.link] = offer.digest == comparison.digest
-        if not is_sound:
-            logger.error("The KV link %s changed the bytes that it carried, so the next is used", comparison.link[0])
-        return is_sound
+        """Whether to trust the pull that this offer confirms. A link that fails once is dropped for that sender."""
+        assert self._arrival is not None
+        arrival, self._arrival, is_link_sound = self._arrival, None, self._context.is_link_sound
+        if is_link_sound.get(arrival.link) is False:  # Another request's pull has shown that meanwhile.
+            return False
+        is_same = arrival.digest in (None, offer.digest)
+        # The sender may still be writing to a block that is not full, so that one says nothing about the link.
+        if arrival.digest is not None and arrival.has_full_block:
+            is_link_sound[arrival.link] = is_same
+            if not is_same:
+                logger.error("The KV link %s changed the bytes that it carried, so the next is used", arrival.link[0])
+        return is_same
 
     def _leave_sender(self) -> None:
         if self._pull is not None:

@@ -6,9 +6,7 @@ from typing import Any
 
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.group.group_kv import GroupPool
-from ekiden_engine.preflight import cuda_extra
 from ekiden_transport.errors import StartupError
-from ekiden_transport.extras import install_command
 from ekiden_transport.keys import Scope, load_keyring
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.pool import HostPool
@@ -58,8 +56,7 @@ def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) 
         try:
             links += [open_link()] if config.kv_link in ("auto", name) else []
         except (ImportError, RuntimeError) as error:
-            advice = f"; for CuPy, run `{install_command(cuda_extra())}`" if isinstance(error, ImportError) else ""
-            logger.warning("The KV link %s is not available: %r%s", name, error, advice)
+            logger.warning("The KV link %s is not available: %r", name, error)
     links.append(TcpLink(pool, peers.send))
     logger.info("KV links, in order of choice: %s", ", ".join(link.name for link in links))
     return links

@@ -1,6 +1,6 @@
 """With this folder in PYTHONPATH, real Ekiden processes run the Triton backend on the stand-ins.
 
-$PLANTED_FAULT is `crash`, for a tile that spoils the context, and then perhaps the one GPU that has it.
+$CRASHING_GPU is the number of one on which a tile spoils the context.
 $FREE_MIB is what each GPU has free. $CHECKS names the only checks that the self-test runs, since interpreting is slow.
 """
 
@@ -11,7 +11,7 @@ from ekiden_engine import preflight
 
 preflight._torch_cuda_version = lambda: (13, 0)
 
-if {"ekiden._engine_main", "ekiden_engine.group.follower", "engine"} & set(sys.orig_argv):
+if {"ekiden._engine_main", "ekiden_engine.group.follower"} & set(sys.orig_argv):
     os.environ["TRITON_INTERPRET"] = "1"
     from ekiden_engine.backends.cuda import gpu
     from ekiden_engine.backends.cuda.launcher import Launcher
@@ -23,7 +23,7 @@ if {"ekiden._engine_main", "ekiden_engine.group.follower", "engine"} & set(sys.o
     def open_gpu(index):
         free_mib = int(os.environ.get("FREE_MIB", "8192,8192").split(",")[index])
         fake = FakeGpu(index, free_bytes=free_mib << 20)
-        if os.environ.get("PLANTED_FAULT") in ("crash", f"crash {index}"):
+        if os.environ.get("CRASHING_GPU") == str(index):
             faults.crashing_tile(fake, columns=128).__enter__()
         return fake
 

@@ -30,7 +30,8 @@ class Progress(_Message, frozen=True):
     lease_id: str
     reservation_id: str
     copied: int
-    digest_from: int | None = None  # It wants the digest of the full blocks from this place up to `copied`.
+    # It wants the digest of the block at this place, and of any full ones that follow it before `copied`.
+    digest_from: int | None = None
 
 
 class Close(_Message, frozen=True):

@@ -4,6 +4,7 @@ A GPU's blocks are staged through pinned host memory.
 """
 
 import itertools
+import secrets
 from collections.abc import Callable
 
 from ekiden_transport.kv.link import KvLink, Pull
@@ -14,14 +15,18 @@ from ekiden_transport.tickets import Peer
 
 class TcpLink(KvLink):
     name = "tcp"
-    source = ""
 
     def __init__(self, pool: KvPool, send: Callable[[Peer, LinkMessage], None]) -> None:
         super().__init__()
         self._pool = pool
         self._send = send
+        self._source = secrets.token_hex(8)  # It only tells senders apart.
         self._ids = itertools.count()
         self._pulls: dict[int, Pull] = {}
+
+    @property
+    def source(self) -> str:
+        return self._source
 
     def reaches(self, source: str) -> bool:
         return True

@@ -174,6 +174,7 @@ def merge_segments(
     dim: tl.constexpr,
     block_heads: tl.constexpr,
     block_dim: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
     """The second pass of a split decode. The grid is (rows, groups of heads, slices of the values)."""
     position, own = tl.load(positions + tl.program_id(0)), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
@@ -184,7 +185,7 @@ def merge_segments(
     peak, total = tl.full((block_heads,), _NO_PEAK, tl.float32), tl.zeros((block_heads,), tl.float32)
     sums = tl.zeros((block_heads, block_dim), tl.float32)
     first, end = tl.maximum(position - window + 1, 0) // SEGMENT, tl.cdiv(position + 1, SEGMENT)
-    for segment in tl.range(first, end, num_stages=8):
+    for segment in tl.range(first, end, num_stages=stages):
         places = (first_part + segment) * num_heads + own
         part_peak, part_total = tl.load(stats + 2 * places, is_head, 0.0), tl.load(stats + 2 * places + 1, is_head, 0.0)
         part = tl.load(parts + places[:, None] * dim + dims[None, :], inside, 0.0)

@@ -1,4 +1,4 @@
-"""Every launch of a Triton kernel goes through here."""
+"""How Triton kernels are launched. The KV pool's copy calls `launch` itself, and the rest go through a `Launcher`."""
 
 from typing import Any
 

@@ -37,7 +37,7 @@ from ekiden_transport.kv.pool import Completion
 _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
 _MOST_EXPERTS = 1024
-_HEADS_PER_PROGRAM, _MERGED_DIMS = 8, 32
+_HEADS_PER_PROGRAM, _MERGED_DIMS, _MERGE_STAGES = 8, 32, 8
 _VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
@@ -185,7 +185,8 @@ class CudaOps(Ops):
             splits = min(max_segments, max(4, cdiv(4 * self.gpu.limits.num_sms, num_split * num_lanes)))
             attend((num_split, num_lanes, splits), parts, stats)
             grid = num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.dim, _MERGED_DIMS)
-            settings = window, low_bits, heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS
+            stages = _MERGE_STAGES if self.launch.is_pipelined else 1  # A loop with no matmul ignores `num_stages`.
+            settings = window, low_bits, heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS, stages
             self.launch(attention.merge_segments, grid, parts, stats, y, batch.positions, batch.table_starts, *settings)
         if num_split < num_rows:
             run_len = attention.QUERIES.value // group

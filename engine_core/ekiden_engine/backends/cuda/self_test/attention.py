@@ -1,7 +1,8 @@
 """Checks of the kernels that write and read the KV cache, on a small one with scattered blocks."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -25,57 +26,57 @@ _CHUNKS = [(1, 5, 20), (0, 4 * _EDGE + 3, 4 * _EDGE + 4), (0, _EDGE - 2, _EDGE +
 
 
 def check_attention(
-    trial: Trial, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+    trial: Trial, like: Tensor, kv_like: Tensor, _: Batch, heads: Heads, window: int | None, causal: bool = True
 ) -> None:
     """A position must have the same float32 result in a prefill, another chunk, a decode and a verification."""
-    ops, (tables, cache) = trial.ops, _random_cache(trial, kv)
-    kv = trial.to_gpu(cache)
-    places = _places(_PREFILLS)
-    queries = trial.random(len(places), queries.shape[1], dtype=queries.dtype, spread=2)
+    ops, (tables, cache) = trial.ops, _random_cache(trial, kv_like)
+    kv, places = trial.to_gpu(cache), _places(_PREFILLS)
+    queries = trial.random(len(places), like.shape[1], dtype=like.dtype, spread=2)
+    expected = REFERENCE.attention(queries.float(), cache.float(), batch_of(_PREFILLS, tables), heads, window, causal)
 
-    def launcher(spans: list[Span]) -> Callable[[], Tensor]:
-        own = trial.to_gpu(queries[[places.index(each) for each in _places(spans)]])
-        batch = trial.to_gpu(batch_of(spans, tables))
-        return lambda: ops.attention(own, kv, batch, heads, window, causal)
+    def attend(spans: list[Span]) -> tuple[list[int], Tensor]:
+        """Compare the rows with torch. Return their places among the prefills, and their float32 bits."""
+        rows = [places.index(each) for each in _places(spans)]
+        arguments = trial.to_gpu(queries[rows]), kv, trial.to_gpu(batch_of(spans, tables)), heads, window, causal
+        y = trial.repeat(launch := functools.partial(ops.attention, *arguments))
+        trial.expect_close(trial.to_host(y), expected[rows], steps=4)
+        return rows, trial.to_host(trial.float32_bits(y, launch))
 
     def compare(spans: list[Span], difference: str) -> None:
-        rows, attend = [places.index(each) for each in _places(spans)], launcher(spans)
-        y = trial.repeat(attend)
-        trial.expect_close(trial.to_host(y), expected[rows], steps=4)
-        trial.expect_invariant(trial.to_host(trial.float32_bits(y, attend)), prefilled[rows], difference)
+        rows, bits = attend(spans)
+        trial.expect_invariant(bits, prefilled[rows], difference)
 
-    expected = REFERENCE.attention(queries.float(), cache.float(), batch_of(_PREFILLS, tables), heads, window, causal)
     with trial.trying("attention"):
-        y = trial.repeat(attend := launcher(_PREFILLS))
-        trial.expect_close(trial.to_host(y), expected, steps=4)
-        prefilled = trial.to_host(trial.float32_bits(y, attend))
+        prefilled = attend(_PREFILLS)[1]
         if not causal:  # Such a prompt is never split.
             compare(_PREFILLS[2:3], "alone than in a batch")
             return
         compare(_CHUNKS, "in another chunk of a prefill")
     decodes = [(sequence, position, position + 1) for sequence, position in _DECODES]
+    # Enough rows to load every SM, and then a split decode's programs each take more than one segment.
+    crowd = ceil_div(ops.gpu.limits.num_sms, heads.num_kv)
     is_split = NO_SPLIT_ATTENTION not in ops.fallbacks
     with trial.trying("attention (split) or merge_segments" if is_split else "attention", NO_SPLIT_ATTENTION):
         compare(decodes, "in a decode or a verification than in a prefill")
-        compare([decodes[0], _CHUNKS[0]], "in a step with both a decode and a prefill")
+        compare(crowd * decodes[:1] + crowd * _CHUNKS[-1:], "in a crowd of decodes and prefills")
 
 
 def check_rotate_and_cache(
-    trial: Trial, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+    trial: Trial, like: Tensor, kv_like: Tensor, _: Batch, heads: Heads, _rope: Tensor, norms: tuple[Norm, Norm] | None
 ) -> None:
     """It must also leave the rest of the cache as it was."""
     tables = torch.randperm(6, generator=trial.generator).int().view(2, 3)
     batch = batch_of([(0, 40, 41), (1, 14, 19)], tables)
-    cache = trial.random(len(kv), tables.numel(), *kv.shape[2:], dtype=kv.dtype)
-    qkv, angles = trial.random(6, qkv.shape[1], dtype=qkv.dtype), trial.random(41, heads.dim // 2)
-    rope, kv = torch.cat([angles.cos(), angles.sin()], 1), trial.to_gpu(cache)
+    cache = trial.random(len(kv_like), tables.numel(), *kv_like.shape[2:], dtype=kv_like.dtype)
+    qkv, angles = trial.random(6, like.shape[1], dtype=like.dtype), trial.random(41, heads.dim // 2)
+    rope, kv, expected_kv = torch.cat([angles.cos(), angles.sin()], 1), trial.to_gpu(cache), cache.float()
     host_norms = norms and (trial.to_host(norms[0]), trial.to_host(norms[1]))
-    expected = REFERENCE.rotate_and_cache(qkv.float(), cache := cache.float(), batch, heads, rope, host_norms)
+    expected = REFERENCE.rotate_and_cache(qkv.float(), expected_kv, batch, heads, rope, host_norms)
     with trial.trying("rotate_and_cache"):
         arguments = kv, trial.to_gpu(batch), heads, trial.to_gpu(rope), norms
         queries = trial.repeat(lambda: trial.ops.rotate_and_cache(trial.to_gpu(qkv), *arguments))
         trial.expect_close(trial.to_host(queries), expected)
-        trial.expect_close(trial.to_host(kv).flatten(0, 2), cache.flatten(0, 2))
+        trial.expect_close(trial.to_host(kv).flatten(0, 2), expected_kv.flatten(0, 2))
 
 
 def batch_of(spans: list[Span], tables: Tensor, token_ids: Sequence[int] = (), drawn: Sequence[int] = (0,)) -> Batch:

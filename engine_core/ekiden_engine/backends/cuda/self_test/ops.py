@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, Fallbacks, RestartNeededError, tiles_left
@@ -18,12 +19,12 @@ from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test import attention, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
 from ekiden_engine.backends.ops import Batch, Sampling
-from ekiden_transport.errors import StartupError
+from ekiden_transport.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 
 # For each method of `CudaOps` that launches kernels. A check takes a `Trial`, and then the arguments of a real call,
-# whose activations show only their widths and types.
+# whose activations show only the widths and types that its own inputs must be like.
 CHECKS: dict[str, Callable[..., None]] = {
     "embed": weights.check_embed,
     "multiply": weights.check_matmul,
@@ -67,6 +68,7 @@ class SelfTestingOps(CudaOps):
             calls.setdefault((method, _kind((*arguments, *keywords.values()))), Call(method, arguments, keywords))
             return result
 
+        # For this run only, the methods are shadowed, so that serving pays nothing and an entry is all a kernel needs.
         vars(self).update({method: functools.partial(note, method) for method in CHECKS})
         self.launch.is_dry = True
         try:
@@ -83,6 +85,10 @@ class SelfTestingOps(CudaOps):
                 call.check(Trial(self, max_tokens, self.num_runs))
         except CheckFailedError as failure:
             return failure
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise StartupError(f"torch itself failed on GPU {self.gpu.index}: {first_line(error)}") from error
         return None
 
     def _fall_back(self, failure: CheckFailedError, given: Fallbacks) -> None:

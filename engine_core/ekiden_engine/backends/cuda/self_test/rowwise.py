@@ -10,9 +10,9 @@ from ekiden_engine.backends.ops import Heads, Norm
 _NUM_ROWS = 3
 
 
-def check_add_norm(trial: Trial, residual: Tensor, update: Tensor | None, norm: Norm) -> None:
-    residual = trial.random(_NUM_ROWS, residual.shape[1], dtype=residual.dtype)
-    update = None if update is None else trial.random(*residual.shape, dtype=update.dtype)
+def check_add_norm(trial: Trial, like: Tensor, update_like: Tensor | None, norm: Norm) -> None:
+    residual = trial.random(_NUM_ROWS, like.shape[1], dtype=like.dtype)
+    update = None if update_like is None else trial.random(*residual.shape, dtype=update_like.dtype)
     summed = residual.to(torch.float32, copy=True)
     expected = REFERENCE.add_norm(summed, update, trial.to_host(norm))
     with trial.trying("add_norm"):
@@ -22,10 +22,10 @@ def check_add_norm(trial: Trial, residual: Tensor, update: Tensor | None, norm: 
         trial.expect_close(trial.to_host(updated), summed, steps=2 if norm.replaces_residual else 0)
 
 
-def check_mix_rows(trial: Trial, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
+def check_mix_rows(trial: Trial, like: Tensor, source_like: Tensor, _: Tensor, replaces: bool) -> None:
     rows = ints([2, -1, 0, 2])
-    residual = trial.random(len(rows), residual.shape[1], dtype=residual.dtype)
-    source = trial.random(_NUM_ROWS, source.shape[1], dtype=source.dtype)
+    residual = trial.random(len(rows), like.shape[1], dtype=like.dtype)
+    source = trial.random(_NUM_ROWS, source_like.shape[1], dtype=source_like.dtype)
     with trial.trying("mix_rows"):
         trial.ops.mix_rows(mixed := trial.to_gpu(residual), trial.to_gpu(source), trial.to_gpu(rows), replaces)
         REFERENCE.mix_rows(residual, source.to(residual.dtype), rows, replaces)

@@ -11,9 +11,9 @@ from ekiden_engine.rounding import ceil_div
 _SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0.05, 1, 0), (2, 0, 0.8, 0), (3, 0, 1, 5), (1.5, 0.01, 0.9, 40)]
 
 
-def check_sample(trial: Trial, logits: Tensor, sampling: Sampling) -> None:
+def check_sample(trial: Trial, like: Tensor, _: Sampling) -> None:
     """Each setting draws once with edits or a mask, and once without. A last choice meets a NaN."""
-    vocab_size, settings, generator = logits.shape[1], [*_SETTINGS, *_SETTINGS, _SETTINGS[1]], trial.generator
+    vocab_size, settings, generator = like.shape[1], [*_SETTINGS, *_SETTINGS, _SETTINGS[1]], trial.generator
     count, num_edited, num_edits = len(settings), 4, min(vocab_size // 3, 2500)
     logits = trial.random(4, vocab_size, spread=2)
     logits[3, vocab_size // 2] = torch.nan
@@ -35,8 +35,8 @@ def check_sample(trial: Trial, logits: Tensor, sampling: Sampling) -> None:
         trial.expect(torch.equal(trial.to_host(drawn), expected), "draws other tokens than torch")
 
 
-def check_score(trial: Trial, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> None:
-    vocab_size = logits.shape[1]
+def check_score(trial: Trial, like: Tensor, *_: object) -> None:
+    vocab_size = like.shape[1]
     # Rounded, so that there are ties.
     arguments = trial.random(3, vocab_size, spread=8).round(), ints([2, 0, 0]), ints([vocab_size - 1, 0, -1])
     for k in (0, min(20, vocab_size)):

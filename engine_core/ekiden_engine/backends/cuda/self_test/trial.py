@@ -73,6 +73,8 @@ class Trial:
         except (torch.OutOfMemoryError, CheckFailedError):
             raise
         except Exception as error:
+            if "out of memory" in str(error):  # Triton and CuPy have no type for it, and the kernel is not to blame.
+                raise torch.OutOfMemoryError(str(error)) from error
             # A race is likelier in the pipeline than in one variant.
             order = (NO_PIPELINING, *remedies) if isinstance(error, RaceError) else (*remedies, NO_PIPELINING)
             problem = str(error) if isinstance(error, MismatchError) else f"could not run ({first_line(error)})"

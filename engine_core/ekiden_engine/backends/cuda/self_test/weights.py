@@ -14,7 +14,7 @@ from ekiden_engine.backends.reference import ACTIVATIONS
 
 _DISTINCT_ROWS = 13  # A step repeats these, so each lands in every place of a tile.
 _MOST_ROWS = 1100  # More than one group of the tallest tile.
-_COLUMNS_AT_ONCE = 4096
+_COLUMNS_AT_ONCE = 1024
 
 
 def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> None:
@@ -58,7 +58,7 @@ def check_experts(trial: Trial, x: Tensor, experts: Experts) -> None:
         trial.expect_invariant(crowd, _repeat_rows(y, num_rows), "in a larger step")
 
 
-def check_embed(trial: Trial, table: Linear, batch: Batch, scale: float = 1) -> None:
+def check_embed(trial: Trial, table: Linear, _: Batch, scale: float = 1) -> None:
     """The first and last tokens, one that the step before drew, and a failed draw, which stands for token 0."""
     last = table.num_outputs - 1
     batch = batch_of([(0, 0, 4)], ints([0])[None], token_ids=[last, 0, -2, -1], drawn=[-1, last // 2])
@@ -90,10 +90,11 @@ def _unpack(layer: Linear, start: int, end: int) -> Tensor:
 
 
 def _multiply_plainly(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
-    """In float32, on the GPU, a few columns at a time."""
+    """On the GPU, a few columns at a time. The sums are float64, since torch can be set to round float32 inputs."""
     first, width = expert * layer.weight.shape[-2] // layer.num_experts, layer.num_outputs * (2 if layer.gated else 1)
     starts = range(first, first + width, _COLUMNS_AT_ONCE)
-    y = torch.cat([x.float() @ _unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop)).T for at in starts], 1)
+    parts = (_unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop)) for at in starts)
+    y = torch.cat([x.double() @ part.double().T for part in parts], 1).float()
     if layer.bias is not None:
         y += layer.bias[:width]
     activate = ACTIVATIONS[layer.activation]
