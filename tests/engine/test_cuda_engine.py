@@ -39,7 +39,10 @@ def test_a_checkpoint_matches_the_reference_backend(tmp_path):
     folder, prompt = save_random_model(tmp_path, dtype=torch.float16, **options), random_tokens(0, 40)
     ours, plain = (
         answer(engine, prompt, max_tokens=3, temperature=0, logprobs=0, prompt_logprobs=0)
-        for engine in (gpu_engine(folder, max_num_seqs=1), make_engine(folder, ReferenceOps()))
+        for engine in (
+            gpu_engine(folder, gpu=open_gpu(rehearses=True), max_num_seqs=1),
+            make_engine(folder, ReferenceOps()),
+        )
     )
     assert ours.token_ids == plain.token_ids
     expected = [each.logprob for each in plain.prompt_logprobs + plain.logprobs]

@@ -175,7 +175,8 @@ def fake_torch_cuda(free_bytes, total_bytes):
 
 
 class FakeGpu(Gpu):
-    def __init__(self, index=0, free_bytes=8 << 30, total_bytes=16 << 30):
+    def __init__(self, index=0, free_bytes=8 << 30, total_bytes=16 << 30, rehearses=False):
+        self._rehearses = rehearses
         fake_cupy.install()
         super().__init__(index, fake_torch_cuda(free_bytes, total_bytes), torch.device("cpu"))
 
@@ -183,6 +184,14 @@ class FakeGpu(Gpu):
         """Nothing that this thread gives the main stream runs until the host has asked twice about an event."""
         main = self.cuda.current_stream(self.index)
         return _queueing(main.queue, main, is_main=True)
+
+    def spare_bytes(self, share, rehearse):
+        """The largest step is slow to interpret, and no memory is measured here, so its launches are dropped."""
+        _local.queue = None if self._rehearses else []
+        try:
+            return super().spare_bytes(share, rehearse)
+        finally:
+            _local.queue = None
 
     def spoil_context(self):
         self.cuda.current_stream(self.index).error = RuntimeError(

@@ -1,5 +1,6 @@
 """Mends what Triton's interpreter gets wrong, and makes it refuse to touch memory that a kernel was not given."""
 
+import dataclasses
 import weakref
 from types import SimpleNamespace
 
@@ -11,6 +12,9 @@ from triton.runtime import interpreter
 _raw_ranges = []
 _argument_ranges = []
 _patched_modules = set()
+# It would do each integer operation again in 64 bits, for an assertion that is switched off.
+_builder = interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 
 
 def allow(address, num_bytes, owner):

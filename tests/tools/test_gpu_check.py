@@ -21,7 +21,7 @@ from tests.support.manual import ROOT
 
 @pytest.fixture(scope="module")
 def kit(tmp_path_factory):
-    build(folder := tmp_path_factory.mktemp("kit"))
+    build(folder := tmp_path_factory.mktemp("kit"), {"3.12", "{}.{}".format(*sys.version_info)})
     return folder
 
 

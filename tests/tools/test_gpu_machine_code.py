@@ -43,7 +43,9 @@ def compiling(*arguments):
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
 def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_self_tested(sm):
     """This also runs the decode step under the guard against host tensors."""
-    names = ["8B", "int8, experts, 64-wide heads, a window", "cuBLAS, 256-wide heads, Gemma"]
+    names = ["8B", "cuBLAS, 256-wide heads, Gemma"]  # Every tile, and the attention that takes the most memory.
+    if sm == 89:  # The least memory.
+        names.append("int8, experts, 64-wide heads, a window")
     assert compiling("-c", EVERY_KIND.format(sm=sm, names=names)).count(" variants, up to ") == len(names)
 
 

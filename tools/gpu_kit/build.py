@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -27,13 +28,13 @@ def project_requirements() -> list[Requirement]:
     return list(map(Requirement, tomllib.loads((_ROOT / "pyproject.toml").read_text())["project"]["dependencies"]))
 
 
-def build(kit: Path) -> None:
+def build(kit: Path, pythons: Collection[str] = _PYTHONS) -> None:
     wheels = kit / "wheels"
     shutil.rmtree(wheels, ignore_errors=True)
     # pip would fetch what the host has too, so this follows the requirements itself, one level at a time.
     present, carried, needed = host_packages(), list[str](), project_requirements()
     while missing := [each for each in needed if canonicalize_name(each.name) not in present]:
-        _download(wheels, lines := [f"{each.name}{each.specifier}" for each in missing])
+        _download(wheels, pythons, lines := [f"{each.name}{each.specifier}" for each in missing])
         carried += lines
         present |= {canonicalize_name(each.name) for each in missing}
         needed = [each for wheel in sorted(wheels.iterdir()) for each in _requirements_of(wheel)]
@@ -43,9 +44,9 @@ def build(kit: Path) -> None:
     shutil.copy(_HERE / "run.sh", kit)
 
 
-def _download(folder: Path, requirements: list[str]) -> None:
+def _download(folder: Path, pythons: Collection[str], requirements: list[str]) -> None:
     flags = ["--only-binary=:all:", f"--dest={folder}", *(f"--platform={each}" for each in _PLATFORMS)]
-    for python in _PYTHONS:
+    for python in pythons:
         _pip("download", f"--python-version={python}", *flags, *requirements)
 
 
