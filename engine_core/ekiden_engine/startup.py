@@ -86,7 +86,7 @@ def load_engine(
 
     from ekiden_engine.backends.ops import KvCache
     from ekiden_engine.runner.runner import Runner
-    from ekiden_engine.runner.warm_up import capture_graphs, exercise, rehearse, warm_up
+    from ekiden_engine.runner.warm_up import capture_graphs, warm_up
 
     (model_config, checkpoint), threads = sources[0], config.threads or available_cores()
     unknown: dict[str, Any] = {"kv_tokens": config.context_len(model_config), "fingerprint": {}}
@@ -105,22 +105,7 @@ def load_engine(
             torch.set_num_threads(1)  # From here on, torch's pool must not compete with the kernels' threads.
 
         with _phase("Compiled or loaded the kernels"):
-            max_tokens = info.max_num_batched_tokens
-
-            def exercise_models() -> None:
-                exercise(models[0], ops, info, model_config.pooling, images)
-                for draft in models[1:]:
-                    exercise(draft, ops, info, None, None)
-
-            def rehearse_model() -> None:
-                rehearse(models[0], ops, info)
-
-            if group is None:
-                ops.self_test(exercise_models, max_tokens)
-                device_bytes = ops.kv_budget_bytes(rehearse_model)
-            else:
-                group.self_test(ops, exercise_models, max_tokens)
-                device_bytes = group.kv_budget_bytes(ops, rehearse_model)
+            device_bytes = _test_and_measure(models, model_config, images, ops, info, group)
             block_bytes = sum(each.num_layers * ops.kv_block_bytes(each.heads, BLOCK_SIZE) for each in models)
             num_blocks = _size_kv_pool(
                 config, info, block_bytes, device_bytes, engines_on_host * config.tensor_parallel_size
@@ -152,6 +137,32 @@ def load_engine(
     speculator = Speculator(drafter, info, bool(config.num_speculative_tokens)) if config.speculative else None
     links = open_links(config, info, kv.pool, peers)
     return Engine(info, runners[0], peers, links, grammars=grammars, speculator=speculator, traces=config.enable_debug)
+
+
+def _test_and_measure(
+    models: list["Model"],
+    config: ModelConfig,
+    images: "ImageInputs | None",
+    ops: "Ops",
+    info: EngineInfo,
+    group: Group | None,
+) -> int | None:
+    """Run the self-test on every rank, and return the bytes that their GPUs have left for KV. None on the CPU."""
+    from ekiden_engine.runner.warm_up import exercise, rehearse
+
+    def exercise_models() -> None:
+        exercise(models[0], ops, info, config.pooling, images)
+        for draft in models[1:]:
+            exercise(draft, ops, info, None, None)
+
+    def rehearse_model() -> None:
+        rehearse(models[0], ops, info)
+
+    if group is None:
+        ops.self_test(exercise_models, info.max_num_batched_tokens)
+        return ops.kv_budget_bytes(rehearse_model)
+    group.self_test(ops, exercise_models, info.max_num_batched_tokens)
+    return group.kv_budget_bytes(ops, rehearse_model)
 
 
 def _load_model(
