@@ -25,7 +25,7 @@ _LEAST_CAPABILITY = (8, 0)
 _BLACKWELL = (10, 0)
 _LEAST_TRITON = Version("3.6")
 # Before it, attention can race on Blackwell, and the assembler fuses multiplies and adds there that it was told not to.
-# Asynchronous matrix instructions also lack a fence, which Hopper has been seen to do without.
+# Asynchronous matrix instructions also lack a fence. No failure from that is known on Hopper, so it only warns there.
 FENCED_TRITON = Version("3.7.1")
 _FIRST_DRIVERS = {12: 525, 13: 580}  # For each major release of CUDA.
 _CUPYS = {"cuda": "cupy-cuda13x", "cuda12": "cupy-cuda12x"}  # By extra.
