@@ -1,0 +1,126 @@
+"""The models and requests whose exact answers are recorded, chosen so that between them they use every kernel.
+
+All but the first two models are a config with dummy weights, which no library's random numbers can change.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ekiden_engine.models.files import locate_model
+from ekiden_transport.messages import Image, SamplingParams, Submit
+from tests.support.engines import make_engine, run
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# No width fills a vector or a register tile exactly.
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 106,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 1024,
+    "eos_token_id": 2,
+}
+IMAGE_TOKEN_ID = 300
+
+
+def tokens(count, seed):
+    return [3 + byte for byte in hashlib.shake_128(bytes([seed])).digest(count)]
+
+
+def generating(name, prompt, **sampling):
+    return Submit(name, prompt, SamplingParams(max_tokens=8, ignore_eos=True, logprobs=3, **sampling))
+
+
+# The first prompt spans two of attention's segments.
+GREEDY = generating("greedy", tokens(270, 1), temperature=0, seed=0)
+SEEDED = generating("seeded", tokens(45, 2), seed=7, n=2, temperature=0.8, top_p=0.9, top_k=50, min_p=0.01)
+PENALIZED = generating(
+    "penalized",
+    tokens(30, 3),
+    seed=8,
+    prompt_logprobs=2,
+    repetition_penalty=1.2,
+    frequency_penalty=0.5,
+    presence_penalty=0.3,
+    logit_bias={5: 3.0},
+    allowed_token_ids=tuple(range(3, 200)),
+)
+EMBEDDED = Submit("embedded", tokens(40, 4), SamplingParams(max_tokens=0))
+PICTURED = msgspec.structs.replace(
+    generating("pictured", [5, *[IMAGE_TOKEN_ID] * 4, 6, 7], temperature=0, seed=0),
+    images=[Image([hashlib.shake_128(b"tile").digest(3 * 32 * 32)], digest=bytes(32))],
+)
+
+
+@dataclass
+class Case:
+    requests: list
+    files: dict | None = None  # The model's JSON files, by name. None is SmolLM2.
+    options: dict = field(default_factory=dict)
+
+
+def config(architecture, **settings):
+    return {"config.json": TINY | {"architectures": [architecture]} | settings}
+
+
+def scaled_rope(kind, **settings):
+    return {"rope_type": kind, "original_max_position_embeddings": 128} | settings
+
+
+LLAMA3_ROPE = scaled_rope("llama3", factor=8, low_freq_factor=1, high_freq_factor=4)
+LONG_ROPE = scaled_rope("longrope", short_factor=[1] * 6, long_factor=[1, 1.5, 2, 3, 4, 6])
+TOWER = {"hidden_size": 40, "intermediate_size": 52, "num_hidden_layers": 1, "num_attention_heads": 2}
+IDEFICS = {
+    "config.json": {
+        "architectures": ["Idefics3ForConditionalGeneration"],
+        "image_token_id": IMAGE_TOKEN_ID,
+        "text_config": TINY,
+        "vision_config": TOWER | {"image_size": 32, "patch_size": 8},
+    },
+    "preprocessor_config.json": {"max_image_size": {"longest_edge": 32}},
+}
+
+CASES = {
+    "smollm": Case([GREEDY, SEEDED, PENALIZED]),
+    "smollm-int8": Case([SEEDED], options={"quantization": "int8"}),
+    "llama": Case([GREEDY], config("LlamaForCausalLM", attention_bias=True, mlp_bias=True, rope_scaling=LLAMA3_ROPE)),
+    "mistral": Case([GREEDY], config("MistralForCausalLM", sliding_window=21, dtype="float16")),
+    "mixtral": Case([GREEDY], config("MixtralForCausalLM", num_local_experts=4)),
+    "qwen2": Case([GREEDY], config("Qwen2ForCausalLM", dtype="float32")),
+    "qwen3": Case([GREEDY], config("Qwen3ForCausalLM", rope_scaling=scaled_rope("yarn", factor=4))),
+    "qwen3-moe": Case([GREEDY], config("Qwen3MoeForCausalLM", num_experts=12, moe_intermediate_size=34)),
+    "phi3": Case([GREEDY], config("Phi3ForCausalLM", rope_scaling=LONG_ROPE, original_max_position_embeddings=128)),
+    "gemma3": Case([GREEDY], config("Gemma3ForCausalLM", sliding_window=21, sliding_window_pattern=2)),
+    "bert": Case([EMBEDDED], config("BertModel", num_key_value_heads=6)),
+    "qwen3-embedding": Case([EMBEDDED], config("Qwen3Model")),
+    "idefics3": Case([PICTURED], IDEFICS),
+}
+
+
+def compute_answers(case, folder):
+    """Each choice's answer, by a name such as `seeded/1`. `folder` is an empty one, for the model's files."""
+    if case.files is None:
+        engine = make_engine(locate_model(SMOLLM), max_model_len=1024, kv_tokens=1024, **case.options)
+    else:
+        for name, contents in case.files.items():
+            (folder / name).write_text(json.dumps(contents))
+        engine = make_engine(folder, load_format="dummy", **case.options)
+    answers = run(engine, *case.requests)
+    return {f"{name}/{choice}": summarize(answer) for (name, choice), answer in sorted(answers.items())}
+
+
+def summarize(answer):
+    """The tokens and their logprobs in full, so that a change can be read. A digest stands for everything else."""
+    rest = answer.logprobs, answer.prompt_logprobs, answer.embedding
+    return {
+        "tokens": answer.token_ids,
+        "logprobs": [each.logprob for each in answer.logprobs],
+        "digest": hashlib.sha256(msgspec.msgpack.encode(rest)).hexdigest()[:16],
+    }
