@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 import tests.support.gpu  # noqa: E402, F401 (before anything imports Triton)
-from ekiden_engine.models.files import locate_model  # noqa: E402
+from ekiden_engine.checkpoint.files import locate_model  # noqa: E402
 from tests.support.driver import build_driver  # noqa: E402
 from tests.support.models import SMOLLM, copy_tokenizer, save_random_model  # noqa: E402
 

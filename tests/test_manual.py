@@ -58,7 +58,7 @@ def test_commands_are_found_in_the_pages():
 
 
 def test_every_benchmark_that_is_named_exists():
-    names = {name for page in PAGES for name in re.findall(r"tools\.bench\.[a-z_]+", page.read_text())}
+    names = {name for page in PAGES for name in re.findall(r"tools\.experiments\.[a-z_]+", page.read_text())}
     assert names
     assert all(map(importlib.util.find_spec, names))
 

@@ -9,9 +9,9 @@ import typer
 
 import ekiden
 from ekiden._cli import app
-from ekiden._client_requests import Options
+from ekiden._client.requests import Options
 from ekiden_frontend.api.routes import DEBUG_ROUTES, ROUTES
-from ekiden_transport import messages
+from ekiden_transport.protocol import messages
 
 
 def python_names():

@@ -5,16 +5,16 @@ from typing import Any, Literal, get_args
 from msgspec import Struct
 
 from ekiden_engine.backends.cuda.fallbacks import parse_fallbacks
-from ekiden_engine.models.config import ModelConfig
+from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_transport.errors import StartupError
-from ekiden_transport.kv_events import KvEventsConfig
-from ekiden_transport.messages import EngineInfo
+from ekiden_transport.kv.events import KvEventsConfig
+from ekiden_transport.protocol.messages import EngineInfo
 
 Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "dummy"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-BLOCK_SIZE = 16
 _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register tiles on AVX2, and one on AVX-512.
 
 

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.preflight import find_problem, find_risks
-from ekiden_transport.cuda_driver import Card, DriverError, list_cards
 from ekiden_transport.errors import StartupError
+from ekiden_transport.support.cuda_driver import Card, DriverError, list_cards
 
 logger = logging.getLogger(__name__)
 

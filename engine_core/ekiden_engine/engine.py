@@ -11,16 +11,17 @@ from msgspec.structs import replace
 
 from ekiden_engine.grammar import Grammars
 from ekiden_engine.handoff.context import Context
-from ekiden_engine.handoff.desk import HandoffDesk
+from ekiden_engine.handoff.handoffs import Handoffs
 from ekiden_engine.recorder import Recorder
 from ekiden_engine.scheduling.plan import RowResult, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.speculation.speculator import Speculator
 from ekiden_transport.errors import EkidenError, InvalidRequestError
+from ekiden_transport.kv.events import KvEvent
 from ekiden_transport.kv.link import KvLink
+from ekiden_transport.kv.peers import Peers
 from ekiden_transport.kv.pool import KvPool
-from ekiden_transport.kv_events import KvEvent
-from ekiden_transport.messages import (
+from ekiden_transport.protocol.messages import (
     EngineInfo,
     EngineMetrics,
     Failure,
@@ -31,8 +32,7 @@ from ekiden_transport.messages import (
     TokenOutput,
     opened_request,
 )
-from ekiden_transport.peers import Peers
-from ekiden_transport.validation import accept_request, check_queue_room
+from ekiden_transport.protocol.validation import accept_request, check_queue_room
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ class Engine:
         self._leaving: list[str] = []
         self._uncommitted: _Uncommitted | None = None
         self._waiting_since_s: float | None = None
-        self.handoffs = HandoffDesk(
+        self.handoffs = Handoffs(
             Context(info, self._scheduler, peers, links, runner.pool, clock, self._report, self.recorder.trace)
         )
 

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from ekiden_engine.backends.cuda.fallbacks import Fallbacks, format_fallbacks
-from ekiden_engine.config import BLOCK_SIZE, EngineConfig
-from ekiden_engine.models.config import ModelConfig
+from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.checkpoint.config import ModelConfig
+from ekiden_engine.config import EngineConfig
 
 _COMPUTING_PACKAGES = ("backends", "models", "runner")
 

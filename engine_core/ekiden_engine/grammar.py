@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.grammar import GrammarCompiler, describe_error
+from ekiden_transport.text.grammar import GrammarCompiler, describe_error
 
 Mask = NDArray[np.int32]
 

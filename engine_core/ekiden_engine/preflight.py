@@ -18,8 +18,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from ekiden_transport.cuda_driver import Card, cuda_version
-from ekiden_transport.extras import install_command
+from ekiden_transport.support.cuda_driver import Card, cuda_version
+from ekiden_transport.support.extras import install_command
 
 _LEAST_CAPABILITY = (8, 0)
 _BLACKWELL = (10, 0)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ekiden_engine.scheduling.plan import StepPlan
-from ekiden_transport.histograms import Histograms
-from ekiden_transport.messages import Span
+from ekiden_transport.protocol.histograms import Histograms
+from ekiden_transport.protocol.messages import Span
 
 _TRACE_SPANS = 100_000
 

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 
 from ekiden_engine.engine import Engine
 from ekiden_engine.profiler import Profiler
-from ekiden_transport import codec
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.kv_events import KvEventPublisher
-from ekiden_transport.messages import (
+from ekiden_transport.kv.events import KvEventPublisher
+from ekiden_transport.kv.peers import PeerSockets
+from ekiden_transport.protocol import codec
+from ekiden_transport.protocol.messages import (
     Abort,
     Debug,
     DebugName,
@@ -42,7 +43,6 @@ from ekiden_transport.messages import (
     opened_request,
     renamed,
 )
-from ekiden_transport.peers import PeerSockets
 
 logger = logging.getLogger(__name__)
 

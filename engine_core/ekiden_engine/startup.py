@@ -14,28 +14,29 @@ from rich.progress import track
 
 from ekiden_engine.backends.cuda.fallbacks import parse_fallbacks
 from ekiden_engine.backends.cuda.launcher import KernelError
-from ekiden_engine.config import BLOCK_SIZE, EngineConfig
+from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
+from ekiden_engine.checkpoint.files import read_tokenizer_files, weight_bytes
+from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import fingerprint
 from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.leader import Group, LeadingModel
-from ekiden_engine.handoff.wiring import open_links
+from ekiden_engine.handoff.links import open_links
 from ekiden_engine.host import available_cores, available_memory_bytes
-from ekiden_engine.models.config import ModelConfig, read_model_config
-from ekiden_engine.models.files import read_tokenizer_files, weight_bytes
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.speculation.draft_model import locate_draft_model
 from ekiden_engine.speculation.drafters import ModelDrafter, NgramDrafter
 from ekiden_engine.speculation.speculator import Speculator
 from ekiden_transport.errors import StartupError
-from ekiden_transport.messages import EngineInfo
-from ekiden_transport.peers import Peers
+from ekiden_transport.kv.peers import Peers
+from ekiden_transport.protocol.messages import EngineInfo
 
 if TYPE_CHECKING:
     from ekiden_engine.backends.ops import Ops
+    from ekiden_engine.checkpoint.weights import Checkpoint
     from ekiden_engine.models.model import Model, Progress
-    from ekiden_engine.models.weights import Checkpoint
     from ekiden_engine.runner.images import ImageInputs
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def create_engine(
     config.check_ranks(model_config)
     group = Group(config, folder) if config.tensor_parallel_size > 1 else None
     with _phase("Imported the compute libraries"):
-        from ekiden_engine.models.dummy import open_checkpoint
+        from ekiden_engine.checkpoint.dummy import open_checkpoint
 
         ops = ops or open_backend(config)
     files, grammars = {} if config.tokens_only else read_tokenizer_files(folder), None

@@ -15,14 +15,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from ekiden_frontend.access import Gate
-from ekiden_frontend.admission import Admission
 from ekiden_frontend.api.openapi import openapi_route
-from ekiden_frontend.api.order import is_valid_id
 from ekiden_frontend.api.routes import DEBUG_ROUTES, ROUTES, Route
-from ekiden_frontend.errors import anthropic_error_body, error_body
-from ekiden_frontend.replies import JsonResponse
-from ekiden_frontend.router.suspicion import PoisonedRequestError
+from ekiden_frontend.fleet.crash_blame import PoisonedRequestError
+from ekiden_frontend.generation.request import is_valid_id
+from ekiden_frontend.http.access import Gate
+from ekiden_frontend.http.admission import Admission
+from ekiden_frontend.http.errors import anthropic_error_body, error_body
+from ekiden_frontend.http.replies import JsonResponse
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import RequestAbortedError
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from ekiden_frontend.router.member import Member
-from ekiden_transport.histograms import Histograms, bounds_of
-from ekiden_transport.messages import FinishReason, Histogram, Submit
+from ekiden_frontend.fleet.member import Member
+from ekiden_transport.protocol.histograms import Histograms, bounds_of
+from ekiden_transport.protocol.messages import FinishReason, Histogram, Submit
 
 _LABELS = ("model_name", "engine")
 _LINKS = ("shm", "tcp", "cuda-ipc", "nccl")
@@ -160,7 +160,7 @@ class Metrics:
             "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in the draft.", labels=(*_LABELS, "position")
         )
         for member, labels in self._members.items():
-            for place in range(member.port.info.max_draft_len):
+            for place in range(member.client.info.max_draft_len):
                 by_position.add_metric((*labels, str(place)), member.metrics.accepted_by_position.get(place, 0))
         yield by_position
         for name, description in _INCIDENTS.items():
@@ -177,7 +177,7 @@ class Metrics:
         for member, labels in self._members.items():
             for link, num_bytes in (dict.fromkeys(_LINKS, 0) | member.metrics.handoff_bytes).items():
                 moved.add_metric((*labels, link), num_bytes)
-            config.add_metric((*labels, str(member.port.info.block_size), str(member.metrics.total_blocks)), 1)
+            config.add_metric((*labels, str(member.client.info.block_size), str(member.metrics.total_blocks)), 1)
         yield from (moved, config)
 
 

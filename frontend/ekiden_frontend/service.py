@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from ekiden_frontend.config import FrontendConfig
-from ekiden_frontend.embedding import EmbeddingWindow
+from ekiden_frontend.fleet.attachments import Attachments
+from ekiden_frontend.fleet.fleet import Fleet
+from ekiden_frontend.generation.embedding import EmbeddingWindow
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.metrics import Metrics
-from ekiden_frontend.router.attachments import Attachments
-from ekiden_frontend.router.fleet import Fleet
 from ekiden_frontend.structured.checker import GrammarChecker
 from ekiden_frontend.text.chat_template import ChatTemplate
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
-from ekiden_transport.keys import Keyring
-from ekiden_transport.messages import Span
+from ekiden_transport.net.keys import Keyring
+from ekiden_transport.protocol.messages import Span
 
 if TYPE_CHECKING:
-    from ekiden_frontend.api.microserving import Reserved
-    from ekiden_frontend.api.order import Order
+    from ekiden_frontend.api.mlc.microserving import Reserved
+    from ekiden_frontend.generation.request import Order
 
 _TRACE_SPANS = 100_000
 

@@ -10,8 +10,9 @@ import pytest
 import zmq
 
 from ekiden import AsyncClient, Client, EngineUnavailableError, InvalidRequestError
-from ekiden_transport import codec, connection
-from ekiden_transport.messages import GetInfo
+from ekiden_transport.client import connection
+from ekiden_transport.protocol import codec
+from ekiden_transport.protocol.messages import GetInfo
 from tests.support.engines import request
 from tests.support.processes import launch, wait_until
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.bodies import CHAT, COMPLETIONS, chat, completion, essence, joined_choices
 from tests.support.processes import serve, wait_until
-from tools.bench import chaos
+from tools.experiments import chaos
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,12 @@ import transformers
 from PIL import Image, ImageDraw
 
 from ekiden import Client
-from ekiden._client_requests import RequestMaker
-from ekiden_engine.models.files import locate_model, read_tokenizer_files
+from ekiden._client.requests import RequestMaker
+from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
 from ekiden_frontend.images import reader
 from ekiden_frontend.images.tiling import cut_into_tiles
 from ekiden_transport.errors import EngineUnavailableError
-from ekiden_transport.messages import ImageFormat
+from ekiden_transport.protocol.messages import ImageFormat
 from tests.support.bodies import CHAT, joined_choices
 from tests.support.engines import make_engine, make_info, run
 from tests.support.manual import examples

@@ -119,6 +119,6 @@ def test_a_hub_cache_that_another_tool_half_filled_is_completed(smollm_folder, t
     repository = shutil.copytree(smollm_folder.parents[1], tmp_path / smollm_folder.parents[1].name, symlinks=True)
     missing = repository / "snapshots" / smollm_folder.name / "generation_config.json"
     missing.unlink()
-    program = f"from ekiden_engine.models.files import locate_model; locate_model({SMOLLM!r})"
+    program = f"from ekiden_engine.checkpoint.files import locate_model; locate_model({SMOLLM!r})"
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"HF_HUB_CACHE": str(tmp_path)}, check=True)
     assert missing.is_file()

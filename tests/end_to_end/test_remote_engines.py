@@ -143,8 +143,8 @@ def test_ray_refuses_flags_for_what_it_chooses_itself(tiny_chat_folder):
     ("visible", "given", "expected"), [(None, [1, 3], "1,3"), ("4,GPU-b,6", ["6", "GPU-b"], "2,1")]
 )
 def test_an_engine_under_ray_finds_its_own_gpus_among_all_that_it_sees(monkeypatch, visible, given, expected):
-    from ekiden import _ray
+    from ekiden._launch import ray as placement
 
-    monkeypatch.setattr(_ray.os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
-    monkeypatch.setattr(_ray.ray, "get_gpu_ids", lambda: given)
-    assert _ray._own_device_ids() == expected
+    monkeypatch.setattr(placement.os, "environ", {"CUDA_VISIBLE_DEVICES": visible})
+    monkeypatch.setattr(placement.ray, "get_gpu_ids", lambda: given)
+    assert placement._own_device_ids() == expected

@@ -8,7 +8,7 @@ import subprocess
 from typer.testing import CliRunner
 
 from ekiden._cli import app
-from ekiden._remote import printable
+from ekiden._cli.http import printable
 from tests.support.bodies import CHAT
 from tests.support.processes import EKIDEN
 

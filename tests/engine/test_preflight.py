@@ -10,8 +10,8 @@ from packaging.version import Version
 from ekiden_engine import preflight
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
-from ekiden_transport import cuda_driver
 from ekiden_transport.errors import StartupError
+from ekiden_transport.support import cuda_driver
 from tests.support.gpu import only_without_gpu
 
 

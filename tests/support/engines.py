@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.startup import create_engine
-from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
+from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
 from tests.support.network import Network
 
 

@@ -19,9 +19,9 @@ from types import SimpleNamespace
 import pytest
 from cupy.cuda import nccl, runtime
 
-from ekiden_transport import cuda_driver
 from ekiden_transport.kv import cuda_ipc as ipc_link
 from ekiden_transport.kv import nccl as nccl_link
+from ekiden_transport.support import cuda_driver
 from tests.support import interpreter
 
 streams = {}

@@ -9,7 +9,7 @@ from ekiden_transport.errors import RequestFailedError
 from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.kv.shm import ShmLink
 from ekiden_transport.kv.tcp import TcpLink
-from ekiden_transport.messages import TokenLogprobs
+from ekiden_transport.protocol.messages import TokenLogprobs
 from tests.support.engines import Answer, make_info, request
 from tests.support.network import Network
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ekiden_transport.cuda_driver import list_cards
+from ekiden_transport.support.cuda_driver import list_cards
 
 HAS_GPU = bool(list_cards())
 if not HAS_GPU:

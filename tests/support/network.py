@@ -2,9 +2,9 @@
 
 import random
 
-from ekiden_transport import codec
-from ekiden_transport.keys import Key
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.net.keys import Key
+from ekiden_transport.protocol import codec
 
 KEYS = {"host": Key(b"test")}
 

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ekiden._client import AsyncClient
-    from ekiden._launcher import serve
-    from ekiden._sync_client import Client
-    from ekiden_frontend.generation import Output
+    from ekiden._client.asynchronous import AsyncClient
+    from ekiden._client.blocking import Client
+    from ekiden._launch.serve import serve
+    from ekiden_frontend.generation.outputs import Output
     from ekiden_frontend.router.base import EngineHandle, Router
     from ekiden_transport.errors import (
         EkidenError,
@@ -34,12 +34,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AsyncClient": "ekiden._client",
-    "Client": "ekiden._sync_client",
+    "AsyncClient": "ekiden._client.asynchronous",
+    "Client": "ekiden._client.blocking",
     "EngineHandle": "ekiden_frontend.router.base",
-    "Output": "ekiden_frontend.generation",
+    "Output": "ekiden_frontend.generation.outputs",
     "Router": "ekiden_frontend.router.base",
-    "serve": "ekiden._launcher",
+    "serve": "ekiden._launch.serve",
 }
 
 

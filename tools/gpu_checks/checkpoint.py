@@ -7,7 +7,7 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
-from ekiden_engine.models.dummy import DummyCheckpoint
+from ekiden_engine.checkpoint.dummy import DummyCheckpoint
 
 from .shapes import Shape
 

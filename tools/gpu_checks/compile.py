@@ -11,8 +11,8 @@ from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, NO_SPLIT_ATTENT
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial
 from ekiden_engine.backends.cuda.tiles import Limits
+from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.engine import Engine
-from ekiden_engine.models.config import ModelConfig
 from ekiden_engine.preflight import FENCED_TRITON
 
 from . import machine_code

@@ -12,7 +12,7 @@ from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.engine import Engine
-from ekiden_transport.messages import Submit
+from ekiden_transport.protocol.messages import Submit
 
 from .models import Answer, random_engine, request, run_requests, weight_type
 from .shapes import Shape

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ekiden_transport.cuda_driver import list_cards
-from ekiden_transport.keys import Key, Keyring
 from ekiden_transport.kv.link import KvLink, Pull
-from ekiden_transport.kv.messages import LinkMessage
+from ekiden_transport.kv.peers import PeerSockets
 from ekiden_transport.kv.pool import KvPool
-from ekiden_transport.peers import PeerSockets
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.net.keys import Key, Keyring
+from ekiden_transport.protocol.peer_messages import LinkMessage
+from ekiden_transport.support.cuda_driver import list_cards
 
 # Makes one end: given whether it is the sender, and its `send`. It must be picklable.
 MakeEnd = Callable[[bool, Any], tuple[KvPool, KvLink]]

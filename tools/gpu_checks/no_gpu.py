@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from ekiden_engine.backends.cuda.gpu import Gpu
-from ekiden_engine.models.weights import Checkpoint
+from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_transport.kv.pool import Completion, Done
 
 # SMs, and the KiB of shared memory for one program: A100, A10, L40S, H100, B200 and RTX 5090.

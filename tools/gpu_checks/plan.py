@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import choose_device
 from ekiden_engine.host import available_cores
-from ekiden_transport.cuda_driver import list_cards
+from ekiden_transport.support.cuda_driver import list_cards
 
 from .shapes import SHAPES, VARIANTS, Shape, Variant, llama, read_shape, with_layers
 

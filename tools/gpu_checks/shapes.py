@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ekiden_engine.models.config import ModelConfig, read_model_config
+from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
 
 Shape = dict[str, Any]
 

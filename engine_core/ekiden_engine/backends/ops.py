@@ -14,7 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ekiden_engine.models.config import Activation
+from ekiden_engine.activations import Activation
 from ekiden_transport.kv.pool import Completion, Done, HostPool, KvPool
 
 _ROWS_QUANTIZED_AT_ONCE = 1024

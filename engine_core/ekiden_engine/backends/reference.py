@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ekiden_engine.activations import Activation
 from ekiden_engine.backends.ops import (
     NOISE_ROUNDS,
     NOISE_STRIDE,
@@ -22,7 +23,6 @@ from ekiden_engine.backends.ops import (
     Scores,
     quantize_rows,
 )
-from ekiden_engine.models.config import Activation
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,

@@ -14,7 +14,9 @@ import torch
 
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.ops import Batch, Ops
-from ekiden_engine.config import BLOCK_SIZE
+from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.checkpoint.dummy import open_checkpoint
 from ekiden_engine.group.collectives import Collectives
 from ekiden_engine.group.messages import (
     Allocate,
@@ -30,10 +32,8 @@ from ekiden_engine.group.messages import (
     Verdict,
 )
 from ekiden_engine.group.rank_kv import RankKv
-from ekiden_engine.models.config import read_model_config
 from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.models.decoder_loader import DecoderLoader
-from ekiden_engine.models.dummy import open_checkpoint
 from ekiden_engine.models.model import Insert
 from ekiden_engine.startup import open_backend
 from ekiden_transport.errors import StartupError

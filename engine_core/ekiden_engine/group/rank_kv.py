@@ -7,7 +7,7 @@ from ekiden_engine.group.messages import KvOrder, PullBlocks, Read, Tidy
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import HostPool, KvPool
 from ekiden_transport.kv.shm import ShmLink
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
 
 logger = logging.getLogger(__name__)
 

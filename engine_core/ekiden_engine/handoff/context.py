@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_transport.kv.link import KvLink
+from ekiden_transport.kv.peers import Peers
 from ekiden_transport.kv.pool import KvPool
-from ekiden_transport.messages import EngineInfo, Outputs, Submit
-from ekiden_transport.peers import Peers
-from ekiden_transport.tickets import Kind, Peer, Ticket, check_ticket, open_ticket, prefix_digest, sign_ticket
+from ekiden_transport.kv.tickets import Kind, Peer, Ticket, check_ticket, open_ticket, prefix_digest, sign_ticket
+from ekiden_transport.protocol.messages import EngineInfo, Outputs, Submit
 
 
 @dataclass

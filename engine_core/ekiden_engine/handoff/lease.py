@@ -6,12 +6,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ekiden_engine.handoff.context import Context
+from ekiden_engine.handoff.states import LEASE_TRANSITIONS, Event, LeaseState
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
-from ekiden_transport.handoff import LEASE_TRANSITIONS, Event, LeaseState
-from ekiden_transport.kv.messages import Close, Offer, Progress
 from ekiden_transport.kv.pool import digest_blocks
-from ekiden_transport.messages import Failure, Outputs, TokenOutput
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.protocol.messages import Failure, Outputs, TokenOutput
+from ekiden_transport.protocol.peer_messages import Close, Offer, Progress
 
 _EVENTS = {"received": Event.COMPLETE, "declined": Event.DECLINE, "gone": Event.REFUSE}
 

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ekiden_engine.handoff.context import Context
+from ekiden_engine.handoff.states import RESERVATION_TRANSITIONS, Event
+from ekiden_engine.handoff.states import ReservationState as State
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
-from ekiden_transport import messages
-from ekiden_transport.handoff import RESERVATION_TRANSITIONS, Event
-from ekiden_transport.handoff import ReservationState as State
 from ekiden_transport.kv.link import KvLink, Pull
-from ekiden_transport.kv.messages import Close, Offer, Outcome, Progress
 from ekiden_transport.kv.pool import digest_blocks
-from ekiden_transport.messages import Failure, Outputs
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.protocol import messages
+from ekiden_transport.protocol.messages import Failure, Outputs
+from ekiden_transport.protocol.peer_messages import Close, Offer, Outcome, Progress
 
 logger = logging.getLogger(__name__)
 

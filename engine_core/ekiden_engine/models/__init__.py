@@ -1,1 +1,1 @@
-"""Finding, reading and computing models. Reading their files and configs needs no torch."""
+"""Computes models: each is its equations over `Ops`, with weights that `checkpoint/` has read."""

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ekiden_engine.backends.ops import Experts, Heads, Linear, Norm, Ops
-from ekiden_engine.models.config import ExpertsConfig, ModelConfig
+from ekiden_engine.checkpoint.config import ExpertsConfig, ModelConfig
+from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.models.ranks import Ranks
 from ekiden_engine.models.rope import rotary_order
-from ekiden_engine.models.weights import Checkpoint
 
 _BODY_PREFIXES = ("model.", "", "model.text_model.", "language_model.model.", "model.language_model.")
 

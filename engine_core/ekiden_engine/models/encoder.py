@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ekiden_engine.activations import Activation
 from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops
-from ekiden_engine.models.config import Activation, ModelConfig
+from ekiden_engine.checkpoint.config import ModelConfig
+from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.models.model import Insert, Progress
 from ekiden_engine.models.rope import unrotated_table
-from ekiden_engine.models.weights import Checkpoint
 
 _BERT_PARTS = (
     *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),

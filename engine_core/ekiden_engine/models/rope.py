@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ekiden_engine.models.rope_config import RopeConfig
+from ekiden_engine.checkpoint.rope_config import RopeConfig
 
 _POSITIONS_AT_ONCE = 4096
 

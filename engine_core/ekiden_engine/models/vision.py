@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Batch, Heads, Ops
-from ekiden_engine.config import BLOCK_SIZE
+from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.checkpoint.vision_config import VisionConfig
+from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.models.encoder import EncoderLoader, EncoderStack
-from ekiden_engine.models.vision_config import VisionConfig
-from ekiden_engine.models.weights import Checkpoint
 from ekiden_engine.rounding import ceil_div
 
 _BODY = "model.vision_model"

@@ -10,7 +10,7 @@ from ekiden_engine.backends.ops import Ops
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.scheduling.plan import Row
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.messages import EngineInfo, Submit
+from ekiden_transport.protocol.messages import EngineInfo, Submit
 
 _LONGEST_ROW = 700  # Three of attention's segments.
 _CUBLAS_TOLERANCE = 0.2  # It may sum in another order within a graph. A stale input is wrong by about 1.

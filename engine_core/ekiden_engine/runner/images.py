@@ -10,8 +10,8 @@ from torch import Tensor
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.models.model import Insert
 from ekiden_engine.models.vision import VisionTower
+from ekiden_engine.scheduling.image_tiles import Tile
 from ekiden_engine.scheduling.plan import Row
-from ekiden_engine.scheduling.tiles import Tile
 
 _CACHED_TILES = 128
 

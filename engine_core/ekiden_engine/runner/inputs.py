@@ -10,7 +10,7 @@ from ekiden_engine.backends.ops import Batch, Ops
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.plan import Row
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.messages import EngineInfo
+from ekiden_transport.protocol.messages import EngineInfo
 
 _ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is not 16-byte aligned.
 

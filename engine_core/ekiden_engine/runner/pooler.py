@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
-from ekiden_engine.models.pooling import Pooling
+from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.scheduling.plan import Row, RowResult
 from ekiden_transport.errors import RequestFailedError
 

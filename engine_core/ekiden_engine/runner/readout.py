@@ -15,7 +15,7 @@ from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.sampler import Draw, Sampler
 from ekiden_engine.scheduling.plan import Row, RowResult
 from ekiden_transport.errors import RequestFailedError
-from ekiden_transport.messages import TokenLogprobs
+from ekiden_transport.protocol.messages import TokenLogprobs
 
 _NOT_FINITE = "the model gave no finite logit to choose from"
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ekiden_engine.backends.ops import KvCache, Ops
+from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.group.leader import Group
 from ekiden_engine.models.model import Model
-from ekiden_engine.models.pooling import Pooling
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.pooler import Pooler
@@ -19,7 +19,7 @@ from ekiden_engine.runner.readout import Readout
 from ekiden_engine.runner.sampler import Sampler
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_transport.errors import InvalidRequestError, RequestFailedError
-from ekiden_transport.messages import EngineInfo
+from ekiden_transport.protocol.messages import EngineInfo
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Ops, Sampling
 from ekiden_engine.grammar import Mask
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.messages import SamplingParams
+from ekiden_transport.protocol.messages import SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _NO_EDITS = np.empty(0, np.int32), np.empty((0, 3), np.float32)

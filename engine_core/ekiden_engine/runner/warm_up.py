@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, RestartNeededError
 from ekiden_engine.backends.ops import Ops
+from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.models.model import Model
-from ekiden_engine.models.pooling import Pooling
 from ekiden_engine.runner.graph_check import find_wrong_graph
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.runner import Runner
+from ekiden_engine.scheduling.image_tiles import Tile
 from ekiden_engine.scheduling.plan import Row, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_engine.scheduling.tiles import Tile
 from ekiden_transport.errors import StartupError, first_line
-from ekiden_transport.messages import EngineInfo, SamplingParams, Submit
+from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
 
 logger = logging.getLogger(__name__)
 

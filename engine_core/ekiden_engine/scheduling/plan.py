@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import EkidenError
-from ekiden_transport.messages import TokenLogprobs
+from ekiden_transport.protocol.messages import TokenLogprobs
 
 _NO_POSITIONS = range(0)
 

@@ -16,13 +16,21 @@ from dataclasses import asdict
 
 from msgspec.structs import replace
 
+from ekiden_engine.cache.pool import BlockPool
 from ekiden_engine.rounding import ceil_div
-from ekiden_engine.scheduling.blocks import BlockPool
 from ekiden_engine.scheduling.counters import Counters
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan, next_decode_row, next_prefill_row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.messages import EngineInfo, EngineMetrics, Failure, Outputs, Submit, TokenLogprobs, TokenOutput
+from ekiden_transport.protocol.messages import (
+    EngineInfo,
+    EngineMetrics,
+    Failure,
+    Outputs,
+    Submit,
+    TokenLogprobs,
+    TokenOutput,
+)
 
 
 class Scheduler:

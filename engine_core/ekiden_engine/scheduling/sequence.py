@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
-from ekiden_engine.scheduling.blocks import BlockHash, chain_hash, root_hash, short_hash
-from ekiden_engine.scheduling.tiles import Tile, place_tiles
-from ekiden_transport.kv_events import BlockStored
-from ekiden_transport.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
-from ekiden_transport.validation import stop_token_ids
+from ekiden_engine.cache.pool import BlockHash, chain_hash, root_hash, short_hash
+from ekiden_engine.scheduling.image_tiles import Tile, place_tiles
+from ekiden_transport.kv.events import BlockStored
+from ekiden_transport.protocol.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
+from ekiden_transport.protocol.validation import stop_token_ids
 
 if TYPE_CHECKING:
     from ekiden_engine.grammar import GrammarState

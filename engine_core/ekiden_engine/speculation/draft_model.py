@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.checkpoint.files import locate_model
+from ekiden_engine.checkpoint.settings import read_optional
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.models.config import read_model_config
-from ekiden_engine.models.files import locate_model
-from ekiden_engine.models.settings import read_optional
 from ekiden_transport.errors import StartupError
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ekiden_engine.scheduling.blocks import BlockHash
+from ekiden_engine.cache.pool import BlockHash
 from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.messages import EngineInfo
+from ekiden_transport.protocol.messages import EngineInfo
 
 if TYPE_CHECKING:
     from ekiden_engine.engine import StepRunner
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MATCH_LENGTHS = (2, 3, 5, 10)
 
 
-class Prospect(NamedTuple):
+class DraftEstimate(NamedTuple):
     """Drafts of one kind are taken to be accepted equally often."""
 
     kind: int
@@ -22,7 +22,7 @@ class Prospect(NamedTuple):
 
 
 class Drafter(Protocol):
-    def prospect(self, sequence: Sequence) -> Prospect | None:
+    def prospect(self, sequence: Sequence) -> DraftEstimate | None:
         """None if it has no guess."""
 
     def catch_up(self, sequences: list[Sequence]) -> int:
@@ -43,14 +43,14 @@ class _Text:
 class NgramDrafter:
     """Guesses that the text goes on as it did after the last place where its ending occurred."""
 
-    def prospect(self, sequence: Sequence) -> Prospect | None:
+    def prospect(self, sequence: Sequence) -> DraftEstimate | None:
         text = sequence.draft_state = sequence.draft_state or _Text()
         text.chars += "".join(map(chr, sequence.token_ids[len(text.chars) :]))
         found, end = None, len(text.chars) - 1
         for length in _MATCH_LENGTHS:
             if (start := text.chars.rfind(text.chars[-length:], 0, end)) < 0:
                 break
-            found, end = Prospect(length), start + length
+            found, end = DraftEstimate(length), start + length
             text.match_end = end
         return found
 
@@ -77,7 +77,7 @@ class ModelDrafter:
         self._info = info
         self._contents: dict[int, BlockHash] = {}
 
-    def prospect(self, sequence: Sequence) -> Prospect:
+    def prospect(self, sequence: Sequence) -> DraftEstimate:
         size, length = self._info.block_size, len(sequence.token_ids)
         num_read, guessed = sequence.draft_state or (0, ())
         for token_id, guess in zip(sequence.token_ids[num_read : length - 1], guessed, strict=False):
@@ -89,7 +89,7 @@ class ModelDrafter:
                 break
             num_read = (index + 1) * size
         sequence.draft_state = num_read, ()
-        return Prospect(0, max(0, length - num_read - 2))
+        return DraftEstimate(0, max(0, length - num_read - 2))
 
     def catch_up(self, sequences: list[Sequence]) -> int:
         rows, budget = [], self._info.max_num_batched_tokens

@@ -6,9 +6,9 @@ from collections import Counter
 from ekiden_engine.scheduling.plan import Row, StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_engine.speculation.drafters import Drafter, Prospect
-from ekiden_engine.speculation.economy import Economy
-from ekiden_transport.messages import EngineInfo
+from ekiden_engine.speculation.draft_lengths import DraftLengthPolicy
+from ekiden_engine.speculation.drafters import Drafter, DraftEstimate
+from ekiden_transport.protocol.messages import EngineInfo
 
 _REST_STEPS = 8  # After drafts have not been worth it. The host can run ahead meanwhile.
 _LIKELY_OUTPUT_TOKENS = 256
@@ -21,7 +21,7 @@ class Speculator:
         self._drafter = drafter
         self._info = info
         self._is_fixed = is_fixed
-        self._economy = Economy(info.max_draft_len)
+        self._economy = DraftLengthPolicy(info.max_draft_len)
         self._num_resting_steps = 0
         self._pending: dict[Sequence, tuple[int, int, list[int]]] = {}  # The kind, place and tokens of each draft.
 
@@ -62,7 +62,7 @@ class Speculator:
             self._economy.learn(kind, num_accepted, num_accepted < min(len(drafts), len(chosen)))
         self._pending = {}
 
-    def _choose_lengths(self, prospects: dict[Sequence, Prospect], num_tokens: int) -> dict[Sequence, int]:
+    def _choose_lengths(self, prospects: dict[Sequence, DraftEstimate], num_tokens: int) -> dict[Sequence, int]:
         if self._is_fixed or not prospects:
             return dict.fromkeys(prospects, self._info.max_draft_len)
         economy = self._economy
@@ -78,7 +78,7 @@ class Speculator:
         if lengths:
             return lengths
         cheapest = min(prospects, key=lambda each: prospects[each].num_unread)
-        if economy.buy_probe(num_tokens, prospects[cheapest].num_unread):
+        if economy.may_probe(num_tokens, prospects[cheapest].num_unread):
             return {cheapest: 1}
         self._num_resting_steps = min(_REST_STEPS, len(prospects))
         return {}

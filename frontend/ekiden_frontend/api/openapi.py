@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.routes import Route
-from ekiden_frontend.replies import Json, JsonResponse
+from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
 
 

@@ -7,23 +7,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend import console
-from ekiden_frontend.access import Access
-from ekiden_frontend.api import (
-    chat,
-    completions,
-    debug,
-    embeddings,
-    messages,
-    microserving,
-    models,
-    operations,
-    responses,
-    tokenization,
-    tokens,
-)
-from ekiden_frontend.api.conversation import ChatBody
-from ekiden_frontend.api.messages_input import CountTokensBody, MessagesBody
-from ekiden_frontend.api.responses_input import ResponsesBody
+from ekiden_frontend.api.admin import operations
+from ekiden_frontend.api.anthropic import messages
+from ekiden_frontend.api.anthropic.messages_input import CountTokensBody, MessagesBody
+from ekiden_frontend.api.mlc import debug, microserving
+from ekiden_frontend.api.openai import chat, completions, embeddings, models, responses
+from ekiden_frontend.api.openai.responses_input import ResponsesBody
+from ekiden_frontend.api.vllm import tokenization, tokens
+from ekiden_frontend.generation.conversation import ChatBody
+from ekiden_frontend.http.access import Access
 from ekiden_frontend.service import Service
 
 

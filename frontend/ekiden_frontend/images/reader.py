@@ -9,9 +9,9 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
-from ekiden_transport.extras import install_command
-from ekiden_transport.messages import EngineInfo, Image, ImageFormat
-from ekiden_transport.validation import prompt_too_long
+from ekiden_transport.protocol.messages import EngineInfo, Image, ImageFormat
+from ekiden_transport.protocol.validation import prompt_too_long
+from ekiden_transport.support.extras import install_command
 
 IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
 MAX_FILE_BYTES = 24 << 20

@@ -8,7 +8,7 @@ from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as pillow
 
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.messages import Image, ImageFormat
+from ekiden_transport.protocol.messages import Image, ImageFormat
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535

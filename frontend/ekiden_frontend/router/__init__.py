@@ -1,1 +1,1 @@
-"""Chooses engines for each request, and runs its handoff. It knows nothing of the HTTP routes that it serves."""
+"""The policies that choose engines for a request: the public `Router`, and the built-in ones."""

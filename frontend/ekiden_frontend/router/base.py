@@ -3,9 +3,9 @@
 import logging
 from collections.abc import AsyncIterator, Sequence
 
-from ekiden_frontend.router.member import Member, Role, State
+from ekiden_frontend.fleet.member import Member, Role, State
 from ekiden_transport.errors import EkidenError, EngineLostError, NotFoundError
-from ekiden_transport.messages import Reservation, Submit, TokenOutput
+from ekiden_transport.protocol.messages import Reservation, Submit, TokenOutput
 
 logger = logging.getLogger(__name__)
 

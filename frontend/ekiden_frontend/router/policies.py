@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from ekiden_frontend.router.base import EngineHandle, Router
 from ekiden_transport.errors import StartupError
-from ekiden_transport.messages import Submit, TokenOutput
+from ekiden_transport.protocol.messages import Submit, TokenOutput
 
 _TOKENS_PER_REQUEST_IN_FLIGHT = 64
 # A saving under this share of the prompt, such as a chat template's opening, must not draw everything to one engine.

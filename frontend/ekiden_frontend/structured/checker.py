@@ -12,8 +12,8 @@ import msgspec
 
 from ekiden_frontend.structured.constraint import Constraint
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.messages import EngineInfo
-from ekiden_transport.validation import MAX_GRAMMAR_CHARS
+from ekiden_transport.protocol.messages import EngineInfo
+from ekiden_transport.protocol.validation import MAX_GRAMMAR_CHARS
 
 COMPILE_CPU_S = 10
 _WORKERS = 2  # So that one slow schema does not hold up the others.

@@ -14,7 +14,7 @@ import psutil
 from ekiden_frontend.structured.checker import COMPILE_CPU_S, Setup, Verdict, frame
 from ekiden_frontend.structured.composer import compose
 from ekiden_frontend.structured.constraint import Constraint
-from ekiden_transport.grammar import GrammarCompiler
+from ekiden_transport.text.grammar import GrammarCompiler
 
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 8 << 20

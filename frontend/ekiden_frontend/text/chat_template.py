@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ekiden_frontend.text.markup import THOUGHT_END, THOUGHT_START, detect_tool_format
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.tokenizer_files import read_json
+from ekiden_transport.text.tokenizer_files import read_json
 
 _END_MARK = "\ue000ekiden-continue\ue000"
 

@@ -6,9 +6,9 @@ import itertools
 from typing import Any, Literal, NamedTuple
 
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.tokenizer_files import read_json
-from ekiden_transport.validation import MAX_BAD_WORDS, check_text, prompt_too_long
-from ekiden_transport.vocabulary import Vocabulary
+from ekiden_transport.protocol.validation import MAX_BAD_WORDS, check_text, prompt_too_long
+from ekiden_transport.text.tokenizer_files import read_json
+from ekiden_transport.text.vocabulary import Vocabulary
 
 _MAX_WORD_CHARS = 128
 _INLINE_CHARS = 2000  # About a millisecond of work. Longer texts go to a thread, so that streams keep flowing.

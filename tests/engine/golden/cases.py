@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from ekiden_engine.models.files import locate_model
-from ekiden_transport.messages import Image, SamplingParams, Submit
+from ekiden_engine.checkpoint.files import locate_model
+from ekiden_transport.protocol.messages import Image, SamplingParams, Submit
 from tests.support.engines import make_engine, run
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

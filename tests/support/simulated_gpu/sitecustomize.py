@@ -11,7 +11,7 @@ from ekiden_engine import preflight
 
 preflight._torch_cuda_version = lambda: (13, 0)
 
-if {"ekiden._engine_main", "ekiden_engine.group.follower"} & set(sys.orig_argv):
+if {"ekiden._launch.engine_main", "ekiden_engine.group.follower"} & set(sys.orig_argv):
     os.environ["TRITON_INTERPRET"] = "1"
     from ekiden_engine.backends.cuda import gpu
     from ekiden_engine.backends.cuda.launcher import Launcher

@@ -12,9 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import psutil
 from cupy.cuda import runtime
 
-from ekiden_transport import cuda_driver
 from ekiden_transport.kv.link import KvLink, Pull, host_id
 from ekiden_transport.kv.pool import GpuPool, Region, are_within
+from ekiden_transport.support import cuda_driver
 
 logger = logging.getLogger(__name__)
 

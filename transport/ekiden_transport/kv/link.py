@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ekiden_transport.kv.messages import LinkMessage
 from ekiden_transport.kv.pool import Completion, KvPool, are_within
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.protocol.peer_messages import LinkMessage
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,9 @@ from typing import Any
 from cupy.cuda import nccl, runtime
 
 from ekiden_transport.kv.link import KvLink, Pull, host_id
-from ekiden_transport.kv.messages import LinkMessage, NcclFetch
 from ekiden_transport.kv.pool import GpuPool, Lane, Region, are_within
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.protocol.peer_messages import LinkMessage, NcclFetch
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ import secrets
 from collections.abc import Callable
 
 from ekiden_transport.kv.link import KvLink, Pull
-from ekiden_transport.kv.messages import Blocks, Fetch, LinkMessage
 from ekiden_transport.kv.pool import KvPool
-from ekiden_transport.tickets import Peer
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.protocol.peer_messages import Blocks, Fetch, LinkMessage
 
 
 class TcpLink(KvLink):

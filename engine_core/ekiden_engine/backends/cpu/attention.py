@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import float32, types
 
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, Longs, helper
-from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES, PANEL, TILE_ROWS
+from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.tiles import key_tile, value_tile
 from ekiden_engine.backends.cpu.vectors import (
     advance,
@@ -26,6 +26,7 @@ from ekiden_engine.backends.cpu.vectors import (
     splat,
     store,
 )
+from ekiden_engine.cache.layout import BLOCK_SIZE
 
 SEGMENT = 256
 QUERIES_PER_TASK = 48  # Enough to pay for bringing a segment into the cache.

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ekiden_engine.activations import Activation
 from ekiden_engine.backends.cpu import activations, attention, matmul, rowwise
 from ekiden_engine.backends.cpu.compiler import Kernel
 from ekiden_engine.backends.cpu.experts import CombineArguments, RoutingArguments, combine, group, route
 from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
-from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
+from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Team, encode_launch
 from ekiden_engine.backends.cpu.tiles import PLANES, TWIN_ROWS
 from ekiden_engine.backends.ops import (
@@ -31,7 +32,7 @@ from ekiden_engine.backends.ops import (
     Scores,
     quantize_rows,
 )
-from ekiden_engine.models.config import Activation
+from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.rounding import ceil_div
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.

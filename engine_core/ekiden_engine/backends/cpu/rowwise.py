@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numba import float32
 
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, helper
-from ekiden_engine.backends.cpu.target import BLOCK_SIZE, LANES
+from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
     advance,
     claim,
@@ -19,6 +19,7 @@ from ekiden_engine.backends.cpu.vectors import (
     store,
     to_half,
 )
+from ekiden_engine.cache.layout import BLOCK_SIZE
 
 
 @helper

@@ -23,4 +23,3 @@ def _describe_host() -> tuple[str, int, int]:
 # A tile's sums fill the vector registers: TILE_ROWS rows of one panel, which is two vectors of outputs.
 INSTRUCTION_SET, LANES, TILE_ROWS = _describe_host()
 PANEL = 2 * LANES
-BLOCK_SIZE = 16

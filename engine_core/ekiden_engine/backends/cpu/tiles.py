@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ekiden_engine.backends.cpu.target import BLOCK_SIZE, INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
+from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.vectors import (
     FLOATS,
     I32,
@@ -23,6 +23,7 @@ from ekiden_engine.backends.cpu.vectors import (
     emit_store,
     emitted,
 )
+from ekiden_engine.cache.layout import BLOCK_SIZE
 
 # A matrix is stored as this many planes, with input k in plane k % PLANES. Reading several places at once keeps
 # more cache misses in flight than one straight run does, which is worth a fifth of the bandwidth on Zen 5.

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ekiden_engine import config
+from ekiden_engine.cache import layout
 
-BLOCK_SIZE = tl.constexpr(config.BLOCK_SIZE)
+BLOCK_SIZE = tl.constexpr(layout.BLOCK_SIZE)
 _IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 from triton.backends.nvidia.compiler import get_ptxas
 
+from ekiden_engine.activations import Activation
 from ekiden_engine.backends.cuda import attention, matmul, rowwise
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
@@ -30,7 +31,6 @@ from ekiden_engine.backends.ops import (
     Scores,
     quantize_rows,
 )
-from ekiden_engine.models.config import Activation
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion
 

@@ -11,7 +11,7 @@ from ekiden_engine.backends.cuda.attention import SEGMENT
 from ekiden_engine.backends.cuda.fallbacks import NO_SPLIT_ATTENTION
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial, ints
 from ekiden_engine.backends.ops import Batch, Heads, Norm
-from ekiden_engine.config import BLOCK_SIZE
+from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.rounding import ceil_div
 
 Span = tuple[int, int, int]  # A row: (sequence, first position, end).

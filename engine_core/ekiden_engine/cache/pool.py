@@ -1,0 +1,116 @@
+"""The KV pool's blocks, as ids with reference counts, and the prefix cache that lives in the unheld ones."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from ekiden_transport.kv.events import AllBlocksCleared, BlockRemoved, KvEvent
+
+BlockHash = bytes
+
+
+def root_hash(cache_salt: str | None) -> BlockHash:
+    """The parent of a sequence's first block. The prefixes differ, so no salt can imitate a chain of blocks."""
+    return hashlib.sha256(b"salt:" + (cache_salt or "").encode()).digest()
+
+
+def chain_hash(parent: BlockHash, token_ids: Sequence[int], images: bytes = b"") -> BlockHash:
+    """`images` are the digests of those that have a token in the block."""
+    return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes() + images).digest()
+
+
+def short_hash(block_hash: BlockHash) -> int:
+    """A block's name in KV events."""
+    return int.from_bytes(block_hash[-8:])
+
+
+class BlockPool:
+    """A block is held, cached (unheld but findable by its hash) or blank. Cached blocks are evicted oldest first."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self.events: list[KvEvent] | None = None
+        self.pinned: set[int] = set()  # The pin is one of their holders.
+        self._holders = [0] * num_blocks
+        self._blank = list(reversed(range(num_blocks)))  # A stack, so that memory already touched is reused first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._block_by_hash: dict[BlockHash, int] = {}
+        self._hash_by_block: dict[int, BlockHash] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    @property
+    def num_held(self) -> int:
+        """Not counting those that only a pin holds."""
+        return self.num_blocks - self.num_free - sum(self._holders[block_id] == 1 for block_id in self.pinned)
+
+    def num_holders(self, block_id: int) -> int:
+        return self._holders[block_id]
+
+    def allocate(self) -> int:
+        if self._blank:
+            block_id = self._blank.pop()
+        else:
+            block_id, _ = self._evictable.popitem(last=False)
+            del self._block_by_hash[block_hash := self._hash_by_block.pop(block_id)]
+            if self.events is not None:
+                self.events.append(BlockRemoved([short_hash(block_hash)]))
+        self._holders[block_id] = 1
+        return block_id
+
+    def share(self, block_ids: Iterable[int]) -> None:
+        """Add a holder to blocks that are held or cached."""
+        for block_id in block_ids:
+            if self._holders[block_id] == 0:
+                del self._evictable[block_id]
+            self._holders[block_id] += 1
+
+    def release(self, block_ids: Sequence[int]) -> None:
+        # Last first: a prefix's tail is then evicted before the head that it depends on.
+        for block_id in reversed(block_ids):
+            assert self._holders[block_id] > 0, "a block was released twice"
+            self._holders[block_id] -= 1
+            if self._holders[block_id] > 0:
+                continue
+            if block_id in self._hash_by_block:
+                self._evictable[block_id] = None
+            else:
+                self._blank.append(block_id)
+
+    def publish(self, block_id: int, block_hash: BlockHash) -> bool:
+        """Make a held block findable, now that its KV is complete. Return False if an equal block already is."""
+        if is_new := block_hash not in self._block_by_hash:
+            self._block_by_hash[block_hash] = block_id
+            self._hash_by_block[block_id] = block_hash
+        return is_new
+
+    def pin(self, block_ids: list[int]) -> None:
+        """At most half of the pool is pinned."""
+        added = [each for each in block_ids if each not in self.pinned][: self.num_blocks // 2 - len(self.pinned)]
+        self.share(added)
+        self.pinned.update(added)
+
+    def unpin_all(self) -> None:
+        self.release(list(self.pinned))
+        self.pinned.clear()
+
+    def match(self, block_hashes: Iterable[BlockHash]) -> list[int]:
+        """The blocks of the longest published prefix."""
+        block_ids = []
+        for block_hash in block_hashes:
+            if (block_id := self._block_by_hash.get(block_hash)) is None:
+                break
+            block_ids.append(block_id)
+        return block_ids
+
+    def clear_cache(self) -> None:
+        self.unpin_all()
+        if self.events is not None:
+            self.events.append(AllBlocksCleared())
+        self._blank.extend(self._evictable)
+        self._evictable.clear()
+        self._block_by_hash.clear()
+        self._hash_by_block.clear()

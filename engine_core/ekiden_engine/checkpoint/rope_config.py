@@ -1,0 +1,71 @@
+"""A model's rotary embeddings, from the several ways in which configs spell them."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ekiden_engine.checkpoint.settings import Positive, Size, convert, refuse_unsupported
+from ekiden_transport.errors import StartupError
+from ekiden_transport.support.nulls import without_nulls
+
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "rope_interleaved": (False,),
+    "llama_4_scaling_beta": (),
+    "rope_type": ("default", "linear", "llama3", "yarn", "longrope"),
+}
+
+
+class RopeConfig(Struct, frozen=True):
+    rope_type: str
+    original_max_position_embeddings: Size
+    rope_theta: Positive = 10000.0
+    factor: Positive | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+
+    def num_rotated(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
+
+
+def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[RopeConfig, RopeConfig]:
+    """For layers without a window, and with one. Older files have `rope_scaling`; newer ones, `rope_parameters`."""
+    scaling = convert(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, dict[str, Any], path)
+    is_by_layer = any(isinstance(value, dict) for value in scaling.values())
+    if not has_local_rope:
+        if is_by_layer:
+            raise StartupError(
+                "unsupported config option: rope_parameters that differ between layers; choose another model"
+            )
+        return (rope := _read_rope(raw, scaling, path)), rope
+    by_kind = convert(scaling if is_by_layer else {"full_attention": scaling}, dict[str, dict[str, Any] | None], path)
+    local = raw | {"rope_theta": raw.get("rope_local_base_freq")}
+    return (
+        _read_rope(raw, by_kind.get("full_attention") or {}, path),
+        _read_rope(local, by_kind.get("sliding_attention") or {}, path),
+    )
+
+
+def _read_rope(raw: dict[str, Any], scaling: dict[str, Any], path: Path) -> RopeConfig:
+    values = without_nulls(raw) | {"rope_type": scaling.get("type") or "default"} | without_nulls(scaling)
+    if "long_factor" in values:  # It has had three names.
+        values["rope_type"] = "longrope"
+    original = convert(
+        values.setdefault("original_max_position_embeddings", raw["max_position_embeddings"]), Size, path
+    )
+    refuse_unsupported(values, _SUPPORTED)
+    if values["rope_type"] in ("yarn", "longrope"):
+        values.setdefault("factor", raw["max_position_embeddings"] / original)
+    if values["rope_type"] != "default" and "factor" not in values:
+        raise StartupError(f"cannot read {path}: {values['rope_type']} rope scaling needs a factor")
+    rope: RopeConfig = convert(values, RopeConfig, path)
+    return rope

@@ -1,0 +1,1 @@
+"""The routes for operators: health, metrics, aborts and the fleet's engines."""

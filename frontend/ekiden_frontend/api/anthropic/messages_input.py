@@ -1,0 +1,133 @@
+"""A request to Anthropic's Messages API, and the same as a chat request."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ekiden_frontend.generation.tools import chat_tool
+from ekiden_frontend.http.parsing import Unsupported
+from ekiden_frontend.http.replies import Json
+from ekiden_transport.support.nulls import without_nulls
+
+UNSUPPORTED_IN_MESSAGES: Unsupported = {"container": (), "mcp_servers": ([],), "n": (1,)}
+
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class ImageSource(Struct):
+    data: str | None = None
+    url: str | None = None
+
+
+class ContentBlock(Struct):
+    type: str
+    source: ImageSource | None = None
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: "str | list[ContentBlock] | None" = None
+
+
+class InputMessage(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class MessagesTool(Struct):
+    name: str
+    input_schema: dict[str, Any]
+    description: str | None = None
+    strict: bool | None = None
+
+
+class MessagesToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: str
+
+
+class OutputConfig(Struct):
+    format: dict[str, Any] | None = None
+
+
+class CountTokensBody(Struct, kw_only=True):
+    messages: Annotated[list[InputMessage], Meta(min_length=1)]
+    model: str | None = None
+    system: str | list[ContentBlock] | None = None
+    tools: list[MessagesTool] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: dict[str, Any] | None = None
+    stop_sequences: list[str] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def as_chat(self) -> Json:
+        messages: list[Json] = [{"role": "system", "content": _content(self.system)}] if self.system else []
+        messages += [each for message in self.messages for each in _chat_messages(message)]
+        # A final turn of the assistant's is the start of its reply.
+        continues = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+        choice = self.tool_choice or MessagesToolChoice()
+        thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        fields = {
+            "messages": messages,
+            "continue_final_message": continues,
+            "add_generation_prompt": not continues,
+            "tools": list(map(_chat_tool, self.tools or ())),
+            "tool_choice": _CHOICES.get(choice.type) or {"function": {"name": choice.name}},
+            "parallel_tool_calls": not choice.disable_parallel_tool_use,
+            "response_format": (self.output_config and self.output_config.format) or self.output_format,
+            "stop": self.stop_sequences,
+            "chat_template_kwargs": thinking | (self.chat_template_kwargs or {}),
+        }
+        return without_nulls(fields)
+
+
+class MessagesBody(CountTokensBody, kw_only=True):
+    """Chat's own sampling fields are honoured too."""
+
+    max_tokens: int
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    stream: bool = False
+
+
+def _chat_messages(message: InputMessage) -> list[Json]:
+    if isinstance(message.content, str):
+        return [{"role": message.role, "content": message.content}]
+    results: list[Json] = []
+    own: Json = {"role": message.role, "content": [], "reasoning": "", "tool_calls": []}
+    for block in message.content:
+        if block.type == "tool_result":
+            results.append(
+                {"role": "tool", "tool_call_id": block.tool_use_id, "content": _content(block.content or "")}
+            )
+        elif block.type == "tool_use":
+            own["tool_calls"].append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
+        elif block.type in ("thinking", "redacted_thinking"):
+            own["reasoning"] += block.thinking or ""
+        else:
+            own["content"].append(_part(block))
+    return results if results and not (own["content"] or own["tool_calls"]) else [*results, own]
+
+
+def _content(content: str | list[ContentBlock]) -> str | list[Json]:
+    return content if isinstance(content, str) else list(map(_part, content))
+
+
+def _part(block: ContentBlock) -> Json:
+    if block.type == "image" and block.source:
+        return {"type": "image_url", "image_url": block.source.url or f"data:;base64,{block.source.data}"}
+    return {"type": block.type, "text": block.text}
+
+
+def _chat_tool(tool: MessagesTool) -> Json:
+    return chat_tool(tool.name, tool.description, tool.input_schema, tool.strict)

@@ -1,0 +1,1 @@
+"""MLC LLM's routes: the three verbs of a handoff, and debugging."""

@@ -1,0 +1,81 @@
+"""The ways in which the routes write logprobs. Without a tokenizer, a token is named by its id."""
+
+from typing import Any
+
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.protocol.messages import TokenLogprobs
+
+_FLOOR = -9999.0  # JSON has no infinity.
+
+
+def completion_logprobs(
+    tokenizer: Tokenizer | None, token_ids: list[int], logprobs: list[TokenLogprobs | None], offsets: list[int]
+) -> dict[str, Any]:
+    return {
+        "tokens": [_token_text(tokenizer, token_id) for token_id in token_ids],
+        "token_logprobs": [each and max(each.logprob, _FLOOR) for each in logprobs],
+        "top_logprobs": [each and _alternatives_by_text(tokenizer, each) for each in logprobs],
+        "text_offset": offsets,
+    }
+
+
+def chat_logprobs(tokenizer: Tokenizer | None, logprobs: list[TokenLogprobs]) -> dict[str, Any]:
+    def entry(token_id: int, logprob: float) -> dict[str, Any]:
+        data = _token_bytes(tokenizer, token_id)
+        return {"token": data.decode(errors="backslashreplace"), "logprob": max(logprob, _FLOOR), "bytes": list(data)}
+
+    content = [
+        entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
+        for each in logprobs
+    ]
+    return {"content": content, "refusal": None}
+
+
+def token_logprobs(logprobs: list[TokenLogprobs]) -> dict[str, Any]:
+    """The tokens API's, with the keys of vLLM's older and newer releases. The chosen token leads its alternatives."""
+
+    def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
+        older = {"token": f"token_id:{token_id}", "bytes": None}
+        return older | {"token_id": token_id, "logprob": max(logprob, _FLOOR), "rank": rank}
+
+    def position(each: TokenLogprobs) -> dict[str, Any]:
+        chosen = entry(each.token_id, each.logprob, each.rank)
+        others = (entry(*other, rank) for rank, other in enumerate(each.top, 1) if other[0] != each.token_id)
+        return chosen | {"top_logprobs": [chosen, *others]}
+
+    return {"content": list(map(position, logprobs))}
+
+
+def vllm_prompt_logprobs(tokenizer: Tokenizer | None, logprobs: list[TokenLogprobs], count: int) -> list[Any]:
+    """For each prompt token but the first, a map by token id of itself and its `count` alternatives."""
+
+    def entry(token_id: int, logprob: float, rank: int) -> tuple[str, dict[str, Any]]:
+        text = tokenizer and _token_text(tokenizer, token_id)
+        return str(token_id), {"logprob": max(logprob, _FLOOR), "rank": rank, "decoded_token": text}
+
+    def position(each: TokenLogprobs) -> dict[str, Any]:
+        others = (entry(*other, rank) for rank, other in enumerate(each.top[:count], 1))
+        return dict([entry(each.token_id, each.logprob, each.rank), *others])
+
+    return [None, *map(position, logprobs)]
+
+
+def _alternatives_by_text(tokenizer: Tokenizer | None, logprobs: TokenLogprobs) -> dict[str, float]:
+    """Where two tokens read alike, the chosen one keeps the key, or else the likelier."""
+    by_text: dict[str, float] = {}
+    for token_id, logprob in logprobs.top:
+        by_text.setdefault(_token_text(tokenizer, token_id), max(logprob, _FLOOR))
+    return by_text | {_token_text(tokenizer, logprobs.token_id): max(logprobs.logprob, _FLOOR)}
+
+
+def _token_text(tokenizer: Tokenizer | None, token_id: int) -> str:
+    """A part of a character is spelled out as OpenAI does, so that different tokens keep different keys."""
+    data = _token_bytes(tokenizer, token_id)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _token_bytes(tokenizer: Tokenizer | None, token_id: int) -> bytes:
+    return tokenizer.token_bytes(token_id) if tokenizer else b"token_id:%d" % token_id

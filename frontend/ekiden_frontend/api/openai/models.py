@@ -1,0 +1,44 @@
+"""GET /v1/models and /v1/models/{name}"""
+
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ekiden_frontend.http.replies import JsonResponse
+from ekiden_frontend.service import Service
+
+
+async def list_models(service: Service, request: Request) -> Response:
+    """The models that this server has."""
+    return JsonResponse({"object": "list", "data": _cards(service)})
+
+
+async def retrieve_model(service: Service, request: Request) -> Response:
+    """One model, by its id."""
+    if not (name := request.path_params["name"]):
+        return await list_models(service, request)
+    cards = {card["id"]: card for card in _cards(service)}
+    if name not in cards:
+        service.check_model(name)
+    return JsonResponse(cards[name])
+
+
+def _cards(service: Service) -> list[dict[str, Any]]:
+    """Some clients take the first, so that is the one that generates."""
+    infos = {service.model_name: service.info}
+    if service.embedder is not None:
+        infos.setdefault(service.embedder.name, service.embedder.fleet.info)
+    return [
+        {
+            "id": name,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "ekiden",
+            "root": info.model,
+            "parent": None,
+            "max_model_len": info.max_model_len,
+            "ekiden_fingerprint": info.fingerprint,
+        }
+        for name, info in infos.items()
+    ]

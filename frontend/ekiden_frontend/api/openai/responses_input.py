@@ -1,0 +1,134 @@
+"""A request to the Responses API, and the same as a chat request."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ekiden_frontend.generation.tools import chat_tool
+from ekiden_frontend.http.parsing import Unsupported
+from ekiden_frontend.http.replies import Json
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.support.nulls import without_nulls
+
+# These need a server that keeps state.
+UNSUPPORTED_IN_RESPONSES: Unsupported = {
+    "previous_response_id": (),
+    "conversation": (),
+    "prompt": (),
+    "background": (False,),
+    "context_management": ([],),
+    "truncation": ("disabled",),
+    "n": (1,),
+}
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+
+
+class Item(Struct):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    name: str | None = None
+    call_id: str | None = None
+    arguments: str | None = None
+    output: str | list[Part] | None = None
+
+
+class Tool(Struct, omit_defaults=True):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Text(Struct):
+    format: dict[str, Any] | None = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+
+
+class ResponsesBody(Struct, kw_only=True):
+    """Chat's own sampling fields are honoured too."""
+
+    input: str | list[Item]
+    model: str | None = None
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_logprobs: int | None = None
+    include: list[str] | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    text: Text | None = None
+    reasoning: Reasoning | None = None
+    metadata: dict[str, str] | None = None
+    stream: bool = False
+
+    def as_chat(self) -> Json:
+        choice = self.tool_choice
+        fields = {
+            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + self._messages(),
+            "max_completion_tokens": self.max_output_tokens,
+            "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
+            "tools": list(map(_chat_tool, self.tools or ())),
+            "tool_choice": choice if isinstance(choice, str) else _chat_tool(choice),
+            "response_format": self.text and self.text.format,
+            "reasoning_effort": self.reasoning and self.reasoning.effort,
+        }
+        return without_nulls(fields)
+
+    def _messages(self) -> list[Json]:
+        """An assistant's reasoning, text and calls are separate items, and in chat one message."""
+        if isinstance(self.input, str):
+            return [{"role": "user", "content": self.input}]
+        messages: list[Json] = []
+        for index, item in enumerate(self.input):
+            if item.type == "function_call_output":
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)})
+            elif item.type in ("function_call", "reasoning") or item.role == "assistant":
+                _add_to_reply(messages, item)
+            elif item.role is None:
+                raise InvalidRequestError(f"input[{index}].role is required", "input")
+            else:
+                messages.append({"role": item.role, "content": _content(item.content)})
+        return messages
+
+
+def _add_to_reply(messages: list[Json], item: Item) -> None:
+    last = messages[-1] if messages else {}
+    if last.get("role") != "assistant" or (item.type != "function_call" and "content" in last):
+        messages.append({"role": "assistant"})
+    if item.type == "function_call":
+        call = {"id": item.call_id, "function": {"name": item.name, "arguments": item.arguments}}
+        messages[-1].setdefault("tool_calls", []).append(call)
+    elif item.type == "reasoning":
+        parts = item.content or ""
+        messages[-1]["reasoning"] = parts if isinstance(parts, str) else "".join(part.text or "" for part in parts)
+    else:
+        messages[-1]["content"] = _content(item.content)
+
+
+def _content(content: str | list[Part] | None) -> str | list[Json] | None:
+    if not isinstance(content, list):
+        return content
+    return [
+        {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
+        if part.type == "input_image"
+        else {"type": "text" if part.type.endswith("text") else part.type, "text": part.text, "refusal": part.refusal}
+        for part in content
+    ]
+
+
+def _chat_tool(tool: Tool) -> Json:
+    return chat_tool(tool.name, tool.description, tool.parameters, tool.strict)

@@ -1,0 +1,89 @@
+"""vLLM's `kv_transfer_params`: a proxy has one server hold a prompt's KV, and then another pull it."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from starlette.requests import Request
+
+from ekiden_frontend.fleet.failover import RoutedStream
+from ekiden_frontend.http.parsing import read_object
+from ekiden_frontend.service import Service
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.kv.tickets import check_ticket, open_ticket
+from ekiden_transport.protocol.messages import Submit
+
+_FIELD = "kv_transfer_params"
+
+
+class KvTransferParams(Struct):
+    """The tickets, one for each prompt, are all that is followed. vLLM's own address fields are not."""
+
+    do_remote_decode: bool | None = None
+    do_remote_prefill: bool | None = None
+    ekiden_tickets: list[str] | None = None
+
+
+@contextlib.asynccontextmanager
+async def read_object_with_tickets(service: Service, request: Request) -> AsyncIterator[dict[str, Any]]:
+    """If the request is refused, the KV that waits for it elsewhere is released."""
+    values = await read_object(request)
+    match values:  # Older proxies put the object among the extra arguments.
+        case {"sampling_params": {"extra_args": dict(extra)}} | {"vllm_xargs": dict(extra)} if not values.get(_FIELD):
+            values[_FIELD] = extra.get(_FIELD)
+    try:
+        yield values
+    except Exception:
+        match values:
+            case {"kv_transfer_params": {"ekiden_tickets": list(tickets)}}:
+                for ticket in tickets[: service.info.max_num_queued_reqs]:
+                    with contextlib.suppress(InvalidRequestError):
+                        open_ticket(str(ticket), "lease", service.handoff_keys())
+                        service.fleet.roster.release_kv(ticket)
+        raise
+
+
+def with_kv_transfer(
+    service: Service, params: KvTransferParams | None, requests: list[Submit], is_streamed: bool
+) -> list[Submit]:
+    if params is None or not (params.do_remote_decode or params.do_remote_prefill):
+        return requests
+    keys = service.handoff_keys(_FIELD)
+    if params.do_remote_decode and (params.do_remote_prefill or is_streamed):
+        raise InvalidRequestError(f"{_FIELD}.do_remote_decode cannot go with do_remote_prefill or stream", _FIELD)
+    if params.do_remote_decode:
+        # The reply carries all the tickets, so the prompts are held together. If they cannot be, none is exported.
+        fits = (
+            sum(len(each.prompt_token_ids) + 2 * service.info.block_size for each in requests) <= service.info.kv_tokens
+        )
+        return [replace(request, export_kv=fits) for request in requests]
+    if params.ekiden_tickets is None or len(params.ekiden_tickets) != len(requests):
+        raise InvalidRequestError(
+            f"{_FIELD} must be the whole object that an Ekiden server gave for this prompt", _FIELD
+        )
+    for request, text in zip(requests, params.ekiden_tickets, strict=True):
+        check_ticket(open_ticket(text, "lease", keys)[0], request, service.info.fingerprint)
+    return [replace(each, kv_ticket=text) for each, text in zip(requests, params.ekiden_tickets, strict=True)]
+
+
+def describe_exports(streams: list[RoutedStream], request: Request, reply_id: str) -> dict[str, Any]:
+    """The fields that a reply gains. An aborted request has no tickets, so the decode engine computes the prompt."""
+    if not streams[0].request.export_kv:
+        return {}
+    if not all(stream.kv_ticket for stream in streams):
+        return {_FIELD: None}
+    host, port = request.scope["server"]
+    params = {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        "remote_engine_id": str(streams[0].member.id if streams[0].member else 0),
+        "remote_request_id": reply_id,
+        "remote_block_ids": [],
+        "remote_host": host,
+        "remote_port": port,
+        "tp_size": 1,
+        "ekiden_tickets": [stream.kv_ticket for stream in streams],
+    }
+    return {_FIELD: params}

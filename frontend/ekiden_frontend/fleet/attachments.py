@@ -1,0 +1,91 @@
+"""Engines that run by themselves, perhaps for other frontends too. They join and leave while the server runs."""
+
+import asyncio
+import logging
+
+from ekiden_frontend.fleet.fleet import Fleet
+from ekiden_frontend.fleet.health import drain, wait_until_lost
+from ekiden_frontend.fleet.member import Member, Role
+from ekiden_transport.client.connection import EngineConnection
+from ekiden_transport.errors import EkidenError, InvalidRequestError, StartupError
+from ekiden_transport.net.keys import Key
+from ekiden_transport.net.sockets import is_within_host
+
+logger = logging.getLogger(__name__)
+
+_CONNECT_TIMEOUT_S = 5
+_RETRY_S = 1
+
+
+def check_address(address: str, key: Key | None) -> None:
+    if not (address.isascii() and address.isprintable() and address.startswith(("ipc://", "tcp://"))):
+        raise StartupError(f"{address!r} is not an engine's address; use ipc:///path or tcp://HOST:PORT")
+    if key is None and not is_within_host(address):
+        raise StartupError(f"{address} may be on another host, so it needs --cluster-key")
+
+
+class Attachments:
+    def __init__(self, fleet: Fleet, key: Key | None, stall_timeout_s: float) -> None:
+        self._fleet = fleet
+        self._key = key
+        self._stall_timeout_s = stall_timeout_s
+        self._keepers: dict[Member, tuple[str, asyncio.Task[None]]] = {}
+        self._leaving: set[Member] = set()
+
+    def keep(self, member: Member, address: str) -> None:
+        """Whenever the engine is lost, wait for one at the same address."""
+        self._keepers[member] = address, asyncio.create_task(self._keep_connected(member, address))
+
+    async def join(self, address: str, role: Role) -> Member:
+        try:
+            check_address(address, self._key)
+            client = await self._connect(address)
+        except EkidenError as error:
+            raise InvalidRequestError(str(error), "address") from None
+        if any(address == known for known, _ in self._keepers.values()):
+            client.close()
+            raise InvalidRequestError(f"{address} is attached already", "address")
+        self.keep(member := self._fleet.add(role, client), address)
+        logger.info("Engine %d has joined, at %s", member.id, address)
+        return member
+
+    async def leave(self, member: Member) -> None:
+        """Its requests move first. Any that could not, fail over."""
+        if member not in self._keepers or set(self._fleet.members) - self._leaving == {member}:
+            raise InvalidRequestError("only an attached engine can leave, and not the last one; drain it instead")
+        self._keepers.pop(member)[1].cancel()
+        self._leaving.add(member)
+        try:  # It keeps running, so its leases outlast this connection. Some may be another frontend's.
+            await drain(member, self._fleet.roster, awaits_leases=False)
+        finally:
+            self._leaving.remove(member)
+            self._fleet.remove(member)
+        logger.info("Engine %d has left", member.id)
+
+    def close(self) -> None:
+        for _, task in self._keepers.values():
+            task.cancel()
+
+    async def _connect(self, address: str) -> EngineConnection:
+        client = await EngineConnection.connect(address, _CONNECT_TIMEOUT_S, self._key)
+        try:
+            self._fleet.check_can_join(client.info)
+        except StartupError:
+            client.close()
+            raise
+        return client
+
+    async def _keep_connected(self, member: Member, address: str) -> None:
+        while True:
+            has_stalled, problem = await wait_until_lost(member.client, self._stall_timeout_s), ""
+            member.client.close(f"the engine at {address} has stalled")
+            logger.error("Engine %d at %s has %s", member.id, address, "stalled" if has_stalled else "gone")
+            while not member.client.is_reachable:
+                await asyncio.sleep(_RETRY_S)
+                try:
+                    member.attach(await self._connect(address))
+                except EkidenError as error:
+                    if problem != (problem := str(error)):
+                        logger.warning("Waiting for engine %d: %s", member.id, problem)
+            member.incidents.restarts += 1
+            logger.info("Engine %d is back", member.id)

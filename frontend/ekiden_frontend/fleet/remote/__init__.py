@@ -1,0 +1,1 @@
+"""Engines behind other HTTP servers, which `ekiden router` uses as it would its own."""

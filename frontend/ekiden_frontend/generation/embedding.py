@@ -1,0 +1,90 @@
+"""From texts or token ids to vectors. The HTTP route and the client library share this."""
+
+import asyncio
+import math
+from array import array
+from collections.abc import Awaitable, Callable
+
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import InvalidRequestError, PromptTooLongError, RequestAbortedError, UnknownTokenError
+from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit, TokenOutput
+from ekiden_transport.protocol.validation import accept_request, check_range, check_text
+from ekiden_transport.support.tasks import run_together
+
+_NOTHING = SamplingParams(max_tokens=0, seed=0)
+_LEAST_TEXT_BOUND = 4096  # In tokens. WordPiece drops whitespace, so a long text may still have few of them.
+_HINTS: dict[type, str] = {
+    PromptTooLongError: "; truncate_prompt_tokens cuts it",
+    UnknownTokenError: "; LangChain sends another model's ids unless check_embedding_ctx_length=False",
+}
+
+
+async def embedding_requests(
+    request_id: str,
+    inputs: list[str | list[int]],
+    truncation: int | None,
+    tokenizer: Tokenizer | None,
+    info: EngineInfo,
+) -> list[Submit]:
+    """Text gains the model's special tokens, and ids are taken as given. Truncation keeps a closing token."""
+    if not info.embedding_size:
+        raise InvalidRequestError(f"model {info.model} generates, and gives no embeddings", "model")
+    if truncation is not None and truncation != -1:
+        check_range("truncate_prompt_tokens", truncation, 1, info.max_model_len)
+    limit = info.max_model_len if truncation == -1 else truncation
+    requests = []
+    for index, each in enumerate(inputs):
+        try:
+            token_ids = await _tokenize(each, tokenizer, info, limit is not None) if isinstance(each, str) else each
+            if limit is not None and len(token_ids) > limit:
+                ending = token_ids[-1:] if tokenizer and token_ids[-1] in tokenizer.special_ids else []
+                token_ids = token_ids[: limit - len(ending)] + ending
+            requests.append(accept_request(Submit(request_id, token_ids, _NOTHING), info))
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"input[{index}]: {error}{_HINTS.get(type(error), '')}", "input") from None
+        if index % 32 == 31:
+            await asyncio.sleep(0)  # A large batch must not hold up streams.
+    return requests
+
+
+async def _tokenize(text: str, tokenizer: Tokenizer | None, info: EngineInfo, may_cut: bool) -> list[int]:
+    if tokenizer is None:
+        raise InvalidRequestError("text needs a tokenizer, and this model has none")
+    check_text("input", text)
+    bound = max(info.max_model_len, _LEAST_TEXT_BOUND)
+    token_ids = await tokenizer.encode(tokenizer.cut(text, bound) if may_cut else text, True, bound)
+    if tokenizer.closes_texts or not info.eos_token_ids:
+        return token_ids
+    return [*token_ids, info.eos_token_ids[0] if tokenizer.eos_id is None else tokenizer.eos_id]
+
+
+class EmbeddingWindow:
+    """Keeps enough inputs open to fill the engine's steps. Calls take turns, so together they never fill its queue."""
+
+    def __init__(self, info: EngineInfo) -> None:
+        self._max_dimensions = info.embedding_size
+        self._size = info.batch_window
+        self._slots = asyncio.Semaphore(self._size)
+
+    async def embed_all(
+        self, requests: list[Submit], run: Callable[[Submit], Awaitable[TokenOutput]], dimensions: int | None
+    ) -> list["array[float]"]:
+        if dimensions is not None:
+            check_range("dimensions", dimensions, 1, self._max_dimensions)
+        vectors, unsent = [array("f") for _ in requests], iter(enumerate(requests))
+
+        async def work() -> None:
+            for index, request in unsent:
+                async with self._slots:
+                    output = await run(request)
+                if output.embedding is None:
+                    raise RequestAbortedError
+                vectors[index].frombytes(output.embedding)
+
+        await run_together(*(work() for _ in range(min(len(requests), self._size))))
+        return vectors if dimensions is None else [_normalized(vector[:dimensions]) for vector in vectors]
+
+
+def _normalized(vector: "array[float]") -> "array[float]":
+    length = math.hypot(*vector) or 1
+    return array("f", (value / length for value in vector))

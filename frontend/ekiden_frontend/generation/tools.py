@@ -1,0 +1,93 @@
+"""A chat request's tools: checked, and turned into what the reply's parser and grammar need."""
+
+import hashlib
+import re
+import secrets
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from ekiden_frontend.generation.fields import convert_fields
+from ekiden_frontend.http.replies import Json
+from ekiden_frontend.structured.constraint import Calls, Constraint, Function
+from ekiden_frontend.text.markup import ToolFormat
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.support.nulls import without_nulls
+
+MAX_TOOLS = 512
+
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+class _Function(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: _Function
+    type: Literal["function"] | None = None
+
+
+class _Tools(Struct):
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)]
+
+
+class ToolChoice(Struct):
+    function: _Function
+    type: Literal["function"] | None = None
+
+
+def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Json:
+    """Another API's tool, as chat writes it."""
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": without_nulls(fields)}
+
+
+def plan_calls(
+    tools: list[dict[str, Any]], choice: str | ToolChoice, is_parallel: bool, format: ToolFormat
+) -> Calls | None:
+    """None if no tool may be called."""
+    functions = [
+        Function(each.name, each.parameters or {"additionalProperties": False}, bool(each.strict))
+        for each in (tool.function for tool in convert_fields({"tools": tools}, _Tools).tools)
+    ]
+    if isinstance(choice, ToolChoice):
+        if not (functions := [each for each in functions if each.name == choice.function.name]):
+            raise InvalidRequestError(
+                f"tool_choice names {choice.function.name!r}, which is not in tools", "tool_choice"
+            )
+        return Calls(format, functions, "required", may_repeat=False)
+    if choice == "required" and not functions:
+        raise InvalidRequestError("tool_choice is required, but there are no tools", "tool_choice")
+    if choice == "none" or not functions:
+        return None
+    return Calls(format, functions, "required" if choice == "required" else "optional", is_parallel)
+
+
+def with_calls(constraint: Constraint | None, calls: Calls | None) -> Constraint | None:
+    """A forced call takes the answer's place. An optional one joins a JSON answer, or is enforced if strict."""
+    if calls is None:
+        return constraint
+    if calls.choice == "required":
+        if constraint and constraint.answer and not constraint.answer.is_json:
+            raise InvalidRequestError(f"{constraint.field} cannot go with a forced tool call", constraint.field)
+        return Constraint("tools", calls=calls)
+    if not calls.format.is_native:
+        return constraint
+    if constraint is None:
+        return Constraint("tools", calls=calls) if any(each.is_strict for each in calls.functions) else None
+    if constraint.answer and constraint.answer.is_json:
+        return Constraint(constraint.field, constraint.answer, calls)
+    return constraint  # A pattern or a grammar covers the whole reply, any calls included.
+
+
+def new_call_id(format: ToolFormat) -> str:
+    return call_id_for_template(f"call_{secrets.token_hex(12)}", format)
+
+
+def call_id_for_template(id: str, format: ToolFormat) -> str:
+    """Mistral's templates refuse any id but nine letters and digits."""
+    is_fit = not (format.is_list or format.names_first) or _SHORT_ID.fullmatch(id)
+    return id if is_fit else hashlib.sha256(id.encode()).hexdigest()[:9]

@@ -1,0 +1,1 @@
+"""HTTP plumbing that every route shares: access, admission, reading bodies, and writing replies and errors."""

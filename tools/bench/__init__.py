@@ -1,1 +1,0 @@
-"""The benchmarks behind docs/performance.md. Run each from the project's root: `python -m tools.bench.NAME`."""

@@ -1,0 +1,105 @@
+"""`ekiden chat`: a conversation in the terminal. Replies go to standard output, and all else to standard error."""
+
+import contextlib
+import sys
+import time
+
+import typer
+
+from ekiden._cli.http import Json, Remote, printable
+from ekiden_transport.errors import EkidenError
+from ekiden_transport.support.nulls import without_nulls
+
+_HELP = "Ctrl-C stops a reply. /clear starts again, and /exit or Ctrl-D leaves."
+
+
+class Chat:
+    """`sampling` has fields of the request; those that are None keep the model's defaults."""
+
+    def __init__(self, remote: Remote, system: str | None, sampling: Json) -> None:
+        self._remote = remote
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._turns: list[Json] = []
+        self._fields = without_nulls(sampling)
+        self._fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+
+    def converse(self) -> None:
+        _remark(f"{self._remote.model_name()} at {self._remote.url}\n{_HELP}")
+        if is_typed := sys.stdin.isatty():
+            with contextlib.suppress(ImportError):
+                import readline  # noqa: F401 (gives `input` its editing and history)
+        while True:
+            try:
+                if not self._obey(input("\n> " if is_typed else "").strip()):
+                    return
+            except EOFError:
+                _remark("")
+                return
+            except KeyboardInterrupt:
+                _remark("\nTo leave, type /exit or press Ctrl-D.")
+            except EkidenError as error:
+                if not is_typed:
+                    raise
+                hint = " (/clear empties the conversation)" if "too long" in str(error) else ""
+                typer.secho(f"error: {error}{hint}", err=True, fg="red")
+
+    def ask(self, prompt: str) -> None:
+        """A reply that is stopped stays in the conversation, as far as it got."""
+        question = {"role": "user", "content": prompt}
+        body = self._fields | {"messages": [*self._opening, *self._turns, question]}
+        reply = _Reply()
+        try:
+            with contextlib.closing(self._remote.stream("/v1/chat/completions", body)) as chunks:
+                for chunk in chunks:
+                    reply.show(chunk)
+        except KeyboardInterrupt:
+            reply.ending = "stopped"
+        finally:
+            if reply.num_tokens or reply.ending:
+                print(flush=True)
+        if reply.text:
+            self._turns += [question, {"role": "assistant", "content": reply.text}]
+        _remark(reply.summary())
+
+    def _obey(self, line: str) -> bool:
+        """Return whether to go on."""
+        if line == "/clear":
+            self._turns.clear()
+            _remark("The conversation is empty.")
+        elif line in ("/exit", "/quit"):
+            return False
+        elif line.startswith("/") and line[1:].isalpha():
+            _remark(_HELP)
+        elif line:
+            self.ask(line)
+        return True
+
+
+class _Reply:
+    def __init__(self) -> None:
+        self.text = self.ending = ""
+        self.num_tokens = 0
+        self._start_s = self._first_s = self._last_s = time.monotonic()
+
+    def show(self, chunk: Json) -> None:
+        for choice in chunk["choices"]:
+            self._last_s = time.monotonic()
+            self._first_s = self._first_s if self.num_tokens else self._last_s
+            self.num_tokens = chunk["usage"]["completion_tokens"]
+            self.text += (text := choice["delta"].get("content") or "")
+            if reasoning := choice["delta"].get("reasoning"):
+                typer.secho(printable(reasoning), err=True, dim=True, nl=False)
+            print(printable(text), end="", flush=True)
+            self.ending = {"length": "reached the token limit", "abort": "aborted"}.get(choice["finish_reason"], "")
+
+    def summary(self) -> str:
+        parts = [f"{self.num_tokens} token{'s' * (self.num_tokens != 1)}"]
+        if self.num_tokens:
+            parts.append(f"first in {(self._first_s - self._start_s) * 1000:.0f} ms")
+        if self.num_tokens > 1 and self._last_s > self._first_s:
+            parts.append(f"{(self.num_tokens - 1) / (self._last_s - self._first_s):.1f} tokens/s")
+        return f"[{', '.join(filter(None, [*parts, self.ending]))}]"
+
+
+def _remark(text: str) -> None:
+    typer.secho(text, err=True, dim=True)

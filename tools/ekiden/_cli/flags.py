@@ -1,0 +1,94 @@
+"""The flags that `serve`, `engine` and `router` share. Their types and defaults are those of the configs' fields."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+from typer import Option
+
+from ekiden._cli.config_file import read_flags
+from ekiden._process import configure_logging, one_line_errors
+from ekiden_engine.config import EngineConfig
+from ekiden_frontend.config import FrontendConfig
+
+# The help for each field of `EngineConfig` that is a flag.
+_ENGINE_FLAGS = {
+    "load_format": "dummy makes seeded random weights from config.json alone, for checks and benchmarks.",
+    "device": "Where the model runs. auto is a GPU for each engine, if there is one.",
+    "device_ids": "The GPU of each engine, such as 0,1. With 0,0, two engines share one.",
+    "gpu_memory_utilization": "The share of a GPU's memory that its engines may use between them.",
+    "gpu_fallbacks": "GPU variants to do without, such as no-graphs, beside any that fail the self-test.",
+    "reproducible": "Keep the same-answer promise on a GPU. Without it, cuBLAS does the matmuls.",
+    "tensor_parallel_size": "Share each engine's model out over this many processes, each on a GPU of its own.",
+    "allow_mixed_tensor_parallel": "Pair with engines of other such sizes that allow it. Answers may then differ.",
+    "threads": "CPU threads for each engine. By default, the engines split the cores that this process may use.",
+    "max_model_len": "The most tokens in a prompt and its output. By default, the model's.",
+    "max_num_seqs": "The most sequences that run at once.",
+    "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks. 512 on CPUs, 4096 on GPUs.",
+    "max_num_queued_reqs": "The most requests running or waiting; more are refused.",
+    "kv_tokens": "The size of each engine's KV pool. By default, 4 GiB on CPUs, and what is free on a GPU.",
+    "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
+    "quantization": "Round the weights to 8 bits as they load.",
+    "speculative": "ngram, or a small model with the same vocabulary, to guess tokens for the model to check.",
+    "num_speculative_tokens": "Fix the length of those guesses. By default, it adapts.",
+    "kv_link": "How KV moves. auto is the fastest that reaches. nccl also allows NCCL between hosts.",
+    "kv_lease_timeout": "Seconds after which a reservation, or held KV, that nobody claims is freed.",
+    "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
+    "kv_host": "The address at which those hosts reach this one. By default, that of the default route.",
+    "kv_port": "The first engine's port for them; the others follow it. 0 picks free ports.",
+    "kv_events_config": "Publish changes to the prefix cache over ZeroMQ. It takes vLLM's JSON.",
+    "tokens_only": "Load no tokenizer, and serve token ids alone.",
+    "enable_debug": "Record a trace, and allow the debug routes and calls.",
+}
+FRONTEND_FLAGS = {
+    "served_model_name": "The model's name in the API. By default, MODEL.",
+    "api_key": "Require this key on all but /health, /metrics and the console's files. By default, $EKIDEN_API_KEY.",
+    "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
+    "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
+    "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
+    "stall_timeout": "Seconds without progress after which an engine is replaced.",
+    "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
+}
+
+Command = Callable[..., None]
+
+
+def with_flags(*left_out: str) -> Callable[[Command], Command]:
+    """Give a command the frontend's and the engine's flags, in its `**options`, and `--config`. Errors are one line."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(config: Path | None, **arguments: Any) -> None:
+            with one_line_errors():
+                configure_logging()
+                command(**arguments)
+
+        *own, _ = inspect.signature(command).parameters.values()
+        fields = {**inspect.signature(FrontendConfig).parameters, **inspect.signature(EngineConfig).parameters}
+        flags = [
+            fields[name].replace(annotation=Annotated[fields[name].annotation, Option(help=text)])
+            for name, text in (FRONTEND_FLAGS | _ENGINE_FLAGS).items()
+            if name not in left_out
+        ]
+        flags.append(_config_flag([*own, *flags]))
+        run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
+        run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
+        return run
+
+    return decorate
+
+
+def _config_flag(flags: list[inspect.Parameter]) -> inspect.Parameter:
+    """The file's values become the defaults, so the command line wins."""
+
+    def load(context: typer.Context, path: Path | None) -> None:
+        if path is not None:
+            with one_line_errors():
+                context.default_map = read_flags(path, {each.name: get_args(each.annotation)[0] for each in flags})
+
+    text = "A TOML file whose keys are these flags' names. The command line wins."
+    annotation = Annotated[Path | None, Option(help=text, metavar="FILE", callback=load, is_eager=True)]
+    return inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

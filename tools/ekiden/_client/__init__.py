@@ -1,0 +1,1 @@
+"""The client library, which talks to one engine over ZeroMQ."""

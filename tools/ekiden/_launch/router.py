@@ -1,0 +1,190 @@
+"""`ekiden router`: a frontend over separate HTTP endpoints. It starts those that are not running yet."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from ekiden._launch.child import Child, Launch, run_as_child, start_children
+from ekiden._launch.hosting import Frontend, bind, require_tokenizer, run_until_signal
+from ekiden._launch.serve import Plan, serve_engines
+from ekiden._launch.supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff
+from ekiden._launch.topology import Topology, plan_launches
+from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
+from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.devices import choose_device
+from ekiden_engine.fingerprint import digest
+from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.fleet.remote.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
+from ekiden_frontend.router.base import Router
+from ekiden_transport.errors import EngineUnavailableError, StartupError
+from ekiden_transport.net.sockets import host_and_port
+from ekiden_transport.protocol.messages import EngineInfo
+from ekiden_transport.support.tasks import run_together
+
+logger = logging.getLogger("ekiden")
+
+_PROBE_TIMEOUT_S = 5
+_PATIENCE_S = 60
+_ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attempt waits 10 s.
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    num_gpus: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{host_and_port(self.host, self.port)}"
+
+
+def endpoint_addresses(hosts: str | None, ports: list[int], num_gpus: list[int] | None) -> list[Address]:
+    names = [each.strip() for each in hosts.split(",")] if hosts else ["127.0.0.1"] * len(ports)
+    num_gpus = num_gpus or [1] * len(ports)
+    if not len(names) == len(ports) == len(num_gpus):
+        raise StartupError("--endpoint-hosts, --endpoint-ports and --endpoint-num-gpus must be equally long")
+    if not all(0 <= port <= 65535 for port in ports) or min(num_gpus) < 1:
+        raise StartupError("--endpoint-ports must be between 0 and 65535, and --endpoint-num-gpus at least 1")
+    addresses = list(map(Address, names, ports, num_gpus))
+    if len(urls := [each.url for each in addresses if each.port]) > len(set(urls)):
+        raise StartupError("--endpoint-ports names one endpoint twice; give each its own port")
+    return addresses
+
+
+def route(
+    own: FrontendConfig, config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology
+) -> None:
+    with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
+        if listener.getsockname()[:2] in [each[:2] for each in addresses]:
+            raise StartupError("--router-port is also one of --endpoint-ports; choose another")
+        missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
+        for address in (addresses[index] for index in missing):
+            _check_can_launch(address)
+        if missing:  # Before the download, which may be long.
+            config = choose_device(config)
+        folder = require_tokenizer(config, locate_model(config.model, config.reads_weights and bool(missing)))
+        if len({each.num_gpus for each in addresses}) > 1 and not config.allow_mixed_tensor_parallel:
+            raise StartupError("endpoints of different --endpoint-num-gpus need --allow-mixed-tensor-parallel")
+        launches = plan_launches(
+            config, folder, [f"endpoint {index}" for index in missing], [addresses[index].num_gpus for index in missing]
+        )
+        by_index = {
+            index: replace(launch, http_address=addresses[index][:2], frontend=replace(own, shutdown_timeout=0))
+            for index, launch in zip(missing, launches, strict=True)
+        }
+        run_until_signal(_run(own, config, folder, addresses, by_index, topology, listener))
+
+
+def _is_listening(address: Address) -> bool:
+    with contextlib.suppress(OSError, UnicodeError), socket.create_connection(address[:2], _PROBE_TIMEOUT_S):
+        return True
+    return False
+
+
+def _check_can_launch(address: Address) -> None:
+    try:
+        bind(address.host, address.port).close()
+    except StartupError:
+        problem = f"nothing answers at {address.url}, and it cannot be started from this host"
+        raise StartupError(f"{problem}; run `ekiden serve` there first") from None
+
+
+async def _run(
+    own: FrontendConfig,
+    config: EngineConfig,
+    folder: Path,
+    addresses: list[Address],
+    launches: dict[int, Launch],
+    topology: Topology,
+    listener: socket.socket,
+) -> None:
+    async with (
+        start_children(functools.partial(Child.start, __name__), list(launches.values())) as children,
+        open_session(own.key) as session,
+    ):
+        frontend, model = Frontend(own, config, read_tokenizer_files(folder), listener), read_model_config(folder)
+        launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
+        ports: list[Endpoint] = []
+        tokenizer = frontend.text.tokenizer if frontend.text else None
+        for index, address in enumerate(addresses):
+            url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
+            ports.append(Endpoint(url, rank, session, await _read_info(session, url, config, model), tokenizer))
+            logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
+        await frontend.serve(
+            [topology.fleet(ports, _PATIENCE_S)], None, _keep_alive(children, launches, ports, own.stall_timeout)
+        )
+
+
+async def _keep_alive(
+    children: list[Child], launches: dict[int, Launch], ports: list[Endpoint], stall_s: float
+) -> None:
+    """Each endpoint replaces its own engine. One that has died or frozen itself is started again, on the same port."""
+
+    async def keep(place: int, launch: Launch, port: Endpoint) -> None:
+        back_off, url, num_failed_starts = BackOff(), urlsplit(port.url), 0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(children[place].wait_for_exit(), stall_s / 10)
+            if children[place].is_running and port.down_for_s < stall_s:
+                continue
+            children[place].kill()
+            logger.error("%s, and is being replaced", await children[place].describe_exit())
+            await back_off.wait()
+            children[place] = await Child.start(__name__, replace(launch, http_address=(url.hostname, url.port)))
+            try:
+                await children[place].wait_until_ready()
+            except StartupError as error:
+                logger.error("Could not replace %s: %s", children[place].name, error)
+                num_failed_starts += 1
+                if num_failed_starts >= FAILED_STARTS_TO_GIVE_UP and not any(each.is_reachable for each in ports):
+                    raise EngineUnavailableError(f"no endpoint is left, and none will start: {error}") from None
+            else:
+                back_off.note_ready()
+                port.note_up()
+                num_failed_starts = 0
+
+    keeping = (keep(place, launch, ports[index]) for place, (index, launch) in enumerate(launches.items()))
+    await run_together(asyncio.Event().wait(), *keeping)
+
+
+async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, model: ModelConfig) -> EngineInfo:
+    for _ in range(_ATTACH_ATTEMPTS):
+        if await read_fingerprint(session, url) is not None:
+            break
+        await asyncio.sleep(0.1)
+    else:
+        raise StartupError(f"{url} is listening, but does not answer GET /v1/models; if it has a key, give --api-key")
+    if not (engines := await describe_engines(session, url)):  # MLC's, perhaps. It enforces its own limits.
+        return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
+    info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
+    if info.fingerprint["model_config"] != digest(model):
+        problem = f"{url} serves {info.model}, which differs in model_config from {config.model}"
+        raise StartupError(f"{problem}; give the router and its endpoints one model")
+    if info.model != config.model:  # The router need not have the weights, so it cannot compare them.
+        logger.warning("%s serves %r; its answers will go out as those of %r", url, info.model, config.model)
+    return info
+
+
+def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
+    assert launch.http_address is not None
+    logging.getLogger("ekiden_frontend.api").setLevel(logging.WARNING)  # The router logs each request.
+    with bind(*launch.http_address, "--endpoint-ports") as listener:
+        config = launch.frontend or FrontendConfig()
+        run_until_signal(
+            serve_engines(Plan(launch.config, Topology(["both"], Router), [launch]), config, listener, on_ready)
+        )
+
+
+if __name__ == "__main__":
+    run_as_child(_run_endpoint)

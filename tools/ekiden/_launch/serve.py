@@ -1,0 +1,174 @@
+"""`ekiden serve`: starts engine processes, and serves HTTP in this one."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from msgspec.structs import replace
+
+from ekiden._launch.child import Launch, Supervised, start_children
+from ekiden._launch.hosting import Frontend, bind, require_tokenizer, run_until_signal, split_options
+from ekiden._launch.probe import probe_links
+from ekiden._launch.supervisor import Supervisor, agree_on_fallbacks, connect, start_engine
+from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
+from ekiden._process import configure_logging
+from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
+from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
+from ekiden_engine.devices import choose_device
+from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.fleet.attachments import check_address
+from ekiden_frontend.fleet.member import Role
+from ekiden_frontend.router.base import Router
+from ekiden_transport.client.connection import EngineConnection
+from ekiden_transport.errors import StartupError
+from ekiden_transport.net.keys import load_keyring
+from ekiden_transport.net.sockets import runtime_folder
+from ekiden_transport.support.extras import require_extra
+
+logger = logging.getLogger("ekiden")
+
+_LEAST_START_TIMEOUT_S = 60
+_ATTACH_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The launches are of the topology's first engines, and then of any embedding engine."""
+
+    config: EngineConfig
+    topology: Topology
+    launches: list[Launch]
+    addresses: Sequence[str] = ()  # Of the topology's other engines.
+    start: Callable[[Launch], Awaitable[Supervised]] = start_engine
+
+
+def serve(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    engines: int | None = None,
+    prefill: int | None = None,
+    decode: int | None = None,
+    router_mode: str | None = None,
+    router_type: type[Router] | None = None,
+    pd_balance_factor: float = 0.0,
+    attach: str | Sequence[str] = (),
+    cluster: Literal["ray"] | None = None,
+    ray_address: str | None = None,
+    **options: Any,
+) -> None:
+    """Serve a model over HTTP until SIGINT or SIGTERM. The keywords are the flags of `ekiden serve`.
+
+    Raises `StartupError` if it cannot start, and `EngineUnavailableError` if its engines die and cannot be replaced.
+    """
+    configure_logging()
+    if router_mode and router_type:
+        raise StartupError("give either router_mode or router_type")
+    if cluster not in ("ray", None) or (ray_address and not cluster):
+        raise StartupError("--cluster must be ray, and --ray-address needs it")
+    frontend, config = split_options(os.fspath(model), options)
+    attached = list(map(_read_attachment, [attach] if isinstance(attach, str) else attach))
+    mode, roles = router_type or router_mode, [role for role, _ in attached]
+    topology = Topology.from_flags(engines, prefill, decode, mode, pd_balance_factor, roles)
+    count = len(topology.roles) - len(attached)
+    if not count:
+        _refuse_engine_flags(config, cluster)
+    labels = [f"engine {id}" for id in range(count)] if len(topology.roles) > 1 else [""] * count
+    with contextlib.suppress(KeyboardInterrupt), bind(host, port) as listener, contextlib.ExitStack() as stack:
+        plan = Plan(config, topology, [], [address for _, address in attached])
+        if count:
+            if not cluster:  # Before the download, which may be long.
+                config = choose_device(config)
+            folder = require_tokenizer(config, locate_model(config.model, config.reads_weights and not cluster))
+            if cluster:
+                require_extra("cluster", "ray", "--cluster ray")
+                from ekiden._launch.ray import place_engines
+
+                launches, start = stack.enter_context(place_engines(config, folder, labels, ray_address))
+                keyed = replace(config, cluster_key=launches[0].config.cluster_key)
+                plan = dataclasses.replace(plan, config=keyed, launches=launches, start=start)
+            else:
+                plan.launches.extend(plan_launches(config, folder, labels))
+        if name := frontend.embedding_model:
+            if (
+                not count
+                or read_model_config(folder).pooling
+                or not read_model_config(own := locate_model(name, config.reads_weights)).pooling
+            ):
+                raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
+            plan.launches.append(plan_embedding_launch(name, own, plan.launches[0], len(topology.roles)))
+        run_until_signal(serve_engines(plan, frontend, listener))
+
+
+def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
+    defaults = EngineConfig(model=config.model)
+    given = [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
+    for name in ["cluster"] if cluster else given:
+        if name not in ("cluster_key", "tokens_only", "enable_debug"):
+            raise StartupError(
+                f"--{name.replace('_', '-')} is for engines that are started here, and --attach alone starts none; "
+                "give it to `ekiden engine`, or add --engines"
+            )
+
+
+def _read_attachment(text: str) -> tuple[Role, str]:
+    for role in get_args(Role):
+        if text.startswith(f"{role}="):
+            return role, text.partition("=")[2]
+    return "both", text
+
+
+async def serve_engines(
+    plan: Plan, config: FrontendConfig, listener: socket.socket, on_ready: Callable[[str], None] | None = None
+) -> None:
+    keys, start_s, topology = load_keyring(runtime_folder(), plan.config.cluster_key), time.monotonic(), plan.topology
+    key, num_started = keys.get("cluster"), len(topology.roles) - len(plan.addresses)
+    for address in plan.addresses:
+        check_address(address, key)
+    async with start_children(plan.start, plan.launches) as children, contextlib.AsyncExitStack() as stack:
+        ports: list[EngineConnection] = []
+
+        @stack.callback
+        def close_ports() -> None:
+            for port in ports:
+                port.close()
+
+        if plan.launches:
+            frontend = Frontend(config, plan.config, read_tokenizer_files(Path(plan.launches[0].folder)), listener)
+        for child in children[:num_started]:
+            ports.append(await connect(child, key))
+        await agree_on_fallbacks(children, ports, plan.launches, plan.start, key)
+        for address in plan.addresses:
+            logger.info("Waiting for the engine at %s", address)
+            ports.append(await EngineConnection.connect(address, _ATTACH_TIMEOUT_S, key))
+        if not plan.launches:  # The model is then whichever the engines have.
+            if plan.config.model not in (DEFAULT_MODEL, ports[0].info.model):
+                logger.warning("The engines have %r, and that is what is served", ports[0].info.model)
+            engine = replace(plan.config, model=ports[0].info.model)
+            frontend = Frontend(config, engine, await ports[0].tokenizer_files(), listener)
+        for child in children[num_started:]:
+            frontend.read_embedding_tokenizer(Path(plan.launches[-1].folder))
+            ports.append(await connect(child, key))
+
+        # A replacement loads beside engines that are busy, and so takes longer.
+        start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))
+        ids, count = itertools.count(), len(topology.roles)
+        fleets = [topology.fleet(ports[:count], 2 * start_timeout_s, ids)]
+        fleets += [Topology(["both"], Router).fleet([port], 2 * start_timeout_s, ids) for port in ports[count:]]
+        if not fleets[0].info.embedding_size:  # Attached engines are left alone, since a probe ends with a reset.
+            await probe_links(ports[:num_started], topology.roles)
+        members = [(member, fleet) for fleet in fleets for member in fleet.members]
+        own = members[:num_started] + members[count:]
+        supervisor = Supervisor(own, children, plan.launches, plan.start, key, config.stall_timeout, start_timeout_s)
+        attached = list(zip(fleets[0].members[num_started:], plan.addresses, strict=True))
+        await frontend.serve(fleets, keys, supervisor.run(), on_ready, attached)

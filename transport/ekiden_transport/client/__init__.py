@@ -1,0 +1,1 @@
+"""The caller's end of a connection to one engine, as asyncio streams of tokens."""

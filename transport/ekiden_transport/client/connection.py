@@ -1,0 +1,150 @@
+"""An asyncio connection to one engine over ZeroMQ, in tokens. The frontend and the client library add text to it."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import Self
+
+import zmq
+import zmq.asyncio
+
+from ekiden_transport.client.streams import EngineClient
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError
+from ekiden_transport.net.keys import Key
+from ekiden_transport.net.sockets import authenticate
+from ekiden_transport.protocol import codec
+from ekiden_transport.protocol.messages import (
+    Call,
+    Debug,
+    DebugName,
+    EngineInfo,
+    EngineMetrics,
+    GetInfo,
+    GetMetrics,
+    GetTokenizer,
+    Reply,
+    Reset,
+    ResetPrefixCache,
+    Span,
+    ToEngine,
+    TokenizerFiles,
+)
+
+_BEHIND_FOR_S = 0.1
+_BACKLOG_AT_ONCE = 64
+
+
+class EngineConnection(EngineClient):
+    """Create one with `connect`. Once the engine is lost the connection stays closed: a successor may differ."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._address = address
+        self._calls: dict[int, asyncio.Future[Reply]] = {}
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+        self._socket.sndhwm = 0
+        self._socket.ipv6 = "[" in address
+        self._socket.linger = 200
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._watch_for_disconnect())]
+
+    @classmethod
+    async def connect(cls, address: str, timeout_s: float, key: Key | None = None) -> Self:
+        """The key is used over TCP."""
+        connection = cls(address)
+        try:
+            if key is not None and address.startswith("tcp://"):
+                authenticate(connection._socket, key)
+            connection._socket.connect(address)
+            info = await asyncio.wait_for(connection._call(GetInfo), timeout_s)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, zmq.ZMQError):
+                raise EngineUnavailableError(f"{address!r} is not an address such as ipc:///path/to/socket") from None
+            if isinstance(error, TimeoutError):
+                raise EngineUnavailableError(f"no engine answered at {address} within {timeout_s:g} s") from None
+            raise
+        assert isinstance(info, EngineInfo)
+        connection.info = info
+        return connection
+
+    async def metrics(self) -> EngineMetrics:
+        metrics = await self._call(GetMetrics)
+        assert isinstance(metrics, EngineMetrics)
+        return metrics
+
+    async def tokenizer_files(self) -> dict[str, bytes]:
+        reply = await self._call(GetTokenizer)
+        assert isinstance(reply, TokenizerFiles)
+        return reply.files
+
+    async def reset(self) -> None:
+        await self._call(Reset)
+
+    async def reset_prefix_cache(self, force: bool) -> bool:
+        return bool(await self._call(lambda call_id: ResetPrefixCache(call_id, force)))
+
+    async def debug(self, name: DebugName) -> list[Span]:
+        spans = await self._call(lambda call_id: Debug(call_id, name))
+        return spans if isinstance(spans, list) else []
+
+    def _disconnect(self, reason: str) -> None:
+        for reply in self._calls.values():
+            if not reply.done():
+                reply.set_exception(EngineLostError(reason))
+        for task in self._tasks:
+            task.cancel()
+        self._socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self._socket.close()
+
+    def _send(self, message: ToEngine) -> None:
+        if not self.closed.is_set():
+            self._socket.send_multipart(codec.encode(message))
+
+    async def _call(self, kind: Callable[[int], Call]) -> object:
+        self._check_open()
+        call_id = next(self._ids)
+        reply = self._calls[call_id] = asyncio.get_running_loop().create_future()
+        try:
+            self._send(kind(call_id))
+            return (await reply).value
+        finally:
+            del self._calls[call_id]
+
+    async def _receive(self) -> None:
+        """Readers get a turn after each message, unless that has not kept up. They then get a backlog, to merge."""
+        caught_up_s = time.thread_time()  # A pause of the whole process is soon made good, so it does not count.
+        while not self.closed.is_set():
+            was_behind = self._has_message()
+            self._deliver_frames(await self._socket.recv_multipart())
+            if not was_behind:
+                caught_up_s = time.thread_time()
+            elif time.thread_time() > caught_up_s + _BEHIND_FOR_S:
+                for _ in itertools.takewhile(lambda _: self._has_message(), range(_BACKLOG_AT_ONCE)):
+                    self._deliver_frames(await self._socket.recv_multipart())
+            await asyncio.sleep(0)
+
+    def _has_message(self) -> bool:
+        return not self.closed.is_set() and bool(int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN)
+
+    async def _watch_for_disconnect(self) -> None:
+        await self._monitor.recv_multipart()
+        while await self._socket.poll(0):  # noqa: ASYNC110 (what the engine sent before it went still counts)
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        problem = "has stopped" if hasattr(self, "info") else "hung up; both ends need the same cluster key, or none"
+        self.close(f"the engine at {self._address} {problem}")
+
+    def _deliver_frames(self, frames: list[bytes]) -> None:
+        try:
+            message = codec.decode_from_engine(frames)
+        except codec.MalformedMessageError as error:
+            # It may have held tokens, and a stream with a gap must not pass as a success.
+            self.close(f"cannot read the engine at {self._address}: {error}")
+            return
+        if not isinstance(message, Reply):
+            self._deliver(message)
+        elif (reply := self._calls.get(message.call_id)) and not reply.done():
+            reply.set_result(message)

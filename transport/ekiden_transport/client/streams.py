@@ -1,0 +1,259 @@
+"""Open requests on one engine, as streams of tokens. A subclass of `EngineClient` says how messages get there."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable
+from typing import Self
+
+from msgspec.structs import replace
+
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestAbortedError, RequestMovedError
+from ekiden_transport.protocol.messages import (
+    Abort,
+    DebugName,
+    EngineInfo,
+    EngineMetrics,
+    Migrate,
+    Opening,
+    Outputs,
+    ReleaseKv,
+    Reservation,
+    Span,
+    StartGenerate,
+    Submit,
+    ToEngine,
+    TokenOutput,
+    opened_request,
+    renamed,
+)
+from ekiden_transport.protocol.validation import check_queue_room
+
+# A reader that is this many steps behind gets all that a choice has as one output.
+_STEPS_BEHIND_TO_MERGE = 8
+
+
+class OutputQueue:
+    """The outputs of one request, until each choice has finished or an error has ended them all. It has one reader."""
+
+    def __init__(self, request: Submit) -> None:
+        self.request = request
+        self._open_choices = set(range(request.sampling.n))
+        self._inbox: deque[TokenOutput | Exception] = deque()
+        self._num_unread = 0  # The tokens in the inbox.
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TokenOutput:
+        while self._open_choices:
+            if not self._inbox:
+                self._note_caught_up()
+                self._reader = self._loop.create_future()
+                await self._reader
+                continue
+            if len(self._inbox) > _STEPS_BEHIND_TO_MERGE * self.request.sampling.n:
+                self._inbox = deque(_merged(self._inbox))
+            output = self._inbox.popleft()
+            if isinstance(output, Exception):
+                self._open_choices.clear()
+                raise output
+            self._num_unread -= len(output.token_ids)
+            if output.choice in self._open_choices:
+                if output.finish_reason is not None:
+                    self._open_choices.remove(output.choice)
+                return output
+        raise StopAsyncIteration
+
+    def _note_caught_up(self) -> None:
+        """The reader has had all that has arrived."""
+
+    def _append(self, news: TokenOutput | Exception) -> None:
+        self._inbox.append(news)
+        if not isinstance(news, Exception):
+            self._num_unread += len(news.token_ids)
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    def drop_choice(self, choice: int) -> None:
+        """Stop one choice, and ignore whatever more arrives for it."""
+        self._open_choices.discard(choice)
+
+    def close(self) -> None:
+        """Abort whatever is unfinished."""
+        self._open_choices.clear()
+
+
+def _merged(inbox: Iterable[TokenOutput | Exception]) -> list[TokenOutput | Exception]:
+    merged: list[TokenOutput | Exception] = []
+    open_choices: dict[int, tuple[int, TokenOutput]] = {}  # Each with its place in the result.
+    for news in inbox:
+        if isinstance(news, Exception):
+            return [*merged, news]
+        if news.choice in open_choices and news.token_ids:
+            place, first = open_choices[news.choice]
+            first.token_ids.extend(news.token_ids)
+            (first.logprobs or []).extend(news.logprobs or ())
+            if news.finish_reason is not None:
+                merged[place] = replace(first, finish_reason=news.finish_reason)
+        else:
+            first = replace(news, token_ids=news.token_ids.copy(), logprobs=news.logprobs and news.logprobs.copy())
+            if news.token_ids:
+                open_choices[news.choice] = len(merged), first
+            merged.append(first)
+    return merged
+
+
+class TokenStream(OutputQueue):
+    def __init__(self, client: "EngineClient", request: Submit, wire_id: str) -> None:
+        super().__init__(request)
+        self._client = client
+        self._wire_id = wire_id
+        self._reservation: Reservation | None = None
+        self._has_news = asyncio.Event()
+
+    @property
+    def is_lost(self) -> bool:
+        return self._wire_id not in self._client._streams
+
+    async def reserved(self) -> Reservation:
+        """The answer to `PrepRecv`."""
+        await self._has_news.wait()
+        if self._reservation is None:
+            await self.sent()  # Raises whatever ended the request.
+        assert self._reservation is not None
+        return self._reservation
+
+    async def sent(self) -> None:
+        """The answer to `RemoteSend`. A frozen sender is given up on, since the receiver can do the work itself."""
+        timeout_s = self._client.info.silence_timeout_s
+        heard_s = time.monotonic()
+        while not self._has_news.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(heard_s + timeout_s - time.monotonic()):
+                    await self._has_news.wait()
+                break
+            if heard_s >= self._client._last_heard_s:
+                raise EngineUnavailableError(f"the engine has said nothing for {timeout_s:g} s")
+            heard_s = self._client._last_heard_s
+        if (await anext(self)).finish_reason == "abort":
+            raise RequestAbortedError
+
+    def start_generate(self, begin: int) -> None:
+        self._client._send(StartGenerate(self._wire_id, begin))
+
+    def migrate(self) -> None:
+        """It will end with `RequestMovedError`, unless it finishes first."""
+        self._client._send(Migrate(self._wire_id))
+
+    def drop_choice(self, choice: int) -> None:
+        if choice in self._open_choices:
+            self._client._send(Abort(self._wire_id, choice))
+        super().drop_choice(choice)
+
+    def close(self) -> None:
+        self._client._streams.pop(self._wire_id, None)
+        if self._open_choices:  # Also after an error that was never read, which may have had tickets.
+            self._client._send(Abort(self._wire_id))
+        super().close()
+
+    def _put(self, news: Reservation | TokenOutput | Exception) -> None:
+        self._has_news.set()
+        if isinstance(news, Reservation):
+            self._reservation = replace(news, request_id=self.request.request_id)
+        else:
+            self._append(news)
+
+
+class EngineClient(ABC):
+    info: EngineInfo
+
+    def __init__(self) -> None:
+        self.closed = asyncio.Event()
+        self._close_reason = ""
+        self._last_heard_s = 0.0
+        self._ids = itertools.count()
+        self._streams: dict[str, TokenStream] = {}
+
+    @property
+    def is_reachable(self) -> bool:
+        return not self.closed.is_set()
+
+    def open(self, message: Opening) -> TokenStream:
+        """Send a request that `accept_request` has passed. The caller must close the stream."""
+        self._check_open()
+        check_queue_room(len(self._streams), 1, self.info.max_num_queued_reqs)
+        request = opened_request(message)
+        # Callers may reuse an id while late outputs of its last use are still on their way.
+        wire_id = f"{request.request_id}#{next(self._ids)}"
+        self._send(renamed(message, wire_id))
+        stream = self._streams[wire_id] = TokenStream(self, request, wire_id)
+        return stream
+
+    def abort(self, request_id: str) -> None:
+        """End the open requests with this id. Their streams finish with the reason `abort`."""
+        for wire_id, stream in self._streams.items():
+            if stream.request.request_id == request_id:
+                self._send(Abort(wire_id))
+
+    def evict_all(self) -> None:
+        """End every open request with `RequestMovedError`, and keep none of their KV."""
+        for wire_id in list(self._streams):
+            self._send(Abort(wire_id))
+            self._fail(wire_id, RequestMovedError())
+
+    def release_kv(self, ticket: str) -> None:
+        self._send(ReleaseKv(ticket))
+
+    def close(self, reason: str = "the connection to the engine is closed") -> None:
+        if not self.closed.is_set():
+            self._fail_streams(reason)
+            self._close_reason = reason
+            self.closed.set()
+            self._disconnect(reason)
+
+    @abstractmethod
+    async def metrics(self) -> EngineMetrics: ...
+
+    @abstractmethod
+    async def reset(self) -> None: ...
+
+    @abstractmethod
+    async def reset_prefix_cache(self, force: bool) -> bool: ...
+
+    @abstractmethod
+    async def debug(self, name: DebugName) -> list[Span]: ...
+
+    @abstractmethod
+    def _send(self, message: ToEngine) -> None:
+        """Never waits, so that an abort can be sent while a task is being cancelled."""
+
+    @abstractmethod
+    def _disconnect(self, reason: str) -> None: ...
+
+    def _check_open(self) -> None:
+        if self.closed.is_set():
+            raise EngineLostError(self._close_reason)
+
+    def _fail_streams(self, reason: str) -> None:
+        for wire_id in (affected := list(self._streams)):
+            self._send(Abort(wire_id))
+            self._fail(wire_id, EngineLostError(reason, len(affected)))
+
+    def _fail(self, wire_id: str, error: Exception) -> None:
+        if stream := self._streams.pop(wire_id, None):
+            stream._put(error)
+
+    def _deliver(self, outputs: Outputs) -> None:
+        self._last_heard_s = time.monotonic()
+        news: list[Reservation | TokenOutput] = [*outputs.reservations, *outputs.tokens]
+        for each in news:
+            if stream := self._streams.get(each.request_id):
+                stream._put(each)
+        for failure in outputs.failures:
+            self._fail(failure.request_id, failure.to_error())

@@ -1,0 +1,1 @@
+"""Where engines listen, and the keys by which they know who may connect."""

@@ -1,0 +1,166 @@
+"""Where an engine listens: by default on a socket file in a folder that only this user can enter."""
+
+import contextlib
+import ipaddress
+import os
+import secrets
+import socket
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import zmq
+
+from ekiden_transport.errors import StartupError
+from ekiden_transport.net.keys import Key
+
+MAX_MESSAGE_BYTES = 256 << 20
+_PING_MS, _PING_TIMEOUT_MS = 5000, 30000  # These close connections to hosts that have vanished.
+_SOCKET_NAME_CHARS = 32  # Room for "/engine-<pid>-<random>".
+
+
+@contextlib.contextmanager
+def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.Socket[bytes], str]]:
+    """Bind a ROUTER socket, and yield it with the address that it really has. Only a key opens it to other hosts."""
+    if address is None:
+        folder = runtime_folder()
+        remove_leftovers(folder)
+        address = f"ipc://{folder}/engine-{os.getpid()}-{secrets.token_hex(4)}"
+    path = None if key else _check_address(address)
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router, _admitting_only(key, router):
+        router.router_mandatory = True  # A send to a client that has gone must fail, not vanish.
+        router.sndhwm = 0  # Never drop tokens. The limit on open requests bounds this queue.
+        router.maxmsgsize = MAX_MESSAGE_BYTES
+        router.ipv6 = "[" in address
+        router.linger = 500
+        if key is not None:
+            router.heartbeat_ivl, router.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+        umask = os.umask(0o077)
+        try:
+            router.bind(address)
+        except zmq.ZMQError as error:
+            raise StartupError(
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; choose another address"
+            ) from None
+        finally:
+            os.umask(umask)
+        try:
+            yield router, router.getsockopt_string(zmq.LAST_ENDPOINT)
+        finally:
+            if path is not None:
+                path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _admitting_only(key: Key | None, router: zmq.Socket[bytes]) -> Iterator[None]:
+    if key is None:
+        yield
+        return
+    from zmq.auth.thread import ThreadAuthenticator
+
+    router.curve_publickey, router.curve_secretkey = public, _ = key.curve_pair()
+    router.curve_server = True
+    authenticator = ThreadAuthenticator(router.context)
+    authenticator.start()
+    try:
+        authenticator.configure_curve_callback(credentials_provider=SimpleNamespace(callback=lambda _, k: k == public))
+        yield
+    finally:
+        authenticator.stop()
+
+
+def authenticate(dealer: zmq.Socket[Any], key: Key) -> None:
+    """For a socket that is about to connect to one that listens with the key."""
+    dealer.curve_publickey, dealer.curve_secretkey = public, _ = key.curve_pair()
+    dealer.curve_serverkey = public
+    dealer.heartbeat_ivl, dealer.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+
+
+def is_within_host(address: str) -> bool:
+    scheme, _, place = address.partition("://")
+    return scheme == "ipc" or (scheme == "tcp" and _is_loopback(place.rpartition(":")[0].strip("[]")))
+
+
+def outward_host() -> str:
+    """The address of the interface that has the default route."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect(("192.0.2.1", 9))  # Only looks up a route; nothing is sent.
+        return str(probe.getsockname()[0])
+    return "127.0.0.1"
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def runtime_folder() -> Path:
+    """The first usual place that is writable, private, and short enough for a socket's path."""
+    parents = [os.environ.get("XDG_RUNTIME_DIR"), tempfile.gettempdir(), "/tmp", "/dev/shm", "/var/tmp"]
+    for parent in filter(None, parents):
+        folder = Path(parent).absolute() / f"ekiden-{os.getuid()}"
+        if len(os.fsencode(folder)) + _SOCKET_NAME_CHARS > zmq.IPC_PATH_MAX_LEN:
+            continue
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            status = folder.lstat()
+            is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+            if is_ours and stat.S_IMODE(status.st_mode) == 0o700 and os.access(folder, os.W_OK):
+                return folder
+    raise StartupError("found no private folder for sockets; set XDG_RUNTIME_DIR to a short, writable path")
+
+
+def _check_address(address: str) -> Path | None:
+    """Refuse an address that is open to other hosts or taken. Return its file, if it has one."""
+    scheme, _, place = address.partition("://")
+    if scheme == "tcp" and is_within_host(address):
+        return None
+    if scheme != "ipc" or place[:1] in ("", "@", "*"):
+        raise StartupError(
+            f"cannot listen on {address}: use ipc:///path/to/socket or tcp://127.0.0.1:PORT; "
+            "other hosts need --cluster-key"
+        )
+    if len(os.fsencode(place)) > zmq.IPC_PATH_MAX_LEN:
+        raise StartupError(
+            f"cannot listen on {address}: the path is longer than {zmq.IPC_PATH_MAX_LEN} bytes; choose a shorter one"
+        )
+    path = Path(place)
+    # ZeroMQ would delete whatever is there.
+    if os.path.lexists(path) and not _is_abandoned_socket(path):
+        raise StartupError(f"cannot listen on {address}: that path is in use; choose another")
+    return path
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_abandoned_socket(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError) and path.is_socket()
+    return False
+
+
+def remove_leftovers(folder: Path) -> None:
+    for path in folder.glob("engine-*-*"):
+        # A socket refuses connections between bind and listen too, so its process must be gone as well.
+        pid = path.name.split("-")[1]
+        if pid.isdigit() and not _is_other_live_process(int(pid)) and _is_abandoned_socket(path):
+            path.unlink(missing_ok=True)
+
+
+def _is_other_live_process(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return pid != os.getpid()

@@ -1,0 +1,84 @@
+"""A message on the wire is two frames: the protocol version, then the message as msgpack. KV bytes take a third."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ekiden_transport.protocol.messages import FromEngine, ToEngine
+from ekiden_transport.protocol.peer_messages import Blocks, PeerMessage
+
+VERSION_FRAME = b"ekiden/1"
+
+_encoder = msgspec.msgpack.Encoder()
+_to_engine: msgspec.msgpack.Decoder[ToEngine] = msgspec.msgpack.Decoder(ToEngine)
+_from_engine: msgspec.msgpack.Decoder[FromEngine] = msgspec.msgpack.Decoder(FromEngine)
+_from_peer: msgspec.msgpack.Decoder[PeerMessage] = msgspec.msgpack.Decoder(PeerMessage)
+
+
+class MalformedMessageError(Exception):
+    """The frames are not a message. `request_id` is set if they were meant to open or start a request with that id."""
+
+    def __init__(self, message: str, request_id: str | None = None) -> None:
+        super().__init__(message)
+        self.request_id = request_id
+
+
+class VersionMismatchError(MalformedMessageError):
+    """The peer speaks another version of the protocol."""
+
+
+class _Envelope(msgspec.Struct):
+    type: str = ""
+    request_id: str | None = None
+    request: "_Envelope | None" = None
+
+
+_ANSWERED = ("Submit", "PrepRecv", "RemoteSend", "StartGenerate")
+_UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def encode(message: ToEngine | FromEngine) -> list[bytes]:
+    return [VERSION_FRAME, _encoder.encode(message)]
+
+
+def decode_to_engine(frames: Sequence[bytes]) -> ToEngine:
+    message: ToEngine = _decode(frames, _to_engine)
+    return message
+
+
+def decode_from_engine(frames: Sequence[bytes]) -> FromEngine:
+    message: FromEngine = _decode(frames, _from_engine)
+    return message
+
+
+def encode_for_peer(message: PeerMessage) -> list[Any]:
+    if isinstance(message, Blocks):
+        return [VERSION_FRAME, _encoder.encode(Blocks(message.pull_id)), message.data]
+    return [VERSION_FRAME, _encoder.encode(message)]
+
+
+def decode_from_peer(frames: Sequence[memoryview]) -> PeerMessage:
+    message: PeerMessage = _decode([bytes(frame) for frame in frames[:2]], _from_peer)
+    if len(frames) != (3 if isinstance(message, Blocks) else 2):
+        raise MalformedMessageError("only Blocks has a third frame")
+    return Blocks(message.pull_id, frames[2]) if isinstance(message, Blocks) else message
+
+
+def _decode(frames: Sequence[bytes], decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    if frames and frames[0] != VERSION_FRAME and frames[0].startswith(b"ekiden/"):
+        raise VersionMismatchError(f"the peer speaks protocol {frames[0][:32]!r}, and this side {VERSION_FRAME!r}")
+    if len(frames) != 2 or frames[0] != VERSION_FRAME:
+        raise MalformedMessageError("a message must be a version frame and a body")
+    try:
+        return decoder.decode(frames[1])
+    except _UNDECODABLE as error:
+        raise MalformedMessageError(str(error), _submitted_id(frames[1])) from None
+
+
+def _submitted_id(body: bytes) -> str | None:
+    try:
+        envelope = msgspec.msgpack.decode(body, type=_Envelope)
+    except _UNDECODABLE:
+        return None
+    return (envelope.request or envelope).request_id if envelope.type in _ANSWERED else None

@@ -1,0 +1,194 @@
+"""The limits on a request. Clients check them before sending, and the engine checks them again."""
+
+import secrets
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, PromptTooLongError, UnknownTokenError
+from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
+
+MAX_LOGPROBS = 20
+MAX_STOP_TOKEN_IDS = 128
+MAX_CACHE_SALT_CHARS = 128
+MAX_BAD_WORDS = 128
+MAX_GRAMMAR_CHARS = 1 << 20
+
+_INT32_MAX = 2**31 - 1
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_tokens": (0, 2**63 - 1),
+    "min_tokens": (0, _INT32_MAX),
+    "temperature": (0, 1e30),
+    "top_p": (0, 1),
+    "top_k": (-1, _INT32_MAX),
+    "min_p": (0, 1),
+    "repetition_penalty": (1e-6, 1e6),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+
+
+def accept_request(request: Submit, info: EngineInfo) -> Submit:
+    """Return the request with a seed, so that any rerun gives the same tokens, or raise `InvalidRequestError`."""
+    sampling = request.sampling
+    check_sampling(sampling, info.vocab_size)
+    if (
+        sampling.min_tokens
+        and sampling.allowed_token_ids
+        and stop_token_ids(sampling, info).issuperset(sampling.allowed_token_ids)
+    ):
+        raise InvalidRequestError(
+            "allowed_token_ids has only stop tokens, which min_tokens forbids", "allowed_token_ids"
+        )
+    if sampling.grammar is not None and not info.eos_token_ids:
+        raise InvalidRequestError("structured output needs a model that has an end token", "grammar")
+    check_range("n", sampling.n, 1, info.max_num_seqs)
+    check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
+    _check_cache_salt(request.cache_salt)
+    check_text("request_id", request.request_id)
+    check_text("cache_salt", request.cache_salt or "")
+    _check_length(len(request.prompt_token_ids), sampling, info)
+    check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
+    _check_resumption(request, info)
+    _check_images(request, info)
+    if info.embedding_size and (sampling.max_tokens != 0 or sampling.n > 1 or sampling.prompt_logprobs is not None):
+        raise InvalidRequestError(f"model {info.model} gives embeddings, and does not generate", "model")
+    if sampling.seed in (None, -1):
+        return replace(request, sampling=replace(sampling, seed=secrets.randbits(63)))
+    return request
+
+
+def stop_token_ids(sampling: SamplingParams, info: EngineInfo) -> set[int]:
+    ignores_eos = sampling.ignore_eos and sampling.grammar is None  # Nothing can follow a grammar's end.
+    return {*sampling.stop_token_ids, *(() if ignores_eos else info.eos_token_ids)}
+
+
+def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: EngineInfo) -> SamplingParams:
+    """A limit that the caller did not choose gives way to `min_tokens` and to the context length."""
+    if sampling.max_tokens is None:
+        return sampling
+    room = max(1, info.max_model_len - prompt_len)
+    return replace(sampling, max_tokens=min(max(sampling.max_tokens, sampling.min_tokens), room))
+
+
+def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
+    for name, (low, high) in _RANGES.items():
+        if (value := getattr(sampling, name)) is not None:
+            check_range(name, value, low, high)
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequestError(f"min_tokens is above max_tokens ({sampling.max_tokens})", "min_tokens")
+    if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
+        raise InvalidRequestError(f"stop_token_ids has more than {MAX_STOP_TOKEN_IDS} entries", "stop_token_ids")
+    check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
+    if (allowed := sampling.allowed_token_ids) is not None:
+        check_token_ids("allowed_token_ids", allowed, vocab_size)
+        if not allowed:
+            raise InvalidRequestError("allowed_token_ids is empty", "allowed_token_ids")
+        if sampling.grammar is not None:
+            raise InvalidRequestError("allowed_token_ids cannot go with structured output", "allowed_token_ids")
+    if len(sampling.grammar or "") > 2 * MAX_GRAMMAR_CHARS:  # A schema grows as it is quoted.
+        raise InvalidRequestError(f"the grammar has more than {2 * MAX_GRAMMAR_CHARS} characters", "grammar")
+    if len(sampling.bad_words_token_ids) > 2 * MAX_BAD_WORDS or not all(sampling.bad_words_token_ids):
+        raise InvalidRequestError(f"bad_words takes up to {MAX_BAD_WORDS} words, none of them empty", "bad_words")
+    for word in sampling.bad_words_token_ids:
+        check_token_ids("bad_words", word, vocab_size)
+    for bias in sampling.logit_bias.values():
+        check_range("logit_bias", bias, -100, 100)
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # Also true of NaN.
+        raise InvalidRequestError(f"{name} must be between {low} and {high}, not {value}", name)
+
+
+def check_text(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequestError(f"{name} has a lone surrogate", name) from None
+
+
+def check_queue_room(num_open: int, num_new: int, limit: int) -> None:
+    if num_open + num_new > limit:
+        raise EngineUnavailableError(f"the queue is at its limit of {limit} requests; retry later")
+
+
+def resolve_position(name: str, position: int, request: Submit) -> int:
+    """A negative position counts from the prompt's end. The last token always stays with the engine that samples."""
+    length = len(request.prompt_token_ids)
+    _check_position(name, position, -length, length - 1)
+    return position % length
+
+
+def resolve_send_window(begin: int, end: int, request: Submit) -> tuple[int, int]:
+    end = resolve_position("end", end, request)
+    _check_position("begin", begin, 0, end)
+    return begin, end
+
+
+def _check_position(name: str, position: int, low: int, high: int) -> None:
+    if type(position) is not int:
+        raise InvalidRequestError(f"{name} must be an int, not {position!r}", name)
+    check_range(name, position, low, high)
+
+
+def prompt_too_long(detail: str, param: str = "prompt") -> PromptTooLongError:
+    # LangChain recognises an overflow by these two phrases.
+    return PromptTooLongError(f"prompt is too long (context_length_exceeded): {detail}", param)
+
+
+def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -> None:
+    if prompt_len == 0:
+        raise InvalidRequestError("prompt has no tokens", "prompt")
+    output_len = 1 if sampling.max_tokens is None else sampling.max_tokens
+    if prompt_len + output_len > info.max_model_len:
+        more = f"with {output_len} to generate (max_tokens) " if output_len else ""
+        raise prompt_too_long(
+            f"it has {prompt_len} tokens, and {more}that exceeds the maximum context length of {info.max_model_len}",
+            "prompt" if prompt_len >= info.max_model_len else "max_tokens",
+        )
+    if prompt_len + min(output_len, 1) > info.kv_tokens:
+        raise prompt_too_long(f"it has {prompt_len} tokens, and the KV pool (--kv-tokens) holds {info.kv_tokens}")
+
+
+def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token_id in (min(token_ids, default=0), max(token_ids, default=0)):
+        if not 0 <= token_id < vocab_size:
+            raise UnknownTokenError(f"{name} has token id {token_id}, outside the vocabulary of {vocab_size}", name)
+
+
+def _check_resumption(request: Submit, info: EngineInfo) -> None:
+    check_range("first_choice", request.first_choice, 0, _INT32_MAX)
+    if output := request.output_token_ids:
+        sampling, name = request.sampling, "output_token_ids"
+        if sampling.n != 1 or sampling.prompt_logprobs is not None or request.export_kv:
+            raise InvalidRequestError(f"{name} needs n to be 1, and no prompt_logprobs or export of KV", name)
+        room = info.max_sequence_len - len(request.prompt_token_ids)
+        if len(output) >= (room if sampling.max_tokens is None else min(room, sampling.max_tokens)):
+            raise InvalidRequestError(f"{name} leaves nothing to generate", name)
+        check_token_ids(name, output, info.vocab_size)
+
+
+def _check_images(request: Submit, info: EngineInfo) -> None:
+    if not request.images:
+        return
+    if (format := info.image_format) is None:
+        raise InvalidRequestError("this model takes only text, not images", "prompt")
+    sizes = [len(tile) for image in request.images for tile in image.tiles]
+    if set(sizes) != {3 * format.tile_size**2} or not all(image.tiles for image in request.images):
+        raise InvalidRequestError(f"an image must be RGB tiles of {format.tile_size} pixels a side", "prompt")
+    if (count := request.prompt_token_ids.count(format.token_id)) != len(sizes) * format.tokens_per_tile:
+        needed = len(sizes) * format.tokens_per_tile
+        raise InvalidRequestError(f"prompt has {count} image tokens, and its images need {needed}", "prompt")
+
+
+def _check_cache_salt(salt: str | None) -> None:
+    if salt is not None and (not 0 < len(salt) <= MAX_CACHE_SALT_CHARS or any(char in salt for char in "@/\\\0")):
+        raise InvalidRequestError(
+            f"cache_salt must be 1 to {MAX_CACHE_SALT_CHARS} characters, with no @, slash, backslash or NUL",
+            "cache_salt",
+        )

@@ -1,0 +1,53 @@
+"""Compiles a request's grammar with llguidance: in the engine to use it, and before that, apart, to check it."""
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.text.vocabulary import Vocabulary
+
+_LIMITS = LLParserLimits(
+    max_items_in_row=20_000, step_lexer_fuel=2_000_000, step_max_items=500_000, verbose_errors=False
+)
+_MAX_REASON_CHARS = 400
+
+
+class GrammarCompiler:
+    """llguidance can read a tokenizer itself, but then fails on grammars that spell out a token like `<tool_call>`.
+
+    Here only the tokens marked as special are set apart from text.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, files: dict[str, bytes], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
+        vocabulary = Vocabulary(files)
+        self.special_id = vocabulary.special_id
+        self._backend = vocabulary.backend
+        self._backend.encode_special_tokens = True
+        # `TokenizerWrapper` reads these three.
+        self.eos_token_id = eos_token_ids[0]
+        self.special_token_ids = sorted({*eos_token_ids, *(id for id in vocabulary.special_ids if id < vocab_size)})
+        self.tokens = list(map(vocabulary.token_bytes, range(vocab_size)))
+        self._tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=list(eos_token_ids))
+
+    def compile(self, grammar: str) -> LLMatcher:
+        """Other threads run meanwhile."""
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequestError(describe_error(matcher), "grammar")
+        return matcher
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The usual tokens for text that a grammar forces. A line break takes the space that some tokenizers add."""
+        for prefix in ("", "\n") if data else ():
+            token_ids: list[int] = self._backend.encode(prefix + data.decode(), add_special_tokens=False).ids
+            if max(token_ids, default=0) < len(self.tokens):
+                for start in range(len(prefix) * 2 + 1):
+                    if b"".join(self.tokens[id] for id in token_ids[start:]) == data:
+                        return token_ids[start:]
+        return self._tokenizer.greedy_tokenize(data.decode()) if hasattr(self, "_tokenizer") else []
+
+
+def describe_error(matcher: LLMatcher) -> str:
+    return " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())[:_MAX_REASON_CHARS]
