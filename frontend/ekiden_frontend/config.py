@@ -9,6 +9,8 @@ from ekiden_transport.errors import StartupError
 
 
 class FrontendConfig(Struct, frozen=True, kw_only=True):
+    """The flags that concern the HTTP server rather than the engines, checked as it is made."""
+
     served_model_name: str | None = None
     api_key: str | None = None
     allowed_origins: str | None = None
@@ -30,12 +32,13 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str | None:
+        """The API key, from the flag or else from the environment."""
         key = os.environ.get("EKIDEN_API_KEY") if self.api_key is None else self.api_key
         return key and key.strip()
 
     @property
     def origins(self) -> list[str]:
-        """vLLM's flag is a JSON list. Commas do as well."""
+        """The allowed origins. The flag is a JSON list, as in vLLM, or is separated by commas."""
         text = (self.allowed_origins or "").strip()
         try:
             listed = orjson.loads(text) if text.startswith("[") else text.split(",")

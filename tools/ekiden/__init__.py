@@ -7,8 +7,10 @@ if TYPE_CHECKING:
     from ekiden._client.asynchronous import AsyncClient
     from ekiden._client.blocking import Client
     from ekiden._launch.serve import serve
+    from ekiden_frontend.generation.options import Options
     from ekiden_frontend.generation.outputs import Output
-    from ekiden_frontend.router.base import EngineHandle, Router
+    from ekiden_frontend.router.base import Router
+    from ekiden_frontend.router.handle import EngineHandle
     from ekiden_transport.errors import (
         EkidenError,
         EngineUnavailableError,
@@ -17,33 +19,70 @@ if TYPE_CHECKING:
         RequestFailedError,
         StartupError,
     )
+    from ekiden_transport.protocol.messages import (
+        EngineInfo,
+        EngineMetrics,
+        Reservation,
+        SamplingParams,
+        Submit,
+        TokenLogprobs,
+        TokenOutput,
+    )
 
 __all__ = [
     "AsyncClient",
     "Client",
     "EkidenError",
     "EngineHandle",
+    "EngineInfo",
+    "EngineMetrics",
     "EngineUnavailableError",
     "InvalidRequestError",
     "NotFoundError",
+    "Options",
     "Output",
     "RequestFailedError",
+    "Reservation",
     "Router",
+    "SamplingParams",
     "StartupError",
+    "Submit",
+    "TokenLogprobs",
+    "TokenOutput",
     "serve",
 ]
 
+# The names in each module.
 _HOMES = {
-    "AsyncClient": "ekiden._client.asynchronous",
-    "Client": "ekiden._client.blocking",
-    "EngineHandle": "ekiden_frontend.router.base",
-    "Output": "ekiden_frontend.generation.outputs",
-    "Router": "ekiden_frontend.router.base",
-    "serve": "ekiden._launch.serve",
+    "ekiden._client.asynchronous": ["AsyncClient"],
+    "ekiden._client.blocking": ["Client"],
+    "ekiden._launch.serve": ["serve"],
+    "ekiden_frontend.generation.options": ["Options"],
+    "ekiden_frontend.generation.outputs": ["Output"],
+    "ekiden_frontend.router.base": ["Router"],
+    "ekiden_frontend.router.handle": ["EngineHandle"],
+    "ekiden_transport.errors": [
+        "EkidenError",
+        "EngineUnavailableError",
+        "InvalidRequestError",
+        "NotFoundError",
+        "RequestFailedError",
+        "StartupError",
+    ],
+    "ekiden_transport.protocol.messages": [
+        "EngineInfo",
+        "EngineMetrics",
+        "Reservation",
+        "SamplingParams",
+        "Submit",
+        "TokenLogprobs",
+        "TokenOutput",
+    ],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'ekiden' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, "ekiden_transport.errors")), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'ekiden' has no attribute {name!r}")

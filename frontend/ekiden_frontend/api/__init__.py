@@ -1,1 +1,1 @@
-"""The HTTP routes, a file for each family, and what they share."""
+"""The HTTP routes, in a folder for each dialect. `routes.py` is the table of them all."""

@@ -1,35 +1,19 @@
-"""The table of routes."""
-
-from collections.abc import Awaitable, Callable
-from typing import NamedTuple
-
-from starlette.requests import Request
-from starlette.responses import Response
+"""The table of routes. A new route is a handler in its dialect's folder, and a line here."""
 
 from ekiden_frontend import console
-from ekiden_frontend.api.admin import operations
+from ekiden_frontend.api.admin import engines, server
 from ekiden_frontend.api.anthropic import messages
 from ekiden_frontend.api.anthropic.messages_input import CountTokensBody, MessagesBody
+from ekiden_frontend.api.internal import EngineRoutes
 from ekiden_frontend.api.mlc import debug, microserving
 from ekiden_frontend.api.openai import chat, completions, embeddings, models, responses
+from ekiden_frontend.api.openai.chat_input import ChatBody
 from ekiden_frontend.api.openai.responses_input import ResponsesBody
 from ekiden_frontend.api.vllm import tokenization, tokens
-from ekiden_frontend.generation.conversation import ChatBody
-from ekiden_frontend.http.access import Access
-from ekiden_frontend.service import Service
+from ekiden_frontend.fleet.remote import wire
+from ekiden_frontend.http.route import Route
 
-
-class Route(NamedTuple):
-    """The handler's docstring and the body's type describe it in /openapi.json."""
-
-    method: str
-    path: str
-    handler: Callable[[Service, Request], Awaitable[Response]]
-    body: type | None = None
-    access: Access = "client"
-
-
-ROUTES = [
+_ROUTES = [
     Route("POST", "/v1/chat/completions", chat.create_chat_completion, ChatBody),
     Route("POST", "/v1/completions", completions.create_completion, completions.CompletionBody),
     Route("POST", "/v1/responses", responses.create_response, ResponsesBody),
@@ -43,30 +27,41 @@ ROUTES = [
     Route("POST", "/detokenize", tokenization.detokenize, tokenization.DetokenizeBody),
     Route("POST", "/v1/completions/render", tokenization.render_completion, completions.CompletionBody),
     Route("POST", "/v1/chat/completions/render", tokenization.render_chat_completion, ChatBody),
-    Route("POST", "/microserving/prep_recv", microserving.prep_recv, microserving.PrepRecvBody),
-    Route("POST", "/microserving/remote_send", microserving.remote_send, microserving.RemoteSendBody),
-    Route("POST", "/microserving/start_generate", microserving.start_generate, microserving.StartGenerateBody),
-    Route("POST", "/abort_requests", operations.abort_requests, operations.AbortBody),
-    Route("POST", "/inference/v1/abort_requests", operations.abort_requests, operations.AbortBody),
-    Route("GET", "/health", operations.health, access="open"),
-    Route("GET", "/metrics", operations.metrics, access="open"),
-    Route("GET", "/load", operations.load),
-    Route("GET", "/version", operations.version),
-    Route("POST", "/reset_prefix_cache", operations.reset_prefix_cache, access="operator"),
-    Route("GET", "/admin/engines", operations.list_engines, access="operator"),
-    Route("POST", "/admin/engines", operations.attach_engine, operations.AttachBody, "operator"),
-    Route("DELETE", "/admin/engines/{id}", operations.detach_engine, access="operator"),
-    Route("POST", "/admin/engines/{id}/role", operations.set_role, operations.RoleBody, "operator"),
-    Route("POST", "/admin/engines/{id}/drain", operations.drain_engine, access="operator"),
-    Route("POST", "/admin/engines/{id}/resume", operations.resume_engine, access="operator"),
-    Route("GET", "/admin/timelines/{id:path}", operations.read_timeline, access="operator"),
+    Route("POST", "/abort_requests", server.abort_requests, server.AbortBody),
+    Route("POST", "/inference/v1/abort_requests", server.abort_requests, server.AbortBody),
+    Route("GET", "/health", server.health, access="open"),
+    Route("GET", "/metrics", server.metrics, access="open"),
+    Route("GET", "/load", server.load),
+    Route("GET", "/version", server.version),
+    Route("POST", "/reset_prefix_cache", server.reset_prefix_cache, access="operator"),
+    Route("GET", "/admin/engines", engines.list_engines, access="operator"),
+    Route("POST", "/admin/engines", engines.attach_engine, engines.AttachBody, "operator"),
+    Route("DELETE", "/admin/engines/{id}", engines.detach_engine, access="operator"),
+    Route("POST", "/admin/engines/{id}/role", engines.set_role, engines.RoleBody, "operator"),
+    Route("POST", "/admin/engines/{id}/drain", engines.drain_engine, access="operator"),
+    Route("POST", "/admin/engines/{id}/resume", engines.resume_engine, access="operator"),
+    Route("GET", "/admin/timelines/{id:path}", engines.read_timeline, access="operator"),
     Route("GET", "/", console.page, access="open"),
     Route("GET", "/console/{name}", console.asset, access="open"),
 ]
-DEBUG_ROUTES = [
+_DEBUG_ROUTES = [
     Route("POST", "/debug/reset_engine", debug.reset_engine, debug.DebugBody, "operator"),
     Route("POST", "/debug/dump_engine_metrics", debug.dump_engine_metrics, debug.DebugBody, "operator"),
     Route("POST", "/debug/dump_event_trace", debug.dump_event_trace, debug.DebugBody, "operator"),
     Route("POST", "/debug/cuda_profiler_start", debug.start_profiler, access="operator"),
     Route("POST", "/debug/cuda_profiler_stop", debug.stop_profiler, access="operator"),
 ]
+
+
+def make_routes(is_debugging: bool) -> list[Route]:
+    """The routes of one server: those above, and those whose handlers keep state between calls."""
+    handoff, engine = microserving.HandoffRoutes(), EngineRoutes()
+    return [
+        *_ROUTES,
+        Route("POST", "/microserving/prep_recv", handoff.prep_recv, microserving.PrepRecvBody),
+        Route("POST", "/microserving/remote_send", handoff.remote_send, microserving.RemoteSendBody),
+        Route("POST", "/microserving/start_generate", handoff.start_generate, microserving.StartGenerateBody),
+        Route("POST", wire.OPEN_PATH, engine.open, wire.OpenBody),
+        Route("POST", wire.CONTROL_PATH, engine.control),
+        *(_DEBUG_ROUTES if is_debugging else ()),
+    ]

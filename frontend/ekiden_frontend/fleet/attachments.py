@@ -5,7 +5,8 @@ import logging
 
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.fleet.health import drain, wait_until_lost
-from ekiden_frontend.fleet.member import Member, Role
+from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.router.handle import Role
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.errors import EkidenError, InvalidRequestError, StartupError
 from ekiden_transport.net.keys import Key
@@ -18,6 +19,7 @@ _RETRY_S = 1
 
 
 def check_address(address: str, key: Key | None) -> None:
+    """Raise `StartupError` unless this is an engine's address that may be called with this key, or with none."""
     if not (address.isascii() and address.isprintable() and address.startswith(("ipc://", "tcp://"))):
         raise StartupError(f"{address!r} is not an engine's address; use ipc:///path or tcp://HOST:PORT")
     if key is None and not is_within_host(address):
@@ -25,6 +27,8 @@ def check_address(address: str, key: Key | None) -> None:
 
 
 class Attachments:
+    """Adds running engines to a fleet, reconnects to any that is lost, and lets them leave."""
+
     def __init__(self, fleet: Fleet, key: Key | None, stall_timeout_s: float) -> None:
         self._fleet = fleet
         self._key = key
@@ -37,6 +41,7 @@ class Attachments:
         self._keepers[member] = address, asyncio.create_task(self._keep_connected(member, address))
 
     async def join(self, address: str, role: Role) -> Member:
+        """Add the engine at this address, or raise `InvalidRequestError` with the reason why it cannot join."""
         try:
             check_address(address, self._key)
             client = await self._connect(address)
@@ -45,21 +50,22 @@ class Attachments:
         if any(address == known for known, _ in self._keepers.values()):
             client.close()
             raise InvalidRequestError(f"{address} is attached already", "address")
-        self.keep(member := self._fleet.add(role, client), address)
+        member = self._fleet.add(role, client)
+        self.keep(member, address)
         logger.info("Engine %d has joined, at %s", member.id, address)
         return member
 
     async def leave(self, member: Member) -> None:
-        """Its requests move first. Any that could not, fail over."""
+        """Drain an attached engine, and take it out of the fleet. Any request that could not move fails over."""
         if member not in self._keepers or set(self._fleet.members) - self._leaving == {member}:
             raise InvalidRequestError("only an attached engine can leave, and not the last one; drain it instead")
         self._keepers.pop(member)[1].cancel()
         self._leaving.add(member)
         try:  # It keeps running, so its leases outlast this connection. Some may be another frontend's.
-            await drain(member, self._fleet.roster, awaits_leases=False)
+            await drain(member, self._fleet.members, awaits_leases=False)
         finally:
             self._leaving.remove(member)
-            self._fleet.remove(member)
+            self._fleet.members.remove(member)
         logger.info("Engine %d has left", member.id)
 
     def close(self) -> None:
@@ -77,15 +83,17 @@ class Attachments:
 
     async def _keep_connected(self, member: Member, address: str) -> None:
         while True:
-            has_stalled, problem = await wait_until_lost(member.client, self._stall_timeout_s), ""
+            has_stalled = await wait_until_lost(member.client, self._stall_timeout_s)
             member.client.close(f"the engine at {address} has stalled")
             logger.error("Engine %d at %s has %s", member.id, address, "stalled" if has_stalled else "gone")
+            logged_problem = ""
             while not member.client.is_reachable:
                 await asyncio.sleep(_RETRY_S)
                 try:
                     member.attach(await self._connect(address))
                 except EkidenError as error:
-                    if problem != (problem := str(error)):
-                        logger.warning("Waiting for engine %d: %s", member.id, problem)
+                    if str(error) != logged_problem:
+                        logged_problem = str(error)
+                        logger.warning("Waiting for engine %d: %s", member.id, error)
             member.incidents.restarts += 1
             logger.info("Engine %d is back", member.id)

@@ -1,4 +1,9 @@
-"""Tells a request that kills engines from those that only happened to be there."""
+"""Tells a request that kills engines from those that only happened to be there.
+
+When an engine dies, any of its requests may be the cause. One that has been on two engines as they died becomes a
+suspect, and is next run on an engine of its own. If that engine dies too, nothing else can be to blame, and the request
+earns strikes. If it gets a few tokens further instead, it is cleared and joins the others again.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,12 +16,12 @@ _FORGET_AFTER_S = 10
 
 
 class PoisonedRequestError(RequestFailedError):
-    """Sending it again would stop more engines."""
+    """The request kills the engines that run it, so a client must not send it again."""
 
 
 @dataclass(frozen=True)
 class CrashBlame:
-    """A suspect runs on an engine of its own until it has got past the place of the last death."""
+    """The evidence against one request. Each event gives a new value."""
 
     num_losses: int = 0
     num_strikes: int = 0
@@ -27,13 +32,15 @@ class CrashBlame:
         return self.num_strikes >= _STRIKES_TO_FAIL
 
     def after_tokens(self, num_tokens: int) -> "CrashBlame":
+        """The blame once the request has had this many tokens from its present engine."""
         return replace(self, is_suspect=False) if num_tokens >= _TOKENS_TO_CLEAR else self
 
     def after_loss(self, was_alone: bool, generated_for_s: float | None) -> "CrashBlame":
-        """`generated_for_s` is None if it had no token from that engine, which weighs more."""
+        """The blame once its engine has died. `generated_for_s` is None if it had no token there, which weighs more."""
         if generated_for_s is not None and generated_for_s > _FORGET_AFTER_S:
             return CrashBlame(num_losses=1)
         strikes = 0
         if was_alone and self.num_losses >= _LOSSES_TO_SUSPECT:
             strikes = 2 if generated_for_s is None else 1
-        return CrashBlame(self.num_losses + 1, self.num_strikes + strikes, self.num_losses + 1 >= _LOSSES_TO_SUSPECT)
+        num_losses = self.num_losses + 1
+        return CrashBlame(num_losses, self.num_strikes + strikes, is_suspect=num_losses >= _LOSSES_TO_SUSPECT)

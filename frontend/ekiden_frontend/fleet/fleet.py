@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ekiden_frontend.fleet.failover import Route, RoutedStream
-from ekiden_frontend.fleet.member import Member, Role
-from ekiden_frontend.fleet.roster import Roster
+from ekiden_frontend.fleet.failover import RoutedStream, Routing
+from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.members import Members
 from ekiden_frontend.fleet.timeline import Timeline
-from ekiden_frontend.router.base import EngineHandle, Router
+from ekiden_frontend.router.base import Router
+from ekiden_frontend.router.handle import Role
 from ekiden_frontend.router.policies import CacheAwareRouter
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
@@ -33,7 +34,10 @@ _SHUTTING_DOWN = "the server is shutting down"
 
 
 class Fleet:
-    """`patience_s` is how long a request that has lost its engine waits for another. Fleets can share `ids`."""
+    """Admits requests, routes them to engines that give the same answers, and keeps track of those that are open.
+
+    `info` has the limits within which every engine can serve. Fleets that share `ids` number their engines together.
+    """
 
     def __init__(
         self,
@@ -41,51 +45,41 @@ class Fleet:
         roles: list[Role],
         router_type: type[Router],
         pd_balance_factor: float,
-        patience_s: float = 30,
+        engine_wait_timeout_s: float = 30,
         ids: Iterator[int] | None = None,
     ) -> None:
         self.info = _common_info([client.info for client in clients])
-        self.roster = Roster(patience_s)
-        self.members = self.roster.members
+        self.members = Members(engine_wait_timeout_s)
+        self.closed = asyncio.Event()
         self._ids = ids or itertools.count()
-        self._handles: list[EngineHandle] = []
         for role, client in zip(roles, clients, strict=True):
             self.add(role, client)
-        self.closed = asyncio.Event()
+        if self.info.embedding_size:  # An embedding has no decoding to keep apart from its prefill.
+            router_type = CacheAwareRouter
+        self._router = router_type(self.members.handles, pd_balance_factor)
         self._streams: set[RoutedStream] = set()
-        # An embedding has no decoding to keep apart from its prefill.
-        self._router = (CacheAwareRouter if self.info.embedding_size else router_type)(self._handles, pd_balance_factor)
         self._serials = itertools.count()
         self._exported: set[RoutedStream] = set()  # Finished, but an abort can still release their KV.
         self._past_timelines: deque[Timeline] = deque(maxlen=_PAST_TIMELINES)
         self._refusal = ""
 
     def add(self, role: Role, client: EngineClient) -> Member:
-        self.members.append(member := Member(next(self._ids), role, client, self.roster.open_ids))
-        self._handles.append(EngineHandle(member))
-        return member
-
-    def remove(self, member: Member) -> None:
-        member.client.close("the engine has left")
-        del self._handles[self.members.index(member)]
-        self.members.remove(member)
-
-    def find(self, id: int) -> Member | None:
-        return next((member for member in self.members if member.id == id), None)
+        """Give an engine the next id. One that comes after the start must have passed `check_can_join`."""
+        return self.members.add(next(self._ids), role, client)
 
     def check_ready(self) -> None:
-        if self._refusal or not any(member.state == "ready" for member in self.members):
+        """Raise `EngineUnavailableError` unless the fleet is open and has a healthy engine."""
+        if self._refusal or not any(member.health == "ready" for member in self.members):
             raise EngineUnavailableError(self._refusal or "no engine is ready")
 
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
         self.check_ready()
-        check_queue_room(
-            max(len(self._streams), len(self.roster.open_ids)), num_requests, self.info.max_num_queued_reqs
-        )
+        num_open = max(len(self._streams), len(self.members.open_attempts))
+        check_queue_room(num_open, num_requests, self.info.max_num_queued_reqs)
 
     def check_can_join(self, info: EngineInfo) -> None:
-        """An engine that comes later must be able to take over any request that has been accepted."""
+        """Raise `StartupError` unless a later engine could take over any request that the fleet may have accepted."""
         if difference := describe_difference(self.info.fingerprint, info.fingerprint):
             raise StartupError(f"the engine cannot pair with the others: {difference}")
         needs = {name: getattr(self.info, name) for name in _LIMITS} | {"kv_tokens": self.info.max_sequence_len}
@@ -94,36 +88,51 @@ class Fleet:
                 raise StartupError(f"the engine's --{name.replace('_', '-')} is {getattr(info, name)}, under {needed}")
 
     def least_busy(self, role: Role) -> Member:
-        return Router.least_busy(self._router, role)._member
+        """The engine for one side of a handoff that the router does not run."""
+        member = Router.least_busy(self._router, role)
+        assert isinstance(member, Member)
+        return member
 
-    def start(self, request: Submit, names: Collection[str], route: Route | None = None) -> RoutedStream:
-        """The caller must close the stream. `route` takes the router's place."""
+    def start(self, request: Submit, names: Collection[str], routing: Routing | None = None) -> RoutedStream:
+        """Open a request that can be aborted by any of `names`. The caller must close the stream.
+
+        `routing` takes the router's place.
+        """
         unique = replace(request, request_id=f"{request.request_id}#{next(self._serials)}")
-        self._streams.add(stream := RoutedStream(self.roster, unique, route or self.route, names, self._forget))
+        stream = RoutedStream(self.members, unique, routing or Routing(self.route), names, self._forget)
+        self._streams.add(stream)
         return stream
 
     def route(self, request: Submit) -> AsyncIterator[TokenOutput]:
+        """Run one attempt on the engines that the router chooses."""
         if not request.export_kv and request.kv_ticket is None:
             return self._router.translate_request(request, request.request_id)
         # A proxy is running this handoff, or the request is migrating.
         return self.least_busy("prefill" if request.export_kv else "decode").generate(request)
 
-    def route_to(self, id: int, request: Submit) -> AsyncIterator[TokenOutput]:
-        return (member.generate if (member := self.find(id)) and member.is_routable else self.route)(request)
+    def routing_to(self, id: int) -> Routing:
+        """The routing of a request that asks for one engine. While that one is not ready, the router chooses."""
+
+        def run(request: Submit) -> AsyncIterator[TokenOutput]:
+            member = self.members.find(id)
+            return member.generate(request) if member and member.state == "ready" else self.route(request)
+
+        return Routing(run)
 
     def abort(self, names: Iterable[str]) -> None:
+        """End the requests that have any of these names, and release any KV that they exported."""
         wanted = set(names)
         for stream in self._streams | self._exported:
             if not wanted.isdisjoint(stream.names):
                 stream.abort()
 
     def find_timeline(self, name: str) -> Timeline | None:
-        """That of an open request, or else of the latest one with this name."""
+        """The timeline of an open request, or else of the latest one with this name."""
         timelines = itertools.chain((stream.timeline for stream in self._streams), reversed(self._past_timelines))
         return next((each for each in timelines if name in each.names), None)
 
     async def refresh_metrics(self) -> None:
-        """An engine that does not answer in time keeps its last figures, and a dead one its counters."""
+        """Update each member's `metrics`. A silent one keeps its last figures, and a dead one its counters."""
 
         async def refresh(member: Member) -> None:
             with contextlib.suppress(TimeoutError, EkidenError):
@@ -134,7 +143,7 @@ class Fleet:
         await asyncio.gather(*map(refresh, self.members))
 
     async def ask_all(self, call: Callable[[EngineClient], Awaitable[T]]) -> list[tuple[Member, T]]:
-        """The answer of each engine that is alive."""
+        """Make a call on every engine that is alive, and return each with its answer."""
         members = [member for member in self.members if member.client.is_reachable]
         try:
             async with asyncio.timeout(_CALL_TIMEOUT_S):
@@ -143,12 +152,14 @@ class Fleet:
             raise EngineUnavailableError(f"an engine did not answer within {_CALL_TIMEOUT_S} s") from None
 
     async def reset(self) -> None:
+        """Abort every request, and clear the engines' caches and counters."""
         for stream in self._streams | self._exported:
             stream.abort()
         for member, _ in await self.ask_all(lambda client: client.reset()):
             member.prefixes.clear()
 
     async def reset_prefix_caches(self, force: bool) -> bool:
+        """Return whether every engine emptied its cache. Unless forced, one with open requests declines."""
         answers = await self.ask_all(lambda client: client.reset_prefix_cache(force))
         for member, is_reset in answers:
             if is_reset:
@@ -156,12 +167,14 @@ class Fleet:
         return all(is_reset for _, is_reset in answers)
 
     async def stop_admitting(self, timeout_s: float) -> None:
-        """Return once the open requests have ended, or the time is up."""
-        self._refusal, deadline_s = _SHUTTING_DOWN, time.monotonic() + timeout_s
+        """Refuse new requests, and return once the open ones have ended, or the time is up."""
+        self._refusal = _SHUTTING_DOWN
+        deadline_s = time.monotonic() + timeout_s
         while self._streams and time.monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(0.02)
 
     def close(self, reason: str = _SHUTTING_DOWN) -> None:
+        """End the open requests with an error, and disconnect from the engines."""
         self._refusal = reason
         for stream in self._streams.copy():
             stream.fail(EngineUnavailableError(reason))

@@ -10,6 +10,8 @@ MAX_EVENTS = 64
 
 
 class Event(NamedTuple):
+    """A request's entry into a stage."""
+
     stage: Stage
     engine: int | None
     at_s: float  # Since the request reached the router.
@@ -17,7 +19,7 @@ class Event(NamedTuple):
 
 
 class Timeline:
-    """`names` are the ids by which a client knows the request."""
+    """The events of one request, in order. `names` are the ids by which a client knows it."""
 
     def __init__(self, names: Collection[str]) -> None:
         self.names = names
@@ -33,7 +35,7 @@ class Timeline:
         return self.events[-1].at_s if self.has_ended else time.monotonic() - self._start_s
 
     def note(self, stage: Stage, engine: int | None, num_output_tokens: int) -> None:
-        """A full timeline keeps how it began and what happened last."""
+        """Add an event. A full timeline keeps how it began and what happened last."""
         if len(self.events) == MAX_EVENTS:
             del self.events[MAX_EVENTS // 2]
         self.events.append(Event(stage, engine, time.monotonic() - self._start_s, num_output_tokens))

@@ -26,7 +26,7 @@ async def embedding_requests(
     tokenizer: Tokenizer | None,
     info: EngineInfo,
 ) -> list[Submit]:
-    """Text gains the model's special tokens, and ids are taken as given. Truncation keeps a closing token."""
+    """A request for each input. Text gains the model's special tokens, and truncation keeps a closing one."""
     if not info.embedding_size:
         raise InvalidRequestError(f"model {info.model} generates, and gives no embeddings", "model")
     if truncation is not None and truncation != -1:
@@ -69,9 +69,11 @@ class EmbeddingWindow:
     async def embed_all(
         self, requests: list[Submit], run: Callable[[Submit], Awaitable[TokenOutput]], dimensions: int | None
     ) -> list["array[float]"]:
+        """A vector for each request, in order. `run` computes one."""
         if dimensions is not None:
             check_range("dimensions", dimensions, 1, self._max_dimensions)
-        vectors, unsent = [array("f") for _ in requests], iter(enumerate(requests))
+        vectors = [array("f") for _ in requests]
+        unsent = iter(enumerate(requests))
 
         async def work() -> None:
             for index, request in unsent:

@@ -14,7 +14,7 @@ _MISSING = re.compile(r"^Object missing required field `(\w+)`$")
 
 
 def convert_fields(values: dict[str, Any], kind: type[T], str_keys: bool = False) -> T:
-    """None means absent. With `str_keys`, a mapping's integer keys are written as strings, as in JSON."""
+    """The values as a `kind`, where None means absent. With `str_keys`, integer keys are strings, as in JSON."""
     given = {name: _plain(value) for name, value in values.items() if value is not None}
     try:
         return msgspec.convert(given, kind, str_keys=str_keys)
@@ -29,5 +29,10 @@ def convert_fields(values: dict[str, Any], kind: type[T], str_keys: bool = False
 
 def _plain(value: Any) -> Any:
     """numpy's and torch's values become Python's, and a whole number may be written as 3.0."""
-    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else value
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value

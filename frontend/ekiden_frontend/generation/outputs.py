@@ -16,6 +16,8 @@ from ekiden_transport.protocol.messages import FinishReason, Submit, TokenLogpro
 
 
 class TextOptions(Struct, frozen=True):
+    """How a request's tokens become text, and which strings stop it."""
+
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -66,7 +68,7 @@ def join_outputs(pieces: Iterable[Output]) -> list[Output]:
 
 
 class TextStream:
-    """Yields the outputs of one request. The caller must close it, which aborts whatever is unfinished."""
+    """Yields one request's outputs, with text. The caller must close it, which aborts whatever is unfinished."""
 
     def __init__(
         self,
@@ -93,7 +95,8 @@ class TextStream:
         if self._first is not None and not choice.has_started:  # The engine reports the prompt once for all choices.
             first = self._first
             tokens = replace(tokens, prompt_logprobs=first.prompt_logprobs, num_cached_tokens=first.num_cached_tokens)
-        start_s, output = time.time(), choice.add(tokens)
+        start_s = time.time()
+        output = choice.add(tokens)
         if self._on_decoded is not None:
             self._on_decoded(start_s)
         if output.finish_reason is not None:
@@ -111,7 +114,9 @@ class ChoiceText:
         self.has_started = False
         self._request = request
         self._keeps_stop = options.include_stop_str_in_output
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, options.skipped_ids(tokenizer), options.follows_text)
+        self._detokenizer = None
+        if tokenizer is not None:
+            self._detokenizer = Detokenizer(tokenizer, options.skipped_ids(tokenizer), options.follows_text)
         self._stops = StopMatcher(options.stop, options.include_stop_str_in_output)
         self._num_tokens = 0
         self._num_chars = 0
@@ -126,11 +131,8 @@ class ChoiceText:
         self._num_chars += len(text)
         finish_reason = "stop" if self._stops.match is not None else tokens.finish_reason
         stop_reason: str | int | None = self._stops.match
-        if (
-            finish_reason == "stop"
-            and not stop_reason
-            and tokens.token_ids[-1] in self._request.sampling.stop_token_ids
-        ):
+        ends_on_token = finish_reason == "stop" and not stop_reason and tokens.token_ids
+        if ends_on_token and tokens.token_ids[-1] in self._request.sampling.stop_token_ids:
             stop_reason = tokens.token_ids[-1]
 
         if finish_reason:

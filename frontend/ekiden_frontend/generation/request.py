@@ -1,135 +1,169 @@
-"""From a request's body to what the engines are asked for. Every generating route takes this path."""
+"""The one way from what a caller asks for to what engines are sent. Every route and the client library take it."""
 
+import asyncio
 import secrets
-import time
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from msgspec.structs import replace
-from starlette.requests import Request
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
-from ekiden_frontend.generation.options import GenerationBody
+from ekiden_frontend.generation.fields import convert_fields
+from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import TextOptions
-from ekiden_frontend.service import Service
-from ekiden_frontend.structured.constraint import Constraint
+from ekiden_frontend.images.reader import ImageReader
+from ekiden_frontend.structured.checker import GrammarChecker
+from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
 from ekiden_frontend.text.stops import check_stop_strings
-from ekiden_frontend.text.tokenizer import Truncation
+from ekiden_frontend.text.tokenizer import Tokenizer, Truncation
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
-from ekiden_transport.protocol.messages import SamplingParams, Submit
+from ekiden_transport.protocol.messages import EngineInfo, Image, SamplingParams, Submit
 from ekiden_transport.protocol.validation import accept_request, fit_default_max_tokens
 
-MAX_REQUEST_ID_CHARS = 256
-
-_SAMPLING_FIELDS = set(SamplingParams.__struct_fields__) - {"max_tokens", "logprobs", "grammar"}
+MAX_TOKENIZED_CHARS = 4 << 20
 
 
-class Order:
-    """A route makes one, may then adjust `sampling` and `text`, and adds its prompts."""
+class TokenPrompt(NamedTuple):
+    """A prompt's tokens, and the pictures that its image tokens stand for."""
+
+    token_ids: list[int]
+    images: Sequence[Image] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestSpec:
+    """What a caller asks for, in no dialect."""
+
+    prompts: list[TokenPrompt]
+    options: Options
+    # For the options that are left out. None is the model's own. A `max_tokens` from here gives way to the context.
+    defaults: SamplingParams | None = None
+    constraint: Constraint | None = None  # In place of the option `structured_outputs`.
+    pins_prompt: bool = False
+    follows_text: bool = True  # These two are as in `TextOptions`.
+    shown_token_ids: frozenset[int] = frozenset()
+    prompt_field: str = "prompt"  # What the caller calls its prompt, for errors.
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """A request that has passed every check: a message for each prompt, and how to turn their tokens into text."""
+
+    submits: list[Submit]
+    sampling: SamplingParams  # What the prompts share. Each has its own seed and `max_tokens` filled in.
+    text: TextOptions
+    constraint_field: str  # What the caller calls its grammar, for errors that the engine finds in it.
+
+
+class _StructuredOption(Struct):
+    """Lets an error in `structured_outputs` name that field."""
+
+    structured_outputs: StructuredOutputs | None = None
+
+
+class RequestBuilder:
+    """Prepares requests for one model. `why_no_tokenizer` ends the error for text, if there is no tokenizer."""
 
     def __init__(
         self,
-        service: Service,
-        request: Request,
-        body: GenerationBody,
-        id_prefix: str,
-        defaults: SamplingParams | None = None,
+        info: EngineInfo,
+        tokenizer: Tokenizer | None,
+        why_no_tokenizer: str,
+        allowed_media_domains: str | None = None,
     ) -> None:
-        self.service = service
-        self.body = body
-        self.arrived_s = time.time()
-        self.requests: list[Submit] = []
-        self.base_id = check_id(
-            request.headers.get("x-request-id") or body.request_id or secrets.token_hex(8), "request_id"
-        )
-        self.reply_id = id_prefix + self.base_id
-        self.engine_id = _read_header(request, "x-data-parallel-rank")
-        priority = _read_header(request, "x-vllm-priority")
-        self._priority = body.priority if priority is None else priority
-        self.constraint_field = "grammar"
-        self.is_aborted = False  # Before it has reached the fleet.
-        self._check()
-        service.orders.add(self)
+        self.info = info
+        self.tokenizer = tokenizer
+        self.images = ImageReader(info, allowed_media_domains)
+        self._grammars = GrammarChecker(tokenizer.files if tokenizer else {}, info)
+        self._why_no_tokenizer = why_no_tokenizer
 
-        stop = () if body.debug.ignore_eos else check_stop_strings(body.stop)
-        if stop:
-            service.text_for("stop")
-        self.text = TextOptions(stop, body.include_stop_str_in_output, body.skip_special_tokens)
-        given = {name: value for name in _SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
-        if body.debug.ignore_eos:
-            given |= {"ignore_eos": True, "stop_token_ids": ()}
-        if body.bad_words:
-            spelled = service.text_for("bad_words").tokenizer.spell_words(body.bad_words)
-            given["bad_words_token_ids"] = (*spelled, *(body.bad_words_token_ids or ()))
-        self.sampling = replace(defaults or service.info.generation_defaults, **given)
+    async def close(self) -> None:
+        """Stop the processes that check grammars."""
+        await self._grammars.close()
 
-    async def constrain(self, constraint: Constraint | None) -> None:
+    def tokenizer_for(self, field: str) -> Tokenizer:
+        """The tokenizer, or else an error that names the field that needed it."""
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{field} needs a tokenizer, and {self._why_no_tokenizer}", field)
+        return self.tokenizer
+
+    async def tokenize(self, text: str, add_special_tokens: bool, truncation: Truncation | None = None) -> list[int]:
+        """A prompt's tokens. A text that cannot possibly fit the context is refused before it is tokenized."""
+        return await self.tokenizer_for("prompt").encode(text, add_special_tokens, self.info.max_model_len, truncation)
+
+    async def tokenize_any_length(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The tokens of a text, for callers who count them to learn whether it fits."""
+        if len(text) > MAX_TOKENIZED_CHARS:
+            raise InvalidRequestError(f"the prompt has more than {MAX_TOKENIZED_CHARS} characters", "prompt")
+        return await self.tokenizer_for("prompt").encode(text, add_special_tokens, MAX_TOKENIZED_CHARS)
+
+    async def build(self, spec: RequestSpec) -> PreparedRequest:
+        """Fill in the defaults, the grammar and a seed, and check every limit, or raise `InvalidRequestError`."""
+        constraint = spec.constraint or _constraint_in(spec.options)
+        text = self._text_options(spec, constraint)
+        sampling = self._sampling_params(spec)
         if constraint is not None:
-            self.service.text_for(constraint.field)
-            self.sampling = replace(self.sampling, grammar=await self.service.grammars.grammar_for(constraint))
-            self.constraint_field = constraint.field
-            if constraint.answer and constraint.answer.structural_tag is None:  # A leading space is then meant.
-                self.text = replace(self.text, follows_text=True)
+            sampling = replace(sampling, grammar=await self._grammar_for(constraint))
+        fields = {"request_id": secrets.token_hex(8), **spec.options, "prompt_token_ids": []}
+        shared = replace(convert_fields(fields, Submit), sampling=sampling, pin_prompt=spec.pins_prompt)
+        submits = []
+        for prompt in spec.prompts:
+            submits.append(self._accept(shared, prompt, spec))
+            if len(spec.prompts) > 1:
+                await asyncio.sleep(0)  # A large batch must not hold up other streams.
+        return PreparedRequest(submits, sampling, text, constraint.field if constraint else "grammar")
 
-    async def tokenize(self, prompt: str | list[int], add_special_tokens: bool = True) -> list[int]:
-        start_s, truncation = time.time(), self._truncation()
-        if isinstance(prompt, list):
-            return truncation.apply(prompt) if truncation else prompt
-        tokenizer = self.service.text_for("prompt").tokenizer
-        token_ids = await tokenizer.encode(prompt, add_special_tokens, self.service.info.max_model_len, truncation)
-        self.service.trace(self.reply_id, "tokenization", start_s)
-        return token_ids
+    async def check_forwarded(self, request: Submit, image_files: Sequence[tuple[bytes, bool]]) -> Submit:
+        """Check a request that another server has built, and give it its pictures, as `ImageReader` takes them.
 
-    def add(self, prompt: list[int], field: str = "prompt", **more: Any) -> None:
-        """`sampling.max_tokens` is the route's default. A body in MLC's dialect is never refused for its own."""
-        body, sampling, info = self.body, self.sampling, self.service.info
-        if body.max_tokens is not None:
-            sampling = replace(sampling, max_tokens=None if body.max_tokens == -1 else body.max_tokens)
-        if body.max_tokens is None or body.debug_config is not None:
-            sampling = fit_default_max_tokens(sampling, len(prompt), info)
-        pins = bool(body.debug.pinned_system_prompt)
-        request = Submit(self.reply_id, prompt, sampling, self._priority, body.cache_salt, pin_prompt=pins, **more)
+        It comes over HTTP, so nothing in it is trusted: a grammar could crash an engine, and a picture with another's
+        digest would be served from the cache in its place.
+        """
+        pictures = await self.images.read_all(image_files, "images")
+        request = accept_request(replace(request, images=[picture.image for picture in pictures]), self.info)
+        if request.sampling.grammar is None:
+            return request
+        constraint = Constraint("structured_outputs", StructuredOutputs(grammar=request.sampling.grammar))
+        return replace(request, sampling=replace(request.sampling, grammar=await self._grammar_for(constraint)))
+
+    def _text_options(self, spec: RequestSpec, constraint: Constraint | None) -> TextOptions:
+        stop = check_stop_strings(spec.options.get("stop"))
+        if stop:
+            self.tokenizer_for("stop")
+        # Where a grammar covers the answer from its start, a leading space is meant, and so is kept.
+        is_space_meant = bool(constraint and constraint.answer and constraint.answer.structural_tag is None)
+        return replace(
+            convert_fields({**spec.options, "stop": stop}, TextOptions),
+            follows_text=spec.follows_text or is_space_meant,
+            shown_token_ids=spec.shown_token_ids,
+        )
+
+    def _sampling_params(self, spec: RequestSpec) -> SamplingParams:
+        defaults = spec.defaults or self.info.generation_defaults
+        given = {name: value for name, value in spec.options.items() if value is not None}
+        sampling = convert_fields(asdict(defaults) | given, SamplingParams)
+        if words := spec.options.get("bad_words"):
+            spelled = self.tokenizer_for("bad_words").spell_words(list(words))
+            sampling = replace(sampling, bad_words_token_ids=(*spelled, *sampling.bad_words_token_ids))
+        return sampling
+
+    async def _grammar_for(self, constraint: Constraint) -> str:
+        self.tokenizer_for(constraint.field)
+        return await self._grammars.grammar_for(constraint)
+
+    def _accept(self, shared: Submit, prompt: TokenPrompt, spec: RequestSpec) -> Submit:
+        sampling = shared.sampling
+        if spec.options.get("max_tokens") is None:
+            sampling = fit_default_max_tokens(sampling, len(prompt.token_ids), self.info)
+        request = replace(shared, prompt_token_ids=prompt.token_ids, images=list(prompt.images), sampling=sampling)
         try:
-            self.requests.append(accept_request(request, info))
+            return accept_request(request, self.info)
         except InvalidRequestError as error:
-            raise with_field_renamed(error, {"prompt": field}) from None
-
-    def _check(self) -> None:
-        body, service = self.body, self.service
-        service.check_model(body.model)
-        if service.info.embedding_size:
-            raise InvalidRequestError(f"model {service.model_name} gives embeddings, and does not generate", "model")
-        if body.stream and body.prompt_logprobs is not None and not body.can_stream_prompt_logprobs:
-            raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-        for name in ("pinned_system_prompt", "special_request"):
-            if getattr(body.debug, name) and not service.is_debugging:
-                raise InvalidRequestError(f"debug_config.{name} needs --enable-debug", "debug_config")
-        if self.engine_id is not None and service.fleet.find(self.engine_id) is None:
-            raise InvalidRequestError(f"x-data-parallel-rank must be an engine's id, not {self.engine_id}")
-
-    def _truncation(self) -> Truncation | None:
-        if (count := self.body.truncate_prompt_tokens) is None:
-            return None
-        limit = self.service.info.max_model_len
-        if count == -1:
-            count = max(1, limit - max(1, self.body.max_tokens or 1))
-        elif not 0 < count <= limit:
-            name = "truncate_prompt_tokens"
-            raise InvalidRequestError(f"{name} must be -1, or between 1 and {limit}, not {count}", name)
-        return Truncation(count, self.body.truncation_side)
+            raise with_field_renamed(error, {"prompt": spec.prompt_field}) from None
 
 
-def check_id(id: str, field: str) -> str:
-    """An id goes into a response header and the log."""
-    if not is_valid_id(id):
-        raise InvalidRequestError(f"{field} must be at most {MAX_REQUEST_ID_CHARS} printable ASCII characters", field)
-    return id
-
-
-def is_valid_id(id: str) -> bool:
-    return 0 < len(id) <= MAX_REQUEST_ID_CHARS and id.isascii() and id.isprintable() and id == id.strip()
-
-
-def _read_header(request: Request, name: str) -> int | None:
-    try:
-        return int(request.headers[name]) if name in request.headers else None
-    except ValueError:
-        raise InvalidRequestError(f"the header {name} must be an integer") from None
+def _constraint_in(options: Options) -> Constraint | None:
+    field = "structured_outputs"
+    answer = convert_fields({field: options.get("structured_outputs")}, _StructuredOption).structured_outputs
+    return Constraint(field, answer) if answer and answer.checked(field) else None

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from ekiden_frontend.generation.fields import convert_fields
-from ekiden_frontend.http.replies import Json
 from ekiden_frontend.structured.constraint import Calls, Constraint, Function
 from ekiden_frontend.text.markup import ToolFormat
 from ekiden_transport.errors import InvalidRequestError
@@ -20,26 +19,36 @@ _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 class _Function(Struct):
+    """The part of a tool's description that matters for calling it."""
+
     name: Annotated[str, Meta(min_length=1, max_length=256)]
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
 class _Tool(Struct):
+    """A tool, as chat describes it."""
+
     function: _Function
     type: Literal["function"] | None = None
 
 
 class _Tools(Struct):
+    """Lets an error in `tools` name that field."""
+
     tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)]
 
 
 class ToolChoice(Struct):
+    """The one tool that a reply must call."""
+
     function: _Function
     type: Literal["function"] | None = None
 
 
-def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None) -> Json:
+def chat_tool(
+    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool | None
+) -> dict[str, Any]:
     """Another API's tool, as chat writes it."""
     fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": without_nulls(fields)}
@@ -48,13 +57,14 @@ def chat_tool(name: str, description: str | None, parameters: dict[str, Any] | N
 def plan_calls(
     tools: list[dict[str, Any]], choice: str | ToolChoice, is_parallel: bool, format: ToolFormat
 ) -> Calls | None:
-    """None if no tool may be called."""
+    """The calls that a reply may or must make. None if it may make none."""
     functions = [
         Function(each.name, each.parameters or {"additionalProperties": False}, bool(each.strict))
         for each in (tool.function for tool in convert_fields({"tools": tools}, _Tools).tools)
     ]
     if isinstance(choice, ToolChoice):
-        if not (functions := [each for each in functions if each.name == choice.function.name]):
+        functions = [each for each in functions if each.name == choice.function.name]
+        if not functions:
             raise InvalidRequestError(
                 f"tool_choice names {choice.function.name!r}, which is not in tools", "tool_choice"
             )
@@ -67,7 +77,10 @@ def plan_calls(
 
 
 def with_calls(constraint: Constraint | None, calls: Calls | None) -> Constraint | None:
-    """A forced call takes the answer's place. An optional one joins a JSON answer, or is enforced if strict."""
+    """The constraint on a reply that may call tools.
+
+    A forced call takes the answer's place. An optional one joins a JSON answer, or is enforced if it is strict.
+    """
     if calls is None:
         return constraint
     if calls.choice == "required":
@@ -88,6 +101,6 @@ def new_call_id(format: ToolFormat) -> str:
 
 
 def call_id_for_template(id: str, format: ToolFormat) -> str:
-    """Mistral's templates refuse any id but nine letters and digits."""
+    """A call's id as the template will take it. Mistral's refuse any but nine letters and digits."""
     is_fit = not (format.is_list or format.names_first) or _SHORT_ID.fullmatch(id)
     return id if is_fit else hashlib.sha256(id.encode()).hexdigest()[:9]

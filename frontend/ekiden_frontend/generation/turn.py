@@ -1,4 +1,4 @@
-"""One choice of a chat reply, as blocks of reasoning, content and tool calls. Each API has its own names for them."""
+"""One choice of a chat reply, as parts of reasoning, content and tool calls. Each API has its own names for them."""
 
 import bisect
 from dataclasses import dataclass, field
@@ -10,7 +10,9 @@ from ekiden_frontend.text.reply_parser import ReplyLayout, ReplyParser, join_par
 
 
 @dataclass
-class Block:
+class ReplyPart:
+    """A stretch of reasoning or of content, or one tool call. `index` is its place in the reply."""
+
     kind: Literal["reasoning", "content", "call"]
     index: int
     name: str = ""  # These two are a call's.
@@ -19,20 +21,24 @@ class Block:
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
+        """Its text so far, which for a call is its arguments."""
         return "".join(self.pieces)
 
 
 class Change(NamedTuple):
+    """What a piece of text has done to one part, for an API that streams such events."""
+
     action: Literal["open", "extend", "close"]
-    block: Block
+    part: ReplyPart
     text: str = ""
 
 
 class Turn:
+    """Sorts the text of one choice into parts as it arrives."""
+
     def __init__(self, layout: ReplyLayout) -> None:
-        self.blocks: list[Block] = []
-        self.calls: list[Block] = []
+        self.parts: list[ReplyPart] = []
+        self.calls: list[ReplyPart] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self._layout = layout
@@ -44,30 +50,32 @@ class Turn:
         return bisect.bisect_left(self._offsets, self._parser.num_thought_chars)
 
     def text_of(self, kind: str) -> str:
-        return "".join(block.text for block in self.blocks if block.kind == kind)
+        return "".join(part.text for part in self.parts if part.kind == kind)
 
     def add(self, output: Output) -> list[Change]:
+        """Take the choice's next piece, and return what it changes."""
         changes: list[Change] = []
         self._offsets += output.text_offsets
         for kind, text in join_parts(self._parser.push(output.text, is_last=output.finish_reason is not None)):
             if kind == "call":
                 assert self._layout.tool_format is not None
-                self.calls.append(Block(kind, len(self.blocks), text, new_call_id(self._layout.tool_format)))
+                self.calls.append(ReplyPart(kind, len(self.parts), text, new_call_id(self._layout.tool_format)))
                 changes += self._open(self.calls[-1])
                 continue
-            if kind != "arguments" and (not self.blocks or self.blocks[-1].kind != kind):
-                changes += self._open(Block(kind, len(self.blocks)))
-            self.blocks[-1].pieces.append(text)
-            changes.append(Change("extend", self.blocks[-1], text))
+            if kind != "arguments" and (not self.parts or self.parts[-1].kind != kind):
+                changes += self._open(ReplyPart(kind, len(self.parts)))
+            self.parts[-1].pieces.append(text)
+            changes.append(Change("extend", self.parts[-1], text))
         if output.finish_reason is not None:
             has_called = self.calls and output.finish_reason == "stop" and not isinstance(output.stop_reason, str)
             self.finish_reason = "tool_calls" if has_called else output.finish_reason
             self.stop_reason = output.stop_reason
-            changes += [] if self.blocks else self._open(Block("content", 0))
-            changes.append(Change("close", self.blocks[-1]))
+            if not self.parts:  # Even an empty reply has a part.
+                changes += self._open(ReplyPart("content", 0))
+            changes.append(Change("close", self.parts[-1]))
         return changes
 
-    def _open(self, block: Block) -> list[Change]:
-        changes = [*(Change("close", last) for last in self.blocks[-1:]), Change("open", block)]
-        self.blocks.append(block)
-        return changes
+    def _open(self, part: ReplyPart) -> list[Change]:
+        changes = [Change("close", self.parts[-1])] if self.parts else []
+        self.parts.append(part)
+        return [*changes, Change("open", part)]

@@ -13,6 +13,8 @@ Access = Literal["open", "client", "operator"]
 
 
 class Gate:
+    """Refuses a request that lacks the key, or that another site's page has sent to an operator's route."""
+
     def __init__(self, config: FrontendConfig) -> None:
         self._key = config.key
         self._origins = set(config.origins)
@@ -28,7 +30,7 @@ class Gate:
             raise HTTPException(403, "pages of that origin may not use this route; see --allowed-origins")
 
     def _is_own(self, origin: str, request: Request) -> bool:
-        """Anyone can point a name of theirs at this address, so a name is trusted only along with a key."""
+        """Whether the page is this server's own. Anyone can point a name here, so a name counts only with a key."""
         scheme, _, host = origin.partition("://")
         if scheme not in ("http", "https") or host != request.headers.get("host", "").lower():
             return False

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from starlette.requests import Request
 
-from ekiden_frontend.api.routes import Route
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.http.parsing import MAX_BODY_BYTES
+from ekiden_frontend.http.route import Route
 from ekiden_transport.errors import EngineUnavailableError
 
 MAX_BYTES_IN_PROGRESS = 512 << 20
@@ -16,6 +16,8 @@ _SPARE_REQUESTS = 256
 
 
 class Admission:
+    """Counts the requests in progress and their bytes, and refuses those that would pass its limits."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._max_requests = fleet.info.max_num_queued_reqs + _SPARE_REQUESTS
         self._num_requests = 0
@@ -23,16 +25,19 @@ class Admission:
 
     @contextlib.contextmanager
     def hold(self, request: Request, route: Route) -> Iterator[None]:
-        """Aborts and operators are always let in. Large uploads cannot crowd out ordinary requests."""
+        """Count a request while its handler runs, or refuse it. Aborts and operators are always let in."""
         if route.body is None or route.access != "client" or route.path.endswith("abort_requests"):
             yield
             return
         size = min(int(request.headers.get("content-length", 2 * _SMALL_BODY_BYTES)), MAX_BODY_BYTES)
-        size = size if size > _SMALL_BODY_BYTES else 0
+        if size <= _SMALL_BODY_BYTES:  # Only large bodies count as bytes, so that they cannot crowd out the others.
+            size = 0
         if self._num_requests >= self._max_requests or self._num_bytes + size > MAX_BYTES_IN_PROGRESS:
             raise EngineUnavailableError("too many requests are in progress; retry later")
-        self._num_requests, self._num_bytes = self._num_requests + 1, self._num_bytes + size
+        self._num_requests += 1
+        self._num_bytes += size
         try:
             yield
         finally:
-            self._num_requests, self._num_bytes = self._num_requests - 1, self._num_bytes - size
+            self._num_requests -= 1
+            self._num_bytes -= size

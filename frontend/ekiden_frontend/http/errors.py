@@ -33,11 +33,13 @@ _TYPES = {
 
 
 def error_body(error: Exception) -> dict[str, Any]:
-    """`code` is the HTTP status."""
+    """An error in OpenAI's form, whose `code` is the HTTP status. An unexpected one is logged, and not shown."""
     message, param = str(error), None
     match error:
+        case NotFoundError():
+            status, param = 404, error.param
         case InvalidRequestError():
-            status, param = 404 if isinstance(error, NotFoundError) else 400, error.param
+            status, param = 400, error.param
         case HTTPException():
             status, message = error.status_code, error.detail
         case EngineUnavailableError():

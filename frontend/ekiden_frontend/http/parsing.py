@@ -18,7 +18,8 @@ Unsupported = dict[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NESTING = 100
-_BODY_TIMEOUT_S, _SLOWEST_BYTES_PER_S = 15, 10_000
+_BODY_TIMEOUT_S = 15
+_SLOWEST_BYTES_PER_S = 10_000
 
 
 async def read_body(request: Request, kind: type[T], unsupported: Unsupported | None = None) -> T:
@@ -26,17 +27,19 @@ async def read_body(request: Request, kind: type[T], unsupported: Unsupported | 
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    return _parse_object(await _read_bytes(request) or bytearray(b"{}"))
+    return _parse_object(await read_bytes(request) or bytearray(b"{}"))
 
 
 def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
+    """Check a parsed body against a struct. Unknown fields are ignored, unless they are among the unsupported."""
     for name, harmless in unsupported.items():
         if values.get(name) is not None and values[name] not in harmless:
             raise InvalidRequestError(f"{name} is not supported", name)
     return convert_fields(values, kind, str_keys=True)
 
 
-async def _read_bytes(request: Request) -> bytearray:
+async def read_bytes(request: Request) -> bytearray:
+    """A request's body, unless it is too large or arrives too slowly."""
     too_large = HTTPException(413, f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -80,7 +83,7 @@ def _is_too_deep(value: Any) -> bool:
 
 
 def _blame_a_field(body: bytearray) -> InvalidRequestError | None:
-    """Python clients write NaN and lone surrogates, which a strict parser refuses without saying where they are."""
+    """Find the field with a NaN or a lone surrogate. Python clients write them, and orjson does not say where."""
     try:
         for name, value in json.loads(body).items():
             if name.isidentifier() and (fault := _find_fault(value)):

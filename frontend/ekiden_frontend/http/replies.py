@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import orjson
 from sse_starlette import EventSourceResponse
@@ -21,17 +21,19 @@ _SEND_TIMEOUT_S = 300  # A client that reads nothing for this long gives up its 
 
 
 class JsonResponse(Response):
+    """A JSON reply, written by orjson."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         return orjson.dumps(content)
 
 
-class Framing(NamedTuple):
-    """How an API writes its events."""
+class Framing(NamedTuple, Generic[T]):
+    """How an API writes a stream: each event, an error as its last event, and what follows them all."""
 
-    event: Callable[[Json], bytes]
-    error: Callable[[Exception], Json]
+    event: Callable[[T], bytes]
+    error: Callable[[Exception], T]
     ending: bytes = b""
 
 
@@ -39,14 +41,16 @@ def named_event(chunk: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), orjson.dumps(chunk))
 
 
-DATA_EVENTS = Framing(lambda chunk: b"data: %b\n\n" % orjson.dumps(chunk), error_body, b"data: [DONE]\n\n")
+DATA_EVENTS: Framing[Json] = Framing(
+    lambda chunk: b"data: %b\n\n" % orjson.dumps(chunk), error_body, b"data: [DONE]\n\n"
+)
 
 
 class EventStream(EventSourceResponse):
-    """`on_close` runs however the stream ends, even if it never starts."""
+    """A streamed reply. `on_close` runs however the stream ends, even if it never starts."""
 
     def __init__(
-        self, chunks: AsyncIterator[Json], framing: Framing, headers: Mapping[str, str], on_close: Callable[[], None]
+        self, chunks: AsyncIterator[T], framing: Framing[T], headers: Mapping[str, str], on_close: Callable[[], None]
     ) -> None:
         # No pings: they break common clients.
         super().__init__(self._events(chunks, framing), headers=headers, ping=0)
@@ -65,19 +69,23 @@ class EventStream(EventSourceResponse):
             self._on_close()
 
     def _watch_sends(self, deadline: asyncio.Timeout) -> None:
-        """One timer for the whole stream."""
+        """End the stream if a write has waited too long. One timer does it, since one for each write is costly."""
         waited_s = 0 if self._sending_since_s is None else time.monotonic() - self._sending_since_s
         if waited_s >= _SEND_TIMEOUT_S:
             deadline.reschedule(0)
         else:
             self._timer = asyncio.get_running_loop().call_later(_SEND_TIMEOUT_S - waited_s, self._watch_sends, deadline)
 
-    async def _events(self, chunks: AsyncIterator[Json], framing: Framing) -> AsyncIterator[bytes]:
-        """Only the ending is yielded. The library opens a cancel scope for each event, which adds half to its cost."""
+    async def _events(self, chunks: AsyncIterator[T], framing: Framing[T]) -> AsyncIterator[bytes]:
+        """Write the events directly, and yield only the ending.
+
+        The library opens a cancel scope for each event that is yielded to it, which adds half to its cost.
+        """
         ending = framing.ending
         try:
             async for chunk in chunks:
-                event, self._sending_since_s = framing.event(chunk), time.monotonic()
+                event = framing.event(chunk)
+                self._sending_since_s = time.monotonic()
                 await self._send({"type": "http.response.body", "body": event, "more_body": True})
                 self._sending_since_s = None
         except Exception as error:

@@ -4,7 +4,8 @@ import importlib
 import inspect
 from collections.abc import AsyncIterator
 
-from ekiden_frontend.router.base import EngineHandle, Router
+from ekiden_frontend.router.base import Router
+from ekiden_frontend.router.handle import EngineHandle
 from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.messages import Submit, TokenOutput
 
@@ -15,13 +16,15 @@ _LEAST_TOKENS_WORTH_A_HANDOFF = 256
 
 
 class CacheAwareRouter(Router):
+    """Runs each request whole, on the engine that has the least work to do for it."""
+
     async def translate_request(self, request: Submit, request_id: str) -> AsyncIterator[TokenOutput]:
         async for output in _cheapest(self.ready_engines(), request).generate(request):
             yield output
 
 
 class DisaggRouter(Router):
-    """Every prompt is handed off. The decode engine keeps `pd_balance_factor` of it, and at least its last token."""
+    """Hands off every prompt. The decode engine keeps `pd_balance_factor` of it, and at least its last token."""
 
     async def translate_request(self, request: Submit, request_id: str) -> AsyncIterator[TokenOutput]:
         decode = self.choose_decode(request)
@@ -29,7 +32,8 @@ class DisaggRouter(Router):
         outputs = None
         if senders and request.sampling.prompt_logprobs is None:  # Scoring needs logits at every position.
             prefill = _cheapest(senders, request)
-            if end := min(self.choose_end(request, prefill, decode), len(request.prompt_token_ids) - 1):
+            end = min(self.choose_end(request, prefill, decode), len(request.prompt_token_ids) - 1)
+            if end:
                 outputs = self.hand_off(request, prefill, decode, end)
         async for output in outputs or decode.generate(request):
             yield output
@@ -38,7 +42,7 @@ class DisaggRouter(Router):
         return self.least_busy("decode")
 
     def choose_end(self, request: Submit, prefill: EngineHandle, decode: EngineHandle) -> int:
-        """0 keeps the prompt on the decode engine."""
+        """How many of the prompt's tokens the prefill engine computes. 0 means no handoff."""
         return int((1 - self.pd_balance_factor) * len(request.prompt_token_ids))
 
 
@@ -61,7 +65,7 @@ class AutoRouter(DisaggRouter):
 
 
 def _cheapest(engines: list[EngineHandle], request: Submit) -> EngineHandle:
-    """Among engines that cost about the same, new prefixes are spread out, so that the caches add up."""
+    """The engine with the least work. Among near equals, new prefixes are spread out, so that the caches add up."""
     if len(engines) == 1:
         return engines[0]
     costs = {
@@ -76,7 +80,7 @@ MODES = {"auto": AutoRouter, "disagg": DisaggRouter, "round-robin": Router, "cac
 
 
 def find_router(mode: str | type[Router]) -> type[Router]:
-    """A built-in mode, `package.module:Class`, or the class itself."""
+    """The class for a built-in mode, `package.module:Class`, or a class itself."""
     found: object = MODES.get(mode, mode) if isinstance(mode, str) else mode
     if isinstance(found, str):
         module, _, name = found.partition(":")

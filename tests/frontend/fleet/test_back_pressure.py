@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from ekiden_frontend.fleet.failover import RoutedStream
-from ekiden_frontend.fleet.roster import Roster
+from ekiden_frontend.fleet.failover import RoutedStream, Routing
+from ekiden_frontend.fleet.members import Members
 from ekiden_transport.protocol.messages import SamplingParams, Submit, TokenOutput
 
 
@@ -19,9 +19,10 @@ def test_only_a_reader_that_is_far_behind_pauses_its_request(turns_per_read, is_
             await asyncio.sleep(0)
 
     async def read():
-        roster, token_ids = Roster(1), []
-        roster.routable = lambda: ["an engine"]
-        async for output in RoutedStream(roster, Submit("a", [1], SamplingParams(logprobs=20)), route, [], print):
+        members, token_ids = Members(1), []
+        members.routable = lambda: ["an engine"]
+        request = Submit("a", [1], SamplingParams(logprobs=20))
+        async for output in RoutedStream(members, request, Routing(route), [], print):
             token_ids += output.token_ids
             for _ in range(turns_per_read):
                 await asyncio.sleep(0)

@@ -85,7 +85,7 @@ async def simulate(requests, roles, mode, meddle=lambda fleet: None, **options):
         if not reading.done():
             meddle(fleet)
         await asyncio.sleep(0)
-    assert not fleet.roster.open_ids
+    assert not fleet.members.open_attempts
     assert not any(member.client.engine.metrics().held_blocks for member in fleet.members)
     return reading.result(), fleet
 
@@ -99,13 +99,13 @@ def test_kills_and_drains_at_any_moment_change_no_answer(seed):
     rng, drains, kills = random.Random(seed), [], iter(range(3))
 
     def meddle(fleet):
-        member = rng.choice(fleet.members)
+        member = rng.choice(list(fleet.members))
         if rng.random() < 0.05 and next(kills, None) is not None:
             member.client.close()
         elif rng.random() < 0.1:
             member.is_draining = False
         elif rng.random() < 0.1:
-            drains.append(asyncio.create_task(drain(member, fleet.roster)))
+            drains.append(asyncio.create_task(drain(member, fleet.members)))
 
     info = fake_engine(kv_tokens=(kv_tokens := rng.choice([120, 800])))[0].info
     requests = [random_request(rng, str(index), info) for index in range(12)]

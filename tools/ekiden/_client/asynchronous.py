@@ -6,9 +6,12 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from typing import Any, Self, Unpack
 
-from ekiden._client.requests import Options, Prompt, RequestMaker, token_ids_of
+from ekiden._client.prompts import Prompt, read_prompt, token_ids_of
 from ekiden_frontend.generation.embedding import EmbeddingWindow, embedding_requests
+from ekiden_frontend.generation.fields import convert_fields
+from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output, TextOptions, TextStream, join_outputs
+from ekiden_frontend.generation.request import RequestBuilder, RequestSpec
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.client.streams import TokenStream
@@ -30,7 +33,10 @@ CONNECT_TIMEOUT_S = 60.0
 
 
 class AsyncClient:
-    """Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine."""
+    """Talks to one engine from asyncio code.
+
+    Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine.
+    """
 
     def __init__(
         self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S, cluster_key: str | os.PathLike[str] | None = None
@@ -47,8 +53,9 @@ class AsyncClient:
     async def __aenter__(self) -> Self:
         self._connection = await EngineConnection.connect(self._address, self._timeout_s, self._key)
         try:
-            self._maker = RequestMaker(self.info, await self._connection.tokenizer_files())
-            self._tokenizer = self._maker.tokenizer
+            files = await self._connection.tokenizer_files()
+            self._tokenizer = Tokenizer(files) if "tokenizer.json" in files else None
+            self._builder = RequestBuilder(self.info, self._tokenizer, "the engine has no tokenizer.json")
         except BaseException:
             self._connection.close()
             raise
@@ -56,7 +63,7 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         self._engine.close("the client is closed")
-        await self._maker.grammars.close()
+        await self._builder.close()
 
     @property
     def info(self) -> EngineInfo:
@@ -109,8 +116,9 @@ class AsyncClient:
             with contextlib.closing(self._engine.open(request)) as stream:
                 return await anext(stream)
 
-        window = self._window = self._window or EmbeddingWindow(self.info)
-        return [vector.tolist() for vector in await window.embed_all(requests, run, dimensions)]
+        if self._window is None:
+            self._window = EmbeddingWindow(self.info)
+        return [vector.tolist() for vector in await self._window.embed_all(requests, run, dimensions)]
 
     async def prep_recv(self, prompt: Prompt, end: int = -1, **options: Unpack[Options]) -> Reservation:
         """Open a request, and reserve room for the KV before `end`. `start_generate` on this client then runs it."""
@@ -154,6 +162,7 @@ class AsyncClient:
         self._engine.abort(request_id)
 
     async def metrics(self) -> EngineMetrics:
+        """The engine's gauges and counters."""
         return await self._engine.metrics()
 
     async def reset(self) -> None:
@@ -172,4 +181,9 @@ class AsyncClient:
 
     async def _prepare(self, prompt: Prompt, options: dict[str, Any]) -> tuple[Submit, TextOptions]:
         _ = self._engine  # Raises if it is not connected.
-        return await self._maker.make(prompt, options)
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise InvalidRequestError(f"{min(unknown)} is not an option of generate", min(unknown))
+        checked = convert_fields(options, Options)
+        spec = RequestSpec(prompts=[await read_prompt(self._builder, prompt)], options=checked)
+        prepared = await self._builder.build(spec)
+        return prepared.submits[0], prepared.text

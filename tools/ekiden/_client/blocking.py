@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from typing import Any, Self, TypeVar, Unpack
 
 from ekiden._client.asynchronous import CONNECT_TIMEOUT_S, AsyncClient
-from ekiden._client.requests import Options, Prompt
+from ekiden._client.prompts import Prompt
+from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
 from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.protocol.messages import (

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NoReturn, Protocol, TypeVar
+from typing import NoReturn, Protocol, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -34,6 +34,8 @@ _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 class Launch(msgspec.Struct):
+    """All that a child is told: what to run, and where."""
+
     config: EngineConfig
     folder: str
     label: str = ""  # Starts its log lines.
@@ -43,15 +45,21 @@ class Launch(msgspec.Struct):
     http_address: tuple[str, int] | None = None  # These two are for an endpoint.
     frontend: FrontendConfig | None = None
 
+    def with_config(self, **changes: object) -> Self:
+        """The same launch, with some of the engine's options changed."""
+        return replace(self, config=replace(self.config, **changes))
+
 
 class _Report(msgspec.Struct):
+    """A child's one answer: its address, or else why it could not start."""
+
     address: str | None = None
     error: str | None = None
     gpu_fallbacks: str | None = None  # With which a new process may get past the error.
 
 
 class Supervised(Protocol):
-    """A process, on this host or on another."""
+    """A process that the launcher can watch and stop, on this host or on another."""
 
     pid: int
     name: str
@@ -71,6 +79,8 @@ C = TypeVar("C", bound=Supervised)
 
 
 class Child:
+    """A `Supervised` process on this host."""
+
     def __init__(self, module: str, launch: Launch, process: asyncio.subprocess.Process) -> None:
         self.pid = process.pid
         self.name = launch.label or "the engine"
@@ -84,14 +94,15 @@ class Child:
 
     async def wait_until_ready(self) -> str:
         """Return the address that the child has bound. One that needs other GPU fallbacks is started again."""
-        while (report := await self._read_report()).gpu_fallbacks is not None:
+        report = await self._read_report()
+        while report.gpu_fallbacks is not None:
             logger.warning(
                 "Starting %s again with --gpu-fallbacks %s: %s", self.name, report.gpu_fallbacks, report.error
             )
             await self.stop()
-            config = replace(self._launch.config, gpu_fallbacks=report.gpu_fallbacks)
-            self._process = await _spawn(self._module, replace(self._launch, config=config))
+            self._process = await _spawn(self._module, self._launch.with_config(gpu_fallbacks=report.gpu_fallbacks))
             self.pid = self._process.pid
+            report = await self._read_report()
         if report.address is None:
             raise StartupError(report.error)
         return report.address
@@ -115,10 +126,9 @@ class Child:
 
     async def describe_exit(self) -> str:
         code = await self.stop()
-        ending = (
-            f"was ended by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}" if code < 0 else f"exited with status {code}"
-        )
-        return f"{self.name} {ending}"
+        if code < 0:
+            return f"{self.name} was ended by {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
+        return f"{self.name} exited with status {code}"
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -126,12 +136,14 @@ class Child:
                 self._process.kill()
 
     async def stop(self) -> int:
+        """Ask it to exit, kill it if it takes too long, and return its exit code."""
         assert self._process.stdin is not None
         self._process.stdin.close()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + 1)
         self.kill()
-        if code := await self._process.wait():
+        code = await self._process.wait()
+        if code != 0:
             remove_leftovers(runtime_folder())
         return code
 
@@ -152,7 +164,7 @@ async def _spawn(module: str, launch: Launch) -> asyncio.subprocess.Process:
 
 @contextlib.asynccontextmanager
 async def start_children(start: Callable[[Launch], Awaitable[C]], launches: list[Launch]) -> AsyncIterator[list[C]]:
-    """Whichever children are in the list at the end are stopped."""
+    """Start a child for each launch. At the end, stop those that are in the list then, replacements included."""
     children: list[C] = []
     try:
         for launch in launches:
@@ -163,8 +175,11 @@ async def start_children(start: Callable[[Launch], Awaitable[C]], launches: list
 
 
 def run_as_child(run: Callable[[Launch, Callable[[str], None]], None]) -> NoReturn:
-    """`run` calls its second argument with its address once it is ready, and returns after SIGTERM."""
-    launch = msgspec.json.decode(sys.stdin.buffer.readline() or sys.exit(1), type=Launch)
+    """Be a child. `run` calls its second argument with its address once it is ready, and returns after SIGTERM."""
+    line = sys.stdin.buffer.readline()
+    if not line:  # The launcher has already gone.
+        sys.exit(1)
+    launch = msgspec.json.decode(line, type=Launch)
     configure_logging(launch.label)
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)  # A stopped child would never see its input end.
     if launch.cores is not None:

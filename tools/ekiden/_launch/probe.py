@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import logging
 
-from ekiden_frontend.fleet.member import Role
+from ekiden_frontend.router.handle import Role
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.errors import EkidenError
 from ekiden_transport.protocol.messages import PrepRecv, RemoteSend, Submit
@@ -27,7 +27,7 @@ async def probe_links(engines: list[EngineConnection], roles: list[Role]) -> Non
 
 
 async def _probe(sender: EngineConnection, receiver: EngineConnection) -> str | None:
-    """The link whose bytes the receiver accepted."""
+    """Hand a few blocks over, and return the name of the link that carried them, if any did."""
     infos = sender.info, receiver.info
     length = min(_BLOCKS * infos[0].block_size + 1, *(each.max_sequence_len - 1 for each in infos))
     request = Submit("probe", [at % infos[0].vocab_size for at in range(length)])

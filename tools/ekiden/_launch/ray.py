@@ -60,6 +60,8 @@ class _EngineHost:
 
 
 class _PlacedEngine:
+    """A `Supervised` engine on whichever node Ray has put its actor."""
+
     pid = 0  # Its engine reports its own, once it is ready.
 
     def __init__(self, actor: Any, launch: Launch, key_text: str) -> None:
@@ -95,7 +97,10 @@ class _PlacedEngine:
 def place_engines(
     config: EngineConfig, folder: Path, labels: list[str], address: str | None
 ) -> Iterator[tuple[list[Launch], Callable[[Launch], Awaitable[Supervised]]]]:
-    """Each engine has a bundle in one placement group. Ray moves the bundles of a node that is lost."""
+    """Reserve room on Ray for the engines, and yield their launches with the function that starts one.
+
+    Each engine has a bundle in one placement group. Ray moves the bundles of a node that is lost.
+    """
     config.check_ranks(read_model_config(folder))
     if config.kv_host or config.device_ids:
         raise StartupError("--kv-host and --device-ids cannot go with --cluster, since Ray chooses hosts and GPUs")

@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ekiden._launch.child import Child, Launch, run_as_child, start_children
-from ekiden._launch.hosting import Frontend, bind, require_tokenizer, run_until_signal
+from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal
 from ekiden._launch.serve import Plan, serve_engines
 from ekiden._launch.supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff
 from ekiden._launch.topology import Topology, plan_launches
@@ -25,7 +25,9 @@ from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import choose_device
 from ekiden_engine.fingerprint import digest
 from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.fleet.remote.ekiden_endpoint import EkidenEndpoint
 from ekiden_frontend.fleet.remote.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
+from ekiden_frontend.fleet.remote.mlc_endpoint import MlcEndpoint
 from ekiden_frontend.router.base import Router
 from ekiden_transport.errors import EngineUnavailableError, StartupError
 from ekiden_transport.net.sockets import host_and_port
@@ -35,11 +37,13 @@ from ekiden_transport.support.tasks import run_together
 logger = logging.getLogger("ekiden")
 
 _PROBE_TIMEOUT_S = 5
-_PATIENCE_S = 60
+_ENGINE_WAIT_TIMEOUT_S = 60
 _ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attempt waits 10 s.
 
 
 class Address(NamedTuple):
+    """Where an endpoint listens, and its tensor-parallel size."""
+
     host: str
     port: int
     num_gpus: int
@@ -65,6 +69,7 @@ def endpoint_addresses(hosts: str | None, ports: list[int], num_gpus: list[int] 
 def route(
     own: FrontendConfig, config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology
 ) -> None:
+    """Serve over the endpoints until SIGINT or SIGTERM."""
     with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
         if listener.getsockname()[:2] in [each[:2] for each in addresses]:
             raise StartupError("--router-port is also one of --endpoint-ports; choose another")
@@ -113,30 +118,39 @@ async def _run(
         start_children(functools.partial(Child.start, __name__), list(launches.values())) as children,
         open_session(own.key) as session,
     ):
-        frontend, model = Frontend(own, config, read_tokenizer_files(folder), listener), read_model_config(folder)
+        worker = make_worker(own, config, read_tokenizer_files(folder), listener)
+        model = read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
-        ports: list[Endpoint] = []
-        tokenizer = frontend.text.tokenizer if frontend.text else None
+        endpoints: list[Endpoint] = []
         for index, address in enumerate(addresses):
-            url, rank = launched.get(index, address.url), sum(each.num_gpus for each in addresses[:index])
-            ports.append(Endpoint(url, rank, session, await _read_info(session, url, config, model), tokenizer))
+            url = launched.get(index, address.url)
+            info = await _read_info(session, url, config, model)
+            if info.fingerprint:
+                endpoints.append(await EkidenEndpoint.connect(url, session, info))
+            else:
+                rank = sum(each.num_gpus for each in addresses[:index])
+                endpoints.append(MlcEndpoint(url, session, info, rank, worker.tokenizer))
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
-        await frontend.serve(
-            [topology.fleet(ports, _PATIENCE_S)], None, _keep_alive(children, launches, ports, own.stall_timeout)
+        await worker.serve(
+            [topology.fleet(endpoints, _ENGINE_WAIT_TIMEOUT_S)],
+            None,
+            _keep_alive(children, launches, endpoints, own.stall_timeout),
         )
 
 
 async def _keep_alive(
-    children: list[Child], launches: dict[int, Launch], ports: list[Endpoint], stall_s: float
+    children: list[Child], launches: dict[int, Launch], endpoints: list[Endpoint], stall_s: float
 ) -> None:
-    """Each endpoint replaces its own engine. One that has died or frozen itself is started again, on the same port."""
+    """Start again, on the same port, any endpoint that has died or frozen. Each replaces its own engine itself."""
 
-    async def keep(place: int, launch: Launch, port: Endpoint) -> None:
-        back_off, url, num_failed_starts = BackOff(), urlsplit(port.url), 0
+    async def keep(place: int, launch: Launch, endpoint: Endpoint) -> None:
+        back_off = BackOff()
+        url = urlsplit(endpoint.url)
+        num_failed_starts = 0
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(children[place].wait_for_exit(), stall_s / 10)
-            if children[place].is_running and port.down_for_s < stall_s:
+            if children[place].is_running and endpoint.down_for_s < stall_s:
                 continue
             children[place].kill()
             logger.error("%s, and is being replaced", await children[place].describe_exit())
@@ -147,25 +161,27 @@ async def _keep_alive(
             except StartupError as error:
                 logger.error("Could not replace %s: %s", children[place].name, error)
                 num_failed_starts += 1
-                if num_failed_starts >= FAILED_STARTS_TO_GIVE_UP and not any(each.is_reachable for each in ports):
+                if num_failed_starts >= FAILED_STARTS_TO_GIVE_UP and not any(each.is_reachable for each in endpoints):
                     raise EngineUnavailableError(f"no endpoint is left, and none will start: {error}") from None
             else:
                 back_off.note_ready()
-                port.note_up()
+                endpoint.note_up()
                 num_failed_starts = 0
 
-    keeping = (keep(place, launch, ports[index]) for place, (index, launch) in enumerate(launches.items()))
+    keeping = (keep(place, launch, endpoints[index]) for place, (index, launch) in enumerate(launches.items()))
     await run_together(asyncio.Event().wait(), *keeping)
 
 
 async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, model: ModelConfig) -> EngineInfo:
+    """Wait for an endpoint, and return its limits. Only an Ekiden server's have a fingerprint."""
     for _ in range(_ATTACH_ATTEMPTS):
         if await read_fingerprint(session, url) is not None:
             break
         await asyncio.sleep(0.1)
     else:
         raise StartupError(f"{url} is listening, but does not answer GET /v1/models; if it has a key, give --api-key")
-    if not (engines := await describe_engines(session, url)):  # MLC's, perhaps. It enforces its own limits.
+    engines = await describe_engines(session, url)
+    if not engines:  # MLC's, perhaps. It enforces its own limits.
         return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
     info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
     if info.fingerprint["model_config"] != digest(model):
@@ -178,7 +194,8 @@ async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineCon
 
 def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
     assert launch.http_address is not None
-    logging.getLogger("ekiden_frontend.api").setLevel(logging.WARNING)  # The router logs each request.
+    for name in ("ekiden_frontend.api", "ekiden_frontend.monitoring"):  # The router logs each request.
+        logging.getLogger(name).setLevel(logging.WARNING)
     with bind(*launch.http_address, "--endpoint-ports") as listener:
         config = launch.frontend or FrontendConfig()
         run_until_signal(

@@ -15,7 +15,7 @@ from typing import Any, Literal, get_args
 from msgspec.structs import replace
 
 from ekiden._launch.child import Launch, Supervised, start_children
-from ekiden._launch.hosting import Frontend, bind, require_tokenizer, run_until_signal, split_options
+from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal, split_options
 from ekiden._launch.probe import probe_links
 from ekiden._launch.supervisor import Supervisor, agree_on_fallbacks, connect, start_engine
 from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
@@ -26,8 +26,8 @@ from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import choose_device
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import check_address
-from ekiden_frontend.fleet.member import Role
 from ekiden_frontend.router.base import Router
+from ekiden_frontend.router.handle import Role
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.errors import StartupError
 from ekiden_transport.net.keys import load_keyring
@@ -42,7 +42,7 @@ _ATTACH_TIMEOUT_S = 600
 
 @dataclass(frozen=True)
 class Plan:
-    """The launches are of the topology's first engines, and then of any embedding engine."""
+    """The engines to serve with. `launches` are the topology's first ones, and then any embedding engine."""
 
     config: EngineConfig
     topology: Topology
@@ -78,8 +78,8 @@ def serve(
         raise StartupError("--cluster must be ray, and --ray-address needs it")
     frontend, config = split_options(os.fspath(model), options)
     attached = list(map(_read_attachment, [attach] if isinstance(attach, str) else attach))
-    mode, roles = router_type or router_mode, [role for role, _ in attached]
-    topology = Topology.from_flags(engines, prefill, decode, mode, pd_balance_factor, roles)
+    roles = [role for role, _ in attached]
+    topology = Topology.from_flags(engines, prefill, decode, router_type or router_mode, pd_balance_factor, roles)
     count = len(topology.roles) - len(attached)
     if not count:
         _refuse_engine_flags(config, cluster)
@@ -100,20 +100,27 @@ def serve(
             else:
                 plan.launches.extend(plan_launches(config, folder, labels))
         if name := frontend.embedding_model:
-            if (
-                not count
-                or read_model_config(folder).pooling
-                or not read_model_config(own := locate_model(name, config.reads_weights)).pooling
-            ):
-                raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
+            own = _locate_embedding_model(name, config, folder if count else None)
             plan.launches.append(plan_embedding_launch(name, own, plan.launches[0], len(topology.roles)))
         run_until_signal(serve_engines(plan, frontend, listener))
 
 
+def _locate_embedding_model(name: str, config: EngineConfig, model_folder: Path | None) -> Path:
+    """The folder of `--embedding-model`. `model_folder` is MODEL's, or None if no engine is started here."""
+    if model_folder is not None and not read_model_config(model_folder).pooling:
+        folder = locate_model(name, config.reads_weights)
+        if read_model_config(folder).pooling:
+            return folder
+    raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
+
+
 def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
+    """Raise `StartupError` if a server that starts no engine was given a flag that only such an engine would use."""
     defaults = EngineConfig(model=config.model)
     given = [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
-    for name in ["cluster"] if cluster else given:
+    if cluster:
+        given = ["cluster"]
+    for name in given:
         if name not in ("cluster_key", "tokens_only", "enable_debug"):
             raise StartupError(
                 f"--{name.replace('_', '-')} is for engines that are started here, and --attach alone starts none; "
@@ -122,6 +129,7 @@ def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
 
 
 def _read_attachment(text: str) -> tuple[Role, str]:
+    """The role and the address in one value of `--attach`."""
     for role in get_args(Role):
         if text.startswith(f"{role}="):
             return role, text.partition("=")[2]
@@ -131,44 +139,48 @@ def _read_attachment(text: str) -> tuple[Role, str]:
 async def serve_engines(
     plan: Plan, config: FrontendConfig, listener: socket.socket, on_ready: Callable[[str], None] | None = None
 ) -> None:
-    keys, start_s, topology = load_keyring(runtime_folder(), plan.config.cluster_key), time.monotonic(), plan.topology
-    key, num_started = keys.get("cluster"), len(topology.roles) - len(plan.addresses)
+    """Start the plan's engines, connect to them and to those that it attaches, and serve HTTP over them all."""
+    start_s = time.monotonic()
+    topology = plan.topology
+    keys = load_keyring(runtime_folder(), plan.config.cluster_key)
+    key = keys.get("cluster")
+    num_started = len(topology.roles) - len(plan.addresses)
     for address in plan.addresses:
         check_address(address, key)
     async with start_children(plan.start, plan.launches) as children, contextlib.AsyncExitStack() as stack:
-        ports: list[EngineConnection] = []
+        clients: list[EngineConnection] = []
 
         @stack.callback
-        def close_ports() -> None:
-            for port in ports:
-                port.close()
+        def close_clients() -> None:
+            for client in clients:
+                client.close()
 
         if plan.launches:
-            frontend = Frontend(config, plan.config, read_tokenizer_files(Path(plan.launches[0].folder)), listener)
+            worker = make_worker(config, plan.config, read_tokenizer_files(Path(plan.launches[0].folder)), listener)
         for child in children[:num_started]:
-            ports.append(await connect(child, key))
-        await agree_on_fallbacks(children, ports, plan.launches, plan.start, key)
+            clients.append(await connect(child, key))
+        await agree_on_fallbacks(children, clients, plan.launches, plan.start, key)
         for address in plan.addresses:
             logger.info("Waiting for the engine at %s", address)
-            ports.append(await EngineConnection.connect(address, _ATTACH_TIMEOUT_S, key))
+            clients.append(await EngineConnection.connect(address, _ATTACH_TIMEOUT_S, key))
         if not plan.launches:  # The model is then whichever the engines have.
-            if plan.config.model not in (DEFAULT_MODEL, ports[0].info.model):
-                logger.warning("The engines have %r, and that is what is served", ports[0].info.model)
-            engine = replace(plan.config, model=ports[0].info.model)
-            frontend = Frontend(config, engine, await ports[0].tokenizer_files(), listener)
+            if plan.config.model not in (DEFAULT_MODEL, clients[0].info.model):
+                logger.warning("The engines have %r, and that is what is served", clients[0].info.model)
+            engine = replace(plan.config, model=clients[0].info.model)
+            worker = make_worker(config, engine, await clients[0].tokenizer_files(), listener)
         for child in children[num_started:]:
-            frontend.read_embedding_tokenizer(Path(plan.launches[-1].folder))
-            ports.append(await connect(child, key))
+            worker.read_embedding_tokenizer(read_tokenizer_files(Path(plan.launches[-1].folder)))
+            clients.append(await connect(child, key))
 
         # A replacement loads beside engines that are busy, and so takes longer.
         start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))
         ids, count = itertools.count(), len(topology.roles)
-        fleets = [topology.fleet(ports[:count], 2 * start_timeout_s, ids)]
-        fleets += [Topology(["both"], Router).fleet([port], 2 * start_timeout_s, ids) for port in ports[count:]]
+        fleets = [topology.fleet(clients[:count], 2 * start_timeout_s, ids)]
+        fleets += [Topology(["both"], Router).fleet([client], 2 * start_timeout_s, ids) for client in clients[count:]]
         if not fleets[0].info.embedding_size:  # Attached engines are left alone, since a probe ends with a reset.
-            await probe_links(ports[:num_started], topology.roles)
+            await probe_links(clients[:num_started], topology.roles)
         members = [(member, fleet) for fleet in fleets for member in fleet.members]
         own = members[:num_started] + members[count:]
         supervisor = Supervisor(own, children, plan.launches, plan.start, key, config.stall_timeout, start_timeout_s)
-        attached = list(zip(fleets[0].members[num_started:], plan.addresses, strict=True))
-        await frontend.serve(fleets, keys, supervisor.run(), on_ready, attached)
+        attached = list(zip(list(fleets[0].members)[num_started:], plan.addresses, strict=True))
+        await worker.serve(fleets, keys, supervisor.run(), on_ready, attached)

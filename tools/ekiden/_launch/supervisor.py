@@ -6,8 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-from msgspec.structs import replace
-
 from ekiden._launch.child import Child, Launch, Supervised
 from ekiden_engine.backends.cuda.fallbacks import format_fallbacks, parse_fallbacks
 from ekiden_frontend.fleet.fleet import Fleet
@@ -22,12 +20,13 @@ logger = logging.getLogger("ekiden")
 
 _CONNECT_TIMEOUT_S = 60
 FAILED_STARTS_TO_GIVE_UP = 5
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 8
+_FIRST_DELAY_S = 0.25
+_LONGEST_DELAY_S = 8
 _STABLE_AFTER_S = 10
 
 
 class BackOff:
-    """No delay after a process that had run for a while, and then a doubling one."""
+    """The delay before a replacement starts: none after a process that ran for a while, and then a doubling one."""
 
     def __init__(self) -> None:
         self._delay_s = 0.0
@@ -40,7 +39,8 @@ class BackOff:
         if self._ready_s is not None and time.monotonic() > self._ready_s + _STABLE_AFTER_S:
             self._delay_s = 0
         await asyncio.sleep(self._delay_s)
-        self._delay_s, self._ready_s = min(_LONGEST_DELAY_S, 2 * self._delay_s or _FIRST_DELAY_S), None
+        self._delay_s = min(_LONGEST_DELAY_S, max(_FIRST_DELAY_S, 2 * self._delay_s))
+        self._ready_s = None
 
 
 async def start_engine(launch: Launch) -> Child:
@@ -48,6 +48,7 @@ async def start_engine(launch: Launch) -> Child:
 
 
 async def connect(child: Supervised, key: Key | None) -> EngineConnection:
+    """Wait for a child to be ready, and connect to it, unless it exits first."""
     connecting = asyncio.create_task(EngineConnection.connect(await child.wait_until_ready(), _CONNECT_TIMEOUT_S, key))
     exiting = asyncio.create_task(child.wait_for_exit())
     try:
@@ -71,21 +72,26 @@ async def agree_on_fallbacks(
 
     `children` and `clients` are kept up to date. There is a client for each engine of the fleet that was started here.
     """
-    while len(set(taken := [client.info.fingerprint["gpu_fallbacks"] for client in clients])) > 1:
+    while True:
+        taken = [client.info.fingerprint["gpu_fallbacks"] for client in clients]
+        if len(set(taken)) <= 1:
+            return
         needed = format_fallbacks(parse_fallbacks(",".join(taken)))
         places = [place for place, own in enumerate(taken) if own != needed]
         for place in places:
             logger.warning("Starting %s again with --gpu-fallbacks %s, to pair", children[place].name, needed)
             clients[place].close()
             await children[place].stop()
-            config = replace(launches[place].config, gpu_fallbacks=needed)
-            children[place] = await start(replace(launches[place], config=config))
+            children[place] = await start(launches[place].with_config(gpu_fallbacks=needed))
         for place in places:
             clients[place] = await connect(children[place], key)
 
 
 class Supervisor:
-    """It keeps `children` up to date. They, their launches and `members` are in one order."""
+    """Watches the engines that this server started, and starts a new one in the place of each that is lost.
+
+    It keeps `children` up to date. They, their launches and `members` are in one order.
+    """
 
     def __init__(
         self,
@@ -107,15 +113,17 @@ class Supervisor:
         self._failed_starts = Counter[Member]()
 
     async def run(self) -> None:
-        """Raises `EngineUnavailableError` once a fleet has no engine left, and none will start."""
+        """Supervise for ever. Raises `EngineUnavailableError` once a fleet has no engine left, and none will start."""
         await run_together(asyncio.Event().wait(), *map(self._keep_alive, range(len(self._children))))
 
     async def _keep_alive(self, place: int) -> None:
-        back_off, (member, _) = BackOff(), self._members[place]
+        member, _ = self._members[place]
+        back_off = BackOff()
         while True:
             child = self._children[place]
             if await wait_until_lost(member.client, self._stall_timeout_s):
-                member.client.close(reason := f"{child.name} made no progress for {self._stall_timeout_s:g} s")
+                reason = f"{child.name} made no progress for {self._stall_timeout_s:g} s"
+                member.client.close(reason)
                 child.kill()
                 await child.stop()
             else:
@@ -127,13 +135,16 @@ class Supervisor:
             back_off.note_ready()
 
     async def _try_to_replace(self, place: int) -> None:
-        launch, (member, fleet), client = self._launches[place], self._members[place], None
-        # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
-        config = replace(launch.config, kv_tokens=member.client.info.kv_tokens)
-        # It can pair only if it does without the same variants, even those that would pass its own self-test.
-        config = replace(config, gpu_fallbacks=member.client.info.fingerprint["gpu_fallbacks"])
+        member, fleet = self._members[place]
+        launch = self._launches[place].with_config(
+            # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
+            kv_tokens=member.client.info.kv_tokens,
+            # It can pair only if it does without the same variants, even those that would pass its own self-test.
+            gpu_fallbacks=member.client.info.fingerprint["gpu_fallbacks"],
+        )
+        client = None
         try:
-            child = self._children[place] = await self._start(replace(launch, config=config))
+            child = self._children[place] = await self._start(launch)
             member.is_starting, member.pid = True, child.pid
             client = await asyncio.wait_for(connect(child, self._key), self._start_timeout_s)
             fleet.check_can_join(client.info)

@@ -16,8 +16,8 @@ from ekiden_engine.config import EngineConfig, check_at_least
 from ekiden_engine.devices import assign_devices
 from ekiden_engine.host import available_cores, pinnable_cores
 from ekiden_frontend.fleet.fleet import Fleet
-from ekiden_frontend.fleet.member import Role
 from ekiden_frontend.router.base import Router
+from ekiden_frontend.router.handle import Role
 from ekiden_frontend.router.policies import DisaggRouter, find_router
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.errors import StartupError
@@ -27,6 +27,8 @@ logger = logging.getLogger("ekiden")
 
 @dataclass(frozen=True)
 class Topology:
+    """The role of each engine of a fleet, and the router that chooses among them."""
+
     roles: list[Role]
     router_type: type[Router]
     pd_balance_factor: float = 0.0
@@ -41,12 +43,14 @@ class Topology:
         factor: float,
         attached: Sequence[Role] = (),
     ) -> Self:
-        """Attached engines come after those that the counts ask for."""
+        """The topology that the flags ask for. Attached engines come after those that are counted."""
         for flag, count in (("--engines", engines), ("--prefill", prefill), ("--decode", decode)):
             check_at_least(flag, count, 1)
-        roles: list[Role] = ["both"] * (engines or int(not attached))
+        default_count = 0 if attached else 1
+        roles: list[Role] = ["both"] * (engines or default_count)
         if prefill or decode:
-            if engines or not ((prefill or "prefill" in attached) and (decode or "decode" in attached)):
+            has_both_roles = (prefill or "prefill" in attached) and (decode or "decode" in attached)
+            if engines or not has_both_roles:
                 raise StartupError("give either --engines, or both --prefill and --decode")
             prefill, decode = prefill or 0, decode or 0
             roles = ["prefill" if index < prefill else "decode" for index in range(prefill + decode)]
@@ -60,15 +64,18 @@ class Topology:
             raise StartupError(f"--pd-balance-factor must be between 0 and 1, not {factor}")
         return cls(roles, router_type, factor)
 
-    def fleet(self, ports: Sequence[EngineClient], patience_s: float, ids: Iterator[int] | None = None) -> Fleet:
-        return Fleet(ports, self.roles, self.router_type, self.pd_balance_factor, patience_s, ids)
+    def fleet(
+        self, clients: Sequence[EngineClient], engine_wait_timeout_s: float, ids: Iterator[int] | None = None
+    ) -> Fleet:
+        return Fleet(clients, self.roles, self.router_type, self.pd_balance_factor, engine_wait_timeout_s, ids)
 
 
 def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> Launch:
-    """It shares the cores, or the first engine's GPU, and takes only the little memory that it needs."""
+    """An embedding engine. It shares the cores, or the first engine's GPU, and takes only the memory it needs."""
     names = "load_format", "device", "device_ids", "threads", "max_num_queued_reqs", "enable_debug", "cluster_key"
     shared = {name: getattr(beside.config, name) for name in (*names, "gpu_fallbacks")}
-    shared["device_ids"] = shared["device_ids"] and shared["device_ids"].partition(",")[0]
+    if shared["device_ids"]:
+        shared["device_ids"] = shared["device_ids"].partition(",")[0]
     config = EngineConfig(model=model, gpu_memory_utilization=1, engine_id=id, **shared)
     return Launch(config, os.fspath(folder), "the embedding engine", engines_on_host=beside.engines_on_host + 1)
 
@@ -76,8 +83,9 @@ def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> 
 def plan_launches(
     config: EngineConfig, folder: Path, labels: list[str], sizes: list[int] | None = None
 ) -> list[Launch]:
-    """Engines split the cores evenly. Those on the CPU are pinned to their shares, unless these would overlap.
+    """A launch for each label, with its GPUs or an even share of the cores.
 
+    Engines on the CPU are pinned to their shares, unless these would overlap.
     `sizes` gives each a tensor-parallel size of its own.
     """
     count, budget = len(labels), available_cores()
@@ -89,10 +97,10 @@ def plan_launches(
     cores = pinnable_cores() if is_pinned else None
     launches = []
     for index, label in enumerate(labels):
-        own = cores and cores[sum(threads[:index]) : sum(threads[: index + 1])]
+        own = cores[sum(threads[:index]) : sum(threads[: index + 1])] if cores else None
         if count > 1:
             logger.info("%s: %d of %d cores%s", label, threads[index], budget, f", pinned to {own}" if own else "")
-        kv_port = config.kv_port and config.kv_port + index
+        kv_port = config.kv_port + index if config.kv_port else 0
         own_config = replace(configs[index], threads=threads[index], kv_port=kv_port, engine_id=index)
         launches.append(Launch(own_config, os.fspath(folder), label, own, count))
     return launches

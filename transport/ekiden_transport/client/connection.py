@@ -1,7 +1,6 @@
 """An asyncio connection to one engine over ZeroMQ, in tokens. The frontend and the client library add text to it."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import Callable
 from typing import Self
@@ -36,7 +35,10 @@ _BACKLOG_AT_ONCE = 64
 
 
 class EngineConnection(EngineClient):
-    """Create one with `connect`. Once the engine is lost the connection stays closed: a successor may differ."""
+    """An engine behind a ZeroMQ socket. Create one with `connect`.
+
+    Once the engine is lost the connection stays closed, since its successor at that address may differ.
+    """
 
     def __init__(self, address: str) -> None:
         super().__init__()
@@ -51,7 +53,7 @@ class EngineConnection(EngineClient):
 
     @classmethod
     async def connect(cls, address: str, timeout_s: float, key: Key | None = None) -> Self:
-        """The key is used over TCP."""
+        """Wait for an engine to answer at the address. The key is used only over TCP."""
         connection = cls(address)
         try:
             if key is not None and address.startswith("tcp://"):
@@ -114,7 +116,10 @@ class EngineConnection(EngineClient):
             del self._calls[call_id]
 
     async def _receive(self) -> None:
-        """Readers get a turn after each message, unless that has not kept up. They then get a backlog, to merge."""
+        """Deliver messages as they come, and give the streams' readers a turn after each.
+
+        If that has long failed to keep up, deliver many at once, which the readers then merge and so handle faster.
+        """
         caught_up_s = time.thread_time()  # A pause of the whole process is soon made good, so it does not count.
         while not self.closed.is_set():
             was_behind = self._has_message()
@@ -122,7 +127,9 @@ class EngineConnection(EngineClient):
             if not was_behind:
                 caught_up_s = time.thread_time()
             elif time.thread_time() > caught_up_s + _BEHIND_FOR_S:
-                for _ in itertools.takewhile(lambda _: self._has_message(), range(_BACKLOG_AT_ONCE)):
+                for _ in range(_BACKLOG_AT_ONCE):
+                    if not self._has_message():
+                        break
                     self._deliver_frames(await self._socket.recv_multipart())
             await asyncio.sleep(0)
 

@@ -71,18 +71,22 @@ class OutputQueue:
         raise StopAsyncIteration
 
     def _note_caught_up(self) -> None:
-        """The reader has had all that has arrived."""
+        """Called when the reader has had all that has arrived."""
 
     def _append(self, news: TokenOutput | Exception) -> None:
         self._inbox.append(news)
         if not isinstance(news, Exception):
             self._num_unread += len(news.token_ids)
+        self._wake_reader()
+
+    def _wake_reader(self) -> None:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
     def drop_choice(self, choice: int) -> None:
         """Stop one choice, and ignore whatever more arrives for it."""
         self._open_choices.discard(choice)
+        self._wake_reader()  # It may have been waiting for this choice alone.
 
     def close(self) -> None:
         """Abort whatever is unfinished."""
@@ -90,6 +94,7 @@ class OutputQueue:
 
 
 def _merged(inbox: Iterable[TokenOutput | Exception]) -> list[TokenOutput | Exception]:
+    """The same news, with each choice's tokens joined into its first output."""
     merged: list[TokenOutput | Exception] = []
     open_choices: dict[int, tuple[int, TokenOutput]] = {}  # Each with its place in the result.
     for news in inbox:
@@ -110,6 +115,8 @@ def _merged(inbox: Iterable[TokenOutput | Exception]) -> list[TokenOutput | Exce
 
 
 class TokenStream(OutputQueue):
+    """One request that is open on an engine: its outputs, and the verbs that act on it."""
+
     def __init__(self, client: "EngineClient", request: Submit, wire_id: str) -> None:
         super().__init__(request)
         self._client = client
@@ -119,10 +126,11 @@ class TokenStream(OutputQueue):
 
     @property
     def is_lost(self) -> bool:
+        """Whether it has failed or been closed."""
         return self._wire_id not in self._client._streams
 
     async def reserved(self) -> Reservation:
-        """The answer to `PrepRecv`."""
+        """Wait for the answer to `PrepRecv`."""
         await self._has_news.wait()
         if self._reservation is None:
             await self.sent()  # Raises whatever ended the request.
@@ -130,7 +138,7 @@ class TokenStream(OutputQueue):
         return self._reservation
 
     async def sent(self) -> None:
-        """The answer to `RemoteSend`. A frozen sender is given up on, since the receiver can do the work itself."""
+        """Wait for the answer to `RemoteSend`. A silent sender is given up on, since the receiver can do the work."""
         timeout_s = self._client.info.silence_timeout_s
         heard_s = time.monotonic()
         while not self._has_news.is_set():
@@ -148,7 +156,7 @@ class TokenStream(OutputQueue):
         self._client._send(StartGenerate(self._wire_id, begin))
 
     def migrate(self) -> None:
-        """It will end with `RequestMovedError`, unless it finishes first."""
+        """Ask the engine to give the request up. It ends with `RequestMovedError`, unless it finishes first."""
         self._client._send(Migrate(self._wire_id))
 
     def drop_choice(self, choice: int) -> None:
@@ -171,6 +179,8 @@ class TokenStream(OutputQueue):
 
 
 class EngineClient(ABC):
+    """The caller's end of one engine. It opens requests there, and sorts what comes back into their streams."""
+
     info: EngineInfo
 
     def __init__(self) -> None:
@@ -208,9 +218,11 @@ class EngineClient(ABC):
             self._fail(wire_id, RequestMovedError())
 
     def release_kv(self, ticket: str) -> None:
+        """Have the engine tell the ticket's issuer that nobody will pull its KV."""
         self._send(ReleaseKv(ticket))
 
     def close(self, reason: str = "the connection to the engine is closed") -> None:
+        """Disconnect for good. The open requests fail with `EngineLostError`."""
         if not self.closed.is_set():
             self._fail_streams(reason)
             self._close_reason = reason
@@ -231,7 +243,7 @@ class EngineClient(ABC):
 
     @abstractmethod
     def _send(self, message: ToEngine) -> None:
-        """Never waits, so that an abort can be sent while a task is being cancelled."""
+        """Send a message without waiting, so that an abort can be sent while a task is being cancelled."""
 
     @abstractmethod
     def _disconnect(self, reason: str) -> None: ...
@@ -241,7 +253,8 @@ class EngineClient(ABC):
             raise EngineLostError(self._close_reason)
 
     def _fail_streams(self, reason: str) -> None:
-        for wire_id in (affected := list(self._streams)):
+        affected = list(self._streams)
+        for wire_id in affected:
             self._send(Abort(wire_id))
             self._fail(wire_id, EngineLostError(reason, len(affected)))
 

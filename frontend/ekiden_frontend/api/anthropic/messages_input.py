@@ -15,11 +15,15 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class ImageSource(Struct):
+    """A picture, as base64 or by its URL."""
+
     data: str | None = None
     url: str | None = None
 
 
 class ContentBlock(Struct):
+    """A text, a picture, a thought, a tool call or a call's result within a message."""
+
     type: str
     source: ImageSource | None = None
     text: str | None = None
@@ -32,11 +36,15 @@ class ContentBlock(Struct):
 
 
 class InputMessage(Struct):
+    """One turn of a conversation."""
+
     role: Literal["user", "assistant", "system"]
     content: str | list[ContentBlock]
 
 
 class MessagesTool(Struct):
+    """A tool that the model may call."""
+
     name: str
     input_schema: dict[str, Any]
     description: str | None = None
@@ -44,20 +52,28 @@ class MessagesTool(Struct):
 
 
 class MessagesToolChoice(Struct):
+    """Whether, and which, tools must be called."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class Thinking(Struct):
+    """Whether the model may think before it answers."""
+
     type: str
 
 
 class OutputConfig(Struct):
+    """The form that the reply must have."""
+
     format: dict[str, Any] | None = None
 
 
 class CountTokensBody(Struct, kw_only=True):
+    """A conversation, with all that goes into its prompt."""
+
     messages: Annotated[list[InputMessage], Meta(min_length=1)]
     model: str | None = None
     system: str | list[ContentBlock] | None = None
@@ -70,6 +86,7 @@ class CountTokensBody(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def as_chat(self) -> Json:
+        """The fields of the chat request that means the same."""
         messages: list[Json] = [{"role": "system", "content": _content(self.system)}] if self.system else []
         messages += [each for message in self.messages for each in _chat_messages(message)]
         # A final turn of the assistant's is the start of its reply.
@@ -91,7 +108,7 @@ class CountTokensBody(Struct, kw_only=True):
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
-    """Chat's own sampling fields are honoured too."""
+    """A conversation to reply to. Chat's own sampling fields are honoured too."""
 
     max_tokens: int
     temperature: float | None = None
@@ -101,6 +118,7 @@ class MessagesBody(CountTokensBody, kw_only=True):
 
 
 def _chat_messages(message: InputMessage) -> list[Json]:
+    """One turn as chat's messages, where each tool result is a message of its own."""
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     results: list[Json] = []

@@ -1,58 +1,61 @@
-"""POST /v1/completions"""
+"""POST /v1/completions: continuing a text."""
 
 import asyncio
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
-from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.openai.choices import ChoicesFormat
-from ekiden_frontend.api.openai.logprobs import completion_logprobs, vllm_prompt_logprobs
-from ekiden_frontend.api.vllm.kv_transfer import read_object_with_tickets
-from ekiden_frontend.generation.options import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.common.choices import ChoicesFormat
+from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
+from ekiden_frontend.api.common.logprobs import completion_logprobs, vllm_prompt_logprobs
+from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
-from ekiden_frontend.generation.request import Order
-from ekiden_frontend.http.parsing import convert_body
+from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
+from ekiden_frontend.http.parsing import Unsupported, convert_body
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.detokenizer import Detokenizer
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.protocol.messages import SamplingParams, TokenLogprobs
+from ekiden_transport.protocol.messages import TokenLogprobs
 from ekiden_transport.protocol.validation import MAX_LOGPROBS, check_range
 
 MAX_CHOICES = 2048
 MAX_PROMPT_LOGPROBS = 1_000_000
 _DEFAULT_MAX_TOKENS = 16
-_ENGINE_OUTPUT_FIELDS = ("token_ids", "logprobs", "prompt_logprobs", "num_cached_tokens")
-UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED | {"suffix": ("",)}
-
-
-class EncodedImage(Struct):
-    data: bytes
-    splits: bool
+_UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],)}
+_NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and append it to the text.
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    """One prompt or several to continue."""
+
     prompt: str | list[int | str | list[int]]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
     suffix: str = ""
-    # For `ekiden router`, which needs each output exactly as it was, and resumes choices.
-    return_engine_outputs: bool = False
-    first_choice: int = 0
-    output_token_ids: tuple[int, ...] = ()
-    images: tuple[EncodedImage, ...] = ()
 
-    @property
-    def can_stream_prompt_logprobs(self) -> bool:
-        return self.return_engine_outputs
+    def options(self) -> Options:
+        options = super().options()
+        options["logprobs"] = self.logprobs
+        # An echo has logprobs too, but not for MLC's router, which fails on the null that a first token has.
+        if self.echo and self.logprobs is not None and not self.speaks_mlc:
+            check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+            options["prompt_logprobs"] = max(self.logprobs, options.get("prompt_logprobs") or 0)
+        return options
+
+
+B = TypeVar("B", bound=CompletionBody)
 
 
 class _Echo(NamedTuple):
+    """A prompt as the reply repeats it, with the character at which each of its tokens starts."""
+
     text: str
     offsets: list[int]
 
@@ -60,50 +63,55 @@ class _Echo(NamedTuple):
 async def create_completion(service: Service, request: Request) -> Response:
     """Continue one prompt or several."""
     async with read_object_with_tickets(service, request) as values:
-        body = convert_body(values, CompletionBody, UNSUPPORTED_IN_COMPLETIONS)
-        order = await order_completion(service, request, body)
-        return await (await CompletionFormat.create(order, body)).respond(request)
+        body = read_completion(values, CompletionBody)
+        received = receive(service, request, body, "cmpl-")
+        prepared = await prepare_completion(received, body)
+        format = await CompletionFormat.create(received, prepared, body)
+        return await format.respond(request)
 
 
-async def order_completion(service: Service, request: Request, body: CompletionBody, id: str | None = None) -> Order:
-    order = Order(service, request, body, "cmpl-")
-    if id is not None:
-        order.base_id = order.reply_id = id
-    sampling = order.sampling = _sampling(body, replace(order.sampling, logprobs=body.logprobs))
-    prompts = split_prompts(body.prompt)
-    most = min(MAX_CHOICES // max(1, sampling.n), service.info.max_num_queued_reqs)
-    if len(prompts) > max(1, most):
-        raise InvalidRequestError(f"prompt has {len(prompts)} prompts; the limit is {most} with this n", "prompt")
-    await order.constrain(body.constraint())
-    images = await service.images.read_all([(each.data, each.splits) for each in body.images], "images")
-    resumed = {"first_choice": body.first_choice, "output_token_ids": list(body.output_token_ids)}
-    for prompt in () if body.debug.special_request else prompts:
-        token_ids = await order.tokenize(prompt, body.add_special_tokens)
-        order.add(token_ids, "prompt", images=[each.image for each in images], **resumed)
-        if len(prompts) > 1:
+def read_completion(values: Json, kind: type[B], unsupported: Unsupported = _NO_SUFFIX) -> B:
+    # The router of the first release sends this. Were it ignored, a stream that it resumed would repeat itself.
+    if values.get("return_engine_outputs"):
+        raise InvalidRequestError("this server is newer than the `ekiden router` in front of it; upgrade the router")
+    return convert_body(values, kind, _UNSUPPORTED | unsupported)
+
+
+async def prepare_completion(received: ReceivedRequest, body: CompletionBody) -> PreparedRequest:
+    service = received.service
+    given = [] if body.debug.special_request else split_prompts(body.prompt)
+    most = min(MAX_CHOICES // max(1, received.options.get("n", 1)), service.info.max_num_queued_reqs)
+    if len(given) > max(1, most):
+        raise InvalidRequestError(f"prompt has {len(given)} prompts; the limit is {most} with this n", "prompt")
+    prompts = []
+    for each in given:
+        prompts.append(TokenPrompt(await received.tokenize(each, body.add_special_tokens)))
+        if len(given) > 1:
             await asyncio.sleep(0)  # A large batch must not hold up other streams.
-    if sampling.prompt_logprobs is not None:  # Each choice repeats its prompt's.
-        count = sum(len(each.prompt_token_ids) for each in order.requests) * sampling.n * (1 + sampling.prompt_logprobs)
+    defaults = service.info.generation_defaults
+    if not body.speaks_mlc:  # MLC's clients expect the rest of the context.
+        defaults = replace(defaults, max_tokens=_DEFAULT_MAX_TOKENS)
+    prepared = await service.builder.build(received.spec(prompts, "prompt", defaults))
+    _check_prompt_logprobs(prepared, "prompt_logprobs" if "prompt_logprobs" in body.sampling_options() else "logprobs")
+    return prepared
+
+
+def _check_prompt_logprobs(prepared: PreparedRequest, field: str) -> None:
+    """Bound the size of the reply, in which each choice repeats its prompt's logprobs."""
+    sampling = prepared.sampling
+    if sampling.prompt_logprobs is not None:
+        num_tokens = sum(len(each.prompt_token_ids) for each in prepared.submits)
+        count = num_tokens * sampling.n * (1 + sampling.prompt_logprobs)
         if count > MAX_PROMPT_LOGPROBS:
-            name = "logprobs" if body.prompt_logprobs is None else "prompt_logprobs"
-            detail = f"prompt tokens * n * ({name} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
-            raise InvalidRequestError(f"{name} asks for too much: {detail}", name)
-    return order
-
-
-def _sampling(body: CompletionBody, sampling: SamplingParams) -> SamplingParams:
-    # MLC's clients expect the rest of the context, and its router fails on the null logprob of a first token.
-    if body.debug_config is not None:
-        return sampling
-    sampling = replace(sampling, max_tokens=_DEFAULT_MAX_TOKENS)
-    if body.echo and body.logprobs is not None:
-        check_range("logprobs", body.logprobs, 0, MAX_LOGPROBS)
-        sampling = replace(sampling, prompt_logprobs=max(body.logprobs, body.prompt_logprobs or 0))
-    return sampling
+            detail = f"prompt tokens * n * ({field} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
+            raise InvalidRequestError(f"{field} asks for too much: {detail}", field)
 
 
 def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | list[int]]:
-    kinds = set(map(type, prompt)) if isinstance(prompt, list) else {int}
+    """The prompts in a field that holds one or several, as text or as token ids."""
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
     if kinds <= {int}:
         return [prompt]
     if len(kinds) > 1:
@@ -112,30 +120,42 @@ def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | 
 
 
 async def _echo(tokenizer: Tokenizer | None, prompt: str | list[int], body: CompletionBody) -> _Echo:
-    if not body.echo or tokenizer is None:
-        return _Echo("", [0] * len(prompt) if body.echo else [])
+    if not body.echo:
+        return _Echo("", [])
+    if tokenizer is None:
+        return _Echo("", [0] * len(prompt))
     await asyncio.sleep(0)
     if isinstance(prompt, str):
         return _Echo(prompt, [] if body.logprobs is None else await tokenizer.offsets(prompt, body.add_special_tokens))
     detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
-    offsets, pieces = zip(*((detokenizer.offset, detokenizer.push(token_id)) for token_id in prompt), strict=True)
-    return _Echo("".join(pieces) + detokenizer.flush(), list(offsets))
+    offsets, pieces = [], []
+    for token_id in prompt:
+        offsets.append(detokenizer.offset)
+        pieces.append(detokenizer.push(token_id))
+    return _Echo("".join(pieces) + detokenizer.flush(), offsets)
 
 
 class CompletionFormat(ChoicesFormat):
+    """Writes a completion's reply. Make one with `create`."""
+
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, order: Order, body: CompletionBody, echoes: list[_Echo]) -> None:
-        super().__init__(order)
-        self.body = body
-        self.echoes = echoes
+    def __init__(
+        self, received: ReceivedRequest, prepared: PreparedRequest, body: CompletionBody, echoes: list[_Echo]
+    ) -> None:
+        super().__init__(received, prepared)
+        self._body = body
+        self._echoes = echoes
+        self._num_prompt_logprobs = body.sampling_options().get("prompt_logprobs")
+        self._shows_token_ids = body.return_token_ids or received.service.builder.tokenizer is None
 
     @classmethod
-    async def create(cls, order: Order, body: CompletionBody) -> Self:
+    async def create(cls, received: ReceivedRequest, prepared: PreparedRequest, body: CompletionBody) -> Self:
         prompts = split_prompts(body.prompt)
-        if body.truncate_prompt_tokens is not None or body.debug.special_request:
-            prompts = [each.prompt_token_ids for each in order.requests]
-        return cls(order, body, [await _echo(order.service.tokenizer, prompt, body) for prompt in prompts])
+        if body.truncate_prompt_tokens is not None or body.debug.special_request:  # Echo what is really run.
+            prompts = [each.prompt_token_ids for each in prepared.submits]
+        tokenizer = received.service.builder.tokenizer
+        return cls(received, prepared, body, [await _echo(tokenizer, prompt, body) for prompt in prompts])
 
     def reply_fields(self, outputs: list[Output]) -> Json:
         return {"choices": [self._choice(output, is_first=True) for output in outputs]}
@@ -144,32 +164,29 @@ class CompletionFormat(ChoicesFormat):
         return [{"choices": [self._choice(output, is_first)]}]
 
     def _choice(self, output: Output, is_first: bool) -> Json:
-        body, prompt_index = self.body, output.index // self.order.sampling.n
-        prompt, echo = self.order.requests[prompt_index].prompt_token_ids, self.echoes[prompt_index]
+        prompt_index = output.index // self.prepared.sampling.n
+        prompt, echo = self.prepared.submits[prompt_index].prompt_token_ids, self._echoes[prompt_index]
         choice: Json = {
             "index": output.index,
-            "text": (echo.text if is_first else "") + output.text + (body.suffix if output.finish_reason else ""),
+            "text": (echo.text if is_first else "") + output.text + (self._body.suffix if output.finish_reason else ""),
             "logprobs": None if output.logprobs is None else self._logprobs(output, prompt, echo),
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
         }
-        if body.prompt_logprobs is not None and output.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = vllm_prompt_logprobs(
-                self.tokenizer, output.prompt_logprobs, body.prompt_logprobs
-            )
-        if body.return_token_ids or self.order.service.tokenizer is None:
+        if self._num_prompt_logprobs is not None and output.prompt_logprobs is not None:
+            scored = output.prompt_logprobs
+            choice["prompt_logprobs"] = vllm_prompt_logprobs(self.tokenizer, scored, self._num_prompt_logprobs)
+        if self._shows_token_ids:
             choice |= {"token_ids": output.token_ids, "prompt_token_ids": prompt if is_first else None}
-        if body.return_engine_outputs:
-            choice["engine_output"] = to_builtins({name: getattr(output, name) for name in _ENGINE_OUTPUT_FIELDS})
         return choice
 
     def _logprobs(self, output: Output, prompt: list[int], echo: _Echo) -> Json:
-        token_ids, offsets = output.token_ids, [len(echo.text) + offset for offset in output.text_offsets]
+        token_ids = output.token_ids
+        offsets = [len(echo.text) + offset for offset in output.text_offsets]
         logprobs: list[TokenLogprobs | None] = [*(output.logprobs or ())]
-        if self.body.echo and output.prompt_logprobs is not None:
-            token_ids, offsets = prompt + token_ids, echo.offsets + offsets
-            logprobs[:0] = [
-                None,
-                *(replace(each, top=each.top[: self.body.logprobs]) for each in output.prompt_logprobs),
-            ]
+        if self._body.echo and output.prompt_logprobs is not None:
+            echoed = [replace(each, top=each.top[: self._body.logprobs]) for each in output.prompt_logprobs]
+            token_ids = prompt + token_ids
+            offsets = echo.offsets + offsets
+            logprobs = [None, *echoed, *logprobs]  # Nothing predicts the first token.
         return completion_logprobs(self.tokenizer, token_ids, logprobs, offsets)

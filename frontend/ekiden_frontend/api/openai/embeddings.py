@@ -1,10 +1,9 @@
-"""POST /v1/embeddings"""
+"""POST /v1/embeddings: texts or token ids to vectors."""
 
 import asyncio
 import base64
 import contextlib
 import logging
-import secrets
 import time
 from typing import Annotated, Literal
 
@@ -14,9 +13,9 @@ from starlette.responses import Response
 
 from ekiden_frontend.api.openai.completions import MAX_CHOICES, split_prompts
 from ekiden_frontend.generation.embedding import embedding_requests
-from ekiden_frontend.generation.request import check_id
 from ekiden_frontend.http.parsing import Unsupported, read_body
 from ekiden_frontend.http.replies import JsonResponse, unless_disconnected
+from ekiden_frontend.http.request_ids import choose_id
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.protocol.messages import Submit, TokenOutput
@@ -27,6 +26,8 @@ _UNSUPPORTED: Unsupported = {"embed_dtype": ("float32",), "add_special_tokens": 
 
 
 class EmbeddingBody(Struct):
+    """One input or several to embed."""
+
     input: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
     model: str | None = None
     encoding_format: Literal["float", "base64"] = "float"
@@ -36,15 +37,17 @@ class EmbeddingBody(Struct):
 
 async def create_embeddings(service: Service, request: Request) -> Response:
     """A vector for each input."""
-    body, start_s = await read_body(request, EmbeddingBody, _UNSUPPORTED), time.monotonic()
-    if (embedder := service.embedder) is None:
+    body = await read_body(request, EmbeddingBody, _UNSUPPORTED)
+    start_s, embedder = time.monotonic(), service.embedder
+    if embedder is None:
         raise InvalidRequestError("this server has no embedding model; start it with --embedding-model", "model")
     if body.model and body.model != embedder.name:
         kind = InvalidRequestError if body.model == service.model_name else NotFoundError
         raise kind(f"model {body.model[:200]!r} gives no embeddings here; {embedder.name!r} does", "model")
-    if len(inputs := split_prompts(body.input, "input")) > MAX_CHOICES:
+    inputs = split_prompts(body.input, "input")
+    if len(inputs) > MAX_CHOICES:
         raise InvalidRequestError(f"input has more than {MAX_CHOICES} entries", "input")
-    fleet, id = embedder.fleet, check_id(request.headers.get("x-request-id") or secrets.token_hex(8), "request_id")
+    fleet, id = embedder.fleet, choose_id(request)
     fleet.check_available(1)
     requests = await embedding_requests(
         f"embd-{id}", inputs, body.truncate_prompt_tokens, embedder.tokenizer, fleet.info
@@ -53,7 +56,7 @@ async def create_embeddings(service: Service, request: Request) -> Response:
     async def run(each: Submit) -> TokenOutput:
         with contextlib.closing(fleet.start(each, [id, each.request_id])) as stream:
             output = await anext(stream)
-        service.metrics.of(stream.member).count_prompt(each)
+        service.monitor.metrics.of(stream.member).count_prompt(each)
         return output
 
     vectors = await unless_disconnected(request, embedder.window.embed_all(requests, run, body.dimensions))
@@ -62,7 +65,7 @@ async def create_embeddings(service: Service, request: Request) -> Response:
         values = base64.b64encode(vector).decode() if body.encoding_format == "base64" else vector.tolist()
         data.append({"object": "embedding", "index": index, "embedding": values})
         if index % 64 == 63:
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # A large batch must not hold up streams.
     count = sum(len(each.prompt_token_ids) for each in requests)
     logger.info("Request %s finished: %d inputs, %d tokens, %.2f s", id, len(data), count, time.monotonic() - start_s)
     usage = {"prompt_tokens": count, "total_tokens": count}

@@ -1,4 +1,4 @@
-"""GET /v1/models and /v1/models/{name}"""
+"""GET /v1/models and /v1/models/{name}: the models that this server has."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ async def list_models(service: Service, request: Request) -> Response:
 
 async def retrieve_model(service: Service, request: Request) -> Response:
     """One model, by its id."""
-    if not (name := request.path_params["name"]):
+    name = request.path_params["name"]
+    if not name:
         return await list_models(service, request)
     cards = {card["id"]: card for card in _cards(service)}
     if name not in cards:
@@ -25,7 +26,7 @@ async def retrieve_model(service: Service, request: Request) -> Response:
 
 
 def _cards(service: Service) -> list[dict[str, Any]]:
-    """Some clients take the first, so that is the one that generates."""
+    """An entry for each model. The one that generates comes first, since some clients take the first."""
     infos = {service.model_name: service.info}
     if service.embedder is not None:
         infos.setdefault(service.embedder.name, service.embedder.fleet.info)

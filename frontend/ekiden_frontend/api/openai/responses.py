@@ -7,19 +7,18 @@ from msgspec import to_builtins
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.openai.logprobs import chat_logprobs
+from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
+from ekiden_frontend.api.common.logprobs import chat_logprobs
+from ekiden_frontend.api.common.respond import run_and_respond
+from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
 from ekiden_frontend.api.openai.responses_input import UNSUPPORTED_IN_RESPONSES, ResponsesBody
-from ekiden_frontend.api.vllm.kv_transfer import read_object_with_tickets
-from ekiden_frontend.generation.conversation import UNSUPPORTED_IN_CHAT, ChatBody, order_chat
 from ekiden_frontend.generation.job import Job
 from ekiden_frontend.generation.outputs import Output
-from ekiden_frontend.generation.request import Order
-from ekiden_frontend.generation.turn import Block, Change, Turn
+from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import error_body
 from ekiden_frontend.http.parsing import convert_body
 from ekiden_frontend.http.replies import Framing, Json, named_event
 from ekiden_frontend.service import Service
-from ekiden_frontend.text.reply_parser import ReplyLayout
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 
 _OWN_NAMES = {"messages": "input", "max_completion_tokens": "max_output_tokens", "response_format": "text"}
@@ -32,19 +31,22 @@ async def create_response(service: Service, request: Request) -> Response:
     async with read_object_with_tickets(service, request) as values:
         body = convert_body(values, ResponsesBody, UNSUPPORTED_IN_RESPONSES)
         try:
-            chat = convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
-            order, layout = await order_chat(service, request, chat, "resp_")
+            as_chat = convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
+            chat = await prepare_chat(service, request, as_chat, "resp_")
         except InvalidRequestError as error:
             raise with_field_renamed(error, _OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
-        return await Job.start(order).respond(request, _ResponseFormat(order, layout, body), body.stream)
+        return await run_and_respond(request, chat.received, chat.prepared, _ResponseFormat(chat, body))
 
 
 class _ResponseFormat:
-    def __init__(self, order: Order, layout: ReplyLayout, body: ResponsesBody) -> None:
+    """Writes a response, in which each part of the reply is an output item."""
+
+    def __init__(self, chat: PreparedChat, body: ResponsesBody) -> None:
         self.framing = Framing(self._numbered_event, _error_event)
-        self._order = order
+        self._received = chat.received
+        self._sampling = chat.prepared.sampling
         self._body = body
-        self._turn = Turn(layout)
+        self._turn = Turn(chat.layout)
         self._logprobs: list[Json] = []
         self._num_logprobs_sent = 0
         self._serials = itertools.count()
@@ -59,7 +61,7 @@ class _ResponseFormat:
         async for output, _ in job.outputs():
             for change in self._add(output):
                 for name, fields in self._events(change):
-                    yield {"type": f"response.{name}", "output_index": change.block.index} | fields
+                    yield {"type": f"response.{name}", "output_index": change.part.index} | fields
         # OpenAI's client has no final response without this event, so a cut-off one says so in its status.
         yield {"type": "response.completed", "response": self._response(job)}
 
@@ -67,71 +69,71 @@ class _ResponseFormat:
         return named_event(chunk | {"sequence_number": next(self._serials)})
 
     def _add(self, output: Output) -> list[Change]:
-        self._logprobs += chat_logprobs(self._order.service.tokenizer, output.logprobs or [])["content"]
+        self._logprobs += chat_logprobs(self._received.service.builder.tokenizer, output.logprobs or [])["content"]
         return self._turn.add(output)
 
     def _events(self, change: Change) -> Iterator[tuple[str, Json]]:
-        block, is_call = change.block, change.block.kind == "call"
-        place: Json = {"item_id": self._item_id(block)} | ({} if is_call else {"content_index": 0})
+        part, is_call = change.part, change.part.kind == "call"
+        place: Json = {"item_id": self._item_id(part)}
+        if not is_call:
+            place["content_index"] = 0
         if change.action == "open":
             empty: Json = {"arguments": ""} if is_call else {"content": []}
-            yield "output_item.added", {"item": self._item(block) | empty | {"status": "in_progress"}}
+            yield "output_item.added", {"item": self._item(part) | empty | {"status": "in_progress"}}
             if not is_call:
-                yield "content_part.added", place | {"part": self._part(block) | {"text": "", "logprobs": []}}
+                yield "content_part.added", place | {"part": self._content(part) | {"text": "", "logprobs": []}}
         elif change.action == "extend":
-            logprobs, self._num_logprobs_sent = self._logprobs[self._num_logprobs_sent :], len(self._logprobs)
-            yield f"{_TEXT_TYPES[block.kind]}.delta", place | {"delta": change.text, "logprobs": logprobs}
+            logprobs = self._logprobs[self._num_logprobs_sent :]
+            self._num_logprobs_sent = len(self._logprobs)
+            yield f"{_TEXT_TYPES[part.kind]}.delta", place | {"delta": change.text, "logprobs": logprobs}
         else:
-            whole: Json = {"name": block.name, "arguments": block.text} if is_call else {"text": block.text}
-            yield f"{_TEXT_TYPES[block.kind]}.done", place | whole | {"logprobs": []}
+            whole: Json = {"name": part.name, "arguments": part.text} if is_call else {"text": part.text}
+            yield f"{_TEXT_TYPES[part.kind]}.done", place | whole | {"logprobs": []}
             if not is_call:
-                yield "content_part.done", place | {"part": self._part(block)}
-            yield "output_item.done", {"item": self._item(block)}
+                yield "content_part.done", place | {"part": self._content(part)}
+            yield "output_item.done", {"item": self._item(part)}
 
-    def _item_id(self, block: Block) -> str:
-        prefix = {"content": "msg", "reasoning": "rs", "call": "fc"}[block.kind]
-        return f"{prefix}_{self._order.base_id}_{block.index}"
+    def _item_id(self, part: ReplyPart) -> str:
+        prefix = {"content": "msg", "reasoning": "rs", "call": "fc"}[part.kind]
+        return f"{prefix}_{self._received.base_id}_{part.index}"
 
-    def _part(self, block: Block) -> Json:
+    def _content(self, part: ReplyPart) -> Json:
         logprobs = self._logprobs[self._turn.num_reasoning_tokens :]
-        part: Json = {"type": _TEXT_TYPES[block.kind], "text": block.text}
-        return part | {"annotations": [], "logprobs": logprobs} if block.kind == "content" else part
+        content: Json = {"type": _TEXT_TYPES[part.kind], "text": part.text}
+        return content | {"annotations": [], "logprobs": logprobs} if part.kind == "content" else content
 
-    def _item(self, block: Block) -> Json:
-        is_cut = block is self._turn.blocks[-1] and self._turn.finish_reason in ("length", "abort")
-        item = {"id": self._item_id(block), "status": "incomplete" if is_cut else "completed"}
-        if block.kind == "call":
+    def _item(self, part: ReplyPart) -> Json:
+        is_cut = part is self._turn.parts[-1] and self._turn.finish_reason in ("length", "abort")
+        item = {"id": self._item_id(part), "status": "incomplete" if is_cut else "completed"}
+        if part.kind == "call":
             return item | {
                 "type": "function_call",
-                "call_id": block.call_id,
-                "name": block.name,
-                "arguments": block.text,
+                "call_id": part.call_id,
+                "name": part.name,
+                "arguments": part.text,
             }
-        own: Json = (
-            {"type": "message", "role": "assistant"}
-            if block.kind == "content"
-            else {"type": "reasoning", "summary": []}
-        )
-        return item | own | {"content": [self._part(block)]}
+        if part.kind == "content":
+            return item | {"type": "message", "role": "assistant", "content": [self._content(part)]}
+        return item | {"type": "reasoning", "summary": [], "content": [self._content(part)]}
 
     def _response(self, job: Job) -> Json:
-        body, sampling, reason = self._body, self._order.sampling, self._turn.finish_reason
+        body, sampling, reason = self._body, self._sampling, self._turn.finish_reason
         usage = {
-            "input_tokens": job.num_prompt_tokens,
-            "input_tokens_details": {"cached_tokens": job.num_cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": job.num_tokens,
+            "input_tokens": job.usage.num_prompt_tokens,
+            "input_tokens_details": {"cached_tokens": job.usage.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": job.usage.num_output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._turn.num_reasoning_tokens},
-            "total_tokens": job.num_prompt_tokens + job.num_tokens,
+            "total_tokens": job.usage.num_total_tokens,
         }
         return {
-            "id": self._order.reply_id,
+            "id": self._received.reply_id,
             "object": "response",
-            "created_at": int(self._order.arrived_s),
-            "model": self._order.service.model_name,
+            "created_at": int(self._received.arrived_s),
+            "model": self._received.service.model_name,
             "status": _STATUSES.get(reason, "completed"),
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
-            "output": list(map(self._item, self._turn.blocks)),
+            "output": list(map(self._item, self._turn.parts)),
             "usage": usage if reason else None,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
@@ -147,6 +149,6 @@ class _ResponseFormat:
 
 
 def _error_event(error: Exception) -> Json:
-    """The API's own fields, and the `error` object that makes OpenAI's client raise."""
+    """An error as an event: the API's own fields, and the `error` object that makes OpenAI's client raise."""
     detail: Json = error_body(error)["error"]
     return detail | {"type": "error", "code": detail["type"], "error": detail}

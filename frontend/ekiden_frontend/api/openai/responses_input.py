@@ -23,6 +23,8 @@ UNSUPPORTED_IN_RESPONSES: Unsupported = {
 
 
 class Part(Struct):
+    """A text or a picture within an item."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -31,6 +33,8 @@ class Part(Struct):
 
 
 class Item(Struct):
+    """One entry of the input: a message, a past call, a call's result or past reasoning."""
+
     type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[Part] | None = None
@@ -41,6 +45,8 @@ class Item(Struct):
 
 
 class Tool(Struct, omit_defaults=True):
+    """A function that the model may call."""
+
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -49,15 +55,19 @@ class Tool(Struct, omit_defaults=True):
 
 
 class Text(Struct):
+    """The form that the reply's text must have."""
+
     format: dict[str, Any] | None = None
 
 
 class Reasoning(Struct):
+    """How much the model should think."""
+
     effort: str | None = None
 
 
 class ResponsesBody(Struct, kw_only=True):
-    """Chat's own sampling fields are honoured too."""
+    """A conversation to reply to. Chat's own sampling fields are honoured too."""
 
     input: str | list[Item]
     model: str | None = None
@@ -76,9 +86,11 @@ class ResponsesBody(Struct, kw_only=True):
     stream: bool = False
 
     def as_chat(self) -> Json:
+        """The fields of the chat request that means the same."""
         choice = self.tool_choice
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         fields = {
-            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + self._messages(),
+            "messages": [*system, *self._messages()],
             "max_completion_tokens": self.max_output_tokens,
             "logprobs": bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ()),
             "tools": list(map(_chat_tool, self.tools or ())),
@@ -89,7 +101,7 @@ class ResponsesBody(Struct, kw_only=True):
         return without_nulls(fields)
 
     def _messages(self) -> list[Json]:
-        """An assistant's reasoning, text and calls are separate items, and in chat one message."""
+        """The input as messages. An assistant's reasoning, text and calls are several items, but one message."""
         if isinstance(self.input, str):
             return [{"role": "user", "content": self.input}]
         messages: list[Json] = []

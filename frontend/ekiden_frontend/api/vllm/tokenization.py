@@ -8,9 +8,12 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.openai.completions import UNSUPPORTED_IN_COMPLETIONS, CompletionBody, order_completion
-from ekiden_frontend.generation.conversation import UNSUPPORTED_IN_CHAT, ChatBody, Message, order_chat, render_chat
-from ekiden_frontend.generation.request import Order
+from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, prepare_chat
+from ekiden_frontend.api.openai.completions import CompletionBody, prepare_completion, read_completion
+from ekiden_frontend.generation.conversation import Message
+from ekiden_frontend.generation.outputs import TextOptions
+from ekiden_frontend.generation.request import MAX_TOKENIZED_CHARS
 from ekiden_frontend.http.parsing import convert_body, read_body, read_object
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
@@ -18,11 +21,9 @@ from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Submit
 from ekiden_transport.protocol.validation import check_token_ids
 
-MAX_TOKENIZED_CHARS = 4 << 20
-
 
 class TokenizeBody(Struct, kw_only=True):
-    """It has a prompt, or else messages."""
+    """A prompt, or else a conversation, to tokenize."""
 
     model: str | None = None
     prompt: str | None = None
@@ -36,6 +37,8 @@ class TokenizeBody(Struct, kw_only=True):
 
 
 class DetokenizeBody(Struct):
+    """Token ids to turn into text."""
+
     tokens: list[int]
     model: str | None = None
 
@@ -47,24 +50,18 @@ async def tokenize(service: Service, request: Request) -> Response:
     service.check_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
-    text = (await render_chat(service, convert_body(values, ChatBody, {})))[0] if body.prompt is None else body.prompt
+    if body.prompt is None:
+        text = (await service.chat.render(convert_body(values, ChatBody, {}).conversation())).text
+    else:
+        text = body.prompt
     adds_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    token_ids = await tokenize_any_length(service, text, adds_special_tokens)
-    names = (
-        list(map(service.text_for("prompt").tokenizer.backend.id_to_token, token_ids))
-        if body.return_token_strs
-        else None
-    )
+    token_ids = await service.builder.tokenize_any_length(text, adds_special_tokens)
+    names = None
+    if body.return_token_strs:
+        names = list(map(service.builder.tokenizer_for("prompt").backend.id_to_token, token_ids))
     return JsonResponse(
         {"count": len(token_ids), "max_model_len": service.info.max_model_len, "tokens": token_ids, "token_strs": names}
     )
-
-
-async def tokenize_any_length(service: Service, text: str, add_special_tokens: bool) -> list[int]:
-    """Callers count tokens to learn whether they fit, so the context is no limit here."""
-    if len(text) > MAX_TOKENIZED_CHARS:
-        raise InvalidRequestError(f"the prompt has more than {MAX_TOKENIZED_CHARS} characters", "prompt")
-    return await service.text_for("prompt").tokenizer.encode(text, add_special_tokens, MAX_TOKENIZED_CHARS)
 
 
 async def detokenize(service: Service, request: Request) -> Response:
@@ -74,40 +71,44 @@ async def detokenize(service: Service, request: Request) -> Response:
     if len(body.tokens) > MAX_TOKENIZED_CHARS:
         raise InvalidRequestError(f"tokens has more than {MAX_TOKENIZED_CHARS} entries", "tokens")
     check_token_ids("tokens", body.tokens, service.info.vocab_size)
-    decode = service.text_for("tokens").tokenizer.backend.decode_batch  # This form releases the GIL.
+    decode = service.builder.tokenizer_for("tokens").backend.decode_batch  # This form releases the GIL.
     return JsonResponse({"prompt": (await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False))[0]})
 
 
 async def render_completion(service: Service, request: Request) -> Response:
     """Translate a completion into a tokens request for each of its prompts."""
-    order = await order_completion(
-        service, request, await read_body(request, CompletionBody, UNSUPPORTED_IN_COMPLETIONS)
+    body = read_completion(await read_object(request), CompletionBody)
+    received = receive(service, request, body, "cmpl-")
+    prepared = await prepare_completion(received, body)
+    ids = [f"{received.reply_id}-{index}" for index in range(len(prepared.submits))]
+    return JsonResponse(
+        [_rendered(received, each, prepared.text, id) for id, each in zip(ids, prepared.submits, strict=True)]
     )
-    return JsonResponse([_rendered(order, each, f"{order.reply_id}-{at}") for at, each in enumerate(order.requests)])
 
 
 async def render_chat_completion(service: Service, request: Request) -> Response:
     """Translate a chat completion into a tokens request."""
-    order, _ = await order_chat(service, request, await read_body(request, ChatBody, UNSUPPORTED_IN_CHAT), "chatcmpl-")
-    if order.requests[0].images:
+    body = await read_body(request, ChatBody, UNSUPPORTED_IN_CHAT)
+    received, prepared, _ = await prepare_chat(service, request, body, "chatcmpl-")
+    if prepared.submits[0].images:
         raise InvalidRequestError("messages has images, which the tokens API cannot carry", "messages")
-    return JsonResponse(_rendered(order, order.requests[0], order.reply_id))
+    return JsonResponse(_rendered(received, prepared.submits[0], prepared.text, received.reply_id))
 
 
-def _rendered(order: Order, request: Submit, request_id: str) -> Json:
-    """The model's defaults are spelled out, since the tokens API does not apply them."""
-    body, params = order.body, asdict(request.sampling)
+def _rendered(received: ReceivedRequest, request: Submit, text: TextOptions, request_id: str) -> Json:
+    """A body for the tokens API. The model's defaults are spelled out, since that API does not apply them."""
+    body, params = received.body, asdict(request.sampling)
     grammar = params.pop("grammar")
     params |= {
-        "seed": body.seed,
-        "stop": order.text.stop,
-        "include_stop_str_in_output": body.include_stop_str_in_output,
-        "skip_special_tokens": body.skip_special_tokens,
+        "seed": received.options.get("seed"),
+        "stop": text.stop,
+        "include_stop_str_in_output": text.include_stop_str_in_output,
+        "skip_special_tokens": text.skip_special_tokens,
         "structured_outputs": grammar and {"grammar": grammar},
     }
     fields = {
         "request_id": request_id,
-        "model": order.service.model_name,
+        "model": received.service.model_name,
         "token_ids": request.prompt_token_ids,
         "sampling_params": params,
         "stream": body.stream,

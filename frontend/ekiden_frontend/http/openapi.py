@@ -9,12 +9,14 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.routes import Route
 from ekiden_frontend.http.replies import Json, JsonResponse
+from ekiden_frontend.http.route import Route
 from ekiden_frontend.service import Service
 
 
 class ErrorDetail(msgspec.Struct):
+    """What went wrong. `code` is the HTTP status, and `param` the field at fault."""
+
     message: str
     type: str
     param: str | None
@@ -22,6 +24,8 @@ class ErrorDetail(msgspec.Struct):
 
 
 class Error(msgspec.Struct):
+    """The body of every error reply."""
+
     error: ErrorDetail
 
 

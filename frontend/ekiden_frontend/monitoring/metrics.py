@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.members import Members
 from ekiden_transport.protocol.histograms import Histograms, bounds_of
 from ekiden_transport.protocol.messages import FinishReason, Histogram, Submit
 
@@ -104,9 +105,9 @@ class RequestSeries:
 
 
 class Metrics:
-    """Series about requests are counted here. Those about the schedulers are the members' latest figures."""
+    """Renders /metrics. Series about requests are counted here, and those about engines are their latest figures."""
 
-    def __init__(self, fleets: dict[str, list[Member]]) -> None:
+    def __init__(self, fleets: dict[str, Members]) -> None:
         """`fleets` has each model's members, by its name."""
         self._fleets = fleets
         self._series: defaultdict[int, RequestSeries] = defaultdict(RequestSeries)  # By engine id.
@@ -115,7 +116,7 @@ class Metrics:
         self._series.clear()
 
     def of(self, member: Member | None) -> RequestSeries:
-        """A request that ends before any output counts under the first engine."""
+        """The series of one engine. A request that ends before any output has none, and counts under the first."""
         return self._series[(member or next(iter(self._members))).id]
 
     def total(self, counter: str) -> int:
@@ -133,7 +134,7 @@ class Metrics:
         return {member: (name, str(member.id)) for name, members in self._fleets.items() for member in members}
 
     def _about_requests(self) -> Iterator[Metric]:
-        """An engine that has left keeps these series."""
+        """The series that are counted here. An engine that has left keeps its own."""
         departed = {id: (next(iter(self._fleets)), str(id)) for id in self._series}
         labelled = departed | {member.id: labels for member, labels in self._members.items()}
         series = {labels: self._series[id] for id, labels in labelled.items()}

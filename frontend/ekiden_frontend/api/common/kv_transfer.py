@@ -19,7 +19,7 @@ _FIELD = "kv_transfer_params"
 
 
 class KvTransferParams(Struct):
-    """The tickets, one for each prompt, are all that is followed. vLLM's own address fields are not."""
+    """Asks a server to hold a prompt's KV, or to pull it. Only the tickets, one for each prompt, are followed."""
 
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
@@ -28,7 +28,7 @@ class KvTransferParams(Struct):
 
 @contextlib.asynccontextmanager
 async def read_object_with_tickets(service: Service, request: Request) -> AsyncIterator[dict[str, Any]]:
-    """If the request is refused, the KV that waits for it elsewhere is released."""
+    """Read a body. If the request is then refused, the KV that waits for it elsewhere is released."""
     values = await read_object(request)
     match values:  # Older proxies put the object among the extra arguments.
         case {"sampling_params": {"extra_args": dict(extra)}} | {"vllm_xargs": dict(extra)} if not values.get(_FIELD):
@@ -41,13 +41,14 @@ async def read_object_with_tickets(service: Service, request: Request) -> AsyncI
                 for ticket in tickets[: service.info.max_num_queued_reqs]:
                     with contextlib.suppress(InvalidRequestError):
                         open_ticket(str(ticket), "lease", service.handoff_keys())
-                        service.fleet.roster.release_kv(ticket)
+                        service.fleet.members.release_kv(ticket)
         raise
 
 
 def with_kv_transfer(
     service: Service, params: KvTransferParams | None, requests: list[Submit], is_streamed: bool
 ) -> list[Submit]:
+    """The requests, each marked to export its KV or given the ticket to it, as `params` asks."""
     if params is None or not (params.do_remote_decode or params.do_remote_prefill):
         return requests
     keys = service.handoff_keys(_FIELD)
@@ -55,9 +56,8 @@ def with_kv_transfer(
         raise InvalidRequestError(f"{_FIELD}.do_remote_decode cannot go with do_remote_prefill or stream", _FIELD)
     if params.do_remote_decode:
         # The reply carries all the tickets, so the prompts are held together. If they cannot be, none is exported.
-        fits = (
-            sum(len(each.prompt_token_ids) + 2 * service.info.block_size for each in requests) <= service.info.kv_tokens
-        )
+        num_held = sum(len(each.prompt_token_ids) + 2 * service.info.block_size for each in requests)
+        fits = num_held <= service.info.kv_tokens
         return [replace(request, export_kv=fits) for request in requests]
     if params.ekiden_tickets is None or len(params.ekiden_tickets) != len(requests):
         raise InvalidRequestError(

@@ -1,0 +1,139 @@
+"""The body fields that the generating routes share."""
+
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from msgspec import Struct, defstruct
+
+from ekiden_frontend.api.common.kv_transfer import KvTransferParams
+from ekiden_frontend.generation.options import Options, SamplingOptions
+from ekiden_frontend.http.parsing import Unsupported
+from ekiden_frontend.structured.constraint import Constraint, Schema, StructuredOutputs
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.support.nulls import without_nulls
+
+UNSUPPORTED: Unsupported = {
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "prompt_embeds": (),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "repetition_detection": ({},),
+    "thinking_token_budget": (),
+    "lora_request": (),
+    "guided_decoding": (),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+}
+
+
+class StreamOptions(Struct):
+    """Which chunks of a stream carry its usage."""
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class DebugConfig(Struct):
+    """MLC's extra options. Its `ignore_eos` turns off every stop, not only the model's own."""
+
+    ignore_eos: bool | None = None
+    pinned_system_prompt: bool | None = None
+    special_request: Literal["query_engine_metrics"] | None = None
+
+
+class ResponseFormat(Struct):
+    """The form of the reply. OpenAI nests a schema in `json_schema`, and MLC gives it as text, under either key."""
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] | None = None
+    schema: Schema | None = None
+    json_schema: dict[str, Any] | str | None = None
+    structures: list[dict[str, Any]] | None = None
+    triggers: list[str] | None = None
+
+    def structured_outputs(self) -> StructuredOutputs | None:
+        if self.type in ("text", None):
+            return None
+        if self.type == "structural_tag":
+            tags = {"structures": self.structures, "triggers": self.triggers} if self.structures else {}
+            return StructuredOutputs(structural_tag=tags)
+        schema: Any = self.schema if self.json_schema is None else self.json_schema
+        if isinstance(self.json_schema, dict) and ("schema" in schema or isinstance(schema.get("name"), str)):
+            schema = schema.get("schema")
+        if schema is None and self.type == "json_schema":
+            raise InvalidRequestError("response_format.json_schema.schema is required", "response_format")
+        if not isinstance(schema, dict | bool | str | None):
+            raise InvalidRequestError("response_format.json_schema.schema must be an object", "response_format")
+        return StructuredOutputs(json_object=True) if schema is None else StructuredOutputs(json=schema)
+
+
+# A field for each of `SamplingOptions`, None unless it is given. Code reads them through `sampling_options`.
+if TYPE_CHECKING:
+    _OptionFields = Struct
+else:
+    _fields = [(name, kind | None, None) for name, kind in SamplingOptions.__annotations__.items()]
+    _OptionFields = defstruct("_OptionFields", _fields, kw_only=True)
+
+
+class SamplingFields(_OptionFields, kw_only=True):
+    """The fields for sampling, stops and structured output."""
+
+    structured_outputs: StructuredOutputs | None = None
+
+    def sampling_options(self) -> Options:
+        """Those of `SamplingOptions` that the caller gave."""
+        return cast(Options, without_nulls({name: getattr(self, name) for name in SamplingOptions.__annotations__}))
+
+
+class GenerationBody(SamplingFields, kw_only=True):
+    """What every generating route takes beside its prompt."""
+
+    model: str | None = None
+    response_format: ResponseFormat | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: str | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    debug_config: DebugConfig | None = None
+    kv_transfer_params: KvTransferParams | None = None
+
+    @property
+    def debug(self) -> DebugConfig:
+        return self.debug_config or DebugConfig()
+
+    @property
+    def speaks_mlc(self) -> bool:
+        """Whether it comes from MLC's clients or router, which expect some of MLC's defaults."""
+        return self.debug_config is not None
+
+    def options(self) -> Options:
+        """The builder's options. A route that spells some in its own way extends this."""
+        options = self.sampling_options()
+        options["priority"] = self.priority
+        options["cache_salt"] = self.cache_salt
+        if self.debug.ignore_eos:
+            options |= {"ignore_eos": True, "stop": (), "stop_token_ids": ()}
+        return options
+
+    def constraint(self) -> Constraint | None:
+        """What the reply must look like, in whichever of the several spellings the body has."""
+        spellings = {
+            "response_format": self.response_format and self.response_format.structured_outputs(),
+            "structured_outputs": self.structured_outputs,
+            "guided_json": StructuredOutputs(json=self.guided_json),
+            "guided_regex": StructuredOutputs(regex=self.guided_regex),
+            "guided_choice": StructuredOutputs(choice=self.guided_choice),
+            "guided_grammar": StructuredOutputs(grammar=self.guided_grammar),
+        }
+        given = [Constraint(name, each) for name, each in spellings.items() if each and each.checked(name)]
+        if len(given) > 1:
+            raise InvalidRequestError(f"{given[1].field} cannot go with {given[0].field}", given[1].field)
+        return given[0] if given else None

@@ -1,0 +1,93 @@
+"""What the replies of completions, chat and the tokens API share: a list of choices, and a chunk for usage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ekiden_frontend.api.common.body import StreamOptions
+from ekiden_frontend.api.common.mlc_metrics import engine_totals, request_timings
+from ekiden_frontend.api.common.received import ReceivedRequest
+from ekiden_frontend.api.common.respond import run_and_respond
+from ekiden_frontend.generation.job import Job
+from ekiden_frontend.generation.outputs import Output
+from ekiden_frontend.generation.request import PreparedRequest
+from ekiden_frontend.http.replies import DATA_EVENTS, EventStream, Json, JsonResponse
+from ekiden_frontend.monitoring.usage import Usage
+
+
+class ChoicesFormat(ABC):
+    """A `ReplyFormat` in OpenAI's shape. A subclass writes the choices, and this the envelope and the usage."""
+
+    framing = DATA_EVENTS
+    reply_object: str
+    chunk_object: str
+
+    def __init__(self, received: ReceivedRequest, prepared: PreparedRequest) -> None:
+        self.received = received
+        self.prepared = prepared
+        # Without one, logprobs name a token by its id.
+        self.tokenizer = None if received.body.return_tokens_as_token_ids else received.service.builder.tokenizer
+
+    @abstractmethod
+    def reply_fields(self, outputs: list[Output]) -> Json:
+        """A whole reply's `choices`, and any other field of the route's own."""
+
+    @abstractmethod
+    def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
+        """The same for each chunk that a piece becomes. `is_first` is per choice."""
+
+    def envelope(self, is_chunk: bool) -> Json:
+        """The fields that go around those."""
+        return {
+            "id": self.received.reply_id,
+            "object": self.chunk_object if is_chunk else self.reply_object,
+            "created": int(self.received.arrived_s),
+            "model": self.received.service.model_name,
+        }
+
+    async def respond(self, request: Request) -> Response:
+        """Run the request, and reply in this format."""
+        if self.received.body.debug.special_request:
+            return await self._report_engine_totals()
+        return await run_and_respond(request, self.received, self.prepared, self)
+
+    def whole(self, job: Job, outputs: list[Output]) -> Json:
+        return self.envelope(is_chunk=False) | self.reply_fields(outputs) | {"usage": self._usage(job.usage)}
+
+    async def chunks(self, job: Job) -> AsyncIterator[Json]:
+        envelope = self.envelope(is_chunk=True)
+        options = self.received.body.stream_options or StreamOptions()
+        async for output, is_first in job.outputs():
+            if options.include_usage:
+                envelope["usage"] = self._usage(job.usage) if options.continuous_usage_stats else None
+            for fields in self.chunk_fields(output, is_first):
+                yield envelope | fields
+        if options.include_usage:
+            yield envelope | {"choices": [], "usage": self._usage(job.usage)}
+
+    def _usage(self, usage: Usage) -> Json:
+        counts: Json = {
+            "prompt_tokens": usage.num_prompt_tokens,
+            "completion_tokens": usage.num_output_tokens,
+            "total_tokens": usage.num_total_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
+        }
+        if self.received.service.monitor.is_debugging:
+            counts["extra"] = request_timings(usage)
+        return counts
+
+    async def _report_engine_totals(self) -> Response:
+        """Answer MLC's `query_engine_metrics`, which generates nothing."""
+        is_streamed = self.received.body.stream
+        counts = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
+        usage = counts | {"extra": await engine_totals(self.received.service)}
+        reply = self.envelope(is_streamed) | {"choices": [], "usage": usage}
+        if not is_streamed:
+            return JsonResponse(reply)
+
+        async def only_chunk() -> AsyncIterator[Json]:
+            yield reply
+
+        return EventStream(only_chunk(), DATA_EVENTS, {}, lambda: None)

@@ -1,0 +1,109 @@
+"""From a generating route's body and headers to the `RequestSpec` that the one builder takes."""
+
+import time
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+from starlette.requests import Request
+
+from ekiden_frontend.api.common.body import GenerationBody
+from ekiden_frontend.generation.arrivals import Arrival
+from ekiden_frontend.generation.options import Options
+from ekiden_frontend.generation.request import RequestSpec, TokenPrompt
+from ekiden_frontend.http.request_ids import choose_id
+from ekiden_frontend.service import Service
+from ekiden_frontend.text.tokenizer import Truncation
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.protocol.messages import SamplingParams
+
+
+@dataclass(eq=False, kw_only=True)
+class ReceivedRequest(Arrival):
+    """A request as HTTP brought it. Make one with `receive`."""
+
+    service: Service
+    body: GenerationBody
+    options: Options  # Those of the body and the headers.
+    engine_id: int | None  # The engine that the caller asks for, if any.
+
+    async def tokenize(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+        """A prompt's tokens, cut as the body asks."""
+        truncation = self._truncation()
+        if isinstance(prompt, list):
+            return truncation.apply(prompt) if truncation else prompt
+        start_s = time.time()
+        token_ids = await self.service.builder.tokenize(prompt, add_special_tokens, truncation)
+        self.service.monitor.record_span(self.reply_id, "tokenization", start_s)
+        return token_ids
+
+    def spec(self, prompts: list[TokenPrompt], field: str, defaults: SamplingParams | None = None) -> RequestSpec:
+        """What it asks for. `field` is the route's name for the prompts, and `defaults` replace the model's."""
+        options, defaults = self.options.copy(), defaults or self.service.info.generation_defaults
+        max_tokens = options.get("max_tokens")
+        # -1 means no limit. A body in MLC's dialect is never refused for its limit, which gives way as a default does.
+        if max_tokens == -1 or (max_tokens is not None and self.body.speaks_mlc):
+            defaults = replace(defaults, max_tokens=None if max_tokens == -1 else max_tokens)
+            del options["max_tokens"]
+        return RequestSpec(
+            prompts=prompts,
+            options=options,
+            defaults=defaults,
+            constraint=self.body.constraint(),
+            pins_prompt=bool(self.body.debug.pinned_system_prompt),
+            prompt_field=field,
+        )
+
+    def _truncation(self) -> Truncation | None:
+        count, limit = self.body.truncate_prompt_tokens, self.service.info.max_model_len
+        if count is None:
+            return None
+        if count == -1:  # As much as leaves room for the output.
+            count = max(1, limit - max(1, self.options.get("max_tokens") or 1))
+        elif not 0 < count <= limit:
+            name = "truncate_prompt_tokens"
+            raise InvalidRequestError(f"{name} must be -1, or between 1 and {limit}, not {count}", name)
+        return Truncation(count, self.body.truncation_side)
+
+
+def receive(
+    service: Service, request: Request, body: GenerationBody, id_prefix: str, id: str | None = None
+) -> ReceivedRequest:
+    """Give a request its ids, and refuse at once what this server cannot do. `id` overrides the usual choice."""
+    base_id = id or choose_id(request, body.request_id)
+    options = body.options()
+    options["request_id"] = id_prefix + base_id
+    if (priority := _read_header(request, "x-vllm-priority")) is not None:
+        options["priority"] = priority
+    received = ReceivedRequest(
+        base_id=base_id,
+        reply_id=options["request_id"],
+        arrived_s=time.time(),
+        service=service,
+        body=body,
+        options=options,
+        engine_id=_read_header(request, "x-data-parallel-rank"),
+    )
+    _check(received)
+    service.arrivals.add(received)
+    return received
+
+
+def _check(received: ReceivedRequest) -> None:
+    body, service = received.body, received.service
+    service.check_model(body.model)
+    if service.info.embedding_size:
+        raise InvalidRequestError(f"model {service.model_name} gives embeddings, and does not generate", "model")
+    if body.stream and "prompt_logprobs" in body.sampling_options():
+        raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+    for name in ("pinned_system_prompt", "special_request"):
+        if getattr(body.debug, name) and not service.monitor.is_debugging:
+            raise InvalidRequestError(f"debug_config.{name} needs --enable-debug", "debug_config")
+    if received.engine_id is not None and service.fleet.members.find(received.engine_id) is None:
+        raise InvalidRequestError(f"x-data-parallel-rank must be an engine's id, not {received.engine_id}")
+
+
+def _read_header(request: Request, name: str) -> int | None:
+    try:
+        return int(request.headers[name]) if name in request.headers else None
+    except ValueError:
+        raise InvalidRequestError(f"the header {name} must be an integer") from None

@@ -1,0 +1,25 @@
+"""One entry in the table of routes."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ekiden_frontend.http.access import Access
+from ekiden_frontend.service import Service
+
+
+class Route(NamedTuple):
+    """A path and its handler. The handler's docstring and the body's type describe it in /openapi.json."""
+
+    method: str
+    path: str
+    handler: Callable[[Service, Request], Awaitable[Response]]
+    body: type | None = None
+    access: Access = "client"
+
+    @property
+    def is_public(self) -> bool:
+        """Whether it is promised to users. The others are between Ekiden's own servers."""
+        return not self.path.startswith("/internal/")

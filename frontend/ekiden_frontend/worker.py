@@ -1,0 +1,147 @@
+"""Puts one HTTP server together over its fleets, and runs it until it is told to stop."""
+
+import asyncio
+import gc
+import importlib
+import logging
+import socket
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from ekiden_frontend.api.routes import make_routes
+from ekiden_frontend.config import FrontendConfig
+from ekiden_frontend.fleet.attachments import Attachments
+from ekiden_frontend.fleet.fleet import Fleet
+from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.generation.arrivals import Arrivals
+from ekiden_frontend.generation.conversation import ChatRenderer
+from ekiden_frontend.generation.request import RequestBuilder
+from ekiden_frontend.http.app import serve_http
+from ekiden_frontend.images.reader import pillow_advice
+from ekiden_frontend.monitoring.metrics import Metrics
+from ekiden_frontend.monitoring.monitor import Monitor
+from ekiden_frontend.service import Embedder, Service
+from ekiden_frontend.text.chat_template import ChatTemplate
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.net.keys import Keyring
+from ekiden_transport.net.sockets import host_and_port
+
+logger = logging.getLogger(__name__)
+
+_WHY_NO_TOKENIZER = "this server has none: it runs with --tokens-only, or on a config alone"
+
+
+class HttpWorker:
+    """The frontend of one server. It is made while the engines load, so that its tokenizer adds nothing to the start.
+
+    `tokenizer_files` is empty if the model is served in token ids alone.
+    """
+
+    def __init__(
+        self,
+        config: FrontendConfig,
+        model: str,
+        tokenizer_files: dict[str, bytes],
+        listener: socket.socket,
+        is_debugging: bool,
+    ) -> None:
+        has_text = "tokenizer.json" in tokenizer_files
+        self.tokenizer = Tokenizer(tokenizer_files) if has_text else None
+        self._chat_template = ChatTemplate(tokenizer_files) if has_text else None
+        self._config = config
+        self._model_name = config.served_model_name or model
+        self._listener = listener
+        self._is_debugging = is_debugging
+        self._embedding_tokenizer: Tokenizer | None = None
+
+    def read_embedding_tokenizer(self, files: dict[str, bytes]) -> None:
+        """Take the files of an embedding model that is served beside the model."""
+        if "tokenizer.json" in files:
+            self._embedding_tokenizer = Tokenizer(files)
+
+    async def serve(
+        self,
+        fleets: list[Fleet],
+        keys: Keyring | None,
+        supervision: Coroutine[Any, Any, None],
+        on_ready: Callable[[str], None] | None = None,
+        attached: Sequence[tuple[Member, str]] = (),
+    ) -> None:
+        """Serve until cancelled, or until `supervision` raises. Requests that are still open then end with an error.
+
+        The fleets are the model's, and then any embedding model's. `attached` has the address of each engine that runs
+        by itself. A cancellation with the message SIGTERM first lets open requests finish.
+        """
+        service = self._assemble(fleets, keys)
+        for member, address in attached:
+            assert service.attachments is not None
+            service.attachments.keep(member, address)
+        if service.info.image_format:
+            _import_image_libraries()
+        gc.freeze()  # Full collections then skip all that the start has made, and streams hardly notice them.
+        serving = asyncio.create_task(serve_http(service, make_routes(self._is_debugging), self._listener))
+        supervising = asyncio.create_task(supervision)
+        try:
+            url = f"http://{host_and_port(*self._listener.getsockname()[:2])}"
+            if on_ready is None:
+                self._announce(url, can_chat=self.tokenizer is not None and not service.info.embedding_size)
+            else:
+                on_ready(url)
+            ended, _ = await asyncio.wait([serving, supervising], return_when=asyncio.FIRST_COMPLETED)
+            for task in ended:
+                task.result()
+        except asyncio.CancelledError as interruption:
+            if interruption.args != ("SIGTERM",):
+                raise
+            await self._finish_open_requests(fleets)
+        finally:
+            supervising.cancel()
+            if service.attachments is not None:
+                service.attachments.close()
+            for fleet in fleets:
+                fleet.close()
+            await serving
+
+    def _assemble(self, fleets: list[Fleet], keys: Keyring | None) -> Service:
+        fleet, *others = fleets
+        members_by_model = {self._model_name: fleet.members}
+        embedder = None
+        if fleet.info.embedding_size:
+            embedder = Embedder(self._model_name, fleet, self.tokenizer)
+        elif others:
+            embedder = Embedder(others[0].info.model, others[0], self._embedding_tokenizer)
+            members_by_model[embedder.name] = embedder.fleet.members
+        builder = RequestBuilder(fleet.info, self.tokenizer, _WHY_NO_TOKENIZER, self._config.allowed_media_domains)
+        return Service(
+            config=self._config,
+            model_name=self._model_name,
+            created=int(time.time()),
+            builder=builder,
+            chat=ChatRenderer(builder, self._chat_template),
+            arrivals=Arrivals(),
+            fleet=fleet,
+            embedder=embedder,
+            monitor=Monitor(Metrics(members_by_model), self._is_debugging),
+            keys=keys,
+            attachments=None if keys is None else Attachments(fleet, keys.get("cluster"), self._config.stall_timeout),
+        )
+
+    async def _finish_open_requests(self, fleets: list[Fleet]) -> None:
+        logger.info("Finishing the open requests, for up to %g s", self._config.shutdown_timeout)
+        if task := asyncio.current_task():
+            task.uncancel()  # So that a second signal can cut this short.
+        await asyncio.gather(*(fleet.stop_admitting(self._config.shutdown_timeout) for fleet in fleets))
+
+    def _announce(self, url: str, can_chat: bool) -> None:
+        print(f"Serving {self._model_name} at {url}", flush=True)
+        command = "chat" if can_chat else "status"
+        logger.info("Open %s in a browser for the console, or run `ekiden %s --url %s`", url, command, url)
+
+
+def _import_image_libraries() -> None:
+    """Pay for the imports now, rather than in the first request that has a picture."""
+    try:
+        importlib.import_module("ekiden_frontend.images.tiling")
+    except ImportError:
+        logger.warning("Serving text alone: %s", pillow_advice())
