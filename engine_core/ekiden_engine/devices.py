@@ -12,15 +12,20 @@ from ekiden_transport.support.cuda_driver import Card, DriverError, list_cards
 
 logger = logging.getLogger(__name__)
 
-_NO_GPU = "no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
-
 
 class _UnusableError(StartupError):
-    """Why the GPUs cannot serve."""
+    """No GPU can serve. The message says why."""
+
+
+class _NoGpuError(_UnusableError):
+    """No GPU is visible at all, which is normal on a CPU host and earns no warning."""
 
 
 def choose_device(config: EngineConfig) -> EngineConfig:
-    """Settle `auto`, and say why if that is the CPU. Raises if `cuda` was asked for and cannot work."""
+    """Resolve `--device auto` to cuda or cpu, and log why if it is cpu.
+
+    Raise `StartupError` if the options need GPUs and none can serve.
+    """
     if config.device == "cpu":
         return config
     try:
@@ -30,7 +35,8 @@ def choose_device(config: EngineConfig) -> EngineConfig:
             raise StartupError(f"--device cuda: {problem}. --device cpu needs none of that") from None
         if flag := _flag_that_needs_gpus(config):
             raise StartupError(f"{flag} needs GPUs, but {problem}") from None
-        logger.log(logging.INFO if str(problem) == _NO_GPU else logging.WARNING, "Using the CPU, because %s", problem)
+        level = logging.INFO if isinstance(problem, _NoGpuError) else logging.WARNING
+        logger.log(level, "Using the CPU, because %s", problem)
         return replace(config, device="cpu")
     for risk in find_risks(cards[0]):  # Engines pair only on cards of one kind.
         logger.warning("%s", risk)
@@ -38,9 +44,9 @@ def choose_device(config: EngineConfig) -> EngineConfig:
 
 
 def assign_devices(config: EngineConfig, num_engines: int, sizes: list[int] | None = None) -> list[EngineConfig]:
-    """Each result names the CPU, or a GPU for each of its ranks and its share of their memory.
+    """A config for each engine, which names the CPU, or a GPU for each of its ranks and its share of their memory.
 
-    `config` comes from `choose_device`.
+    `config` comes from `choose_device`. `sizes` gives each engine a tensor-parallel size of its own.
     """
     sizes = sizes or [config.tensor_parallel_size] * num_engines
     if config.device == "cpu":
@@ -49,7 +55,8 @@ def assign_devices(config: EngineConfig, num_engines: int, sizes: list[int] | No
         return [replace(config, tensor_parallel_size=size) for size in sizes]
     if config.kv_link == "shm":
         raise StartupError("--kv-link shm is for CPU engines; between GPUs, use auto or cuda-ipc")
-    ids, num_ranks = [card.number for card in _usable_cards(config)], sum(sizes)
+    ids = [card.number for card in _usable_cards(config)]
+    num_ranks = sum(sizes)
     if config.device_ids is not None and len(ids) != num_ranks:
         raise StartupError(
             f"--device-ids must name one GPU for each of the {num_ranks} engines or ranks, not {len(ids)}"
@@ -59,11 +66,14 @@ def assign_devices(config: EngineConfig, num_engines: int, sizes: list[int] | No
         advice = f"--device-ids {shared} lets them share" if max(sizes) <= len(ids) else "lower --tensor-parallel-size"
         needed = "as many" if max(sizes) == 1 else num_ranks
         raise StartupError(f"{num_engines} engines need {needed} GPUs, and there are {len(ids)}; {advice}")
-    ids, configs = ids[:num_ranks], []
+    ids = ids[:num_ranks]
+    configs = []
     for size, end in zip(sizes, itertools.accumulate(sizes), strict=True):
-        if len(set(own := ids[end - size : end])) < size:
+        own = ids[end - size : end]
+        if len(set(own)) < size:
             raise StartupError("--device-ids must give the ranks of one engine different GPUs")
-        share = config.gpu_memory_utilization / max(map(ids.count, own))
+        most_sharers = max(ids.count(number) for number in own)
+        share = config.gpu_memory_utilization / most_sharers
         configs.append(
             replace(config, device_ids=",".join(map(str, own)), gpu_memory_utilization=share, tensor_parallel_size=size)
         )
@@ -71,13 +81,17 @@ def assign_devices(config: EngineConfig, num_engines: int, sizes: list[int] | No
 
 
 def _usable_cards(config: EngineConfig) -> list[Card]:
-    """Those that `--device-ids` names, which must all serve, or else all that can, so an old display card is passed."""
+    """The GPUs to serve on. Raise `_UnusableError` if there are none.
+
+    Those that `--device-ids` names must all be able to serve. Without it, any that cannot, such as an old display card,
+    is skipped.
+    """
     try:
         cards = list_cards()
     except DriverError as error:
         raise _UnusableError(f"the NVIDIA driver does not start ({error}); see what `nvidia-smi` says") from None
     if not cards:
-        raise _UnusableError(_NO_GPU)
+        raise _NoGpuError("no NVIDIA GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES")
     if config.device_ids is not None:
         cards = [cards[number] for number in _parse_ids(config.device_ids, len(cards))]
     # The checks can be slow, and depend only on the kind of card.

@@ -9,8 +9,13 @@ import psutil
 
 
 def available_cores(root: Path = Path("/")) -> int:
-    """The affinity mask, cut to the tightest cgroup quota. That rounds down: a throttled thread stalls the others."""
-    cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process can keep busy: those of its affinity mask, cut to the tightest cgroup quota.
+
+    A quota is rounded down, because a throttled thread stalls the others.
+    """
+    cores: float = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     for folder in _cgroup_folders(root, "cpu"):
         limit = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if limit and limit[0] > 0:
@@ -19,8 +24,14 @@ def available_cores(root: Path = Path("/")) -> int:
 
 
 def pinnable_cores() -> list[int] | None:
-    """The affinity mask with hyperthreads beside their siblings, or None if a quota shares it with other tenants."""
-    if not hasattr(os, "sched_getaffinity") or len(mask := os.sched_getaffinity(0)) > available_cores():
+    """The cores that threads may be pinned to, with hyperthreads beside their siblings.
+
+    None if the system has no affinity masks, or if a quota shows that the cores are shared with other tenants.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    mask = os.sched_getaffinity(0)
+    if len(mask) > available_cores():
         return None
 
     def place(core: int) -> tuple[list[int], int]:
@@ -31,6 +42,7 @@ def pinnable_cores() -> list[int] | None:
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
+    """The memory that this process could still take, within both the host's and its cgroups' limits."""
     available: int = psutil.virtual_memory().available
     for folder in _cgroup_folders(root, "memory"):
         if limit := _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
@@ -40,7 +52,7 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
 
 
 def cache_folder(*names: str) -> Path | None:
-    """A folder for what can be made again, or None if it cannot be written to."""
+    """Create a folder in the user's cache, for files that can be made again. None if it cannot be written to."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     folder = home.joinpath("ekiden", *names)
     try:

@@ -24,8 +24,9 @@ from ekiden_transport.support.extras import install_command
 _LEAST_CAPABILITY = (8, 0)
 _BLACKWELL = (10, 0)
 _LEAST_TRITON = Version("3.6")
-# Before it, attention can race on Blackwell, and the assembler fuses multiplies and adds there that it was told not to.
-# Asynchronous matrix instructions also lack a fence. No failure from that is known on Hopper, so it only warns there.
+# With an older Triton, attention can race on Blackwell, and the assembler fuses multiplies and adds there that it was
+# told not to. Asynchronous matrix instructions also lack a fence. No failure from that is known on Hopper, so there an
+# older Triton earns only a warning.
 FENCED_TRITON = Version("3.7.1")
 _FIRST_DRIVERS = {12: 525, 13: 580}  # For each major release of CUDA.
 _CUPYS = {"cuda": "cupy-cuda13x", "cuda12": "cupy-cuda12x"}  # By extra.
@@ -34,20 +35,22 @@ _ASK_ASSEMBLER = "from triton.backends.nvidia.compiler import get_ptxas; print(g
 
 @functools.cache
 def find_problem(card: Card) -> str | None:
-    """What keeps this card from serving, and how to mend it."""
+    """What keeps this card from serving and how to mend it, or None if it can serve."""
     if card.capability < _LEAST_CAPABILITY:
         return f"{_named(card)} has compute capability {_dotted(card.capability)}, and the kernels need 8.0 or later"
     return _torch_problem(card) or _triton_problem(card) or _compiler_problem()
 
 
 def find_risks(card: Card) -> Iterator[str]:
-    """What is worth a warning about a card that can serve."""
-    if card.capability[0] == 9 and (version := _triton_version()) and version < FENCED_TRITON:
+    """The warnings to give about a card that can serve."""
+    version = _triton_version()
+    if card.capability[0] == 9 and version is not None and version < FENCED_TRITON:
         yield (
             f"Triton {version} omits a memory fence on {_named(card)}. The self-test looks for races, "
             f"but Triton {FENCED_TRITON} (torch 2.13) is safer"
         )
-    if _installed_cupys() != [_CUPYS[extra := _cuda_extra()]]:
+    extra = _cuda_extra()
+    if _installed_cupys() != [_CUPYS[extra]]:
         yield f"CUDA IPC and NCCL need {_CUPYS[extra]} and no other CuPy; run `{_install_extra(extra)}`"
 
 
@@ -76,17 +79,20 @@ def _torch_problem(card: Card) -> str | None:
 
 
 def _triton_problem(card: Card) -> str | None:
-    if (version := _triton_version()) is None:
+    version = _triton_version()
+    if version is None:
         return f"Triton, from the {_cuda_extra()} extra, is missing; run `{_install_extra(_cuda_extra())}`"
-    if version < (least := FENCED_TRITON if card.capability >= _BLACKWELL else _LEAST_TRITON):
+    least = FENCED_TRITON if card.capability >= _BLACKWELL else _LEAST_TRITON
+    if version < least:
         return f"{_named(card)} needs Triton {least} or later, not {version}; install torch 2.13, which brings it"
-    if (driver := cuda_version()[0]) < max(_FIRST_DRIVERS):  # Importing Triton is slow, so only where it can matter.
+    driver = cuda_version()[0]
+    if driver < max(_FIRST_DRIVERS):  # Importing Triton is slow, so its assembler is asked only where it can matter.
         command = [sys.executable, "-P", "-c", _ASK_ASSEMBLER.format(*card.capability)]
         assembler = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-        if assembler and (needed := Version(assembler).major) > driver:
+        if assembler and Version(assembler).major > driver:
             return (
                 f"Triton {version} assembles for {_named(card)} with CUDA {assembler}, and the NVIDIA driver runs "
-                f"only CUDA {driver}; install {_driver_for(needed)}"
+                f"only CUDA {driver}; install {_driver_for(Version(assembler).major)}"
             )
     return None
 
@@ -101,7 +107,10 @@ def _compiler_problem() -> str | None:
 
 
 def _torch_cuda_version() -> tuple[int, ...] | None:
-    """PyPI's builds do not have it in their version, but each has this small file."""
+    """The CUDA version that torch was built for, or None for a CPU build, found without importing torch.
+
+    PyPI's builds do not have it in their package version, but each has it in a small file.
+    """
     spec = importlib.util.find_spec("torch")
     assert spec is not None
     assert spec.origin is not None
@@ -110,7 +119,7 @@ def _torch_cuda_version() -> tuple[int, ...] | None:
 
 
 def _triton_version() -> Version | None:
-    """Some builds of torch bring it under another name."""
+    """The installed Triton's version, if there is one. Some builds of torch bring it under another name."""
     for name in ("triton", "pytorch-triton"):
         for distribution in importlib.metadata.distributions(name=name):
             return Version(Version(distribution.version).base_version)
@@ -122,7 +131,10 @@ def _installed_cupys() -> list[str]:
 
 
 def _install_extra(extra: str) -> str:
-    """The builds of CuPy share their files, so one for another CUDA must go first."""
+    """The shell command that installs an extra.
+
+    The builds of CuPy share their files, so it first uninstalls any that is for another CUDA.
+    """
     installed = _installed_cupys()
     if set(installed) <= {_CUPYS[extra]}:
         return install_command(extra)

@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 
 class Profiler:
+    """Starts and stops profiling. Each stop writes a cProfile file to the cache folder."""
+
     def __init__(self) -> None:
         self._profile: cProfile.Profile | None = None
 
@@ -22,15 +24,19 @@ class Profiler:
             _switch_gpu_profiler("start")
 
     def stop(self) -> None:
-        if (profile := self._profile) is not None:
-            self._profile = None
-            profile.disable()
-            _switch_gpu_profiler("stop")
-            if folder := cache_folder("profiles"):
-                profile.dump_stats(path := folder / f"engine-{os.getpid()}-{time.time_ns()}.prof")
-                logger.info("Wrote a profile to %s", path)
+        profile = self._profile
+        if profile is None:
+            return
+        self._profile = None
+        profile.disable()
+        _switch_gpu_profiler("stop")
+        if folder := cache_folder("profiles"):
+            path = folder / f"engine-{os.getpid()}-{time.time_ns()}.prof"
+            profile.dump_stats(path)
+            logger.info("Wrote a profile to %s", path)
 
 
 def _switch_gpu_profiler(action: str) -> None:
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
         getattr(torch.cuda.profiler, action)()

@@ -33,6 +33,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps(Ops):
+    """The operations written as their definitions, with weights and KV in float32."""
+
     name = "reference"
 
     def prepare_linear(
@@ -65,16 +67,21 @@ class ReferenceOps(Ops):
 
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         given = batch.token_ids
-        return table.weight[torch.where(given < 0, batch.drawn[(-1 - given).clamp(min=0)].clamp(min=0), given)] * scale
+        drawn = batch.drawn[(-1 - given).clamp(min=0)].clamp(min=0)
+        return table.weight[torch.where(given < 0, drawn, given)] * scale
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        y, activate = functional.linear(x, layer.weight, layer.bias), ACTIVATIONS[layer.activation]
-        return activate(y[..., : layer.num_outputs]) * y[..., layer.num_outputs :] if layer.gated else activate(y)
+        y = functional.linear(x, layer.weight, layer.bias)
+        activate = ACTIVATIONS[layer.activation]
+        if layer.gated:
+            return activate(y[..., : layer.num_outputs]) * y[..., layer.num_outputs :]
+        return activate(y)
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
         shares, order = self.linear(x, experts.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
         shares[:, experts.num_chosen :] = 0
-        shares = shares / shares.sum(-1, keepdim=True) if experts.renormalizes else shares
+        if experts.renormalizes:
+            shares = shares / shares.sum(-1, keepdim=True)
         y = torch.zeros_like(x)
         for index, share in enumerate(torch.zeros_like(shares).scatter(1, order, shares).T):
             gate_up, down = (replace(each, weight=each.weight[index]) for each in (experts.gate_up, experts.down))
@@ -151,7 +158,9 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
-    if (mask_row := int(sampling.mask_rows[index])) >= 0:
+    """Draw the token of choice `index` as `Sampling` describes. This overwrites `logits`, the choice's own row."""
+    mask_row = int(sampling.mask_rows[index])
+    if mask_row >= 0:
         vocabulary = torch.arange(len(logits))
         logits[(sampling.masks[mask_row, vocabulary // 32] >> vocabulary % 32) & 1 == 0] = -torch.inf
     edited = slice(int(sampling.edit_starts[index]), int(sampling.edit_starts[index + 1]))
@@ -167,15 +176,18 @@ def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
 
     weights = ((logits - logits.max()).double() / temperature).exp()
     weights[weights < min_p] = 0
-    if 0 < (top_k := int(sampling.top_k[index])) < len(weights):
+    top_k = int(sampling.top_k[index])
+    if 0 < top_k < len(weights):
         weights[weights < weights.topk(top_k).values[-1]] = 0
     if top_p < 1:
         descending = weights.sort(descending=True).values
-        weights[weights < descending[int((descending.cumsum(0) < top_p * weights.sum()).sum())]] = 0
+        last_kept = int((descending.cumsum(0) < top_p * weights.sum()).sum())
+        weights[weights < descending[last_kept]] = 0
 
     bits = np.arange(len(weights), dtype=np.uint64) * np.uint64(NOISE_STRIDE)
     bits += np.uint64(int(sampling.noise_keys[index]) % 2**64)
     for shift, multiplier in NOISE_ROUNDS:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
     uniform = torch.from_numpy(((bits >> np.uint64(12)) + 0.5) / 2**52)
-    return int((weights.log() - (-(-uniform).log1p()).log()).argmax())
+    exponential = -(-uniform).log1p()
+    return int((weights.log() - exponential.log()).argmax())

@@ -10,7 +10,7 @@ from msgspec import Struct
 from ekiden_engine.activations import Activation
 from ekiden_engine.checkpoint.families import FAMILIES, WRAPPERS, Family
 from ekiden_engine.checkpoint.generation import read_eos_token_ids, read_generation_defaults
-from ekiden_engine.checkpoint.pooling import Pooling, read_pooling
+from ekiden_engine.checkpoint.pooling import Mode, Pooling, read_pooling
 from ekiden_engine.checkpoint.rope_config import RopeConfig, read_ropes
 from ekiden_engine.checkpoint.settings import Positive, Size, convert, read_json, read_optional, refuse_unsupported
 from ekiden_engine.checkpoint.vision_config import VisionConfig, read_vision_config
@@ -36,6 +36,8 @@ _ARCHITECTURE = re.compile(r"(\w+?)(?:Text)?(ForCausalLM|ForMaskedLM|Model)")
 
 
 class _ConfigFile(Struct):
+    """The keys of config.json that are read, under their names in transformers."""
+
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -69,6 +71,8 @@ class _ConfigFile(Struct):
 
 @dataclass(frozen=True)
 class ExpertsConfig:
+    """Which layers have a mixture of experts in place of an MLP, and how large it is."""
+
     layers: tuple[int, ...]
     num_experts: int
     num_chosen: int
@@ -78,6 +82,8 @@ class ExpertsConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """What the engine needs to know of a model, in the same terms for every family."""
+
     family: Family
     vocab_size: int
     hidden_size: int
@@ -99,19 +105,21 @@ class ModelConfig:
     experts: ExpertsConfig | None
     pooling: Pooling | None
     vision: VisionConfig | None
-    first_position: int  # These two are an encoder's.
-    num_token_types: int
+    first_position: int  # For an encoder: the row of its position embeddings that the first token takes.
+    num_token_types: int  # For an encoder.
     eos_token_ids: tuple[int, ...]
     generation_defaults: SamplingParams
 
     @property
     def context_len(self) -> int:
-        declared = self.pooling.max_len if self.pooling else None
-        return min(self.max_positions, declared or self.max_positions)
+        """The longest sequence that the model takes. An embedding model may declare less than its positions allow."""
+        if self.pooling and self.pooling.max_len:
+            return min(self.max_positions, self.pooling.max_len)
+        return self.max_positions
 
     @property
     def num_weights(self) -> int:
-        """Roughly: those of the text model's matrices."""
+        """An estimate of the number of parameters, which counts only the text model's matrices."""
         attention = 2 * (self.num_query_heads + self.num_kv_heads) * self.head_dim
         mlp_widths = [self.intermediate_size] * len(self.windows)
         if self.experts is not None:
@@ -123,6 +131,7 @@ class ModelConfig:
 
 
 def read_model_config(folder: Path) -> ModelConfig:
+    """Read the model's JSON files. Raise `StartupError` if they are malformed, or describe an unsupported model."""
     path = folder / "config.json"
     if not path.is_file():
         raise StartupError(
@@ -168,7 +177,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         mlp_bias="mlp_bias" in biases,
         tied_embeddings=file.tie_word_embeddings,
         experts=_experts(file) if family.experts else None,
-        pooling=read_pooling(folder, "cls" if family.is_encoder else None if has_head else "last"),
+        pooling=read_pooling(folder, _default_pooling(family, has_head)),
         vision=read_vision_config(folder, outer) if name.startswith("Idefics3") else None,
         first_position=first_position,
         num_token_types=file.type_vocab_size,
@@ -178,18 +187,29 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def _find_family(architectures: Any) -> tuple[str, Family, bool]:
-    """With the architecture's name, and whether it has a head for generating."""
+    """The architecture's name, its family, and whether it has a head for generating."""
     name = architectures[0] if isinstance(architectures, list) and architectures else architectures
-    if isinstance(name, str) and name in WRAPPERS:
-        return name, FAMILIES[WRAPPERS[name]], True
-    if isinstance(name, str) and (parts := _ARCHITECTURE.fullmatch(name)) and (family := FAMILIES.get(parts[1])):
-        has_head = parts[2] == "ForCausalLM"
-        if not (has_head and family.is_encoder):
-            return name, family, has_head
+    if isinstance(name, str):
+        if name in WRAPPERS:
+            return name, FAMILIES[WRAPPERS[name]], True
+        parts = _ARCHITECTURE.fullmatch(name)
+        if parts and parts[1] in FAMILIES:
+            family = FAMILIES[parts[1]]
+            has_head = parts[2] == "ForCausalLM"
+            if not (has_head and family.is_encoder):
+                return name, family, has_head
     raise StartupError(f"unsupported architecture {name!r}; the supported families are {', '.join(FAMILIES)}, Idefics3")
 
 
+def _default_pooling(family: Family, has_head: bool) -> Mode | None:
+    """How a model that declares no pooling is pooled. None for one that generates."""
+    if family.is_encoder:
+        return "cls"
+    return None if has_head else "last"
+
+
 def _text_config(outer: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+    """The settings of the decoder inside a multimodal model."""
     inner: dict[str, Any] = convert(outer.get("text_config") or {}, dict[str, Any], path)
     refuse_unsupported(inner, {"model_type": (WRAPPERS[name].lower(), f"{WRAPPERS[name].lower()}_text")})
     return inner | {"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else inner
@@ -224,6 +244,7 @@ def _experts(file: _ConfigFile) -> ExpertsConfig:
 
 
 def _windows(file: _ConfigFile, family: Family) -> tuple[int | None, ...]:
+    """Each layer's sliding window, or None where a layer attends to everything."""
     layers = range(file.num_hidden_layers)
     is_sliding = {
         "none": lambda layer: False,
@@ -232,8 +253,9 @@ def _windows(file: _ConfigFile, family: Family) -> tuple[int | None, ...]:
         "chosen": lambda layer: file.use_sliding_window and layer >= file.max_window_layers,
         "pattern": lambda layer: (layer + 1) % file.sliding_window_pattern != 0,
     }[family.windows]
-    sliding, may_choose = list(map(is_sliding, layers)), family.windows in ("chosen", "pattern")
+    sliding = [is_sliding(layer) for layer in layers]
     if file.layer_types is not None:
+        may_choose = family.windows in ("chosen", "pattern")  # The other families ignore `layer_types`.
         known = {"full_attention", "sliding_attention"}
         chosen = [kind == "sliding_attention" for kind in file.layer_types]
         is_honoured = may_choose or not file.sliding_window or chosen == sliding
@@ -241,7 +263,8 @@ def _windows(file: _ConfigFile, family: Family) -> tuple[int | None, ...]:
             raise StartupError(
                 f"unsupported config option: layer_types = {sorted(set(file.layer_types))}; choose another model"
             )
-        sliding = chosen if may_choose else sliding
+        if may_choose:
+            sliding = chosen
     if any(sliding) and file.sliding_window is not None and file.sliding_window < 1:
         raise StartupError(f"unsupported config option: sliding_window = {file.sliding_window}; choose another model")
     return tuple(file.sliding_window if each else None for each in sliding)

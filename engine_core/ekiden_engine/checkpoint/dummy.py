@@ -16,9 +16,10 @@ _BYTE_SPREAD = 256 / math.sqrt(12)  # The standard deviation of a random int8.
 
 
 class DummyCheckpoint(Checkpoint):
-    """A tensor depends on its name and shape alone, whatever the host, the thread count or the order of reading.
+    """A checkpoint that makes up each tensor that is asked of it.
 
-    Its values are a seeded generator's raw bytes times one factor, since a normal distribution's bits vary by library.
+    A tensor depends on its name and shape alone, whatever the host, the thread count or the order of reading. Its
+    values are a seeded generator's raw bytes times one factor, since a normal distribution's bits vary by library.
     """
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -36,6 +37,7 @@ class DummyCheckpoint(Checkpoint):
 
 
 def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
+    """The folder's weights, or random ones if `load_format` is "dummy"."""
     if load_format == "dummy":
         return DummyCheckpoint(getattr(torch, read_weight_type(folder)))
     return Checkpoint(weight_files(folder))

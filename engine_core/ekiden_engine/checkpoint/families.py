@@ -6,17 +6,19 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Family:
+    """How one architecture departs from Llama, in its config, its weights and its layers."""
+
     defaults: dict[str, Any] = field(default_factory=dict)  # Those of transformers, for keys that a file omits.
-    bias_options: tuple[str, ...] = ()  # The keys of the config that it honours.
+    bias_options: tuple[str, ...] = ()  # The config keys that can turn biases on in this family.
     # Which layers `sliding_window` applies to. `chosen` and `switched` also need `use_sliding_window`.
     windows: Literal["none", "all", "switched", "chosen", "pattern"] = "none"
     qkv_bias: bool = False
     qk_norm: bool = False
     fuses_projections: bool = False  # It stores qkv_proj and gate_up_proj.
     norm_offset: float = 0  # Added to the weight of each norm.
-    has_output_norms: bool = False  # After attention and after the MLP, too.
+    has_output_norms: bool = False  # It also normalises the outputs of attention and of the MLP.
     scales_embeddings: bool = False
-    experts: tuple[str, str, str, str] | None = None  # Their module, and their gate, up and down projections.
+    experts: tuple[str, str, str, str] | None = None  # The names of their module, and of gate, up and down.
     is_encoder: bool = False
     skips_padding_position: bool = False  # Its positions start after `pad_token_id`.
 
@@ -63,5 +65,5 @@ FAMILIES = {
     "Roberta": Family(_BERT, is_encoder=True, skips_padding_position=True),
     "XLMRoberta": Family(_BERT, is_encoder=True, skips_padding_position=True),
 }
-# These keep a decoder's settings under `text_config`.
+# Multimodal architectures, each with its decoder's family. They keep the decoder's settings under `text_config`.
 WRAPPERS = {"Idefics3ForConditionalGeneration": "Llama", "Gemma3ForConditionalGeneration": "Gemma3"}

@@ -29,11 +29,16 @@ _SMALL_FILES += [_SHARD_INDEX, *TOKENIZER_FILES, *POOLING_FILES]
 
 
 class _ShardIndex(Struct):
+    """The file that says which shard holds each tensor."""
+
     weight_map: dict[str, str]
 
 
 def locate_model(model: str, with_weights: bool = True) -> Path:
-    """Return a folder that holds a supported model. One that is already downloaded is used without the network."""
+    """The folder of a supported model, given its path or its Hub id.
+
+    A Hub model is downloaded if need be. One that is already downloaded is used without the network.
+    """
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if folder.exists():
@@ -42,27 +47,30 @@ def locate_model(model: str, with_weights: bool = True) -> Path:
             raise StartupError(f"there is no folder {model}; check the path, or give a Hub id such as owner/name")
         folder = _from_hub(model, with_weights)
     read_model_config(folder)
-    for path in weight_files(folder) if with_weights else ():
-        if not path.is_file():
-            raise StartupError(f"{model} has no {path.name}; weights must be in the safetensors format")
+    if with_weights:
+        for path in weight_files(folder):
+            if not path.is_file():
+                raise StartupError(f"{model} has no {path.name}; weights must be in the safetensors format")
     return folder
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that the model should have, whether or not they exist."""
     if (folder / _SINGLE_FILE).is_file() or not (folder / _SHARD_INDEX).is_file():
         return [folder / _SINGLE_FILE]
-    return [folder / name for name in sorted(set(read_json(folder / _SHARD_INDEX, _ShardIndex).weight_map.values()))]
+    index = read_json(folder / _SHARD_INDEX, _ShardIndex)
+    return [folder / name for name in sorted(set(index.weight_map.values()))]
 
 
 def read_weight_type(folder: Path) -> str:
-    """The type that config.json declares, if it is one that is served, and otherwise bfloat16."""
+    """The weights' type as config.json declares it, if it is one that is served, and otherwise bfloat16."""
     config = read_optional(folder / "config.json")
     declared = config.get("dtype") or config.get("torch_dtype")
     return str(declared) if declared in ("float16", "float32") else "bfloat16"
 
 
 def weight_bytes(folder: Path, load_format: str) -> int:
-    """Dummy weights have no files, so theirs is worked out from the config."""
+    """The size of the model's weights. Dummy weights have no files, so theirs is estimated from the config."""
     if load_format == "dummy":
         return read_model_config(folder).num_weights * (4 if read_weight_type(folder) == "float32" else 2)
     return sum(path.stat().st_size for path in weight_files(folder))
@@ -74,8 +82,10 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
 
 def _from_hub(model: str, with_weights: bool) -> Path:
     cached = _cached_folder(model, with_weights)
-    if cached is not None and (mark := _completion_mark(cached)) is not None and mark.exists():
-        return cached
+    if cached is not None:
+        mark = _completion_mark(cached)
+        if mark is not None and mark.exists():
+            return cached
     try:
         folder = _download(model, with_weights)
     except _HubError as error:
@@ -83,7 +93,8 @@ def _from_hub(model: str, with_weights: bool) -> Path:
             raise StartupError(str(error)) from None
         logger.warning("Using the cached files of %s; the Hub could not confirm that they are all there", model)
         return cached
-    if (mark := _completion_mark(folder)) is not None:
+    mark = _completion_mark(folder)
+    if mark is not None:
         mark.touch()
     return folder
 
@@ -98,22 +109,33 @@ def _cached_folder(model: str, with_weights: bool) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    return folder if not with_weights or all(path.is_file() for path in weight_files(folder)) else None
+    if with_weights and not all(path.is_file() for path in weight_files(folder)):
+        return None
+    return folder
 
 
 def _completion_mark(folder: Path) -> Path | None:
-    """Another tool may have fetched only some of a model's files, and a missing one changes the answers silently."""
+    """The path of a marker file, which exists once we have downloaded this model in full.
+
+    None if there is no cache folder. Being in the Hub's cache is not enough: another tool may have fetched only some of
+    a model's files, and a missing one changes the answers silently.
+    """
     present = [str(folder / name) for name in _SMALL_FILES if (folder / name).is_file()]
     marks = cache_folder("complete-models")
-    return marks and marks / hashlib.sha256(repr(present).encode()).hexdigest()
+    if marks is None:
+        return None
+    return marks / hashlib.sha256(repr(present).encode()).hexdigest()
 
 
 class _HubError(Exception):
-    pass
+    """The Hub could not be reached, or refused. A cached copy of the model may still serve."""
 
 
 def _download(model: str, with_weights: bool) -> Path:
-    """One file at a time, on this thread, which Ctrl-C can interrupt."""
+    """Download a model's files, and return their folder.
+
+    They come one at a time, on this thread, so that Ctrl-C can interrupt.
+    """
     from huggingface_hub import errors, hf_hub_download, model_info
 
     logger.info("Looking for %s on the Hugging Face Hub", model)
@@ -127,10 +149,11 @@ def _download(model: str, with_weights: bool) -> Path:
         for name in listed.intersection(_SMALL_FILES):
             hf_hub_download(model, name, revision=folder.name)
         read_model_config(folder)  # Refuse an unsupported model before fetching gigabytes.
-        for path in weight_files(folder) if with_weights else ():
-            if path.name in listed and not path.is_file():
-                logger.info("Downloading %s", path.name)
-                hf_hub_download(model, path.name, revision=folder.name)
+        if with_weights:
+            for path in weight_files(folder):
+                if path.name in listed and not path.is_file():
+                    logger.info("Downloading %s", path.name)
+                    hf_hub_download(model, path.name, revision=folder.name)
     except StartupError:
         raise
     except errors.GatedRepoError:

@@ -23,15 +23,21 @@ _SAMPLING_DEFAULTS = (
 
 
 class _AddedToken(Struct):
+    """A token that the tokenizer's files add to the trained vocabulary."""
+
     content: str
     id: int = -1
 
 
 class _TokenizerFile(Struct):
+    """The part of tokenizer.json that is read here."""
+
     added_tokens: list[_AddedToken] = []
 
 
 class _TokenizerConfigFile(Struct):
+    """The part of tokenizer_config.json that is read here."""
+
     eos_token: str | _AddedToken | None = None
     added_tokens_decoder: dict[int, _AddedToken] | None = None
 
@@ -39,23 +45,29 @@ class _TokenizerConfigFile(Struct):
 def read_eos_token_ids(
     folder: Path, in_config: int | list[int] | None, generation: dict[str, Any], vocab_size: int
 ) -> tuple[int, ...]:
-    """Chat models often name their end-of-turn token in only one of the three files that can."""
+    """Every end token that config.json, generation_config.json or the tokenizer's config names.
+
+    Chat models often name their end-of-turn token in only one of the three.
+    """
     declared = generation.get("eos_token_id")
     declared = convert(declared, int | list[int] | None, folder / "generation_config.json")
     token_ids: set[int] = set()
     for each in (in_config, declared):
-        token_ids.update([each] if isinstance(each, int) else each or [])
+        if isinstance(each, int):
+            token_ids.add(each)
+        elif each is not None:
+            token_ids.update(each)
     if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
         settings = read_json(folder / "tokenizer_config.json", _TokenizerConfigFile)
         text = settings.eos_token.content if isinstance(settings.eos_token, _AddedToken) else settings.eos_token
         added = {token.id: token for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens}
-        token_ids.update(
-            id for id, token in ((settings.added_tokens_decoder or {}) | added).items() if token.content == text
-        )
+        tokens = (settings.added_tokens_decoder or {}) | added
+        token_ids.update(token_id for token_id, token in tokens.items() if token.content == text)
     return tuple(sorted(token_id for token_id in token_ids if 0 <= token_id < vocab_size))
 
 
 def read_generation_defaults(folder: Path, generation: dict[str, Any], vocab_size: int) -> SamplingParams:
+    """The model's own sampling defaults, checked. `generation` is the content of generation_config.json."""
     path = folder / "generation_config.json"
     values = {name: generation.get(name) for name in _SAMPLING_DEFAULTS}
     values["max_tokens"] = generation.get("max_new_tokens")

@@ -23,18 +23,22 @@ _MODES: dict[str, Mode] = {
 
 
 class Pooling(Struct, frozen=True):
+    """How hidden states become an embedding, and the longest input that the model declares."""
+
     mode: Mode
     normalizes: bool = True
     max_len: int | None = None
 
 
 class _Module(Struct):
+    """An entry of modules.json: one stage of a sentence-transformers pipeline."""
+
     type: str
     path: str = ""
 
 
 def read_pooling(folder: Path, default: Mode | None) -> Pooling | None:
-    """None if the model generates. `default` is for an embedding model that declares nothing."""
+    """The model's pooling, or None if it generates. `default` is for an embedding model that declares nothing."""
     if not (folder / "modules.json").is_file():
         return Pooling(default) if default else None
     modules = {each.type.rpartition(".")[2]: each.path for each in read_json(folder / "modules.json", list[_Module])}
@@ -46,7 +50,8 @@ def read_pooling(folder: Path, default: Mode | None) -> Pooling | None:
         for key, is_on in settings.items()
         if key.startswith("pooling_mode_") and is_on
     ]
-    names = names if isinstance(names, list) else [names]
+    if not isinstance(names, list):
+        names = [names]
     if len(names) != 1 or str(names[0]) not in _MODES:
         raise StartupError(f"unsupported pooling: {names}; choose another model")
     path = folder / "sentence_bert_config.json"

@@ -17,6 +17,8 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class RopeConfig(Struct, frozen=True):
+    """The settings of rotary embeddings and their scaling, under their names in transformers."""
+
     rope_type: str
     original_max_position_embeddings: Size
     rope_theta: Positive = 10000.0
@@ -34,11 +36,15 @@ class RopeConfig(Struct, frozen=True):
     long_factor: tuple[Positive, ...] = ()
 
     def num_rotated(self, head_dim: int) -> int:
+        """How many of a head's dimensions are rotated."""
         return int(head_dim * self.partial_rotary_factor)
 
 
 def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[RopeConfig, RopeConfig]:
-    """For layers without a window, and with one. Older files have `rope_scaling`; newer ones, `rope_parameters`."""
+    """The rotary settings for layers without a sliding window, and those for layers with one.
+
+    Older files have them in `rope_scaling`; newer ones, in `rope_parameters`.
+    """
     scaling = convert(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, dict[str, Any], path)
     is_by_layer = any(isinstance(value, dict) for value in scaling.values())
     if not has_local_rope:
@@ -46,7 +52,8 @@ def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[R
             raise StartupError(
                 "unsupported config option: rope_parameters that differ between layers; choose another model"
             )
-        return (rope := _read_rope(raw, scaling, path)), rope
+        rope = _read_rope(raw, scaling, path)
+        return rope, rope
     by_kind = convert(scaling if is_by_layer else {"full_attention": scaling}, dict[str, dict[str, Any] | None], path)
     local = raw | {"rope_theta": raw.get("rope_local_base_freq")}
     return (
@@ -57,11 +64,10 @@ def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[R
 
 def _read_rope(raw: dict[str, Any], scaling: dict[str, Any], path: Path) -> RopeConfig:
     values = without_nulls(raw) | {"rope_type": scaling.get("type") or "default"} | without_nulls(scaling)
-    if "long_factor" in values:  # It has had three names.
+    if "long_factor" in values:  # Configs give this type three different names.
         values["rope_type"] = "longrope"
-    original = convert(
-        values.setdefault("original_max_position_embeddings", raw["max_position_embeddings"]), Size, path
-    )
+    values.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
+    original = convert(values["original_max_position_embeddings"], Size, path)
     refuse_unsupported(values, _SUPPORTED)
     if values["rope_type"] in ("yarn", "longrope"):
         values.setdefault("factor", raw["max_position_embeddings"] / original)

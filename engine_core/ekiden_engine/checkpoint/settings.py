@@ -21,10 +21,12 @@ def read_json(path: Path, kind: type[T]) -> T:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
     return read_json(path, dict[str, Any]) if path.is_file() else {}
 
 
 def convert(values: Any, kind: Any, path: Path) -> Any:
+    """Check `values`, which came from the file at `path`, and convert them to the type `kind`."""
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
@@ -32,7 +34,10 @@ def convert(values: Any, kind: Any, path: Path) -> Any:
 
 
 def refuse_unsupported(values: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
-    """`supported` has the values that are implemented, for options that change the result. Null is the default."""
+    """Raise `StartupError` if an option that changes the result has a value that is not implemented.
+
+    `supported` has the implemented values of each such option. Null stands for the default, and is always allowed.
+    """
     for option, allowed in supported.items():
         if values.get(option) is not None and values[option] not in allowed:
             shown = "" if isinstance(values[option], dict) else f" = {values[option]!r}"

@@ -19,10 +19,14 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class _Edge(Struct, frozen=True):
+    """An image size in pixels, as the processor's config gives it."""
+
     longest_edge: Size
 
 
 class VisionConfig(Struct, frozen=True):
+    """The settings of the vision tower and of its image processor, under their names in transformers."""
+
     hidden_size: Size = 1152
     intermediate_size: Size = 3072
     num_hidden_layers: Size = 12
@@ -41,22 +45,24 @@ class VisionConfig(Struct, frozen=True):
 
     @property
     def side(self) -> int:
-        """In patches."""
+        """The number of patches along one side of an image tile."""
         return self.image_size // self.patch_size
 
     @property
     def image_format(self) -> ImageFormat:
+        """What the frontend needs to know to cut an image into tiles for this model."""
         tokens_per_tile = (self.side // self.scale_factor) ** 2
         sizes = self.image_size, self.size.longest_edge, self.do_image_splitting
         return ImageFormat(self.image_token_id, tokens_per_tile, *sizes)
 
 
 def read_vision_config(folder: Path, outer: dict[str, Any]) -> VisionConfig:
+    """Gather the vision settings from the processor's config and from `outer`, the content of config.json."""
     path = folder / "config.json"
-    has_own_file = (folder / "preprocessor_config.json").is_file()
-    processor = read_json(
-        folder / ("preprocessor_config.json" if has_own_file else "processor_config.json"), dict[str, Any]
-    )
+    processor_path = folder / "preprocessor_config.json"
+    if not processor_path.is_file():
+        processor_path = folder / "processor_config.json"
+    processor = read_json(processor_path, dict[str, Any])
     values = without_nulls({name: outer.get(name) for name in ("scale_factor", "image_token_id")})
     for part in (outer.get("vision_config") or {}, processor.get("image_processor", processor)):
         values |= without_nulls(convert(part, dict[str, Any], path))

@@ -13,6 +13,8 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class Checkpoint:
+    """The tensors in a model's safetensors files. Each is hashed as it is read, for the engine's fingerprint."""
+
     def __init__(self, paths: list[Path]) -> None:
         self._hashes: dict[str, bytes] = {}
         self._paths: dict[str, Path] = {}
@@ -24,7 +26,10 @@ class Checkpoint:
                 raise StartupError(f"cannot read {path}; download it again ({error})") from None
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor maps its file, whose pages stay resident until it is dropped: copy it, and let it go."""
+        """Read the tensor `name`, which must have this shape.
+
+        The tensor maps its file, whose pages stay resident until it is dropped: copy it, and let it go.
+        """
         tensor = self._load(name, shape)
         self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
         return tensor
@@ -33,18 +38,20 @@ class Checkpoint:
         return name in self._paths
 
     def find_prefix(self, name: str, *prefixes: str) -> str:
-        """The first prefix under which the tensor is stored, if any is."""
+        """The first of `prefixes` under which the tensor is stored, or the first of all if it is under none."""
         return next((prefix for prefix in prefixes if self.has(prefix + name)), prefixes[0])
 
     def vector(self, name: str, width: int) -> Tensor:
+        """A float32 copy of a one-dimensional tensor."""
         return self.read(name, width).to(torch.float32, copy=True)
 
     def has_own(self, name: str, original: str, *shape: int) -> bool:
         """Whether a tensor is stored, and is more than a copy of `original`."""
         if not self.has(name):
             return False
-        if is_copy := torch.equal(self.read(name, *shape), self.read(original, *shape)):
-            del self._hashes[name]
+        is_copy = torch.equal(self.read(name, *shape), self.read(original, *shape))
+        if is_copy:
+            del self._hashes[name]  # A copy is not used, so it must not change the fingerprint.
         return not is_copy
 
     def contents(self) -> list[tuple[str, bytes]]:

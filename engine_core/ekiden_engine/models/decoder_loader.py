@@ -17,12 +17,16 @@ _BODY_PREFIXES = ("model.", "", "model.text_model.", "language_model.model.", "m
 
 
 class Mlp(NamedTuple):
+    """The weights of a gated MLP."""
+
     gate_up: Linear
     down: Linear
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The weights of one decoder layer, prepared for the backend, and its sliding window."""
+
     attention_norm: Norm
     qkv: Linear
     qk_norms: tuple[Norm, Norm] | None
@@ -34,7 +38,10 @@ class Layer:
 
 
 class DecoderLoader:
-    """`vocab_size` pads or cuts the vocabulary, for a draft model whose target pads its own differently."""
+    """Loads a decoder's weights piece by piece, for one rank and one backend.
+
+    `vocab_size` pads or cuts the vocabulary, for a draft model whose target pads its own differently.
+    """
 
     def __init__(
         self,
@@ -45,7 +52,9 @@ class DecoderLoader:
         ranks: Ranks | None = None,
         vocab_size: int | None = None,
     ) -> None:
-        self.config, self.ops, self.ranks = config, ops, ranks or Ranks()
+        self.config = config
+        self.ops = ops
+        self.ranks = ranks or Ranks()
         size = self.ranks.size
         self.heads = Heads(config.num_query_heads // size, max(1, config.num_kv_heads // size), config.head_dim)
         self._checkpoint = checkpoint
@@ -57,17 +66,16 @@ class DecoderLoader:
         return self._table(f"{self._body}embed_tokens.weight")
 
     def head(self) -> Linear | None:
-        """None if it is tied. As in transformers, a stored head that differs wins over a config that ties it."""
+        """The output layer, or None if it is tied to the embedding or this rank computes no logits.
+
+        As in transformers, a stored head that differs wins over a config that ties it.
+        """
+        config = self.config
+        if self.ranks.rank > 0 or config.pooling:
+            return None
         name = self._checkpoint.find_prefix("lm_head.weight", "", "language_model.") + "lm_head.weight"
-        config, tied = self.config, f"{self._body}embed_tokens.weight"
-        if (
-            self.ranks.rank
-            or config.pooling
-            or (
-                config.tied_embeddings
-                and not self._checkpoint.has_own(name, tied, config.vocab_size, config.hidden_size)
-            )
-        ):
+        tied = f"{self._body}embed_tokens.weight"
+        if config.tied_embeddings and not self._checkpoint.has_own(name, tied, config.vocab_size, config.hidden_size):
             return None
         return self._table(name)
 
@@ -75,8 +83,10 @@ class DecoderLoader:
         return self._norm(f"{self._body}norm")
 
     def layer(self, index: int) -> Layer:
-        config, prefix = self.config, f"{self._body}layers.{index}"
-        qk_norms, output_norms, mlp_norm = None, None, self._norm(f"{prefix}.post_attention_layernorm")
+        config = self.config
+        prefix = f"{self._body}layers.{index}"
+        mlp_norm = self._norm(f"{prefix}.post_attention_layernorm")
+        qk_norms = output_norms = None
         if config.family.qk_norm:
             query_norm = self._norm(f"{prefix}.self_attn.q_norm", config.head_dim, config.query_scale)
             qk_norms = query_norm, self._norm(f"{prefix}.self_attn.k_norm", config.head_dim)
@@ -89,7 +99,7 @@ class DecoderLoader:
             qkv=self._qkv(f"{prefix}.self_attn"),
             qk_norms=qk_norms,
             window=config.windows[index],
-            output=self._back_to_hidden(
+            output=self._row_parallel_linear(
                 f"{prefix}.self_attn.o_proj", config.num_query_heads, config.head_dim, config.output_bias
             ),
             mlp_norm=mlp_norm,
@@ -98,6 +108,7 @@ class DecoderLoader:
         )
 
     def _table(self, name: str) -> Linear:
+        """A matrix with a row for each token, padded or cut to the vocabulary that is served."""
         weight = self._checkpoint.read(name, self.config.vocab_size, self.config.hidden_size)
         if extra := self._vocab_size - self.config.vocab_size:
             weight = functional.pad(weight, (0, 0, 0, extra))
@@ -108,11 +119,11 @@ class DecoderLoader:
         return Norm(self.ops.upload((weight + self.config.family.norm_offset) * scale), self.config.norm_eps)
 
     def _projections(self, prefix: str, fused_name: str, widths: dict[str, int]) -> list[Tensor]:
+        """The weights that `widths` names, whether they are stored apart or as one matrix called `fused_name`."""
         read, hidden = self._checkpoint.read, self.config.hidden_size
         if self.config.family.fuses_projections:
-            return list(
-                torch.split(read(f"{prefix}.{fused_name}.weight", sum(widths.values()), hidden), [*widths.values()])
-            )
+            fused = read(f"{prefix}.{fused_name}.weight", sum(widths.values()), hidden)
+            return list(torch.split(fused, list(widths.values())))
         return [read(f"{prefix}.{name}.weight", width, hidden) for name, width in widths.items()]
 
     def _qkv(self, prefix: str) -> Linear:
@@ -130,8 +141,11 @@ class DecoderLoader:
         weight = torch.cat([each[share] for each, share in zip(weights, shares, strict=True)])
         return self.ops.prepare_linear(weight, bias, int8=self._int8)
 
-    def _back_to_hidden(self, name: str, count: int, unit: int, has_bias: bool) -> Linear:
-        """The ranks' results are added up, so only the first has the bias."""
+    def _row_parallel_linear(self, name: str, count: int, unit: int, has_bias: bool) -> Linear:
+        """This rank's share of a projection from `count` units of `unit` inputs each down to the hidden size.
+
+        The ranks' results are added up, so only the first has the bias.
+        """
         hidden = self.config.hidden_size
         weight = self._checkpoint.read(f"{name}.weight", hidden, count * unit)[:, self.ranks.share(count, unit)]
         bias = self._checkpoint.vector(f"{name}.bias", hidden) if has_bias and self.ranks.rank == 0 else None
@@ -139,20 +153,23 @@ class DecoderLoader:
 
     def _mlp(self, prefix: str) -> Mlp:
         config, width = self.config, self.config.intermediate_size
-        share, widths = self.ranks.share(width), {"gate_proj": width, "up_proj": width}
+        share = self.ranks.share(width)
+        widths = {"gate_proj": width, "up_proj": width}
         gate, up = (each[share] for each in self._projections(prefix, "gate_up_proj", widths))
         biases = None
         if config.mlp_bias:
             gate_bias, up_bias = (self._checkpoint.vector(f"{prefix}.{name}.bias", width)[share] for name in widths)
             biases = gate_bias, up_bias
         gate_up = self.ops.prepare_gated_linear(gate, up, biases, config.activation, self._int8)
-        return Mlp(gate_up, self._back_to_hidden(f"{prefix}.down_proj", width, 1, config.mlp_bias))
+        return Mlp(gate_up, self._row_parallel_linear(f"{prefix}.down_proj", width, 1, config.mlp_bias))
 
     def _experts(self, prefix: str, experts: ExpertsConfig) -> Experts:
         assert self.config.family.experts is not None
         module, gate_name, up_name, down_name = self.config.family.experts
-        read, hidden, width = self._checkpoint.read, self.config.hidden_size, experts.intermediate_size
-        share, names = self.ranks.share(width), [f"{prefix}.{module}.experts.{at}" for at in range(experts.num_experts)]
+        read = self._checkpoint.read
+        hidden, width = self.config.hidden_size, experts.intermediate_size
+        share = self.ranks.share(width)
+        names = [f"{prefix}.{module}.experts.{index}" for index in range(experts.num_experts)]
         gate, up = (
             torch.stack([read(f"{name}.{part}.weight", width, hidden)[share] for name in names])
             for part in (gate_name, up_name)

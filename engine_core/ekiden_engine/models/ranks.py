@@ -1,9 +1,14 @@
-"""One rank's place among those that share a model. Alone, it has all of each weight and nothing to exchange."""
+"""What a model needs to know of tensor parallelism: its share of each weight, and how to add up the ranks' results."""
 
 from torch import Tensor
 
 
 class Ranks:
+    """One rank's place among those that share a model.
+
+    This base class is a rank on its own, which has all of each weight and nothing to exchange.
+    """
+
     rank = 0
     size = 1
 

@@ -12,12 +12,19 @@ _POSITIONS_AT_ONCE = 4096
 
 
 def unrotated_table(head_dim: int, num_positions: int) -> Tensor:
+    """A table like `rope_table`'s in which every angle is 0, so that it rotates nothing."""
     return torch.cat([torch.ones(num_positions, head_dim // 2), torch.zeros(num_positions, head_dim // 2)], 1)
 
 
 def rotary_order(rope: RopeConfig, head_dim: int) -> list[int]:
-    """Kernels pair the two halves of a head. In this order, one that rotates only in part has the right pairs."""
-    half, rest = rope.num_rotated(head_dim) // 2, range(rope.num_rotated(head_dim), head_dim)
+    """How to reorder a head's dimensions when only some of them are rotated.
+
+    The kernels pair each dimension in a head's first half with the same one in its second. This order puts the rotated
+    pairs there.
+    """
+    num_rotated = rope.num_rotated(head_dim)
+    half = num_rotated // 2
+    rest = range(num_rotated, head_dim)
     return [*range(half), *rest[::2], *range(half, 2 * half), *rest[1::2]]
 
 
@@ -43,7 +50,10 @@ def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
 
 
 def _share_slowed(rope: RopeConfig, frequencies: Tensor, dim: int) -> Tensor:
-    """From 0 to 1 for each frequency. Those that turn often within the original context are left alone."""
+    """For each frequency, how much of the scaling applies to it, from 0 to 1.
+
+    Those that turn often within the original context are left alone.
+    """
     context = rope.original_max_position_embeddings
     if rope.rope_type == "llama3":
         turns = frequencies * context / math.tau
@@ -61,7 +71,7 @@ def _share_slowed(rope: RopeConfig, frequencies: Tensor, dim: int) -> Tensor:
 
 
 def _magnitude(rope: RopeConfig) -> float:
-    """YaRN and LongRoPE also sharpen attention, by lengthening queries and keys."""
+    """The factor on the cosines and sines. YaRN and LongRoPE sharpen attention by lengthening queries and keys."""
     if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:

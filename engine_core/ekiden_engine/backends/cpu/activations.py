@@ -13,6 +13,7 @@ _TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 
 @helper
 def _times_sigmoid(x: Vector, z: Vector) -> Vector:
+    """x * sigmoid(z), computed from e**-|z| so that nothing overflows."""
     zero, one = splat(0), splat(1)
     decay = exp_nonpositive(zero - maximum(z, zero - z))
     return x * where_at_least(z, zero, one, decay) / (one + decay)
@@ -20,7 +21,10 @@ def _times_sigmoid(x: Vector, z: Vector) -> Vector:
 
 @helper
 def _gelu(x: Vector) -> Vector:
-    """The normal distribution's tail is Abramowitz and Stegun's formula 7.1.26, which is within 1e-7."""
+    """GELU without the tanh approximation.
+
+    The normal distribution's tail is Abramowitz and Stegun's formula 7.1.26, which is within 1e-7.
+    """
     zero, one = splat(0), splat(1)
     t = one / fma(maximum(x, zero - x), splat(0.3275911 / math.sqrt(2)), one)
     series = fma(fma(t, splat(1.061405429), splat(-1.453152027)), t, splat(1.421413741))
@@ -31,6 +35,7 @@ def _gelu(x: Vector) -> Vector:
 
 @helper
 def activate(x: Vector, code: int) -> Vector:
+    """Apply the activation that `code` names. It must not be NONE, which would be taken for SILU."""
     if code == GELU:
         return _gelu(x)
     if code == GELU_TANH:

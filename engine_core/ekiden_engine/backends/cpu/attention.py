@@ -34,6 +34,8 @@ _SCORE_STRIDE = SEGMENT + LANES  # Not a power of two, which would crowd a tile'
 
 
 class AttentionArguments(NamedTuple):
+    """The arguments of `attention`. Strides count elements, and the index arrays are those of `Batch`."""
+
     queries: Floats
     query_stride: Int
     y: Floats
@@ -104,6 +106,7 @@ def _score(a: Any, kv: Halves, table: Ints, queries: Floats, height: int, scores
 
 @helper
 def _locate_values(a: Any, table: Ints, offsets: Longs, length: int) -> None:
+    """Fill `offsets` with where the values of each of a segment's first `length` positions start in the cache."""
     for block in range((length + BLOCK_SIZE - 1) // BLOCK_SIZE):
         values = BLOCK_SIZE * (table[block] * (a.dim + a.value_stride) + a.dim)
         for slot in range(BLOCK_SIZE):
@@ -112,9 +115,10 @@ def _locate_values(a: Any, table: Ints, offsets: Longs, length: int) -> None:
 
 @helper
 def _locate_next_keys(a: Any, token: int, base: int, offsets: Longs, length: int) -> None:
-    """What this thread will probably score next: the row's next segment, or else the next token's first.
+    """Fill `offsets` with where to prefetch the keys that this thread will probably score next.
 
-    Blocks are scattered pages, so the CPU would not fetch them by itself.
+    Those are the row's next segment, or else the next token's first. Blocks are scattered pages, so the CPU would not
+    fetch them by itself.
     """
     base += SEGMENT
     if base > a.positions[token]:
@@ -128,7 +132,11 @@ def _locate_next_keys(a: Any, token: int, base: int, offsets: Longs, length: int
 
 
 def attention(arguments: Any, task: int, scratch: Floats) -> None:
-    """There is a task for each KV head and token. The first token of each run in a row does the work for the run."""
+    """Compute attention for a run of consecutive tokens of one row, in the query heads that share one KV head.
+
+    There is a task for each KV head and token. The task of a run's first token does the work for the whole run, and the
+    others return at once.
+    """
     a = arguments[0]
     head, token = divmod(task, a.num_tokens)
     row, run_len = a.token_rows[token], max(1, QUERIES_PER_TASK // a.group)

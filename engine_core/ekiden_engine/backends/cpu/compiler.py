@@ -33,9 +33,10 @@ helper = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=
 
 
 class Kernel:
-    """Wraps `function(arguments, task, scratch)`, where `arguments[0]` is a `fields` tuple.
+    """A kernel compiled to a C function, with the binary layout of its arguments.
 
-    A launch calls the function once for each task, in any order and on any thread.
+    The kernel is `function(arguments, task, scratch)`, where `arguments[0]` is a tuple of the class `fields`. A launch
+    calls it once for each task, in any order and on any thread.
     """
 
     def __init__(self, function: Callable[..., None], fields: type, weight_type: Any = None) -> None:
@@ -43,7 +44,8 @@ class Kernel:
         field_types = [hint.__metadata__[0] or types.CPointer(weight_type) for hint in hints]
         arguments = types.CPointer(types.BaseTuple.from_types(field_types, fields))
         self._compiled = compile_cached(function, types.void(arguments, types.int64, types.CPointer(types.float32)))
-        self._layout = struct.Struct("".join("f" if each == types.float32 else "q" for each in field_types) + "0q")
+        formats = "".join("f" if each == types.float32 else "q" for each in field_types)
+        self._layout = struct.Struct(formats + "0q")  # "0q" pads the end to a whole 64-bit word.
         self.address: int = self._compiled.address
 
     def pack(self, arguments: tuple[Any, ...]) -> bytes:
@@ -51,8 +53,10 @@ class Kernel:
 
 
 def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile `function` to a C function, or load it from the cache on disk."""
     folder = _cache_folder()
-    original, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    original = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = str(folder)
     try:
         with _one_process_at_a_time(folder):
             return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
@@ -62,10 +66,14 @@ def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
 
 @contextlib.contextmanager
 def _one_process_at_a_time(folder: Path | None) -> Iterator[None]:
-    """Engines that start together then compile each kernel once. A process that is frozen is not waited for long."""
+    """Hold a lock on the cache folder, so that engines that start together compile each kernel once.
+
+    After a timeout this goes on without the lock, in case the process that holds it is frozen.
+    """
     with contextlib.ExitStack() as stack:
         if folder is not None:
-            lock, deadline_s = stack.enter_context((folder / "lock").open("w")), time.monotonic() + _LOCK_TIMEOUT_S
+            lock = stack.enter_context((folder / "lock").open("w"))
+            deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
             while time.monotonic() < deadline_s:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -80,6 +88,9 @@ def _one_process_at_a_time(folder: Path | None) -> Iterator[None]:
 
 @functools.cache
 def _cache_folder() -> Path | None:
-    """One folder for each version of this package, because numba does not notice a change in a helper's file."""
+    """The folder for compiled kernels, or None if there can be none.
+
+    Its name hashes all the backends' sources, because numba does not notice a change in a helper's file.
+    """
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     return cache_folder("kernels", f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}")

@@ -1,4 +1,7 @@
-"""The kernels around a grouped matmul. A slot is one token's use of one expert; slots are sorted by expert."""
+"""The mixture-of-experts kernels around the grouped matmul: choose experts, sort by expert, and add the results.
+
+A slot is one token's use of one expert; slots are sorted by expert.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -19,6 +22,8 @@ from ekiden_engine.backends.cpu.vectors import (
 
 
 class RoutingArguments(NamedTuple):
+    """The arguments of `route` and `group`."""
+
     logits: Floats
     logit_stride: Int
     num_tokens: Int
@@ -33,6 +38,7 @@ class RoutingArguments(NamedTuple):
 
 
 def route(arguments: Any, token: int, scratch: Floats) -> None:
+    """Choose one token's experts, likeliest first, and write them to `choices` and their weights to `shares`."""
     a = arguments[0]
     size = a.num_experts + -a.num_experts % LANES
     for index in range(0, size, LANES):
@@ -53,7 +59,10 @@ def route(arguments: Any, token: int, scratch: Floats) -> None:
 
 
 def group(arguments: Any, task: int, scratch: Floats) -> None:
-    """A counting sort, as one task."""
+    """Sort the tokens' choices by expert, to fill `slots`, `slot_tokens` and `expert_starts`.
+
+    It is a counting sort, run as one task.
+    """
     a = arguments[0]
     starts, num_slots = a.expert_starts, a.num_tokens * a.num_chosen
     for expert in range(a.num_experts + 1):
@@ -69,6 +78,8 @@ def group(arguments: Any, task: int, scratch: Floats) -> None:
 
 
 class CombineArguments(NamedTuple):
+    """The arguments of `combine`. `x` has a row for each slot."""
+
     x: Floats
     x_stride: Int
     y: Floats
@@ -80,6 +91,7 @@ class CombineArguments(NamedTuple):
 
 
 def combine(arguments: Any, token: int, scratch: Floats) -> None:
+    """Add up the weighted outputs of one token's experts, in the order in which they were chosen."""
     a = arguments[0]
     for index in range(0, a.width, LANES):
         total = splat(0)

@@ -25,7 +25,10 @@ _NEAR_PREFETCH_BYTES = 1024
 
 
 def pack_panels(weight: Tensor, target: Tensor) -> None:
-    """[panels * PANEL, depth * PLANES] to [PLANES, panels, depth, PANEL]."""
+    """Copy `weight` into `target` in the layout that the register tiles read.
+
+    [panels * PANEL, depth * PLANES] becomes [PLANES, panels, depth, PANEL].
+    """
     _, num_panels, depth, _ = target.shape
     source = weight.view(num_panels, 2, LANES, depth, PLANES)
     if weight.dtype == torch.bfloat16:
@@ -35,6 +38,8 @@ def pack_panels(weight: Tensor, target: Tensor) -> None:
 
 
 class MatmulArguments(NamedTuple):
+    """The arguments of `matmul` and `matmul_few_rows`. `scales`, `bias` and `expert_starts` may be null."""
+
     x: Floats
     x_stride: Int
     y: Floats
@@ -70,7 +75,10 @@ def _finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
 
 
 def matmul_few_rows(arguments: Any, task: int, scratch: Floats) -> None:
-    """A task is two panels, from the two halves of the matrix, so that a thread's reads run on from task to task."""
+    """Multiply up to TWIN_ROWS rows by two panels of weights, which is one task.
+
+    The panels come from the two halves of the matrix, so that a thread's reads run on from task to task.
+    """
     a = arguments[0]
     panels = task, min(task + (a.num_panels + 1) // 2, a.num_panels - 1)
     low, high = advance_bytes(a.weights, panels[0] * a.panel_bytes), advance_bytes(a.weights, panels[1] * a.panel_bytes)
@@ -86,7 +94,10 @@ def matmul_few_rows(arguments: Any, task: int, scratch: Floats) -> None:
 
 
 def matmul(arguments: Any, task: int, scratch: Floats) -> None:
-    """A task is one panel for one block of rows. A thread's consecutive tasks keep those rows in its cache."""
+    """Multiply one block of rows by one panel of weights, which is one task.
+
+    A thread's consecutive tasks share their rows, which so stay in its cache.
+    """
     a = arguments[0]
     row_block, panel = divmod(task, a.num_panels)
     first_row, stored_panel = row_block * a.rows_per_task, panel
@@ -118,6 +129,8 @@ def matmul(arguments: Any, task: int, scratch: Floats) -> None:
 
 
 class EmbedArguments(NamedTuple):
+    """The arguments of `embed`. `token_ids` and `drawn` are those of `Batch`."""
+
     token_ids: Ints
     drawn: Ints
     y: Floats
@@ -131,6 +144,7 @@ class EmbedArguments(NamedTuple):
 
 
 def embed(arguments: Any, token: int, scratch: Floats) -> None:
+    """Copy one token's embedding out of the packed weights, and scale it."""
     a = arguments[0]
     token_id = a.token_ids[token]
     token_id = token_id if token_id >= 0 else max(0, a.drawn[-1 - token_id])

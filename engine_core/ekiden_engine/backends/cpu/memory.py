@@ -17,6 +17,7 @@ _WEIGHT_CHUNK_BYTES = 256 << 20
 
 
 def allocate(num_bytes: int, huge_pages: bool = False) -> NDArray[np.uint8]:
+    """Map zeroed, page-aligned memory. Huge pages are a hint, which the system may ignore."""
     region = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
@@ -31,6 +32,7 @@ class WeightArena:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A new tensor that starts on a cache line."""
         num_bytes = int(np.prod(shape)) * dtype.itemsize
         if num_bytes > len(self._rest):
             chunk = torch.from_numpy(allocate(max(num_bytes, _WEIGHT_CHUNK_BYTES) + _HUGE_PAGE_BYTES, huge_pages=True))

@@ -42,7 +42,11 @@ _kernel: Callable[..., Kernel] = functools.cache(Kernel)
 
 
 class CpuOps(Ops):
-    """Matrices passed to these operations must come from them, or from `activations`."""
+    """The operations on the CPU, run by a team of `num_threads` threads.
+
+    Matrices passed to these operations must come from them, or from `activations`, since kernels use the padding at the
+    end of each row.
+    """
 
     name = f"cpu-{INSTRUCTION_SET}"
 
@@ -91,7 +95,9 @@ class CpuOps(Ops):
         return y
 
     def linear(self, x: Tensor, layer: Linear, expert_starts: Tensor | None = None) -> Tensor:
-        num_rows, num_panels = x.shape[0], layer.weight.shape[1] // layer.num_experts
+        """With `expert_starts`, the rows are sorted by expert, and each is multiplied by its own expert's matrix."""
+        num_rows = x.shape[0]
+        num_panels = layer.weight.shape[1] // layer.num_experts
         y = self.activations.take(num_rows, layer.num_outputs)
         most_tiles = max(4, _ROW_BLOCK_BYTES // (4 * layer.num_inputs * TILE_ROWS))
         num_blocks = ceil_div(num_rows, most_tiles * TILE_ROWS)
@@ -118,8 +124,10 @@ class CpuOps(Ops):
         return y
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
-        (num_tokens, width), num_experts = x.shape, experts.router.num_outputs
-        logits, num_slots = self.linear(x, experts.router), num_tokens * experts.num_chosen
+        num_tokens, width = x.shape
+        num_experts = experts.router.num_outputs
+        num_slots = num_tokens * experts.num_chosen
+        logits = self.linear(x, experts.router)
         tables = self.activations.take(5, max(num_slots, num_experts + 1))  # The kernels give each row its type.
         shares, _, slots, slot_tokens, starts = tables
         sizes = num_tokens, num_experts, experts.num_chosen, experts.renormalizes
@@ -238,13 +246,16 @@ class CpuOps(Ops):
         return scores
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        eager_activations, self.activations = self.activations, self._captured_activations
+        """Record the launches of `compute`, so that the team can run them all again without returning to Python."""
+        eager_activations = self.activations
+        self.activations = self._captured_activations
         launches: list[bytes] = []
         self._recording = launches
         try:
             result = compute()
         finally:
-            self.activations, self._recording = eager_activations, None
+            self.activations = eager_activations
+            self._recording = None
         program = b"".join(launches)
         # An alias, which leaves the buffer free for other captures to share.
         floats = (ctypes.c_float * (result.shape[0] * result.stride(0))).from_address(result.data_ptr())
@@ -257,8 +268,12 @@ class CpuOps(Ops):
         return replay
 
     def _pack(self, weight: Tensor, bias: Tensor | None, int8: bool) -> Linear:
+        """Quantize a padded weight if asked to, and pack it into panels. The caller sets `num_outputs`."""
         num_experts, num_inputs = weight.shape[:-2].numel(), weight.shape[-1]
-        weight, scales = quantize_rows(weight.flatten(0, -2)) if int8 else (weight.flatten(0, -2), None)
+        weight = weight.flatten(0, -2)
+        scales = None
+        if int8:
+            weight, scales = quantize_rows(weight)
         if missing := -num_inputs % PLANES:
             weight = functional.pad(weight, (0, missing))
         panels = self._weights.take((PLANES, weight.shape[0] // PANEL, weight.shape[1] // PLANES, PANEL), weight.dtype)
@@ -266,6 +281,7 @@ class CpuOps(Ops):
         return Linear(panels, bias, num_inputs, 0, scales=scales, num_experts=num_experts)
 
     def _launch(self, function: Callable[..., None], num_tasks: int, arguments: Any, weight_type: Any = None) -> None:
+        """Run a kernel, compiling it on first use. During a capture, only record the launch."""
         launch = encode_launch(_kernel(function, type(arguments), weight_type), num_tasks, arguments)
         if self._recording is None:
             self._team.run(launch)
@@ -278,20 +294,24 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _matrix(tensor: Tensor | None) -> tuple[int, int]:
+    """A matrix as kernel arguments: its address and row stride."""
     return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0))
 
 
 def _panels(layer: Linear) -> tuple[int, int, int]:
+    """Packed weights as kernel arguments: their address, the bytes of a plane, and the bytes of a panel in it."""
     weight = layer.weight
     return weight.data_ptr(), weight.stride(0) * weight.element_size(), weight.stride(1) * weight.element_size()
 
 
 def _logits(logits: Tensor) -> tuple[int, int, int]:
+    """Logits as kernel arguments: their address, row stride and vocabulary size."""
     assert logits.shape[1] + LANES <= SCRATCH_FLOATS
     return *_matrix(logits), logits.shape[1]
 
 
 def _value_stride(heads: Heads) -> int:
+    """The width of a value in the cache: the head's dimension, rounded up to whole panels."""
     return heads.dim + -heads.dim % PANEL
 
 
@@ -301,6 +321,6 @@ def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
 
 
 def _interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """LANES rows of gate, then the same rows of up, and so on."""
+    """Merge two matrices into one: LANES rows of gate, then the same rows of up, and so on."""
     groups = [torch.unflatten(_pad_rows(each, LANES), -2, (-1, LANES)) for each in (gate, up)]
     return torch.stack(groups, -3).flatten(-4, -2)

@@ -24,7 +24,7 @@ from ekiden_engine.cache.layout import BLOCK_SIZE
 
 @helper
 def _rms_norm(x: Floats, y: Floats, weight: Floats, width: int, eps: float) -> None:
-    """Each lane adds its squares in index order, then the lanes are folded."""
+    """Write the RMS norm of `x` to `y`. Each lane adds its squares in index order, then the lanes are folded."""
     squares = splat(0)
     for index in range(0, width, LANES):
         values = load_before(x, index, width, 0)
@@ -48,6 +48,8 @@ def _layer_norm(x: Floats, y: Floats, weight: Floats, bias: Floats, width: int, 
 
 
 class NormArguments(NamedTuple):
+    """The arguments of `add_norm`. `update` and `bias` may be null."""
+
     residual: Floats
     residual_stride: Int
     update: Floats
@@ -62,6 +64,7 @@ class NormArguments(NamedTuple):
 
 
 def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
+    """Add one token's update to its residual, and write the normalised sum to `y`."""
     a = arguments[0]
     residual, update = advance(a.residual, token * a.residual_stride), advance(a.update, token * a.update_stride)
     y = advance(a.y, token * a.y_stride)
@@ -78,6 +81,8 @@ def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
 
 
 class RotaryArguments(NamedTuple):
+    """The arguments of `rotate_and_cache`. The two norms are null together, or not at all."""
+
     qkv: Floats
     qkv_stride: Int
     kv: Halves  # A block of one head is its keys as [dim, BLOCK_SIZE], then its values as [BLOCK_SIZE, value_stride].
@@ -97,6 +102,7 @@ class RotaryArguments(NamedTuple):
 
 
 def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
+    """Normalise and rotate one token's queries and keys in place, and write its keys and values to the cache."""
     a = arguments[0]
     qkv, position, half = advance(a.qkv, token * a.qkv_stride), a.positions[token], a.dim // 2
     cos, sin = advance(a.rope, position * a.dim), advance(a.rope, position * a.dim + half)
@@ -123,6 +129,8 @@ def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
 
 
 class TakeArguments(NamedTuple):
+    """The arguments of `take_row`."""
+
     x: Floats
     x_stride: Int
     y: Floats
@@ -133,6 +141,7 @@ class TakeArguments(NamedTuple):
 
 
 def take_row(arguments: Any, row: int, scratch: Floats) -> None:
+    """Copy or add row `rows[row]` of `x` to that row of `y`. A negative entry changes nothing."""
     a = arguments[0]
     x, y = advance(a.x, a.rows[row] * a.x_stride), advance(a.y, row * a.y_stride)
     for index in range(a.width if a.rows[row] >= 0 else 0):

@@ -28,6 +28,8 @@ _BITS_OF_ONE = 0x3F800000
 
 
 class SampleArguments(NamedTuple):
+    """The arguments of `sample`: the logits, the fields of `Sampling`, and `token_ids` for the result."""
+
     logits: Floats
     logit_stride: Int
     vocab_size: Int
@@ -56,7 +58,7 @@ def _copy_padded(logits: Floats, vocab_size: int, target: Floats) -> bool:
 
 @helper
 def _find(values: Floats, size: int, wanted: float) -> int:
-    """The first index of the largest value."""
+    """The first index at which `values` holds `wanted`, which must be their maximum."""
     for start in range(0, size, LANES):
         if lane_max(load(values, start)) == wanted:
             for index in range(start, start + LANES):
@@ -77,7 +79,10 @@ def _measure(weights: Floats, size: int, floor: float, by_count: bool) -> float:
 
 @helper
 def _raise_floor(weights: Floats, size: int, floor: float, needed: float, by_count: bool) -> float:
-    """The highest floor that keeps `needed`. Bisecting the bits of a float in [0, 1] is exact, and needs no sort."""
+    """The highest floor such that the weights that reach it have a count, or a sum, of at least `needed`.
+
+    This is the cut-off of top-k or top-p. Bisecting the bits of a float in [0, 1] is exact, and needs no sort.
+    """
     low: Any = np.int64(np.float32(floor).view(np.int32))
     high: Any = _BITS_OF_ONE
     while low < high:
@@ -91,7 +96,10 @@ def _raise_floor(weights: Floats, size: int, floor: float, needed: float, by_cou
 
 @helper
 def _race(weights: Floats, vocab_size: int, floor: float, key: int) -> int:
-    """Gumbel-max, as the largest weight / -log(1 - u). As u <= -log(1 - u), few tokens need the logarithm."""
+    """Draw one of the tokens whose weight reaches `floor`, by the Gumbel-max trick.
+
+    The winner has the largest weight / -log(1 - u). As u <= -log(1 - u), few tokens need the logarithm.
+    """
     winner, best = 0, 0.0
     for token_id in range(vocab_size):
         if weights[token_id] >= floor:
@@ -107,6 +115,7 @@ def _race(weights: Floats, vocab_size: int, floor: float, key: int) -> int:
 
 
 def sample(arguments: Any, choice: int, scratch: Floats) -> None:
+    """Draw one choice's token as `Sampling` describes, or -1 if its logits are not finite."""
     a = arguments[0]
     size = a.vocab_size + -a.vocab_size % LANES
     is_finite = _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
@@ -137,6 +146,8 @@ def sample(arguments: Any, choice: int, scratch: Floats) -> None:
 
 
 class ScoreArguments(NamedTuple):
+    """The arguments of `score`. The last four are the fields of `Scores`, which it fills."""
+
     logits: Floats
     logit_stride: Int
     vocab_size: Int
@@ -150,6 +161,7 @@ class ScoreArguments(NamedTuple):
 
 
 def score(arguments: Any, choice: int, scratch: Floats) -> None:
+    """Write the logprob and rank of one choice's token, and the `k` likeliest tokens with their logprobs."""
     a = arguments[0]
     size = a.vocab_size + -a.vocab_size % LANES
     _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)

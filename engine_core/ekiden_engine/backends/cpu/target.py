@@ -9,6 +9,7 @@ from ekiden_transport.errors import StartupError
 
 
 def _describe_host() -> tuple[str, int, int]:
+    """This CPU's instruction set, the float32 lanes of a vector, and the rows of a register tile."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "neon", 8, 6  # LLVM splits each vector over two of the 32 registers.
     features = config.CPU_FEATURES or codegen.get_host_cpu_features()

@@ -67,6 +67,7 @@ def _call_kernel(b: Any, address: Any, *values: Any) -> None:
 
 @emitted(types.void, types.boolean)
 def _relax(b: Any, give_way: Any) -> None:
+    """Pause within a spin loop. With `give_way`, first offer the core to another thread."""
     with b.if_then(give_way):
         emit_call(b, "sched_yield", I32)
     if INSTRUCTION_SET == "neon":
@@ -106,7 +107,10 @@ def _has_task(share: int) -> bool:
 
 @helper
 def _do_tasks(state: Longs, me: int, scratch: Floats) -> bool:
-    """A claimed task keeps its launch open, so the launch that is read after a claim is always the task's own."""
+    """Run this thread's share of the tasks, and then what is left of the others'. Return whether it ran any.
+
+    A claimed task keeps its launch open, so the launch that is read after a claim is always the task's own.
+    """
     num_done, address = 0, 0
     for offset in range(state[_NUM_THREADS]):
         index = _SHARES + (me + offset) % state[_NUM_THREADS] * _LINE
@@ -123,7 +127,10 @@ def _do_tasks(state: Longs, me: int, scratch: Floats) -> bool:
 
 
 def _work(state: Longs, me: int, scratch: Floats, program: int) -> None:
-    """Thread 0 starts `program` and returns at its end. The others return when the wake-up pipe is closed."""
+    """The loop of every thread in the team: run tasks, and spin or sleep while there are none.
+
+    Thread 0 starts `program` and returns at its end. The others return when the wake-up pipe is closed.
+    """
     if me == 0:
         _open(state, program)
     spins = 0
@@ -139,6 +146,7 @@ def _work(state: Longs, me: int, scratch: Floats, program: int) -> None:
 
 
 def encode_launch(kernel: Kernel, num_tasks: int, arguments: tuple[Any, ...]) -> bytes:
+    """One launch as the bytes that `Team.run` takes. Launches joined end to end make a program."""
     if num_tasks == 0:
         return b""
     packed = kernel.pack(arguments)
@@ -146,7 +154,10 @@ def encode_launch(kernel: Kernel, num_tasks: int, arguments: tuple[Any, ...]) ->
 
 
 class Team:
-    """Only one thread may call `run`; it is the team's first member."""
+    """A pool of threads that run kernels.
+
+    Only one thread may call `run`. It works as the team's first member, and counts towards `num_threads`.
+    """
 
     def __init__(self, num_threads: int) -> None:
         self._compiled = compile_cached(_work, types.void(_LONGS, types.int64, _FLOATS, types.int64))
@@ -162,14 +173,14 @@ class Team:
         others = [threading.Thread(target=self._work, args=(*member, None), daemon=True) for member in members[1:]]
         for thread in others:
             thread.start()
-        weakref.finalize(self, _dismiss, others, read_fd, write_fd)
+        weakref.finalize(self, _stop_threads, others, read_fd, write_fd)
 
     def run(self, launches: bytes) -> None:
         """Run encoded launches, in order."""
         self._work(*self._first, launches + _END_OF_PROGRAM)
 
 
-def _dismiss(threads: list[threading.Thread], read_fd: int, write_fd: int) -> None:
+def _stop_threads(threads: list[threading.Thread], read_fd: int, write_fd: int) -> None:
     os.close(write_fd)
     for thread in threads:
         thread.join()

@@ -55,11 +55,15 @@ def _emit_tile(
     max_rows: int = TILE_ROWS,
     width: int = 2,
 ) -> None:
-    """y[row] = the sum over k of x[row, k] * `width` vectors, with a loop of its own for each height."""
+    """Emit the code of a tile: y[row] = the sum over k of x[row, k] * the `width` vectors that `load_step` gives.
+
+    Each number of rows gets a loop of its own, and a switch chooses among them at run time.
+    """
     done = b.append_basic_block()
     switch = b.switch(operands[0], done)
     for height in range(1, max_rows + 1):
-        switch.add_case(height, case := b.append_basic_block())
+        case = b.append_basic_block()
+        switch.add_case(height, case)
         b.position_at_end(case)
         _emit_rows(b, height, width, operands, cursors, load_step, group)
         b.branch(done)
@@ -69,6 +73,10 @@ def _emit_tile(
 def _emit_rows(
     b: Any, height: int, width: int, operands: tuple[Any, ...], given: list[_Cursor], load_step: _LoadStep, group: int
 ) -> None:
+    """Emit the loop for a tile of exactly `height` rows.
+
+    It takes `group` inputs at a time, and then the rest one by one.
+    """
     _, x, x_stride, y, y_stride, depth = operands
     offsets = [b.mul(x_stride, _I64(row)) for row in range(height)]
     of_x = [(b.gep(x, [offset]), _I64(4 * group)) for offset in offsets[::_ROWS_PER_CURSOR]]
@@ -103,7 +111,10 @@ def _emit_opaque(b: Any, pointer: Any) -> Any:
 
 
 def _emit_barrier(b: Any, sums: list[Any]) -> None:
-    """No instruction, but it needs the sums in registers. LLVM would otherwise hoist loads until the sums spill."""
+    """Emit a compiler barrier that needs the sums in registers, and costs no instruction.
+
+    LLVM would otherwise hoist loads until the sums spill.
+    """
     if INSTRUCTION_SET != "neon":
         signature = ir.FunctionType(ir.VoidType(), [FLOATS] * len(sums))
         b.asm(signature, "", "v," * len(sums) + "~{memory}", [b.load(each) for each in sums], side_effect=True)
@@ -131,6 +142,7 @@ advance_bytes = emitted(None, None, types.int64)(_emit_advance_bytes)
 
 @emitted(types.void, None, types.int64, None)
 def unpack_weights(b: Any, panel: Any, k: Any, target: Any) -> None:
+    """Widen the k-th weights of a panel in one plane to PANEL float32 values at `target`."""
     for half, vector in enumerate(_emit_weights(b, panel, k)):
         emit_store(b, target, _I64(half * LANES), vector)
 
@@ -203,5 +215,8 @@ def value_tile(b: Any, *values: Any) -> None:
 
 
 def _is_first(place: Any) -> bool:
-    """Where a step reads half of a cache line, one prefetch serves two."""
+    """Whether this is the first input of an unrolled group.
+
+    Where an input reads half of a cache line, only the first prefetches, since one prefetch serves two.
+    """
     return isinstance(place, ir.Constant) and place.constant == 0

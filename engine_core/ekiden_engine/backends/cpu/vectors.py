@@ -27,12 +27,18 @@ _vector = type("VectorType", (types.Type,), {})(f"float32x{LANES}")
 
 @register_model(type(_vector))
 class _VectorModel(models.PrimitiveModel):
+    """Tells numba to hold the vector type as an LLVM vector."""
+
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
 
 def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Turn `emit(builder, *values)` into a function for kernels. A parameter of None takes its argument's type."""
+    """Turn `emit(builder, *values)`, which emits LLVM IR, into a function that kernels can call.
+
+    `result` and `parameters` are numba types. A parameter of None takes its argument's type, and a result of None takes
+    the first parameter's.
+    """
 
     def decorate(emit: Callable[..., Any]) -> Any:
         def define(typing: Any, *given: Any) -> Any:
@@ -52,15 +58,18 @@ def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any
 
 
 def emit_call(b: Any, name: str, result: Any, *values: Any) -> Any:
+    """Emit a call to the LLVM intrinsic or C function `name`, whose return type is `result`."""
     function_type = ir.FunctionType(result, [value.type for value in values])
     return b.call(cgutils.get_or_insert_function(b.module, function_type, name), values)
 
 
 def emit_math(b: Any, name: str, *values: Any) -> Any:
+    """Emit a call to an LLVM intrinsic on vectors, such as "fma"."""
     return emit_call(b, f"llvm.{name}.v{LANES}f32", FLOATS, *values)
 
 
 def emit_splat(b: Any, scalar: Any) -> Any:
+    """Emit a vector with `scalar` in every lane."""
     empty = ir.VectorType(scalar.type, LANES)(None)
     return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, INTS([0] * LANES))
 
@@ -106,6 +115,7 @@ maximum = emitted(_vector, _vector, _vector)(_emit_larger)
 
 @emitted(None, None, types.int64)
 def advance(b: Any, pointer: Any, count: Any) -> Any:
+    """The pointer `count` elements further on."""
     return b.gep(pointer, [count])
 
 
@@ -124,7 +134,10 @@ def load_before(b: Any, pointer: Any, offset: Any, end: Any, filler: Any) -> Any
 
 @emitted(types.uint16, float32)
 def to_half(b: Any, x: Any) -> Any:
-    """Saturates: an infinity in the cache would reach even the rows that give it no weight."""
+    """The bits of `x` as a float16, clamped to the finite range.
+
+    An infinity in the cache would reach even the rows that give it no weight.
+    """
     for name, bound in (("minnum", _FLOAT16_MAX), ("maxnum", -_FLOAT16_MAX)):
         x = emit_call(b, f"llvm.{name}.f32", x.type, x, x.type(bound))
     return b.bitcast(b.fptrunc(x, ir.HalfType()), ir.IntType(16))
@@ -137,6 +150,7 @@ def fma(b: Any, x: Any, y: Any, addend: Any) -> Any:
 
 @emitted(_vector, _vector, _vector, _vector, _vector)
 def where_at_least(b: Any, x: Any, bound: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, `then` if x >= bound, and else `otherwise`."""
     return b.select(b.fcmp_ordered(">=", x, bound), then, otherwise)
 
 
@@ -171,6 +185,7 @@ def exp_nonpositive(b: Any, x: Any) -> Any:
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
+    """Make a Python operator on two vectors compile to an LLVM instruction."""
     apply = emitted(_vector, _vector, _vector)(lambda b, x, y: getattr(b, instruction)(x, y))
     overload(python_operator, jit_options={"forceinline": True})(
         lambda x, y: (lambda x, y: apply(x, y)) if x == y == _vector else None
@@ -190,7 +205,10 @@ def _claim_line(b: Any, address: Any) -> None:
 
 @helper
 def claim(floats: Any, count: int) -> None:
-    """Start taking ownership of what a task will write. Taking the next task waits until its writes have landed."""
+    """Prefetch, for writing, the `count` floats that a task is about to write.
+
+    Taking the next task waits until this one's writes have landed, so it pays to own their cache lines early.
+    """
     for index in range(0, count, _FLOATS_PER_LINE):
         _claim_line(advance(floats, index))
 

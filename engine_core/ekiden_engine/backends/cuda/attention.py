@@ -24,6 +24,7 @@ _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and no
 def _merge(
     peak: tl.tensor, total: tl.tensor, sums: tl.tensor, part_peak: tl.tensor, part_total: tl.tensor, part: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold one segment's softmax into the running one: its largest score, its weights' total and its sums of values."""
     merged = tl.maximum(peak, part_peak)
     old, new = tl.exp2(peak - merged), tl.exp2(part_peak - merged)
     return merged, tl.fma(total, old, part_total * new), tl.fma(sums, old[:, None], part * new[:, None])
@@ -63,7 +64,10 @@ def _normalized(total: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _first_part(table_starts: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """Rows' segments lie end to end, as their block tables do, with one spare each for the rounding."""
+    """The index of a row's first segment in a split decode's `parts` and `stats`.
+
+    Rows' segments lie end to end, as their block tables do, with one spare each for the rounding.
+    """
     return tl.load(table_starts + row) // (SEGMENT // BLOCK_SIZE) + row
 
 
@@ -93,7 +97,9 @@ def attention(
     in_halves: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """The grid is (runs of tokens, KV heads * slices of the values, splits).
+    """Compute attention for a run of consecutive tokens of one row, in the query heads that share one KV head.
+
+    The grid is (runs of tokens, KV heads * slices of the values, splits).
 
     With `parts`, each run is one decode, and each segment's sums go to `parts` and its peak and total to `stats`.
     """
@@ -176,7 +182,10 @@ def merge_segments(
     block_dim: tl.constexpr,
     stages: tl.constexpr,
 ) -> None:
-    """The second pass of a split decode. The grid is (rows, groups of heads, slices of the values)."""
+    """Fold the segments of a split decode into its result, as a second pass.
+
+    The grid is (rows, groups of heads, slices of the values).
+    """
     position, own = tl.load(positions + tl.program_id(0)), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     heads, first_part = tl.program_id(0).to(tl.int64) * num_heads + own, _first_part(table_starts, tl.program_id(0))
     dims = tl.program_id(2) * block_dim + tl.arange(0, block_dim)

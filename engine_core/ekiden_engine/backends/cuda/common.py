@@ -11,7 +11,8 @@ _IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    if _IS_INTERPRETED:  # It has no bfloat16 arithmetic.
+    """sums + a @ b, in a form that Triton's interpreter can run too."""
+    if _IS_INTERPRETED:  # The interpreter has no bfloat16 arithmetic.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, sums)
 
@@ -33,7 +34,13 @@ def narrow(x: tl.tensor, dtype: tl.constexpr, low_bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's row, first token and number of tokens. Row r's runs are numbered from start // run_len + r."""
+    """Find this program's run: up to `run_len` consecutive tokens of one of the rows in [low, high).
+
+    Return its row, first token and number of tokens, which is 0 or less for a spare program. Row r's runs are numbered
+    from start
+
+    run_len + r.
+    """
     # The last runs go first, since they have the most positions to read.
     run = tl.load(row_starts + low) // run_len + low + tl.num_programs(0) - 1 - tl.program_id(0)
     while high - low > 1:

@@ -1,4 +1,7 @@
-"""The kernels around a grouped matmul. A slot is one token's use of one expert; slots are sorted by expert."""
+"""The mixture-of-experts kernels around the grouped matmul: choose experts, sort by expert, and add the results.
+
+A slot is one token's use of one expert; slots are sorted by expert.
+"""
 
 import triton
 import triton.language as tl
@@ -14,7 +17,10 @@ def route(
     block: tl.constexpr,
     renormalizes: tl.constexpr,
 ) -> None:
-    """A program is one token."""
+    """Choose a token's experts, likeliest first, and write them to `choices` and their weights to `shares`.
+
+    A program is one token.
+    """
     token, experts = tl.program_id(0), tl.arange(0, block)
     scores = tl.load(logits + token * num_experts + experts, mask=experts < num_experts, other=-float("inf"))
     weights = tl.exp(scores - tl.max(scores))
@@ -40,7 +46,11 @@ def group(
     num_chosen: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """A program is one expert, and there is one more for the end. It counts the slots before it, then takes its own."""
+    """Sort the tokens' choices by expert, to fill `slots`, `slot_tokens` and `expert_starts`.
+
+    A program is one expert: it counts the slots before its own, and then takes its own. One more program writes where
+    the last expert's slots end.
+    """
     expert, slot = tl.program_id(0), tl.zeros((), tl.int32)
     for start in range(0, num_slots, block):
         uses = start + tl.arange(0, block)
@@ -65,6 +75,7 @@ def combine(
     num_chosen: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Add up the weighted outputs of a token's experts, in the order in which they were chosen."""
     token, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
     for place in range(num_chosen):

@@ -1,4 +1,7 @@
-"""The variants that an engine can do without, if they fail on its GPU. Each fallback is slower, and still invariant."""
+"""Fallbacks: the names of kernel variants that an engine can do without, if they fail on its GPU.
+
+Each fallback is slower, and still batch-invariant.
+"""
 
 from ekiden_engine.backends.cuda.tiles import TILES, Tile
 from ekiden_transport.errors import StartupError
@@ -20,10 +23,12 @@ class RestartNeededError(StartupError):
 
 
 def no_tile(tile: Tile) -> str:
+    """The name of the fallback that does without this matmul tile."""
     return f"no-tile-{tile.name}"
 
 
 def tiles_left(fallbacks: Fallbacks) -> tuple[Tile, ...]:
+    """The matmul tiles that these fallbacks still allow."""
     return tuple(tile for tile in TILES if no_tile(tile) not in fallbacks)
 
 
@@ -32,6 +37,7 @@ def format_fallbacks(fallbacks: Fallbacks) -> str:
 
 
 def parse_fallbacks(text: str | None) -> Fallbacks:
+    """Read the value of `--gpu-fallbacks`. Raise `StartupError` if a name is unknown or no tile is left."""
     fallbacks = frozenset((text or "").replace(",", " ").split()) - {_NONE}
     known = [NO_SPLIT_ATTENTION, NO_PIPELINING, NO_GRAPHS, *map(no_tile, TILES)]
     if unknown := sorted(fallbacks.difference(known)):

@@ -20,7 +20,10 @@ _MOST_STREAMS = 32  # Of one priority. Asked for more, torch hands out the same 
 
 
 class Gpu:
-    """Checks with no GPU pass a stand-in for `torch.cuda`, and the device that holds their tensors."""
+    """The GPU with this index, which becomes the current CUDA device.
+
+    Checks that have no GPU pass a stand-in for `torch.cuda`, and the device that holds their tensors.
+    """
 
     def __init__(self, index: int, cuda: Any = torch.cuda, device: torch.device | None = None) -> None:
         if not cuda.is_available():
@@ -46,14 +49,23 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
-        """torch reuses a pinned buffer only once the copy out of it has run, so the host may be any way ahead."""
-        target = self.empty(*values.shape, dtype=values.dtype) if target is None else target
-        return target.copy_(values if values.is_cuda else self._pinned_like(values).copy_(values), non_blocking=True)
+        """Queue a copy of `values` to the GPU, into `target` or a new tensor.
+
+        Host values go through a pinned buffer. torch reuses one only once the copy out of it has run, so the host may
+        be any way ahead.
+        """
+        if target is None:
+            target = self.empty(*values.shape, dtype=values.dtype)
+        if not values.is_cuda:
+            values = self._pinned_like(values).copy_(values)
+        return target.copy_(values, non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Completion]:
+        """Queue copies to the host. They hold the values once the completion says so."""
         return [self._pinned_like(each).copy_(each, non_blocking=True) for each in tensors], self.mark()
 
     def mark(self, stream: Any = None) -> Completion:
+        """An event at the end of the work queued so far on `stream`, or on the current stream."""
         event: Completion = (stream or self.cuda.current_stream(self.index)).record_event()
         return event
 
@@ -71,14 +83,18 @@ class Gpu:
         return stream
 
     def on(self, stream: Any) -> Any:
+        """A context in which work is queued on `stream`."""
         return self.cuda.stream(stream)
 
     def synchronize(self) -> None:
-        """Not the whole device, where a link may be waiting for a dead peer."""
+        """Wait for the current stream, and not for the whole device, where a link may be waiting for a dead peer."""
         self.cuda.current_stream(self.index).synchronize()
 
     def capture(self, compute: Callable[[], Tensor], pool: Any = None) -> Callable[[], Tensor]:
-        """Graphs that share a memory pool may overwrite each other's results."""
+        """Capture `compute` as a CUDA graph, and return a function that replays it.
+
+        Graphs that share a memory pool may overwrite each other's results.
+        """
         compute()  # A capture cannot load kernels, or create cuBLAS's handle.
         graph = self.cuda.CUDAGraph()
         was_collecting = gc.isenabled()
@@ -97,7 +113,7 @@ class Gpu:
         return replay
 
     def spare_bytes(self, share: float, rehearse: Callable[[], object]) -> int:
-        """What is free, within `share` of the GPU's memory, beside the most that `rehearse` has in use."""
+        """The bytes that are left, within `share` of the GPU's memory, once `rehearse` has all that it needs."""
         self.cuda.empty_cache()
         rehearse()
         self.synchronize()  # torch still holds what it used, so that is not counted as free.

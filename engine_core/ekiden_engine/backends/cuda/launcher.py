@@ -8,6 +8,7 @@ class KernelError(RuntimeError):
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Launch a kernel with no fusing of multiplies and adds. Any failure becomes a `KernelError`."""
     try:
         kernel[grid](*arguments, enable_fp_fusion=False, **options)
     except Exception as error:
@@ -16,7 +17,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
 
 
 class Launcher:
-    """`launch`, as the self-test has left it for one backend."""
+    """Launches one backend's kernels, under the settings that the self-test controls."""
 
     def __init__(self) -> None:
         self.is_dry = False  # Whether launches are skipped.
@@ -36,4 +37,5 @@ class Launcher:
         launch(kernel, grid, *arguments, **options)
 
     def forbid_new_kernels(self) -> None:
+        """From now on, refuse any kernel that has not been launched yet, since the self-test has not checked it."""
         self._takes_new_kernels = False

@@ -20,11 +20,15 @@ _OUTPUT_MULTIPLE = 256
 
 
 def pad_outputs(weight: Tensor) -> Tensor:
+    """Add rows of zeros, so that every tile's width divides the number of outputs."""
     return functional.pad(weight, (0, 0, 0, -weight.shape[-2] % _OUTPUT_MULTIPLE))
 
 
 def pack(weight: Tensor) -> Tensor:
-    """[outputs, inputs] to [tiles of inputs, outputs, DEPTH], zero-padded, so that each load is one contiguous run."""
+    """Lay out a weight for `matmul`, so that each load is one contiguous run.
+
+    [outputs, inputs] becomes [tiles of inputs, outputs, DEPTH], padded with zeros.
+    """
     padded = functional.pad(weight, (0, -weight.shape[1] % DEPTH.value))
     return torch.unflatten(padded, 1, (-1, DEPTH.value)).transpose(0, 1).contiguous()
 
@@ -65,7 +69,9 @@ def matmul(
     gated: tl.constexpr,
     activation: tl.constexpr,
 ) -> None:
-    """In a gated layer, the columns alternate between a gate and its up-projection.
+    """Multiply one tile of rows by one tile of columns, and apply the scales, bias and activation.
+
+    In a gated layer, the columns alternate between a gate and its up-projection.
 
     With `expert_starts`, the rows are sorted by expert, and each expert has `num_columns` columns of its own.
     """
@@ -112,7 +118,7 @@ def matmul(
 
 @triton.jit
 def gate(x: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr, activation: tl.constexpr) -> None:
-    """The gate alone, after a matmul by cuBLAS."""
+    """Compute activation(gate) * up from alternating columns, after cuBLAS has done a gated layer's matmul."""
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inputs = tl.program_id(1) * 2 * block + tl.arange(0, 2 * block)
     pairs = tl.load(x + row * 2 * width + inputs, mask=inputs < 2 * width, other=0.0).to(tl.float32)
@@ -133,6 +139,7 @@ def embed(
     tile_stride: tl.tensor,
     block: tl.constexpr,
 ) -> None:
+    """Copy each token's embedding out of the weights, and scale it. `token_ids` and `drawn` are those of `Batch`."""
     token = tl.program_id(0).to(tl.int64)
     given = tl.load(token_ids + token)
     token_id = tl.maximum(given, tl.maximum(tl.load(drawn - 1 - given, mask=given < 0, other=0), 0)).to(tl.int64)

@@ -44,7 +44,11 @@ _HEADROOM_BYTES = 3 << 29
 
 
 class CudaOps(Ops):
-    """Activations take the type of the first weight: float16 if that is, and otherwise bfloat16."""
+    """The operations on one GPU.
+
+    Activations take the type of the first weight that is prepared: float16 if that is, and otherwise bfloat16. Without
+    `reproducible`, plain matmuls go to cuBLAS, which is not batch-invariant.
+    """
 
     runs_ahead = True
     logit_rows_at_once = 512
@@ -116,8 +120,10 @@ class CudaOps(Ops):
         return self.multiply(x, layer, torch.float32)
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
-        num_experts, num_chosen, num_slots = experts.router.num_outputs, experts.num_chosen, len(x) * experts.num_chosen
-        shares, y = self.gpu.empty(num_slots, dtype=torch.float32), torch.empty_like(x)
+        num_experts, num_chosen = experts.router.num_outputs, experts.num_chosen
+        num_slots = len(x) * num_chosen
+        shares = self.gpu.empty(num_slots, dtype=torch.float32)
+        y = torch.empty_like(x)
         choices, slots, slot_tokens, starts = (
             self.gpu.empty(length, dtype=torch.int32) for length in (num_slots, num_slots, num_slots, num_experts + 1)
         )
@@ -130,7 +136,8 @@ class CudaOps(Ops):
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        y, width = self.gpu.empty(*residual.shape, dtype=self._dtype), residual.shape[1]
+        y = self.gpu.empty(*residual.shape, dtype=self._dtype)
+        width = residual.shape[1]
         block = next_power_of_2(width)
         arguments = residual, update, norm.weight, norm.bias, y, norm.eps, norm.replaces_residual, width, block
         self.launch(rowwise.add_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
@@ -154,9 +161,12 @@ class CudaOps(Ops):
     def attention(
         self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
     ) -> Tensor:
-        y, window = torch.empty_like(queries), min(window or _NO_WINDOW, _NO_WINDOW)
-        num_rows, group = batch.table_starts.shape[0], heads.num_query // heads.num_kv
-        max_segments, block_dim = cdiv(batch.max_len, attention.SEGMENT.value), max(16, next_power_of_2(heads.dim))
+        y = torch.empty_like(queries)
+        window = min(window or _NO_WINDOW, _NO_WINDOW)
+        num_rows = batch.table_starts.shape[0]
+        group = heads.num_query // heads.num_kv
+        max_segments = cdiv(batch.max_len, attention.SEGMENT.value)
+        block_dim = max(16, next_power_of_2(heads.dim))
         block_values = min(block_dim, 128)  # Two sets of wider sums would not fit the registers.
         num_lanes = heads.num_kv * block_dim // block_values
         num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
@@ -175,7 +185,7 @@ class CudaOps(Ops):
                 num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
             )
 
-        if num_split:
+        if num_split:  # The decodes: each is split over programs by segment, and then merged.
             most_parts = min(num_split * max_segments, self.max_decode_blocks * kv.shape[2] // attention.SEGMENT.value)
             parts, stats = (
                 self.gpu.empty(most_parts + num_split, heads.num_query, width, dtype=torch.float32)
@@ -188,9 +198,11 @@ class CudaOps(Ops):
             stages = _MERGE_STAGES if self.launch.is_pipelined else 1  # A loop with no matmul ignores `num_stages`.
             settings = window, low_bits, heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS, stages
             self.launch(attention.merge_segments, grid, parts, stats, y, batch.positions, batch.table_starts, *settings)
-        if num_split < num_rows:
+        if num_split < num_rows:  # The other rows, in one pass.
             run_len = attention.QUERIES.value // group
-            attend((y.shape[0] // run_len + num_rows - num_split // run_len - num_split, num_lanes, 1), None, None)
+            # Runs are numbered as in `common.find_run`.
+            first_run, end_run = num_split // run_len + num_split, y.shape[0] // run_len + num_rows
+            attend((end_run - first_run, num_lanes, 1), None, None)
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -207,8 +219,10 @@ class CudaOps(Ops):
         return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        token_ids, vocab_size = torch.empty_like(sampling.logit_rows), logits.shape[1]
-        edited, grid = self.gpu.empty(token_ids.shape[0], vocab_size, dtype=torch.float32), tuple(token_ids.shape)
+        vocab_size = logits.shape[1]
+        token_ids = torch.empty_like(sampling.logit_rows)
+        edited = self.gpu.empty(token_ids.shape[0], vocab_size, dtype=torch.float32)
+        grid = tuple(token_ids.shape)
         arguments = logits, sampling.logit_rows, sampling.mask_rows, sampling.masks, edited, vocab_size, _COPY_BLOCK
         self.launch(copy_masked, _row_grid(edited), *arguments)
         if sampling.edits.shape[0]:
@@ -261,19 +275,26 @@ class CudaOps(Ops):
         self.gpu.synchronize()
 
     def _prepare(self, weight: Tensor, bias: Tensor | None, gated: bool, activation: Activation, int8: bool) -> Linear:
-        """A weight that is left as a matrix goes to cuBLAS, which has no use for the other kinds."""
+        """Pack a weight for the Triton matmul, or leave it as a plain matrix, which `multiply` gives to cuBLAS.
+
+        cuBLAS is not used for int8 weights, for experts, or for an activation that has no gate.
+        """
         if not self._has_weights and weight.dtype == torch.float16:
             self._dtype = torch.float16
         self._has_weights = True
-        num_experts, (num_columns, num_inputs) = weight.shape[:-2].numel(), weight.shape[-2:]
-        is_packed, scales = (
-            self.is_reproducible or int8 or weight.dim() == 3 or (activation != "none" and not gated),
-            None,
-        )
+        num_experts = weight.shape[:-2].numel()
+        num_columns, num_inputs = weight.shape[-2:]
+        is_packed = self.is_reproducible or int8 or weight.dim() == 3 or (activation != "none" and not gated)
+        scales = None
         if is_packed:
             weight = matmul.pad_outputs(weight).flatten(0, -2)
-            weight, scales = quantize_rows(weight) if int8 else (weight.to(self._dtype), None)
-        weight = matmul.pack(weight) if is_packed else weight.to(self._dtype)
+            if int8:
+                weight, scales = quantize_rows(weight)
+            else:
+                weight = weight.to(self._dtype)
+            weight = matmul.pack(weight)
+        else:
+            weight = weight.to(self._dtype)
         if bias is not None:
             bias = bias.to(self.gpu.device, torch.float32 if is_packed else self._dtype)
             bias = functional.pad(bias, (0, weight.shape[-2] - num_columns))
@@ -281,6 +302,7 @@ class CudaOps(Ops):
         return Linear(weight, bias, num_inputs, num_outputs, gated, activation, scales, num_experts)
 
     def tile(self, num_rows: int, layer: Linear) -> Tile:
+        """The tile for a matmul of `num_rows` rows with this layer."""
         num_rows += -num_rows % LEAST_ROWS
         return choose_tile(num_rows, layer.weight.shape[1], self.gpu.limits, self.tiles)
 
@@ -288,16 +310,20 @@ class CudaOps(Ops):
         return choose_expert_tile(self.gpu.limits, self.tiles)
 
     def most_rows(self, layer: Linear, dtype: torch.dtype, max_tokens: int) -> int:
-        """The most that one matmul with this layer can have. Logits are float32, but so are a router's."""
+        """The most rows that one matmul with this layer can have, given the type of its result.
+
+        Logits are computed in parts. They are float32, but so are a router's, so the layer's width tells the two apart.
+        """
         is_head = dtype == torch.float32 and layer.num_outputs > _MOST_EXPERTS
         return min(max_tokens, self.logit_rows_at_once) if is_head else max_tokens
 
     def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: Tile | None = None) -> Tensor:
-        """`tile` overrides the choice, for checks and tuning."""
+        """`linear`, with a result of type `dtype`. `tile` overrides the choice of tile, for checks and tuning."""
         if layer.weight.dim() == 2:
             y = functional.linear(x, layer.weight, layer.bias)
             if layer.gated:
-                pairs, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
+                pairs = y
+                y = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
                 self.launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK, layer.activation)
             return y.to(dtype)
         tile = tile or self.tile(x.shape[0], layer)
@@ -318,7 +344,8 @@ class CudaOps(Ops):
         tile: Tile,
         starts: Tensor | None,
     ) -> Tensor:
-        y, num_columns = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), layer.weight.shape[1]
+        y = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
+        num_columns = layer.weight.shape[1]
         self.launch(
             matmul.matmul,
             grid,
@@ -333,6 +360,7 @@ class CudaOps(Ops):
 
 
 def _row_grid(matrix: Tensor) -> tuple[int, int]:
+    """A grid with one program for each `_COPY_BLOCK` columns of each row."""
     return matrix.shape[0], cdiv(matrix.shape[1], _COPY_BLOCK)
 
 

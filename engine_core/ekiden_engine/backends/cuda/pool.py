@@ -16,9 +16,10 @@ _WORDS_PER_PROGRAM = 2048
 def copy_blocks(
     plan: tl.tensor, source_blocks: tl.tensor, target_blocks: tl.tensor, words: tl.constexpr, block: tl.constexpr
 ) -> None:
-    """`plan` is the two addresses, and then pairs of block ids. The grid is (pairs, planes, parts of a block).
+    """Copy KV blocks from one region of GPU memory to another. The grid is (pairs, planes, parts of a block).
 
-    The addresses come as data, since the source may be another process's memory, which no tensor wraps.
+    `plan` holds the source's and the target's address, and then pairs of block ids. The addresses come as data, since
+    the source may be another process's memory, which no tensor wraps.
     """
     source = tl.multiple_of(tl.load(plan).to(tl.pointer_type(tl.int32)), 16)
     target = tl.multiple_of(tl.load(plan + 1).to(tl.pointer_type(tl.int32)), 16)
@@ -29,6 +30,8 @@ def copy_blocks(
 
 
 class CudaLane:
+    """A `Lane`: a CUDA stream of its own, on which KV blocks are copied beside the engine's steps."""
+
     def __init__(self, gpu: Gpu, num_planes: int, plane_block_bytes: int) -> None:
         self._gpu = gpu
         self._stream = gpu.borrow_stream(self)
@@ -46,7 +49,10 @@ class CudaLane:
             launch(copy_blocks, grid, self._gpu.upload(torch.from_numpy(plan)), *sizes)
 
     def allocate(self, num_blocks: int) -> Region:
-        """It belongs to this stream, so torch reuses it only after the work queued here."""
+        """Allocate staging memory for some blocks.
+
+        It belongs to this stream, so torch reuses it only after the work queued here.
+        """
         with self._gpu.on(self._stream):
             memory = self._gpu.empty(self._num_planes * num_blocks * self._plane_block_bytes, dtype=torch.uint8)
         return Region(memory.data_ptr(), num_blocks, memory)
@@ -66,12 +72,17 @@ class CudaLane:
 
 
 class CudaPool:
+    """A `GpuPool`: the KV cache's memory on one GPU, which CUDA IPC can share if `is_exportable`."""
+
     def __init__(self, gpu: Gpu, num_planes: int, num_blocks: int, plane_block_bytes: int) -> None:
         self.device_index, self.device_uuid = gpu.index, gpu.uuid
         self.num_blocks, self.block_bytes = num_blocks, num_planes * plane_block_bytes
         exportable = gpu.exportable_bytes(num_blocks * self.block_bytes)
         self.is_exportable = exportable is not None
-        self.memory = gpu.empty(num_blocks * self.block_bytes, dtype=torch.uint8) if exportable is None else exportable
+        if exportable is None:
+            self.memory = gpu.empty(num_blocks * self.block_bytes, dtype=torch.uint8)
+        else:
+            self.memory = exportable
         self.memory.zero_()  # A handoff sends whole blocks, whose unwritten ends must not be another program's data.
         gpu.synchronize()
         self.region = Region(self.memory.data_ptr(), num_blocks, self.memory)

@@ -21,6 +21,7 @@ def add_norm(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
+    """Add a token's update to its residual, and write the normalised sum to `y`."""
     index = tl.arange(0, block)
     inside, offsets = index < width, tl.program_id(0).to(tl.int64) * width + index
     x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
@@ -40,7 +41,7 @@ def add_norm(
 
 @triton.jit
 def _saturated(x: tl.tensor, largest: tl.constexpr) -> tl.tensor:
-    """An infinity in the cache would reach even the rows that give it no weight."""
+    """Clamp to the finite range. An infinity in the cache would reach even the rows that give it no weight."""
     return tl.maximum(tl.minimum(x, largest), -largest)
 
 
@@ -65,7 +66,10 @@ def rotate_and_cache(
     block_half: tl.constexpr,
     largest: tl.constexpr,
 ) -> None:
-    """A program takes `block_heads` of one token's heads, which run on from queries to keys to values."""
+    """Normalise and rotate queries and keys. Write the queries to `queries`, and the keys and values to the cache.
+
+    A program takes `block_heads` of one token's heads, which run on from queries to keys to values.
+    """
     token, half = tl.program_id(0).to(tl.int64), dim // 2
     head, index = (
         (tl.program_id(1) * block_heads + tl.arange(0, block_heads))[:, None],
@@ -110,6 +114,7 @@ def rotate_and_cache(
 def mix_rows(
     x: tl.tensor, rows: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr, replaces: tl.constexpr
 ) -> None:
+    """Copy or add row `rows[r]` of `x` to row r of `y`. A negative entry changes nothing."""
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     source = tl.load(rows + row).to(tl.int64)
     inside = (index < width) & (source >= 0)

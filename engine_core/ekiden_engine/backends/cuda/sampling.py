@@ -24,6 +24,7 @@ def copy_masked(
     vocab_size: tl.tensor,
     block: tl.constexpr,
 ) -> None:
+    """Copy each choice's logits to its row of `edited`, with minus infinity for the tokens that its mask rules out."""
     choice, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inside, mask_row = index < vocab_size, tl.load(mask_rows + choice)
     values = tl.load(logits + tl.load(logit_rows + choice).to(tl.int64) * vocab_size + index, inside)
@@ -42,6 +43,7 @@ def apply_edits(
     vocab_size: tl.tensor,
     block: tl.constexpr,
 ) -> None:
+    """Apply each choice's logit biases and penalties to its row of `edited`."""
     choice = tl.program_id(0).to(tl.int64)
     end = tl.load(edit_starts + choice + 1)
     for start in range(tl.load(edit_starts + choice), end, block):
@@ -60,6 +62,7 @@ def _load(row: tl.tensor, index: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _first_largest(values: tl.tensor, token_ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest value, and the lowest token id that has it."""
     best = tl.max(values)
     return best, tl.min(tl.where(values == best, token_ids, _NO_TOKEN))
 
@@ -123,7 +126,11 @@ def _raise_floor(
     by_count: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tensor:
-    """The bits of the highest floor that keeps `needed`. A search over the bits is exact, and needs no sort."""
+    """The bits of the highest floor such that the weights that reach it have a count, or a sum, of at least `needed`.
+
+    This is the cut-off of top-k or top-p. A search over the bits is exact, and needs no sort. `coldness` is 1 /
+    temperature.
+    """
     span = _BITS_OF_ONE + 1 - floor
     while span > 1:
         gap = tl.cdiv(span, 4)
@@ -137,6 +144,7 @@ def _raise_floor(
 
 @triton.jit
 def _exponential_noise(key: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
+    """-log(1 - u) for each token, where `u` is the hash that `Sampling` describes."""
     bits = key.to(tl.uint64, bitcast=True) + token_ids.to(tl.uint64) * tl.full((), _STRIDE, tl.uint64)
     bits = (bits ^ (bits >> _SHIFT_1)) * tl.full((), _FACTOR_1, tl.uint64)
     bits = (bits ^ (bits >> _SHIFT_2)) * tl.full((), _FACTOR_2, tl.uint64)
@@ -156,6 +164,7 @@ def choose(
     vocab_size: tl.tensor,
     block: tl.constexpr,
 ) -> None:
+    """Draw each choice's token from its edited logits, or -1 if they have no finite maximum."""
     choice = tl.program_id(0).to(tl.int64)
     row, temperature = edited + choice * vocab_size, tl.load(settings + 3 * choice)
     peak, winner = _likeliest(row, vocab_size, block)
@@ -194,6 +203,7 @@ def score(
     k: tl.tensor,
     block: tl.constexpr,
 ) -> None:
+    """Write the logprob and rank of each choice's token, and the `k` likeliest tokens with their logprobs."""
     choice = tl.program_id(0)
     row = logits + tl.load(logit_rows + choice).to(tl.int64) * vocab_size
     own = tl.load(row + tl.maximum(tl.load(token_ids + choice), 0))

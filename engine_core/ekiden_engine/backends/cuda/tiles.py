@@ -12,6 +12,8 @@ _LEAST_BUFFERS = 2  # With one, loading and multiplying take turns.
 
 
 class Tile(NamedTuple):
+    """The part of a matmul's result that one program computes, with the program's warps and pipeline stages."""
+
     rows: int
     columns: int
     num_warps: int
@@ -23,7 +25,7 @@ class Tile(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """What a GPU has room for."""
+    """The properties of a GPU that decide which tiles fit it."""
 
     capability: int  # Such as 90, for 9.0.
     num_sms: int
@@ -35,6 +37,7 @@ class Limits(NamedTuple):
         return self.capability // 10 in (9, 10, 11)
 
     def shared_bytes_each(self, programs_per_sm: int) -> int:
+        """The shared memory that each program may have, if this many are to run on one SM at once."""
         return (self.shared_bytes + _RESERVED_BYTES) // programs_per_sm - _RESERVED_BYTES
 
 
@@ -57,7 +60,7 @@ def choose_tile(num_rows: int, num_columns: int, limits: Limits, tiles: tuple[Ti
 
 @functools.cache
 def choose_expert_tile(limits: Limits, tiles: tuple[Tile, ...]) -> Tile:
-    """An expert has few rows, so it takes the widest of the shortest tiles."""
+    """The tile for the experts' matmul. An expert has few rows, so it is the widest of the shortest tiles."""
     return fit_stages(min(tiles, key=lambda tile: (tile.rows, -tile.columns)), limits)
 
 

@@ -28,9 +28,14 @@ _CHUNKS = [(1, 5, 20), (0, 4 * _EDGE + 3, 4 * _EDGE + 4), (0, _EDGE - 2, _EDGE +
 def check_attention(
     trial: Trial, like: Tensor, kv_like: Tensor, _: Batch, heads: Heads, window: int | None, causal: bool = True
 ) -> None:
-    """A position must have the same float32 result in a prefill, another chunk, a decode and a verification."""
-    ops, (tables, cache) = trial.ops, _random_cache(trial, kv_like)
-    kv, places = trial.to_gpu(cache), _places(_PREFILLS)
+    """Check attention against torch, and that its float32 result for a position does not depend on the step.
+
+    The position is computed in a prefill, in another chunk, in a decode and in a verification.
+    """
+    ops = trial.ops
+    tables, cache = _random_cache(trial, kv_like)
+    kv = trial.to_gpu(cache)
+    places = _places(_PREFILLS)
     queries = trial.random(len(places), like.shape[1], dtype=like.dtype, spread=2)
     expected = REFERENCE.attention(queries.float(), cache.float(), batch_of(_PREFILLS, tables), heads, window, causal)
 
@@ -38,7 +43,8 @@ def check_attention(
         """Compare the rows with torch. Return their places among the prefills, and their float32 bits."""
         rows = [places.index(each) for each in _places(spans)]
         arguments = trial.to_gpu(queries[rows]), kv, trial.to_gpu(batch_of(spans, tables)), heads, window, causal
-        y = trial.repeat(launch := functools.partial(ops.attention, *arguments))
+        launch = functools.partial(ops.attention, *arguments)
+        y = trial.repeat(launch)
         trial.expect_close(trial.to_host(y), expected[rows], steps=4)
         return rows, trial.to_host(trial.float32_bits(y, launch))
 
@@ -54,23 +60,25 @@ def check_attention(
         compare(_CHUNKS, "in another chunk of a prefill")
     decodes = [(sequence, position, position + 1) for sequence, position in _DECODES]
     # Enough rows to load every SM, and then a split decode's programs each take more than one segment.
-    crowd = ceil_div(ops.gpu.limits.num_sms, heads.num_kv)
+    num_copies = ceil_div(ops.gpu.limits.num_sms, heads.num_kv)
     is_split = NO_SPLIT_ATTENTION not in ops.fallbacks
     with trial.trying("attention (split) or merge_segments" if is_split else "attention", NO_SPLIT_ATTENTION):
         compare(decodes, "in a decode or a verification than in a prefill")
-        compare(crowd * decodes[:1] + crowd * _CHUNKS[-1:], "in a crowd of decodes and prefills")
+        compare(num_copies * decodes[:1] + num_copies * _CHUNKS[-1:], "in a crowd of decodes and prefills")
 
 
 def check_rotate_and_cache(
     trial: Trial, like: Tensor, kv_like: Tensor, _: Batch, heads: Heads, _rope: Tensor, norms: tuple[Norm, Norm] | None
 ) -> None:
-    """It must also leave the rest of the cache as it was."""
+    """Check the queries and the cached keys and values against torch, and that the rest of the cache is untouched."""
     tables = torch.randperm(6, generator=trial.generator).int().view(2, 3)
     batch = batch_of([(0, 40, 41), (1, 14, 19)], tables)
     cache = trial.random(len(kv_like), tables.numel(), *kv_like.shape[2:], dtype=kv_like.dtype)
-    qkv, angles = trial.random(6, like.shape[1], dtype=like.dtype), trial.random(41, heads.dim // 2)
-    rope, kv, expected_kv = torch.cat([angles.cos(), angles.sin()], 1), trial.to_gpu(cache), cache.float()
-    host_norms = norms and (trial.to_host(norms[0]), trial.to_host(norms[1]))
+    qkv = trial.random(6, like.shape[1], dtype=like.dtype)
+    angles = trial.random(41, heads.dim // 2)
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    kv, expected_kv = trial.to_gpu(cache), cache.float()
+    host_norms = None if norms is None else (trial.to_host(norms[0]), trial.to_host(norms[1]))
     expected = REFERENCE.rotate_and_cache(qkv.float(), expected_kv, batch, heads, rope, host_norms)
     with trial.trying("rotate_and_cache"):
         arguments = kv, trial.to_gpu(batch), heads, trial.to_gpu(rope), norms
@@ -80,7 +88,7 @@ def check_rotate_and_cache(
 
 
 def batch_of(spans: list[Span], tables: Tensor, token_ids: Sequence[int] = (), drawn: Sequence[int] = (0,)) -> Batch:
-    """On the host. `tables` has a row of block ids for each sequence."""
+    """A batch on the host with a row for each span. `tables` has a row of block ids for each sequence."""
     lengths = [end - start for _, start, end in spans]
     return Batch(
         token_ids=ints(token_ids or [0] * sum(lengths)),

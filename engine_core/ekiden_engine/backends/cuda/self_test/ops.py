@@ -40,6 +40,8 @@ CHECKS: dict[str, Callable[..., None]] = {
 
 
 class Call(NamedTuple):
+    """One call of a `CudaOps` method, as recorded in the dry run."""
+
     method: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -49,17 +51,21 @@ class Call(NamedTuple):
 
 
 class SelfTestingOps(CudaOps):
+    """`CudaOps` with a `self_test` that checks each kernel, and takes fallbacks until every check passes."""
+
     num_runs = 3  # Of each launch, so that a race has a chance to show.
 
     def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
-        start_s, calls, given = time.perf_counter(), self.list_calls(exercise), self.fallbacks
+        start_s = time.perf_counter()
+        calls = self.list_calls(exercise)
+        given = self.fallbacks
         while failure := self._first_failure(calls, max_tokens):
             self._fall_back(failure, given)
         self.launch.forbid_new_kernels()
         logger.info("The kernels passed %d checks in %.2f s, with compiling", len(calls), time.perf_counter() - start_s)
 
     def list_calls(self, exercise: Callable[[], object]) -> list[Call]:
-        """The distinct calls that `exercise` makes. Their results are garbage."""
+        """The distinct calls that `exercise` makes, found by a dry run in which their results are garbage."""
         calls: dict[Hashable, Call] = {}
 
         def note(method: str, *arguments: Any, **keywords: Any) -> Any:
@@ -68,7 +74,8 @@ class SelfTestingOps(CudaOps):
             calls.setdefault((method, _kind((*arguments, *keywords.values()))), Call(method, arguments, keywords))
             return result
 
-        # For this run only, the methods are shadowed, so that serving pays nothing and an entry is all a kernel needs.
+        # The methods are shadowed for this run only, so that serving pays nothing for the recording, and a new kernel
+        # needs only its entry in `CHECKS`.
         vars(self).update({method: functools.partial(note, method) for method in CHECKS})
         self.launch.is_dry = True
         try:
@@ -92,6 +99,10 @@ class SelfTestingOps(CudaOps):
         return None
 
     def _fall_back(self, failure: CheckFailedError, given: Fallbacks) -> None:
+        """Take the first untried fallback that might avoid `failure`. `given` are those that the engine started with.
+
+        Raise `StartupError` if there is none, and `RestartNeededError` if the failure has left the device unusable.
+        """
         untried = (each for each in failure.remedies if each not in self.fallbacks)
         remedy = next((each for each in untried if tiles_left(self.fallbacks | {each})), None)
         problem = f"on GPU {self.gpu.index} ({self.gpu.name}), {failure}"
@@ -116,7 +127,10 @@ class SelfTestingOps(CudaOps):
 
 
 def _kind(value: Any) -> Hashable:
-    """Calls of one kind launch the same kernels: they differ only in values, and in the size of the step."""
+    """A key that is equal for arguments that launch the same kernels.
+
+    Such arguments differ only in their values, and in the size of the step.
+    """
     if isinstance(value, Batch | Sampling):
         return None
     if isinstance(value, Tensor):

@@ -18,7 +18,8 @@ def check_add_norm(trial: Trial, like: Tensor, update_like: Tensor | None, norm:
     with trial.trying("add_norm"):
         y = trial.repeat(lambda: trial.ops.add_norm(trial.to_gpu(residual), trial.to_gpu(update), norm))
         trial.expect_close(trial.to_host(y), expected)
-        trial.ops.add_norm(updated := trial.to_gpu(residual), trial.to_gpu(update), norm)
+        updated = trial.to_gpu(residual)
+        trial.ops.add_norm(updated, trial.to_gpu(update), norm)
         trial.expect_close(trial.to_host(updated), summed, steps=2 if norm.replaces_residual else 0)
 
 
@@ -27,13 +28,14 @@ def check_mix_rows(trial: Trial, like: Tensor, source_like: Tensor, _: Tensor, r
     residual = trial.random(len(rows), like.shape[1], dtype=like.dtype)
     source = trial.random(_NUM_ROWS, source_like.shape[1], dtype=source_like.dtype)
     with trial.trying("mix_rows"):
-        trial.ops.mix_rows(mixed := trial.to_gpu(residual), trial.to_gpu(source), trial.to_gpu(rows), replaces)
+        mixed = trial.to_gpu(residual)
+        trial.ops.mix_rows(mixed, trial.to_gpu(source), trial.to_gpu(rows), replaces)
         REFERENCE.mix_rows(residual, source.to(residual.dtype), rows, replaces)
         trial.expect_close(trial.to_host(mixed), residual, steps=0)
 
 
 def check_copy_blocks(trial: Trial, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> None:
-    """The kernel that every KV link uses, on a pool of three blocks."""
+    """Check the kernel that every KV link uses, by writing and reading back two blocks of a pool of three."""
     with trial.trying("copy_blocks"):
         cache = trial.ops.allocate_kv(num_layers, heads, 3, block_size)
         num_planes = num_layers * heads.num_kv

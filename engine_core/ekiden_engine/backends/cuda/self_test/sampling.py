@@ -12,9 +12,16 @@ _SETTINGS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 0.05, 1, 0), (2, 0, 0.8, 0), (3, 
 
 
 def check_sample(trial: Trial, like: Tensor, _: Sampling) -> None:
-    """Each setting draws once with edits or a mask, and once without. A last choice meets a NaN."""
-    vocab_size, settings, generator = like.shape[1], [*_SETTINGS, *_SETTINGS, _SETTINGS[1]], trial.generator
-    count, num_edited, num_edits = len(settings), 4, min(vocab_size // 3, 2500)
+    """Check that the kernels draw the same tokens as torch.
+
+    Each setting draws once with edits or a mask, and once without. A last choice meets a NaN.
+    """
+    vocab_size = like.shape[1]
+    generator = trial.generator
+    settings = [*_SETTINGS, *_SETTINGS, _SETTINGS[1]]
+    count = len(settings)
+    num_edited = 4  # The choices that have edits.
+    num_edits = min(vocab_size // 3, 2500)  # For each of them.
     logits = trial.random(4, vocab_size, spread=2)
     logits[3, vocab_size // 2] = torch.nan
     edited_ids = [torch.randperm(vocab_size, generator=generator)[:num_edits] for _ in range(num_edited)]

@@ -20,7 +20,7 @@ _FINEST_STEP = 1e-4  # Float32 results differ by more than their rounding, since
 
 
 class MismatchError(Exception):
-    """A result is wrong. The message goes on from "the kernel ..."."""
+    """A kernel's result is wrong. The message completes a sentence that starts "the kernel ..."."""
 
 
 class InvarianceError(MismatchError):
@@ -32,7 +32,10 @@ class RaceError(MismatchError):
 
 
 class CheckFailedError(Exception):
-    """Its cause says what went wrong. `remedies` are the fallbacks that might avoid it, likeliest first."""
+    """A kernel has failed its check, for the reason in `__cause__`.
+
+    `remedies` are the fallbacks that might avoid it, likeliest first.
+    """
 
     def __init__(self, description: str, remedies: tuple[str, ...]) -> None:
         super().__init__(description)
@@ -40,7 +43,10 @@ class CheckFailedError(Exception):
 
 
 class Trial:
-    """`max_tokens` is the size of the largest step that will be served."""
+    """The tools of one check: seeded random inputs, copies to and from the GPU, and comparisons of results.
+
+    `max_tokens` is the size of the largest step that will be served.
+    """
 
     def __init__(self, ops: CudaOps, max_tokens: int, num_runs: int, tries_every_tile: bool = False) -> None:
         self.ops = ops
@@ -53,7 +59,7 @@ class Trial:
         return (spread * torch.randn(shape, generator=self.generator)).to(dtype)
 
     def to_gpu(self, value: T) -> T:
-        """A copy of a tensor, or of a dataclass's tensors."""
+        """Copy a tensor, or a dataclass's tensors, to the GPU."""
         return _map_tensors(self.ops.upload, value)
 
     def to_host(self, value: T) -> T:
@@ -66,7 +72,10 @@ class Trial:
 
     @contextlib.contextmanager
     def trying(self, kernel: str, *remedies: str) -> Iterator[None]:
-        """Blame `kernel` for whatever goes wrong within this. Every kernel can do without its pipeline."""
+        """Turn whatever goes wrong in this context into a `CheckFailedError` that blames `kernel`.
+
+        `NO_PIPELINING` is always added to the `remedies`, since every kernel can do without its pipeline.
+        """
         try:
             yield
             self.ops.check_device()  # An illegal access is reported only by a later call.
@@ -81,7 +90,7 @@ class Trial:
             raise CheckFailedError(f"the kernel {kernel} {problem}", order) from error
 
     def repeat(self, compute: Callable[[], Tensor]) -> Tensor:
-        """The result, which every run must give."""
+        """Run `compute` several times and return its result. Raise `RaceError` unless every run gives the same bits."""
         result = compute()
         for _ in range(self._num_runs - 1):
             if not self.are_same(compute(), result):
@@ -97,7 +106,10 @@ class Trial:
             self.ops.shows_low_bits = False
 
     def expect_close(self, actual: Tensor, expected: Tensor, steps: float = 2) -> None:
-        """Within some rounding steps of the result's type. Both are matrices on the host."""
+        """Fail unless `actual` is within `steps` rounding steps of its type from `expected`.
+
+        Both are matrices on the host.
+        """
         limits = torch.finfo(actual.dtype)
         ours, theirs = (each.double().clamp(limits.min, limits.max).nan_to_num() for each in (actual, expected))
         # A sum's error goes with the size of its terms, and trained weights make some outputs far larger than the rest.
@@ -107,6 +119,7 @@ class Trial:
         self.expect(not (is_wrong | (actual.isnan() != expected.isnan())).any(), "differs from torch")
 
     def expect_invariant(self, ours: Tensor, theirs: Tensor, difference: str) -> None:
+        """Fail if two results differ in any bit, unless the backend does not promise to be reproducible."""
         if self.ops.is_reproducible and not self.are_same(ours, theirs):
             raise InvarianceError(f"gives other bits {difference}")
 

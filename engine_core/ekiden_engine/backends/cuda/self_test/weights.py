@@ -18,9 +18,10 @@ _COLUMNS_AT_ONCE = 1024
 
 
 def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> None:
-    """A row must have the same float32 sums with each tile, in any place of a step."""
-    ops, rows = trial.ops, trial.to_gpu(trial.random(_DISTINCT_ROWS, layer.num_inputs, dtype=x.dtype))
-    expected = trial.to_host(_multiply_plainly(rows, layer))
+    """Check the matmul against torch, and that a row has the same float32 sums with each tile, anywhere in a step."""
+    ops = trial.ops
+    rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, layer.num_inputs, dtype=x.dtype))
+    expected = trial.to_host(_reference_linear(rows, layer))
     shape = f"{layer.num_inputs} by {layer.num_outputs}"
     if layer.weight.dim() == 2:
         with trial.trying(f"cuBLAS ({shape})"):
@@ -46,20 +47,28 @@ def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> 
 
 
 def check_experts(trial: Trial, x: Tensor, experts: Experts) -> None:
-    """The router's logits come from the matmul that has a check of its own, so that near ties fall alike."""
-    ops, rows = trial.ops, trial.to_gpu(trial.random(_DISTINCT_ROWS, x.shape[1], dtype=x.dtype))
+    """Check a mixture of experts against torch, and that a row has the same result in a larger step.
+
+    The reference takes the router's logits from our own matmul, which has a check of its own, so that near ties fall
+    alike.
+    """
+    ops = trial.ops
+    rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, x.shape[1], dtype=x.dtype))
     num_rows = max(_DISTINCT_ROWS + 1, min(trial.max_tokens, _MOST_ROWS))
     tile = ops.expert_tile()
     with trial.trying(f"route, group, combine or the experts' matmul (tile {tile.name})", no_tile(tile)):
         y = trial.repeat(lambda: ops.mix_experts(rows, experts))
-        expected = _mix_plainly(trial, rows, experts, trial.to_host(ops.logits(rows, experts.router)))
+        expected = _reference_experts(trial, rows, experts, trial.to_host(ops.logits(rows, experts.router)))
         trial.expect_close(trial.to_host(y), expected, steps=4)
-        crowd = trial.repeat(lambda: ops.mix_experts(_repeat_rows(rows, num_rows), experts))
-        trial.expect_invariant(crowd, _repeat_rows(y, num_rows), "in a larger step")
+        in_larger_step = trial.repeat(lambda: ops.mix_experts(_repeat_rows(rows, num_rows), experts))
+        trial.expect_invariant(in_larger_step, _repeat_rows(y, num_rows), "in a larger step")
 
 
 def check_embed(trial: Trial, table: Linear, _: Batch, scale: float = 1) -> None:
-    """The first and last tokens, one that the step before drew, and a failed draw, which stands for token 0."""
+    """Check the embeddings of the first and last tokens, of one that the step before drew, and of a failed draw.
+
+    A failed draw stands for token 0.
+    """
     last = table.num_outputs - 1
     batch = batch_of([(0, 0, 4)], ints([0])[None], token_ids=[last, 0, -2, -1], drawn=[-1, last // 2])
     expected = torch.cat([_unpack(table, token_id, token_id + 1) for token_id in (last, 0, last // 2, 0)]) * scale
@@ -69,8 +78,9 @@ def check_embed(trial: Trial, table: Linear, _: Batch, scale: float = 1) -> None
 
 
 def _tiles_to_try(trial: Trial, layer: Linear, dtype: torch.dtype) -> dict[tiles.Tile, int]:
-    """Each tile, decode's first, with a number of rows that leaves its last program part empty."""
-    ops, most = trial.ops, trial.ops.most_rows(layer, dtype, trial.max_tokens)
+    """The tiles to check, decode's first, each with a number of rows that leaves its last program part empty."""
+    ops = trial.ops
+    most = ops.most_rows(layer, dtype, trial.max_tokens)
     sizes = {ops.tile(first, layer): first + _DISTINCT_ROWS for first in range(1, most + 1, tiles.LEAST_ROWS)}
     if trial.tries_every_tile:
         sizes |= {tiles.fit_stages(tile, ops.gpu.limits): tile.rows + _DISTINCT_ROWS for tile in ops.tiles}
@@ -89,9 +99,13 @@ def _unpack(layer: Linear, start: int, end: int) -> Tensor:
     return weight if layer.scales is None else weight * layer.scales[start:end, None]
 
 
-def _multiply_plainly(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
-    """On the GPU, a few columns at a time. The sums are float64, since torch can be set to round float32 inputs."""
-    first, width = expert * layer.weight.shape[-2] // layer.num_experts, layer.num_outputs * (2 if layer.gated else 1)
+def _reference_linear(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
+    """The reference for a layer: torch's matmul on the GPU, a few columns at a time.
+
+    The sums are float64, since torch can be set to round float32 inputs.
+    """
+    first = expert * layer.weight.shape[-2] // layer.num_experts
+    width = layer.num_outputs * (2 if layer.gated else 1)
     starts = range(first, first + width, _COLUMNS_AT_ONCE)
     parts = (_unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop)) for at in starts)
     y = torch.cat([x.double() @ part.double().T for part in parts], 1).float()
@@ -101,12 +115,15 @@ def _multiply_plainly(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
     return activate(y[:, ::2]) * y[:, 1::2] if layer.gated else activate(y)
 
 
-def _mix_plainly(trial: Trial, x: Tensor, experts: Experts, logits: Tensor) -> Tensor:
+def _reference_experts(trial: Trial, x: Tensor, experts: Experts, logits: Tensor) -> Tensor:
+    """The reference for a mixture of experts, given the router's logits."""
     chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.num_chosen]
     shares = torch.zeros_like(logits).scatter(1, chosen, logits.softmax(1).gather(1, chosen))
-    shares = trial.to_gpu(shares / shares.sum(1, keepdim=True) if experts.renormalizes else shares)
+    if experts.renormalizes:
+        shares = shares / shares.sum(1, keepdim=True)
+    shares = trial.to_gpu(shares)
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert in set(chosen.flatten().tolist()):
-        hidden = _multiply_plainly(x, experts.gate_up, expert).to(x.dtype)
-        y += shares[:, expert, None] * _multiply_plainly(hidden, experts.down, expert).to(x.dtype)
+        hidden = _reference_linear(x, experts.gate_up, expert).to(x.dtype)
+        y += shares[:, expert, None] * _reference_linear(hidden, experts.down, expert).to(x.dtype)
     return trial.to_host(y)
