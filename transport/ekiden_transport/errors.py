@@ -18,7 +18,10 @@ class InvalidRequestError(EkidenError, ValueError):
 
 
 class PromptTooLongError(InvalidRequestError):
-    """Clients recognise it by the words that `prompt_too_long` gives it."""
+    """The prompt, or the prompt with its output, does not fit the context or the KV pool.
+
+    Clients recognise it by the words that `prompt_too_long` puts in its message.
+    """
 
 
 class UnknownTokenError(InvalidRequestError):
@@ -38,14 +41,17 @@ class RequestFailedError(EkidenError):
 
 
 class RequestAbortedError(RequestFailedError):
-    """For a reply that has no finish reason in which to say so."""
+    """The request was aborted. This is raised where the reply has no finish reason in which to say so."""
 
     def __init__(self, message: str = "the request was aborted") -> None:
         super().__init__(message)
 
 
 class EngineLostError(EngineUnavailableError):
-    """The engine has died or stalled. `num_affected` is how many requests it had; 0 if this was not yet one."""
+    """The engine has died or stalled.
+
+    `num_affected` is how many requests it had open, or 0 if this request had not yet become one of them.
+    """
 
     def __init__(self, message: str, num_affected: int = 0) -> None:
         super().__init__(message)
@@ -53,9 +59,10 @@ class EngineLostError(EngineUnavailableError):
 
 
 class RequestMovedError(Exception):
-    """The request has been taken off its engine, to go on elsewhere. Its tickets, by choice, lead to its KV.
+    """The request has been taken off its engine, to go on elsewhere.
 
-    It is no `EkidenError`, so that a router which handles those lets it through.
+    `tickets` has, for each choice's index, the ticket that leads to its KV. This is not an `EkidenError`, so that a
+    router which handles those lets it through.
     """
 
     def __init__(self, tickets: dict[int, str] | None = None) -> None:
@@ -67,12 +74,14 @@ def with_field_renamed(error: InvalidRequestError, names: dict[str, str]) -> Inv
     """The same error, for a caller who knows its field by another name."""
     if error.param not in names:
         return error
-    name, message = names[error.param], str(error)
-    return type(error)(
-        message if isinstance(error, PromptTooLongError) else message.replace(error.param, name, 1), name
-    )
+    name = names[error.param]
+    message = str(error)
+    if not isinstance(error, PromptTooLongError):  # Clients depend on that one's exact words.
+        message = message.replace(error.param, name, 1)
+    return type(error)(message, name)
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, for a message of one line."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """The first line of an error's message, or else its type's name, for quoting in a message of one line."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

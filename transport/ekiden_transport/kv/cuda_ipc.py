@@ -22,7 +22,10 @@ _ALLOCATION_UNIT = 2 << 20
 
 
 class ExportableMemory:
-    """One whole allocation, because a handle cannot name a part of one. torch wraps it through the array interface."""
+    """GPU memory that another process can map through CUDA IPC.
+
+    It is one whole allocation, because a handle cannot name a part of one. torch wraps it through the array interface.
+    """
 
     def __init__(self, device_index: int, num_bytes: int) -> None:
         runtime.setDevice(device_index)
@@ -37,7 +40,10 @@ class ExportableMemory:
 
 
 class CudaIpcLink(KvLink):
-    """Raises if the pool cannot be exported. It must be an `ExportableMemory`."""
+    """Pulls blocks straight out of another engine's GPU memory.
+
+    The pool's memory must be an `ExportableMemory`. The constructor raises if it cannot be exported.
+    """
 
     name = "cuda-ipc"
     max_pull_bytes = 1 << 30  # Nothing is buffered, and the receiver goes on decoding.
@@ -52,7 +58,7 @@ class CudaIpcLink(KvLink):
         # Mapping or unmapping tens of gigabytes takes long, and the engine's streams must not wait for it.
         self._mapper = ThreadPoolExecutor(1, "ekiden-ipc", runtime.setDevice, (pool.device_index,))
         self._mapped: dict[str, Future[Region | None]] = {}
-        self._waiting: list[Pull] = []  # For their sender's pool to be mapped.
+        self._waiting: list[Pull] = []  # These wait for their sender's pool to be mapped.
 
     @property
     def source(self) -> str:
@@ -63,7 +69,10 @@ class CudaIpcLink(KvLink):
         return super().is_busy or bool(self._waiting)
 
     def reaches(self, source: str) -> bool:
-        """Peer access cannot be queried for a GPU that is hidden from this process, so it is true until a try fails."""
+        """Start mapping the pool at `source` if need be, and return True unless that is known to fail.
+
+        Peer access cannot be queried for a GPU that is hidden from this process, so the only test is to try.
+        """
         if source == self._source:
             return True
         if source.split(" ", 3)[3] != host_id() or not _is_alive(source):
@@ -89,14 +98,14 @@ class CudaIpcLink(KvLink):
 
     def poll(self) -> None:
         super().poll()
-        # A callback may cancel or start others.
+        # The search starts afresh each time, because a callback may cancel or start other pulls.
         while pull := next((each for each in self._waiting if self._mapped[each.source].done()), None):
             self._waiting.remove(pull)
             self.start(pull)
 
     def tidy(self) -> None:
         # A mapping would keep a dead engine's memory from its replacement.
-        in_use = {pull.source for pull in self._waiting} | {pull.source for *_, pull in self._copies if pull}
+        in_use = {pull.source for pull in self._waiting} | {copy.pull.source for copy in self._copies if copy.pull}
         for source in [each for each in self._mapped if each not in in_use and not _is_alive(each)]:
             self._mapper.submit(_close, self._mapped.pop(source))
 
@@ -125,6 +134,7 @@ def _open(source: str) -> Region | None:
 
 
 def _close(mapping: Future[Region | None]) -> None:
-    if (region := mapping.result()) is not None:
+    region = mapping.result()
+    if region is not None:
         with contextlib.suppress(cuda_driver.DriverError):
             cuda_driver.close_ipc_handle(region.address)

@@ -18,6 +18,8 @@ _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 
 
 class BlockStored(Struct, tag=True):
+    """Consecutive blocks have entered the prefix cache."""
+
     block_hashes: list[int]
     parent_block_hash: int | None
     token_ids: list[int]
@@ -29,18 +31,22 @@ class BlockStored(Struct, tag=True):
 
 
 class BlockRemoved(Struct, tag=True):
+    """Blocks have left the prefix cache."""
+
     block_hashes: list[int]
     medium: str = "GPU"
 
 
 class AllBlocksCleared(Struct, tag=True):
-    pass
+    """The prefix cache has been emptied."""
 
 
 KvEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """The value of `--kv-events-config`, whose fields are vLLM's."""
+
     enable_kv_cache_events: bool = False
     publisher: Literal["zmq", "null"] = "zmq"
     endpoint: str | None = None
@@ -48,12 +54,12 @@ class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
     topic: str = ""
     buffer_steps: Annotated[int, Meta(ge=0, lt=2**31)] = 10000
     hwm: Annotated[int, Meta(ge=0, lt=2**31)] = 100000
-    max_queue_size: int = 0  # vLLM's publisher has a thread, and a queue for it.
+    max_queue_size: int = 0  # Accepted and unused: it sizes a queue that only vLLM's publisher has.
     event_format: Literal["map", "array"] = "map"
 
     @classmethod
     def parse(cls, text: str | None) -> Self | None:
-        """None if events are off."""
+        """Read the flag's JSON. Return None if it leaves events off."""
         try:
             config = msgspec.json.decode(text or "{}", type=cls)
         except msgspec.DecodeError as error:
@@ -64,13 +70,17 @@ class KvEventsConfig(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class KvEventPublisher(contextlib.AbstractContextManager["KvEventPublisher"]):
+    """Publishes one engine's events in numbered batches, and replays recent ones to a subscriber that asks."""
+
     def __init__(self, config: KvEventsConfig, engine_id: int) -> None:
         self._config = config
         self._engine_id = engine_id
         self._sequence = 0
         self._sent: deque[list[bytes]] = deque(maxlen=config.buffer_steps if config.replay_endpoint else 0)
         self._context = zmq.Context()
-        self._context.linger, self._context.sndhwm, self._context.maxmsgsize = 0, config.hwm, 1 << 16
+        self._context.linger = 0
+        self._context.sndhwm = config.hwm
+        self._context.maxmsgsize = 1 << 16
         self._socket = self._context.socket(zmq.PUB)
         self.replay_socket = self._context.socket(zmq.ROUTER)
         endpoint = config.endpoint or "tcp://127.0.0.1:5557"
@@ -97,7 +107,10 @@ class KvEventPublisher(contextlib.AbstractContextManager["KvEventPublisher"]):
         self._socket.send_multipart(frames)
 
     def answer_replay(self) -> None:
-        """Call it when `replay_socket` is readable."""
+        """Send a subscriber the buffered batches from the number that it asks for.
+
+        Call this when `replay_socket` is readable.
+        """
         match self.replay_socket.recv_multipart():
             case [client, b"", start] if len(start) == 8:
                 missed = (frames for frames in self._sent if frames[1] >= start)
@@ -105,7 +118,11 @@ class KvEventPublisher(contextlib.AbstractContextManager["KvEventPublisher"]):
                     self.replay_socket.send_multipart([client, b"", *frames])
 
     def _open(self, socket: zmq.Socket[bytes], endpoint: str, binds: bool) -> None:
-        """Engines that bind need an address each. So that vLLM's subscribers find them, all TCP ports are offset."""
+        """Bind or connect a socket to this engine's own variant of `endpoint`.
+
+        Engines that bind need an address each. So that vLLM's subscribers find them, every TCP port is offset by the
+        engine's id, even one that is connected to.
+        """
         host, _, port = endpoint.rpartition(":")
         if endpoint.startswith("tcp:") and port.isdecimal():
             endpoint = f"{host}:{int(port) + self._engine_id}"
@@ -113,7 +130,10 @@ class KvEventPublisher(contextlib.AbstractContextManager["KvEventPublisher"]):
             endpoint = f"{endpoint}_dp{self._engine_id}"
         socket.ipv6 = "[" in endpoint
         try:
-            (socket.bind if binds else socket.connect)(endpoint)
+            if binds:
+                socket.bind(endpoint)
+            else:
+                socket.connect(endpoint)
         except zmq.ZMQError as error:
             raise StartupError(
                 f"--kv-events-config: cannot use {endpoint}: {zmq.strerror(error.errno or 0)}; choose another endpoint"

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ekiden_transport.kv.pool import Completion, KvPool, are_within
 from ekiden_transport.kv.tickets import Peer
@@ -13,7 +14,7 @@ from ekiden_transport.protocol.peer_messages import LinkMessage
 
 @dataclass(frozen=True, eq=False)
 class Pull:
-    """Copy blocks of a peer's pool into this engine's. `on_done` is told whether all of them arrived."""
+    """A request to copy blocks of a peer's pool into this engine's. `on_done` is told whether all of them arrived."""
 
     peer: Peer
     source: str
@@ -22,15 +23,26 @@ class Pull:
     on_done: Callable[[bool], None]
 
 
+class _PendingCopy(NamedTuple):
+    """A copy that is still running on a device, with what to do when it ends."""
+
+    completion: Completion
+    then: Callable[[], None]
+    pull: Pull | None  # None for a copy that serves a peer's pull.
+
+
 class KvLink(ABC):
-    """Only a pool's owner writes to it, so each link pulls. All calls come from the engine's one thread."""
+    """One way of moving KV blocks between two engines' pools.
+
+    Only a pool's owner writes to it, so each link pulls. All calls come from the engine's one thread.
+    """
 
     name: str
     # A pull is at most this large, so that the receiver decodes between pulls and buffers stay bounded.
     max_pull_bytes = 16 << 20
 
     def __init__(self) -> None:
-        self._copies: list[tuple[Completion, Callable[[], None], Pull | None]] = []
+        self._copies: list[_PendingCopy] = []
 
     @property
     @abstractmethod
@@ -43,24 +55,33 @@ class KvLink(ABC):
         return bool(self._copies)
 
     @abstractmethod
-    def reaches(self, source: str) -> bool: ...
+    def reaches(self, source: str) -> bool:
+        """Whether this link can pull from the pool that another link's `source` describes."""
 
     @abstractmethod
     def start(self, pull: Pull) -> None:
-        """`on_done` is called at most once, perhaps before this returns. The caller keeps a deadline."""
+        """Begin a pull.
+
+        Its `on_done` is called at most once, perhaps before this returns, and perhaps never: the caller keeps a
+        deadline.
+        """
 
     def cancel(self, pull: Pull) -> None:
-        """From now on the pull writes nothing and calls nothing. A copy on the GPU cannot be stopped, but is short."""
-        for copy, _, owner in self._copies:
-            if owner is pull:
-                copy.synchronize()
-        self._copies = [each for each in self._copies if each[2] is not pull]
+        """Abandon a pull, which from now on writes nothing and calls nothing.
+
+        A copy on the GPU cannot be stopped, but it is short, so this waits for it.
+        """
+        for copy in self._copies:
+            if copy.pull is pull:
+                copy.completion.synchronize()
+        self._copies = [copy for copy in self._copies if copy.pull is not pull]
 
     def poll(self) -> None:
-        # A callback may cancel or start others.
-        while finished := next((each for each in self._copies if each[0].query()), None):
+        """Move pending work along, and run the callbacks of the copies that have finished."""
+        # The search starts afresh each time, because a callback may cancel or start other copies.
+        while finished := next((copy for copy in self._copies if copy.completion.query()), None):
             self._copies.remove(finished)
-            finished[1]()
+            finished.then()
 
     def handle(self, peer: Peer, message: LinkMessage) -> None:  # noqa: B027
         """Take a message from the peer's link."""
@@ -75,12 +96,13 @@ class KvLink(ABC):
         return 0 < len(block_ids) <= self.blocks_per_pull(pool) and are_within(block_ids, pool.num_blocks)
 
     def _after(self, copy: Completion, then: Callable[[], None], pull: Pull | None = None) -> None:
+        """Call `then` once `copy` is complete: now if it already is, and otherwise from `poll`."""
         if copy.query():
             then()
         else:
-            self._copies.append((copy, then, pull))
+            self._copies.append(_PendingCopy(copy, then, pull))
 
 
 def host_id() -> str:
-    """Tells hosts apart as NCCL does, so its override holds here too."""
+    """A name for this host. It tells hosts apart as NCCL does, so NCCL's override holds here too."""
     return os.environ.get("NCCL_HOSTID") or Path("/proc/sys/kernel/random/boot_id").read_text().strip()

@@ -33,9 +33,10 @@ _IDLE_TIMEOUT_S = 3600  # A receiver drops an idle communicator after this, and 
 
 
 class _Channel:
-    """One communicator. Its calls can block for ever, so they are made on a thread that can be left behind.
+    """One NCCL communicator between a sender and a receiver, with the thread that drives it.
 
-    Creating it cannot even be aborted, so it takes a stream and a staging buffer only once the peer has joined.
+    Its calls can block for ever, so they are made on a thread that can be left behind. Creating it cannot even be
+    aborted, so it takes a stream and a staging buffer only once the peer has joined.
     """
 
     lane: Lane
@@ -62,19 +63,22 @@ class _Channel:
         return self._is_closed or (self.is_transferring and self._is_overdue())
 
     def staging(self, num_blocks: int) -> tuple[Region, list[int]]:
+        """The staging buffer, laid out for this many blocks, and their ids within it."""
         return self._staging._replace(num_blocks=num_blocks), list(range(num_blocks))
 
     def transfer(self, source_block_ids: list[int]) -> None:
+        """Queue one send or receive. A receiver uses only the number of the blocks."""
         self.started_s = time.monotonic()
         self.num_started += 1
         self._transfers.put(source_block_ids)
 
     def close(self) -> None:
         self._is_closed = True
-        self._transfers.put([])
+        self._transfers.put([])  # Wakes the thread, which then ends.
 
     def _is_overdue(self) -> bool:
-        return time.monotonic() > self.started_s + self._timeout_s * (1 if self.num_finished else _TIMEOUTS_TO_CONNECT)
+        num_timeouts = 1 if self.num_finished else _TIMEOUTS_TO_CONNECT
+        return time.monotonic() > self.started_s + self._timeout_s * num_timeouts
 
     def _run(self) -> None:
         communicator = lane = None
@@ -89,7 +93,8 @@ class _Channel:
                 self.num_finished += 1
         except Exception as error:
             logger.warning("Abandoned an NCCL communicator: %r", error)
-        self._is_closed, self.is_connecting = True, False
+        self._is_closed = True
+        self.is_connecting = False
         if communicator is not None:
             communicator.abort()
         if lane is not None:
@@ -111,13 +116,19 @@ class _Channel:
 
 @dataclass
 class _Inbound:
+    """A receiver's channel to one sender, with the pulls that wait their turn on it."""
+
     channel: _Channel
     pulls: deque[Pull] = field(default_factory=deque)
     active: Pull | None = None  # None during a transfer if its pull was cancelled.
 
 
 class NcclLink(KvLink):
-    """Raises if NCCL is not installed. It has no authentication, so it crosses hosts only if told to."""
+    """Pulls blocks from another engine's GPU through NCCL, and serves other engines' pulls.
+
+    NCCL has no authentication, so the link crosses hosts only if told to. The constructor raises if NCCL is not
+    installed.
+    """
 
     name = "nccl"
     max_pull_bytes = 64 << 20
@@ -152,8 +163,8 @@ class NcclLink(KvLink):
 
     def reaches(self, source: str) -> bool:
         _, _, gpu, host = source.split(" ", 3)
-        # Two ranks cannot share a GPU.
-        is_allowed = gpu != self._pool.device_uuid if host == self._host else self._crosses_hosts
+        is_other_gpu = gpu != self._pool.device_uuid  # Two ranks cannot share a GPU.
+        is_allowed = is_other_gpu if host == self._host else self._crosses_hosts
         is_stuck = source not in self._inbound and self._is_connecting(source)
         return is_allowed and not is_stuck and source not in self._failed_s
 
@@ -176,7 +187,8 @@ class NcclLink(KvLink):
         super().cancel(pull)
         if inbound := self._inbound.get(pull.source):
             inbound.pulls = deque(other for other in inbound.pulls if other is not pull)
-            inbound.active = None if inbound.active is pull else inbound.active
+            if inbound.active is pull:
+                inbound.active = None
 
     def poll(self) -> None:
         super().poll()
@@ -212,6 +224,7 @@ class NcclLink(KvLink):
         return peer in self._connecting and self._connecting[peer].is_connecting
 
     def _advance(self, source: str) -> None:
+        """Move one sender's pulls along: fail them all, or finish the one that has arrived and start the next."""
         inbound = self._inbound[source]
         channel = inbound.channel
         if channel.has_failed:

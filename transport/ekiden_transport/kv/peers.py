@@ -20,14 +20,18 @@ Socket = zmq.Socket[bytes]
 
 
 class Peers(Protocol):
+    """What a handoff needs of the network: this engine's keys and addresses, and a way to send to other engines."""
+
     keys: Keyring
     addresses: dict[Scope, str]
 
     def send(self, peer: Peer, message: PeerMessage) -> None:
-        """Never waits and never fails, but the message may be lost."""
+        """Send a message to another engine. This never waits and never fails, but the message may be lost."""
 
 
 class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
+    """`Peers` over ZeroMQ: a ROUTER socket for each scope, and a DEALER for each engine that this one calls."""
+
     def __init__(self, keys: Keyring, addresses: dict[Scope, str | None]) -> None:
         """Listen on an address for each scope; None is a new private socket. Everything over TCP uses CURVE."""
         self.keys = keys
@@ -40,14 +44,15 @@ class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
         with contextlib.ExitStack() as stack:
             self._context = stack.enter_context(zmq.Context())
             for scope, address in addresses.items():
-                router, self.addresses[scope] = stack.enter_context(listen(address, keys[scope] if address else None))
+                key = keys[scope] if address else None
+                router, self.addresses[scope] = stack.enter_context(listen(address, key))
                 self._routers[scope] = router
                 self.poller.register(router, zmq.POLLIN)
             self._stack = stack.pop_all()
 
     def __exit__(self, *exception: object) -> None:
         for peer in list(self._dealers):
-            self._hang_up(peer)
+            self._disconnect(peer)
         self._stack.close()
 
     def send(self, peer: Peer, message: PeerMessage) -> None:
@@ -61,7 +66,7 @@ class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
             self._lost.append(peer)
 
     def receive(self, readable: dict[Any, int]) -> Iterator[tuple[Peer, PeerMessage | None]]:
-        """What `poller` has found, and None for each peer that is lost."""
+        """Yield the messages on the sockets that `poller` has found readable, and None for each peer that is lost."""
         for scope, router in self._routers.items():
             if router in readable:
                 yield from self._read(router, Peer(scope))
@@ -69,7 +74,7 @@ class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
             if dealer in readable or monitor in readable:
                 yield from self._read(dealer, peer)
             if monitor in readable:
-                self._hang_up(peer)
+                self._disconnect(peer)
                 self._lost.append(peer)
         while self._lost:
             yield self._lost.pop(), None
@@ -88,9 +93,13 @@ class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
                 yield sender, message
 
     def _dealer(self, peer: Peer) -> Socket:
+        """The socket to a peer that this engine calls, which is connected on first use."""
         if peer not in self._dealers:
             dealer = self._context.socket(zmq.DEALER)
-            dealer.sndhwm, dealer.linger, dealer.maxmsgsize, dealer.ipv6 = 0, 0, MAX_MESSAGE_BYTES, "[" in peer.address
+            dealer.sndhwm = 0
+            dealer.linger = 0
+            dealer.maxmsgsize = MAX_MESSAGE_BYTES
+            dealer.ipv6 = "[" in peer.address
             if peer.address.startswith("tcp://"):
                 authenticate(dealer, self.keys[peer.scope])
             self._dealers[peer] = dealer, dealer.get_monitor_socket(_LOST, f"inproc://monitor-{secrets.token_hex(8)}")
@@ -99,7 +108,7 @@ class PeerSockets(contextlib.AbstractContextManager["PeerSockets"]):
             dealer.connect(peer.address)
         return self._dealers[peer][0]
 
-    def _hang_up(self, peer: Peer) -> None:
+    def _disconnect(self, peer: Peer) -> None:
         dealer, monitor = self._dealers.pop(peer)
         dealer.disable_monitor()
         for socket in (dealer, monitor):

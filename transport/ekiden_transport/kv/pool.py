@@ -21,6 +21,8 @@ class Completion(Protocol):
 
 
 class Done:
+    """The `Completion` of work that has already ended."""
+
     def query(self) -> bool:
         return True
 
@@ -29,16 +31,19 @@ class Done:
 
 
 class KvPool(Protocol):
+    """An engine's KV memory, as numbered blocks of bytes that can be copied to and from the host."""
+
     num_blocks: int
     block_bytes: int
 
     def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
         """Copy blocks to the host, as [planes, blocks, bytes]."""
 
-    def write(self, block_ids: list[int], data: memoryview) -> Completion: ...
+    def write(self, block_ids: list[int], data: memoryview) -> Completion:
+        """Copy blocks from the host, laid out as `read` gives them."""
 
     def make_resident(self, block_ids: list[int]) -> bool:
-        """Return False if this pool has no need of it."""
+        """Bring the blocks' pages into memory before they are written. Return False if this pool has no need of it."""
 
 
 class Lane(Protocol):
@@ -63,6 +68,8 @@ class Region(NamedTuple):
 
 
 class GpuPool(KvPool, Protocol):
+    """A `KvPool` in a GPU's memory, which links can copy to and from without passing through the host."""
+
     device_index: int
     device_uuid: str
     region: Region
@@ -71,17 +78,21 @@ class GpuPool(KvPool, Protocol):
 
 
 def are_within(block_ids: list[int], num_blocks: int) -> bool:
+    """Whether every id is that of a block in a pool of `num_blocks`."""
     return min(block_ids, default=0) >= 0 and max(block_ids, default=0) < num_blocks
 
 
 def digest_blocks(pool: KvPool, block_ids: list[int]) -> bytes:
+    """A hash of the blocks' bytes, by which two engines can check that a link copies faithfully."""
     data, copy = pool.read(block_ids)
     copy.synchronize()
     return xxhash.xxh3_128_digest(data)
 
 
 class HostPool:
-    """`blocks` is [planes, blocks, bytes], where a plane is one KV head of one layer.
+    """A `KvPool` in host memory, which the user's other processes can map by its `handle`.
+
+    `blocks` is [planes, blocks, bytes], where a plane is one KV head of one layer.
 
     The memory is an unnamed file. It is resident once touched, and goes with the last process that has it open, so
     nothing is left behind after a kill, and the size of /dev/shm does not matter.
@@ -109,7 +120,7 @@ class HostPool:
         return Done()
 
     def make_resident(self, block_ids: list[int]) -> bool:
-        """The first touch of a page costs several times what filling it does."""
+        """Touch each page of the blocks now, since the first touch costs several times what filling the page does."""
         self.blocks[:, block_ids, :: mmap.PAGESIZE].any()
         return True
 
@@ -130,6 +141,7 @@ class HostPool:
 
 
 def is_alive(handle: str) -> bool:
+    """Whether the `HostPool` with this handle still exists on this host."""
     name, _, path = handle.partition("@")
     try:
         return Path(path).readlink().name.startswith(f"memfd:{name} ")

@@ -10,6 +10,8 @@ from ekiden_transport.kv.pool import HostPool, are_within, is_alive
 
 
 class ShmLink(KvLink):
+    """Pulls blocks out of another engine's `HostPool`. A pull is done by the time that `start` returns."""
+
     name = "shm"
 
     def __init__(self, pool: HostPool) -> None:
@@ -22,8 +24,10 @@ class ShmLink(KvLink):
         return self._pool.handle
 
     def reaches(self, source: str) -> bool:
-        if source not in self._mapped and (blocks := self._pool.map_alike(source)) is not None:
-            self._mapped[source] = blocks
+        if source not in self._mapped:
+            blocks = self._pool.map_alike(source)
+            if blocks is not None:
+                self._mapped[source] = blocks
         return source in self._mapped
 
     def start(self, pull: Pull) -> None:

@@ -14,6 +14,8 @@ from ekiden_transport.protocol.peer_messages import Blocks, Fetch, LinkMessage
 
 
 class TcpLink(KvLink):
+    """Pulls blocks with a `Fetch` message, and answers other engines' fetches with `Blocks`."""
+
     name = "tcp"
 
     def __init__(self, pool: KvPool, send: Callable[[Peer, LinkMessage], None]) -> None:
@@ -32,7 +34,8 @@ class TcpLink(KvLink):
         return True
 
     def start(self, pull: Pull) -> None:
-        self._pulls[pull_id := next(self._ids)] = pull
+        pull_id = next(self._ids)
+        self._pulls[pull_id] = pull
         self._send(pull.peer, Fetch(pull_id, pull.source_block_ids))
 
     def cancel(self, pull: Pull) -> None:
@@ -42,15 +45,21 @@ class TcpLink(KvLink):
     def handle(self, peer: Peer, message: LinkMessage) -> None:
         if isinstance(message, Fetch):
             self._serve(peer, message)
-        elif isinstance(message, Blocks) and (pull := self._pulls.get(message.pull_id)) and pull.peer == peer:
-            del self._pulls[message.pull_id]
-            if len(message.data) == len(pull.target_block_ids) * self._pool.block_bytes:
-                self._after(self._pool.write(pull.target_block_ids, message.data), lambda: pull.on_done(True), pull)
-            else:
-                pull.on_done(False)
+        elif isinstance(message, Blocks):
+            self._receive(peer, message)
+
+    def _receive(self, peer: Peer, blocks: Blocks) -> None:
+        pull = self._pulls.get(blocks.pull_id)
+        if pull is None or pull.peer != peer:
+            return
+        del self._pulls[blocks.pull_id]
+        if len(blocks.data) == len(pull.target_block_ids) * self._pool.block_bytes:
+            self._after(self._pool.write(pull.target_block_ids, blocks.data), lambda: pull.on_done(True), pull)
+        else:
+            pull.on_done(False)
 
     def _serve(self, peer: Peer, fetch: Fetch) -> None:
-        """What is sent is a copy, since the blocks may be reused meanwhile. It is empty if the fetch makes no sense."""
+        """Answer a fetch with a copy of its blocks, which may be reused meanwhile. A bad fetch gets no data."""
         if self._can_serve(fetch.block_ids, self._pool):
             data, copy = self._pool.read(fetch.block_ids)
             self._after(copy, lambda: self._send(peer, Blocks(fetch.pull_id, data)))

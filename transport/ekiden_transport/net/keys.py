@@ -23,6 +23,8 @@ _MAX_FILE_BYTES = 4096
 
 @dataclass(frozen=True)
 class Key:
+    """A shared secret, which signs tickets and authenticates connections."""
+
     secret: bytes = field(repr=False)
 
     @classmethod
@@ -30,7 +32,7 @@ class Key:
         return cls(secrets.token_bytes(32))
 
     def as_text(self) -> str:
-        """What its file holds."""
+        """The key as it is written in its file."""
         return f"ekiden-key-1:{self.secret.hex()}"
 
     def sign(self, data: bytes) -> bytes:
@@ -46,17 +48,25 @@ Keyring = dict[Scope, Key]
 
 
 def load_keyring(runtime_folder: Path, cluster_key: str | None) -> Keyring:
-    """The host's key comes first, so that engines on one host prefer its faster links."""
+    """Read the host's key, creating it if need be, and the cluster's if its file is named.
+
+    The host's comes first, so that engines on one host prefer its faster links.
+    """
     host_key = runtime_folder / "host.key"
     if not host_key.exists():
         with contextlib.suppress(FileExistsError):
             create_key(host_key)
     keys: Keyring = {"host": read_key(host_key)}
-    return keys if cluster_key is None else keys | {"cluster": read_key(cluster_key)}
+    if cluster_key is not None:
+        keys["cluster"] = read_key(cluster_key)
+    return keys
 
 
 def create_key(path: Path) -> None:
-    """The file appears whole, readable by its owner alone. Raises `FileExistsError` rather than replace one."""
+    """Write a new key to `path`. Raise `FileExistsError` rather than replace a file.
+
+    The file appears whole, readable by its owner alone.
+    """
     with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
         print(Key.generate().as_text(), file=draft, flush=True)
         os.link(draft.name, path)
@@ -68,7 +78,8 @@ def read_key(path: str | os.PathLike[str]) -> Key:
             data = file.read(_MAX_FILE_BYTES)
     except OSError as error:
         raise StartupError(f"cannot read the key {path}: {error.strerror}; `ekiden keygen` creates one") from None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
-    if not (match := _FORMAT.fullmatch(text.strip())):
+    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    match = _FORMAT.fullmatch(data.decode(encoding, "replace").strip())
+    if not match:
         raise StartupError(f"{path} is not a key that `ekiden keygen` wrote; copy it again, or create a new one")
     return Key(bytes.fromhex(match[1]))

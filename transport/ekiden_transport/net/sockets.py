@@ -56,30 +56,35 @@ def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.So
 
 @contextlib.contextmanager
 def _admitting_only(key: Key | None, router: zmq.Socket[bytes]) -> Iterator[None]:
+    """Make `router` accept only the peers that hold `key`. With no key, do nothing."""
     if key is None:
         yield
         return
     from zmq.auth.thread import ThreadAuthenticator
 
-    router.curve_publickey, router.curve_secretkey = public, _ = key.curve_pair()
+    public, secret = key.curve_pair()
+    router.curve_publickey, router.curve_secretkey = public, secret
     router.curve_server = True
     authenticator = ThreadAuthenticator(router.context)
     authenticator.start()
     try:
-        authenticator.configure_curve_callback(credentials_provider=SimpleNamespace(callback=lambda _, k: k == public))
+        provider = SimpleNamespace(callback=lambda _domain, client_key: client_key == public)
+        authenticator.configure_curve_callback(credentials_provider=provider)
         yield
     finally:
         authenticator.stop()
 
 
 def authenticate(dealer: zmq.Socket[Any], key: Key) -> None:
-    """For a socket that is about to connect to one that listens with the key."""
-    dealer.curve_publickey, dealer.curve_secretkey = public, _ = key.curve_pair()
+    """Give a socket the key with which the other end listens. Call this before it connects."""
+    public, secret = key.curve_pair()
+    dealer.curve_publickey, dealer.curve_secretkey = public, secret
     dealer.curve_serverkey = public
     dealer.heartbeat_ivl, dealer.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
 
 
 def is_within_host(address: str) -> bool:
+    """Whether a ZeroMQ address is a socket file or on loopback."""
     scheme, _, place = address.partition("://")
     return scheme == "ipc" or (scheme == "tcp" and _is_loopback(place.rpartition(":")[0].strip("[]")))
 
@@ -97,7 +102,10 @@ def host_and_port(host: str, port: int) -> str:
 
 
 def runtime_folder() -> Path:
-    """The first usual place that is writable, private, and short enough for a socket's path."""
+    """This user's private folder for sockets and the host's key, which is created if need be.
+
+    It is in the first usual place that is writable, private, and short enough for a socket's path.
+    """
     parents = [os.environ.get("XDG_RUNTIME_DIR"), tempfile.gettempdir(), "/tmp", "/dev/shm", "/var/tmp"]
     for parent in filter(None, parents):
         folder = Path(parent).absolute() / f"ekiden-{os.getuid()}"
@@ -151,6 +159,7 @@ def _is_abandoned_socket(path: Path) -> bool:
 
 
 def remove_leftovers(folder: Path) -> None:
+    """Delete the socket files that dead engines have left in `folder`."""
     for path in folder.glob("engine-*-*"):
         # A socket refuses connections between bind and listen too, so its process must be gone as well.
         pid = path.name.split("-")[1]

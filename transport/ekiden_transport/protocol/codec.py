@@ -1,4 +1,7 @@
-"""A message on the wire is two frames: the protocol version, then the message as msgpack. KV bytes take a third."""
+"""Encodes messages as ZeroMQ frames, and decodes them.
+
+A message on the wire is two frames: the protocol version, then the message as msgpack. KV bytes take a third.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +32,8 @@ class VersionMismatchError(MalformedMessageError):
 
 
 class _Envelope(msgspec.Struct):
+    """Just enough of a message to find its request's id when the rest cannot be decoded."""
+
     type: str = ""
     request_id: str | None = None
     request: "_Envelope | None" = None
@@ -77,8 +82,13 @@ def _decode(frames: Sequence[bytes], decoder: msgspec.msgpack.Decoder[Any]) -> A
 
 
 def _submitted_id(body: bytes) -> str | None:
+    """The id of the request that a malformed message was meant to open or start, so that it can be refused."""
     try:
         envelope = msgspec.msgpack.decode(body, type=_Envelope)
     except _UNDECODABLE:
         return None
-    return (envelope.request or envelope).request_id if envelope.type in _ANSWERED else None
+    if envelope.type not in _ANSWERED:
+        return None
+    if envelope.request is not None:
+        return envelope.request.request_id
+    return envelope.request_id

@@ -12,11 +12,15 @@ _COUNTS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 
 def bounds_of(series: str) -> tuple[float, ...]:
+    """The upper bounds of a series' buckets. Its name says whether it holds seconds or counts."""
     return _SECONDS if series.endswith("seconds") else _COUNTS
 
 
 class Histograms:
-    """By series. It has one thread and no locks, since it is called for every token."""
+    """Accumulates a histogram for each named series.
+
+    It is called for every token, so it has no locks, and only one thread may use it.
+    """
 
     def __init__(self) -> None:
         self._series: dict[str, tuple[tuple[float, ...], list[int]]] = {}
@@ -24,7 +28,9 @@ class Histograms:
 
     def observe(self, series: str, value: float) -> None:
         if series not in self._series:
-            self._series[series], self._totals[series] = (bounds := bounds_of(series), [0] * (len(bounds) + 1)), 0.0
+            bounds = bounds_of(series)
+            self._series[series] = bounds, [0] * (len(bounds) + 1)
+            self._totals[series] = 0.0
         bounds, counts = self._series[series]
         counts[bisect.bisect_left(bounds, value)] += 1
         if value > 0:  # A clock can be set back.

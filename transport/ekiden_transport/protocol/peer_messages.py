@@ -8,11 +8,15 @@ Outcome = Literal["received", "declined", "gone"]
 
 
 class _Message(Struct, frozen=True, tag=True):
-    pass
+    """The base of these messages, which are tagged on the wire with their class's name."""
 
 
 class Offer(_Message, frozen=True):
-    """From the sender: the KV before `ready` can be pulled, and the lease outlived the copies before `confirmed`."""
+    """The sender tells the receiver which KV it can pull: all before position `ready`.
+
+    It also confirms that the lease still held when the KV before `confirmed` was copied, so those copies can be
+    trusted.
+    """
 
     lease_id: str
     reservation_id: str
@@ -25,7 +29,10 @@ class Offer(_Message, frozen=True):
 
 
 class Progress(_Message, frozen=True):
-    """From the receiver: it needs nothing before `copied`. This renews the lease, and is answered with an offer."""
+    """The receiver tells the sender that it needs nothing before position `copied`.
+
+    This renews the lease, and is answered with an offer.
+    """
 
     lease_id: str
     reservation_id: str
@@ -35,7 +42,10 @@ class Progress(_Message, frozen=True):
 
 
 class Close(_Message, frozen=True):
-    """From either end. A receiver may have all of the KV, or go on without it, or have no such request."""
+    """Either end finishes the handoff.
+
+    A receiver's `outcome` says that it has all of the KV, or goes on without it, or has no such request.
+    """
 
     lease_id: str
     reservation_id: str
@@ -43,17 +53,21 @@ class Close(_Message, frozen=True):
 
 
 class Fetch(_Message, frozen=True):
+    """The TCP link asks for the bytes of some of the sender's blocks."""
+
     pull_id: int
     block_ids: list[int]
 
 
 class Blocks(_Message, frozen=True):
+    """The TCP link answers a `Fetch`."""
+
     pull_id: int
     data: Any = None  # A buffer, which travels in a frame of its own.
 
 
 class NcclFetch(_Message, frozen=True):
-    """Send these blocks on the communicator, which the first such message creates."""
+    """The NCCL link asks for these blocks to be sent on a communicator, which the first such message creates."""
 
     unique_id: bytes
     serial: int  # NCCL has no tags, so the two ends must agree on the order.

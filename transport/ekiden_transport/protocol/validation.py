@@ -32,7 +32,10 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 def accept_request(request: Submit, info: EngineInfo) -> Submit:
-    """Return the request with a seed, so that any rerun gives the same tokens, or raise `InvalidRequestError`."""
+    """Check a request against an engine's limits, raising `InvalidRequestError` if it can never succeed.
+
+    The result always has a seed, so that any rerun gives the same tokens.
+    """
     sampling = request.sampling
     check_sampling(sampling, info.vocab_size)
     if (
@@ -62,12 +65,15 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
 
 
 def stop_token_ids(sampling: SamplingParams, info: EngineInfo) -> set[int]:
+    """The tokens that end a request: its own stop tokens, and the model's end tokens unless it ignores those."""
     ignores_eos = sampling.ignore_eos and sampling.grammar is None  # Nothing can follow a grammar's end.
-    return {*sampling.stop_token_ids, *(() if ignores_eos else info.eos_token_ids)}
+    if ignores_eos:
+        return set(sampling.stop_token_ids)
+    return {*sampling.stop_token_ids, *info.eos_token_ids}
 
 
 def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: EngineInfo) -> SamplingParams:
-    """A limit that the caller did not choose gives way to `min_tokens` and to the context length."""
+    """Adjust a `max_tokens` that the caller did not choose, so that it gives way to `min_tokens` and the context."""
     if sampling.max_tokens is None:
         return sampling
     room = max(1, info.max_model_len - prompt_len)
@@ -76,7 +82,8 @@ def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: Engi
 
 def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
     for name, (low, high) in _RANGES.items():
-        if (value := getattr(sampling, name)) is not None:
+        value = getattr(sampling, name)
+        if value is not None:
             check_range(name, value, low, high)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise InvalidRequestError(f"min_tokens is above max_tokens ({sampling.max_tokens})", "min_tokens")
@@ -84,7 +91,8 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         raise InvalidRequestError(f"stop_token_ids has more than {MAX_STOP_TOKEN_IDS} entries", "stop_token_ids")
     check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
-    if (allowed := sampling.allowed_token_ids) is not None:
+    allowed = sampling.allowed_token_ids
+    if allowed is not None:
         check_token_ids("allowed_token_ids", allowed, vocab_size)
         if not allowed:
             raise InvalidRequestError("allowed_token_ids is empty", "allowed_token_ids")
@@ -106,6 +114,7 @@ def check_range(name: str, value: float, low: float, high: float) -> None:
 
 
 def check_text(name: str, text: str) -> None:
+    """Refuse text that cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -118,13 +127,17 @@ def check_queue_room(num_open: int, num_new: int, limit: int) -> None:
 
 
 def resolve_position(name: str, position: int, request: Submit) -> int:
-    """A negative position counts from the prompt's end. The last token always stays with the engine that samples."""
+    """Check a position in the prompt, and make a negative one count from the prompt's end.
+
+    It can be no further than the last token, which always stays with the engine that samples.
+    """
     length = len(request.prompt_token_ids)
     _check_position(name, position, -length, length - 1)
     return position % length
 
 
 def resolve_send_window(begin: int, end: int, request: Submit) -> tuple[int, int]:
+    """Check the range of prompt positions whose KV is to be sent. `end` may be negative, as in `resolve_position`."""
     end = resolve_position("end", end, request)
     _check_position("begin", begin, 0, end)
     return begin, end
@@ -162,13 +175,17 @@ def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> N
 
 
 def _check_resumption(request: Submit, info: EngineInfo) -> None:
+    """Check the fields by which a request goes on from output that it already has."""
     check_range("first_choice", request.first_choice, 0, _INT32_MAX)
     if output := request.output_token_ids:
-        sampling, name = request.sampling, "output_token_ids"
+        sampling = request.sampling
+        name = "output_token_ids"
         if sampling.n != 1 or sampling.prompt_logprobs is not None or request.export_kv:
             raise InvalidRequestError(f"{name} needs n to be 1, and no prompt_logprobs or export of KV", name)
         room = info.max_sequence_len - len(request.prompt_token_ids)
-        if len(output) >= (room if sampling.max_tokens is None else min(room, sampling.max_tokens)):
+        if sampling.max_tokens is not None:
+            room = min(room, sampling.max_tokens)
+        if len(output) >= room:
             raise InvalidRequestError(f"{name} leaves nothing to generate", name)
         check_token_ids(name, output, info.vocab_size)
 
@@ -176,13 +193,15 @@ def _check_resumption(request: Submit, info: EngineInfo) -> None:
 def _check_images(request: Submit, info: EngineInfo) -> None:
     if not request.images:
         return
-    if (format := info.image_format) is None:
+    format = info.image_format
+    if format is None:
         raise InvalidRequestError("this model takes only text, not images", "prompt")
     sizes = [len(tile) for image in request.images for tile in image.tiles]
     if set(sizes) != {3 * format.tile_size**2} or not all(image.tiles for image in request.images):
         raise InvalidRequestError(f"an image must be RGB tiles of {format.tile_size} pixels a side", "prompt")
-    if (count := request.prompt_token_ids.count(format.token_id)) != len(sizes) * format.tokens_per_tile:
-        needed = len(sizes) * format.tokens_per_tile
+    count = request.prompt_token_ids.count(format.token_id)
+    needed = len(sizes) * format.tokens_per_tile
+    if count != needed:
         raise InvalidRequestError(f"prompt has {count} image tokens, and its images need {needed}", "prompt")
 
 

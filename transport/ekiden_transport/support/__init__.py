@@ -1,1 +1,1 @@
-"""Not transport: small helpers that more than one package needs, and this is the package below them all."""
+"""Small helpers that more than one package needs. They are here because this package is below all the others."""

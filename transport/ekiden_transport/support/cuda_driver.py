@@ -17,6 +17,8 @@ class DriverError(RuntimeError):
 
 
 class Card(NamedTuple):
+    """A GPU, as the driver describes it."""
+
     number: int  # Among those that CUDA_VISIBLE_DEVICES leaves.
     name: str
     capability: tuple[int, int]
@@ -24,11 +26,13 @@ class Card(NamedTuple):
 
 
 class _IpcHandle(ctypes.Structure):
+    """The driver's `CUipcMemHandle`, which is passed by value."""
+
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
 def list_cards() -> list[Card]:
-    """Empty if there is no driver, or no GPU is visible."""
+    """The visible GPUs, of which there are none if there is no driver. Raise `DriverError` if it fails to start."""
     try:
         if _library().cuInit(0) == _NO_DEVICE:
             return []
@@ -56,7 +60,9 @@ def close_ipc_handle(address: int) -> None:
 
 
 def _describe(number: int) -> Card:
-    device, name, memory_bytes = _ask_int("cuDeviceGet", number), ctypes.create_string_buffer(256), ctypes.c_size_t()
+    device = _ask_int("cuDeviceGet", number)
+    name = ctypes.create_string_buffer(256)
+    memory_bytes = ctypes.c_size_t()
     _call("cuDeviceGetName", name, len(name), device)
     _call("cuDeviceTotalMem_v2", ctypes.byref(memory_bytes), device)
     major, minor = (_ask_int("cuDeviceGetAttribute", each, device) for each in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
@@ -64,14 +70,17 @@ def _describe(number: int) -> Card:
 
 
 def _ask_int(function: str, *arguments: Any) -> int:
-    _call(function, ctypes.byref(answer := ctypes.c_int()), *arguments)
+    """Call a driver function that returns an integer through its first argument."""
+    answer = ctypes.c_int()
+    _call(function, ctypes.byref(answer), *arguments)
     return answer.value
 
 
 def _call(function: str, *arguments: Any) -> None:
     library = _library()
     if status := getattr(library, function)(*arguments):
-        library.cuGetErrorString(status, ctypes.byref(text := ctypes.c_char_p()))
+        text = ctypes.c_char_p()
+        library.cuGetErrorString(status, ctypes.byref(text))
         raise DriverError(f"{function} gave error {status}: {(text.value or b'unknown').decode()}")
 
 

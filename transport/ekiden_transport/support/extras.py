@@ -20,7 +20,10 @@ def require_extra(extra: str, module: str, purpose: str) -> None:
 
 
 def install_command(extra: str) -> str:
-    """It names the extra's own packages, so it works wherever this copy of Ekiden came from."""
+    """The pip command that installs an extra.
+
+    It names the extra's own packages, so it works wherever this copy of Ekiden came from.
+    """
     try:
         marked = (each.partition(";") for each in importlib.metadata.requires("ekiden") or ())
         packages = [name.strip() for name, _, marker in marked if re.search(rf"extra == .{extra}\b", marker)]

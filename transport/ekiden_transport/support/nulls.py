@@ -1,4 +1,4 @@
-"""In requests and in models' files alike, null means absent."""
+"""Drops the nulls from a JSON object. In requests and in models' files alike, null means absent."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -8,7 +8,10 @@ T = TypeVar("T")
 
 
 async def run_together(*work: Coroutine[Any, Any, T]) -> list[T]:
-    """The first error ends them all, and is raised as it is, where a `TaskGroup` would wrap it."""
+    """Run coroutines concurrently, and return their results in order.
+
+    The first error cancels the rest, and is raised as it is, where a `TaskGroup` would wrap it.
+    """
     tasks = list(map(asyncio.create_task, work))
     try:
         return await asyncio.gather(*tasks)

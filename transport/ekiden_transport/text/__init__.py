@@ -1,1 +1,1 @@
-"""Not transport: the tokenizer's files, its vocabulary and grammars, which the frontend and the engine both read."""
+"""The tokenizer's files, its vocabulary and grammars. They are here because both frontend and engine read them."""

@@ -1,4 +1,4 @@
-"""Compiles a request's grammar with llguidance: in the engine to use it, and before that, apart, to check it."""
+"""Compiles a request's grammar with llguidance: first in the frontend's checker, then in the engine that uses it."""
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -12,9 +12,10 @@ _MAX_REASON_CHARS = 400
 
 
 class GrammarCompiler:
-    """llguidance can read a tokenizer itself, but then fails on grammars that spell out a token like `<tool_call>`.
+    """Compiles grammars against one model's vocabulary. It is also the tokenizer object that llguidance is given.
 
-    Here only the tokens marked as special are set apart from text.
+    llguidance can read a tokenizer itself, but then fails on grammars that spell out a token like `<tool_call>`. Here
+    only the tokens marked as special are set apart from text.
     """
 
     bos_token_id = None
@@ -31,7 +32,10 @@ class GrammarCompiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(self), eos_token=list(eos_token_ids))
 
     def compile(self, grammar: str) -> LLMatcher:
-        """Other threads run meanwhile."""
+        """A matcher at the start of `grammar`. Raise `InvalidRequestError` if the grammar cannot be used.
+
+        llguidance releases the GIL while it compiles, so other threads run meanwhile.
+        """
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()
         if matcher.is_error():
@@ -39,15 +43,24 @@ class GrammarCompiler:
         return matcher
 
     def __call__(self, data: bytes) -> list[int]:
-        """The usual tokens for text that a grammar forces. A line break takes the space that some tokenizers add."""
-        for prefix in ("", "\n") if data else ():
+        """Tokenize text that a grammar forces, as the tokenizer usually would. llguidance calls this.
+
+        Some tokenizers add a space at the start of a text. The second try puts a line break first to take that space,
+        and then drops the line break's tokens.
+        """
+        if not data:
+            return []
+        for prefix in ("", "\n"):
             token_ids: list[int] = self._backend.encode(prefix + data.decode(), add_special_tokens=False).ids
             if max(token_ids, default=0) < len(self.tokens):
                 for start in range(len(prefix) * 2 + 1):
                     if b"".join(self.tokens[id] for id in token_ids[start:]) == data:
                         return token_ids[start:]
-        return self._tokenizer.greedy_tokenize(data.decode()) if hasattr(self, "_tokenizer") else []
+        if not hasattr(self, "_tokenizer"):  # llguidance also calls this while `__init__` is building that.
+            return []
+        return self._tokenizer.greedy_tokenize(data.decode())
 
 
 def describe_error(matcher: LLMatcher) -> str:
+    """Why a matcher has failed, as one short line."""
     return " ".join(matcher.get_error().partition("<non-verbose/>")[0].split())[:_MAX_REASON_CHARS]

@@ -12,6 +12,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
+    """The object in one of the tokenizer's JSON files, or an empty one if the model lacks that file."""
     try:
         return dict(json.loads(files.get(name, b"{}")))
     except (ValueError, TypeError) as error:
@@ -19,6 +20,7 @@ def read_json(files: dict[str, bytes], name: str) -> dict[str, Any]:
 
 
 def load_backend(files: dict[str, bytes]) -> Any:
+    """Build the `tokenizers.Tokenizer` that transformers would build from these files."""
     settings = read_json(files, "tokenizer_config.json")
     try:
         backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"].removeprefix(b"\xef\xbb\xbf"))
@@ -27,13 +29,15 @@ def load_backend(files: dict[str, bytes]) -> Any:
         raise StartupError(f"cannot read the tokenizer: {error}; download the model again") from None
     backend.no_truncation()
     backend.no_padding()
-    if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") and "Prepend" in step_types(
-        backend.normalizer
-    ):
+    is_llama = str(settings.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if is_llama and "Prepend" in step_types(backend.normalizer):
         # These older files put a space after every special token, which the models were not trained on.
-        scheme = (
-            "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
-        )
+        if settings.get("add_prefix_space") is False:
+            scheme = "never"
+        elif settings.get("legacy"):
+            scheme = "always"
+        else:
+            scheme = "first"
         backend.normalizer = None
         backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     return backend
@@ -49,6 +53,7 @@ def step_types(component: Any) -> set[str]:
 
 
 def _add_listed_tokens(backend: Any, listed: dict[str, dict[str, Any]]) -> None:
+    """Add the tokens that tokenizer_config.json lists and tokenizer.json lacks, in the order of their ids."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     for token in (listed[id] for id in sorted(listed, key=int)):
         if token["content"] not in known:
