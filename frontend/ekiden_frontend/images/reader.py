@@ -22,11 +22,18 @@ _DECODED_AT_ONCE = 2
 
 
 class Picture(NamedTuple):
+    """One image of a request, cut into tiles, with the text that stands for it in the prompt."""
+
     image: Image
-    text: str  # What stands for it in the prompt.
+    text: str
 
 
 class ImageReader:
+    """Fetches and decodes the images of requests, and bounds the memory that open requests hold in them.
+
+    `allowed_hosts` lists the hosts that may be fetched from, separated by commas.
+    """
+
     def __init__(self, info: EngineInfo, allowed_hosts: str | None = None) -> None:
         self._info = info
         self._hosts = {host.strip().lower().strip("[]") for host in (allowed_hosts or "").split(",")} - {""}
@@ -34,20 +41,27 @@ class ImageReader:
         self._held = weakref.WeakValueDictionary[int, Image]()
 
     async def read_all(self, sources: Sequence[tuple[str | bytes, bool]], field: str) -> list[Picture]:
-        """Each is a URL or a file's bytes, with whether it may be cut into tiles."""
+        """Read a request's images in order. `field` is the request's field to blame in an error.
+
+        Each source is a URL or a file's bytes, paired with whether the image may be cut into tiles.
+        """
         if not sources:
             return []
-        if (format := self._info.image_format) is None:
+        format = self._info.image_format
+        if format is None:
             raise InvalidRequestError(f"{field} has an image, and this model takes only text", field)
-        pictures, num_tokens, num_bytes = [], 0, 0
+        limit = self._info.max_model_len
+        pictures = []
+        num_tokens = num_bytes = 0
         for number, (source, splits) in enumerate(sources, 1):
             try:
-                pictures.append(picture := await self._read(source, format, splits))
+                picture = await self._read(source, format, splits)
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"{field}: cannot use image {number}: {error}", field) from None
+            pictures.append(picture)
             num_tokens += len(picture.image.tiles) * format.tokens_per_tile
             num_bytes += _size_of(picture.image)
-            if num_tokens >= (limit := self._info.max_model_len):
+            if num_tokens >= limit:
                 raise prompt_too_long(f"{number} images take {num_tokens} tokens, and the context is {limit}", field)
             if num_bytes > MAX_REQUEST_BYTES:
                 raise InvalidRequestError(
@@ -66,7 +80,7 @@ class ImageReader:
             self._check_room()
             image, num_columns = await asyncio.to_thread(cut_into_tiles, source, format, splits)
             self._held[id(image)] = image
-        return Picture(image, _stand_in(len(image.tiles) - 1, num_columns, format))
+        return Picture(image, _placeholder_text(len(image.tiles) - 1, num_columns, format))
 
     def _check_room(self) -> None:
         def is_full() -> bool:
@@ -85,7 +99,8 @@ class ImageReader:
             url = URL(address)  # The same parse is checked and then used.
             if url.scheme not in ("http", "https") or url.host not in self._hosts:
                 raise InvalidRequestError("its URL is neither data: nor on a host in --allowed-media-domains")
-            timeout, data = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT_S), bytearray()
+            timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT_S)
+            data = bytearray()
             async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
                 if response.status != 200:
                     raise InvalidRequestError(f"its host answered {response.status}, and redirects are not followed")
@@ -116,18 +131,25 @@ def _decode_data_url(url: str) -> bytes:
         raise InvalidRequestError("its data is not base64") from None
 
 
-def _stand_in(num_parts: int, num_columns: int, format: ImageFormat) -> str:
-    fence, tile = "<fake_token_around_image>", IMAGE_MARK * format.tokens_per_tile
+def _placeholder_text(num_parts: int, num_columns: int, format: ImageFormat) -> str:
+    """The text that stands for an image in Idefics3's prompts: any grid of tiles, and then the whole picture."""
+    fence = "<fake_token_around_image>"
+    tile = IMAGE_MARK * format.tokens_per_tile
+    whole = f"{fence}<global-img>{tile}{fence}"
+    if num_columns == 0:
+        return whole
     rows = [
         "".join(f"{fence}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(num_columns)) + "\n"
-        for row in range(num_columns and num_parts // num_columns)
+        for row in range(num_parts // num_columns)
     ]
-    return "".join(rows) + "\n" * bool(rows) + f"{fence}<global-img>{tile}{fence}"
+    return "".join(rows) + "\n" + whole
 
 
 def expand_marks(text: str, pictures: list[Picture], field: str) -> str:
+    """Replace each `IMAGE_MARK` in a prompt with the text of the next picture."""
     if not pictures:
         return text
-    if len(pieces := text.split(IMAGE_MARK)) != len(pictures) + 1:
+    pieces = text.split(IMAGE_MARK)
+    if len(pieces) != len(pictures) + 1:
         raise InvalidRequestError(f"{field} has {len(pictures)} images, but {len(pieces) - 1} of {IMAGE_MARK}", field)
     return pieces[0] + "".join(picture.text + piece for picture, piece in zip(pictures, pieces[1:], strict=True))

@@ -27,24 +27,27 @@ _TO_UPRIGHT = {
 
 
 def cut_into_tiles(data: bytes, format: ImageFormat, splits: bool) -> tuple[Image, int]:
-    """With the number of columns of tiles, which is 0 if there is only the one that shows the whole picture."""
-    picture, side = _decode(data), format.tile_size
+    """Decode an image file into a grid of tiles, followed by one tile that shows the whole picture.
+
+    Also return the grid's number of columns, which is 0 if there is no grid.
+    """
+    side = format.tile_size
+    picture = _decode(data)
     picture = picture.resize(_scaled(picture.size, format.longest_edge), _LANCZOS)
-    tiles, num_columns = [], 0
+    tiles = []
+    num_columns = 0
     if splits and format.splits:
         picture = picture.resize(_in_whole_tiles(picture.size, side), _LANCZOS)
         if max(picture.size) > side:
             corners = ((x, y) for y in range(0, picture.height, side) for x in range(0, picture.width, side))
-            tiles, num_columns = (
-                [picture.crop((x, y, x + side, y + side)).tobytes() for x, y in corners],
-                picture.width // side,
-            )
+            tiles = [picture.crop((x, y, x + side, y + side)).tobytes() for x, y in corners]
+            num_columns = picture.width // side
     tiles.append(picture.resize((side, side), _LANCZOS).tobytes())
     return Image(tiles, hashlib.sha256(b"".join(tiles)).digest(), data), num_columns
 
 
 def _decode(data: bytes) -> pillow.Image:
-    """Upright, in RGB, and on white where it is transparent."""
+    """Decode an image file to a picture that is upright, in RGB, and on white where it was transparent."""
     try:
         opened = pillow.open(io.BytesIO(data), formats=_FORMATS)
         if opened.width * opened.height > MAX_PIXELS or max(opened.size) > MAX_SIDE:
@@ -67,6 +70,7 @@ def _decode(data: bytes) -> pillow.Image:
 
 
 def _scaled(size: tuple[int, int], longest_edge: int) -> tuple[int, int]:
+    """The size with the same shape whose longer side is `longest_edge`. The shorter is rounded up to an even number."""
     ratio = size[0] / size[1]
     short = int(longest_edge / ratio if ratio >= 1 else longest_edge * ratio)
     short = max(1, short + short % 2)
@@ -74,6 +78,9 @@ def _scaled(size: tuple[int, int], longest_edge: int) -> tuple[int, int]:
 
 
 def _in_whole_tiles(size: tuple[int, int], side: int) -> tuple[int, int]:
-    ratio, long = size[0] / size[1], math.ceil(max(size) / side) * side
-    short = max(1, math.ceil(int(long / ratio if ratio >= 1 else long * ratio) / side)) * side
+    """The size of about the same shape whose sides are rounded up to whole tiles."""
+    ratio = size[0] / size[1]
+    long = math.ceil(max(size) / side) * side
+    short = int(long / ratio if ratio >= 1 else long * ratio)
+    short = max(1, math.ceil(short / side)) * side
     return (long, short) if ratio >= 1 else (short, long)

@@ -21,21 +21,28 @@ _CACHED_GRAMMARS = 64
 
 
 class Setup(msgspec.Struct):
+    """The first message to a worker: what it needs to compile grammars for this model."""
+
     files: dict[str, bytes]
     vocab_size: int
     eos_token_ids: tuple[int, ...]
 
 
 class Verdict(msgspec.Struct):
+    """A worker's answer about one constraint: its grammar, or else why it cannot be compiled."""
+
     grammar: str = ""
     problem: str = ""
 
 
 def frame(message: bytes) -> bytes:
+    """A message with its length in front, as both ends of a worker's pipes send it."""
     return len(message).to_bytes(4) + message
 
 
 class GrammarChecker:
+    """Composes and test-compiles grammars in a small pool of workers, and remembers the latest verdicts."""
+
     def __init__(self, files: dict[str, bytes], info: EngineInfo) -> None:
         self._setup = Setup(files, info.vocab_size, info.eos_token_ids)
         self._slots = asyncio.Semaphore(_WORKERS)
@@ -44,16 +51,21 @@ class GrammarChecker:
         self._verdicts: OrderedDict[bytes, asyncio.Task[Verdict]] = OrderedDict()
 
     async def grammar_for(self, constraint: Constraint) -> str:
+        """The grammar that enforces `constraint`. Raise `InvalidRequestError` if it cannot be compiled."""
         field = constraint.field
         if not self._setup.eos_token_ids:
             raise InvalidRequestError(f"{field} needs a model that has an end token", field)
-        if len(key := msgspec.json.encode(constraint)) > MAX_GRAMMAR_CHARS:
+        key = msgspec.json.encode(constraint)
+        if len(key) > MAX_GRAMMAR_CHARS:
             raise InvalidRequestError(f"{field} is larger than {MAX_GRAMMAR_CHARS >> 20} MiB", field)
-        checking = self._verdicts[key] = self._verdicts.get(key) or asyncio.create_task(self._check(key))
+        if key not in self._verdicts:
+            self._verdicts[key] = asyncio.create_task(self._check(key))
+        checking = self._verdicts[key]
         self._verdicts.move_to_end(key)
         if len(self._verdicts) > _CACHED_GRAMMARS:
             self._verdicts.popitem(last=False)
-        if (verdict := await asyncio.shield(checking)).problem:
+        verdict = await asyncio.shield(checking)  # Other requests may be waiting for the same task.
+        if verdict.problem:
             raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
         return verdict.grammar
 
@@ -66,17 +78,19 @@ class GrammarChecker:
             await worker.communicate()
 
     async def _check(self, key: bytes) -> Verdict:
+        """Ask a worker about an encoded constraint. If the worker ends for an unrelated reason, try once more."""
         async with self._slots:
             for is_last_try in (False, True):
                 worker = self._idle.pop() if self._idle else await self._start_worker()
-                if (verdict := await _ask(worker, key)) is not None:
+                verdict = await _ask(worker, key)
+                if verdict is not None:
                     self._idle.append(worker)
                     return verdict
                 self._workers.discard(worker)
-                ending = -await worker.wait()
-                if ending == signal.SIGPROF:
+                signal_number = -await worker.wait()
+                if signal_number == signal.SIGPROF:
                     return Verdict(problem=f"it takes more than {COMPILE_CPU_S} s")
-                if ending in (signal.SIGSEGV, signal.SIGABRT):
+                if signal_number in (signal.SIGSEGV, signal.SIGABRT):
                     break
                 if is_last_try:  # Something else ended it, so the verdict is not to be kept.
                     self._verdicts.pop(key, None)
@@ -99,7 +113,7 @@ class GrammarChecker:
 
 
 async def _ask(worker: Process, message: bytes) -> Verdict | None:
-    """None if the worker has gone."""
+    """Send a worker one message and read its answer. Return None if the worker has gone."""
     assert worker.stdin is not None
     assert worker.stdout is not None
     try:

@@ -12,7 +12,10 @@ Schema = dict[str, Any] | bool | str  # A string is its JSON.
 
 
 class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
-    """vLLM's spelling, into which the others are translated. It has one of the first six fields."""
+    """A constraint on the answer's text, in vLLM's spelling, into which the other APIs' are translated.
+
+    At most one of the first six fields may be set.
+    """
 
     json: Schema | None = None
     regex: str | None = None
@@ -28,9 +31,10 @@ class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
         return self.json is not None or bool(self.json_object)
 
     def checked(self, field: str) -> "StructuredOutputs | None":
-        """None if it constrains nothing."""
+        """Return this, or None if it constrains nothing. Raise `InvalidRequestError`, blaming `field`, if it is bad."""
         kinds = self.json, self.regex, self.choice, self.grammar, self.json_object or None, self.structural_tag
-        if (count := sum(each is not None for each in kinds)) > 1:
+        count = sum(each is not None for each in kinds)
+        if count > 1:
             raise InvalidRequestError(f"{field} must have only one kind of constraint", field)
         if self.disable_additional_properties:
             raise InvalidRequestError(f"{field}.disable_additional_properties is not supported", field)
@@ -38,12 +42,16 @@ class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
 
 
 class Function(Struct, frozen=True):
+    """A tool that the model may call. `parameters` is the JSON schema of its arguments."""
+
     name: str
     parameters: dict[str, Any]
     is_strict: bool
 
 
 class Calls(Struct, frozen=True):
+    """The tool calls that a reply may or must make, and the format in which the model writes them."""
+
     format: ToolFormat
     functions: list[Function]
     choice: Literal["optional", "required"]
@@ -51,7 +59,9 @@ class Calls(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True):
-    field: str  # To blame in an error.
+    """Everything that one grammar must enforce: a reply's thought, its answer and its tool calls."""
+
+    field: str  # The request's field to blame in an error.
     answer: StructuredOutputs | None = None
     calls: Calls | None = None
     thinking: Thinking = "off"

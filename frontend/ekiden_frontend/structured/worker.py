@@ -21,10 +21,16 @@ _STACK_BYTES = 8 << 20
 
 
 def _read() -> bytes:
-    return sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(4))) or os._exit(0)
+    """The next message. If the input has ended, the process exits."""
+    length = int.from_bytes(sys.stdin.buffer.read(4))
+    message = sys.stdin.buffer.read(length)
+    if not message:
+        os._exit(0)
+    return message
 
 
 def _limit(kind: int, value: int) -> None:
+    """Lower a soft resource limit to `value`, unless it is already lower."""
     soft, hard = resource.getrlimit(kind)
     resource.setrlimit(kind, (value if soft == resource.RLIM_INFINITY else min(soft, value), hard))
 
@@ -43,7 +49,9 @@ def main() -> None:
             compiler.compile(grammar)
             verdict = msgspec.msgpack.encode(Verdict(grammar))
         except Exception as error:
-            reason = f"{error} is missing" if isinstance(error, KeyError) else str(error) or type(error).__name__
+            reason = str(error) or type(error).__name__
+            if isinstance(error, KeyError):
+                reason = f"{error} is missing"
             verdict = msgspec.msgpack.encode(Verdict(problem=reason[:500].encode(errors="replace").decode()))
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.buffer.write(frame(verdict))

@@ -19,7 +19,10 @@ _END_MARK = "\ue000ekiden-continue\ue000"
 
 
 class ChatTemplate:
-    """A model with no usable template can still serve completions, so that is reported only when chat is asked for."""
+    """A model's chat template, and what its source shows of how the model marks thoughts and tool calls.
+
+    A model with no usable template can still serve completions, so that is reported only when chat is asked for.
+    """
 
     def __init__(self, files: dict[str, bytes]) -> None:
         settings = read_json(files, "special_tokens_map.json") | read_json(files, "tokenizer_config.json")
@@ -37,7 +40,8 @@ class ChatTemplate:
         self._problem = "this model has no chat template; use /v1/completions"
         try:
             if self._source:
-                self._templates = list(map(functools.cache(_environment().from_string), (self._source, tool_source)))
+                compile_once = functools.cache(_environment().from_string)  # The two sources are usually the same.
+                self._templates = [compile_once(self._source), compile_once(tool_source)]
         except jinja2.TemplateError as error:
             self._problem = f"this model's chat template does not compile: {error}"
 
@@ -48,19 +52,24 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        """`variables` may have `tools` and `documents`."""
+        """The prompt for a conversation. `variables` are passed to the template, and may have `tools` and `documents`.
+
+        With `continue_final_message`, the prompt ends where the last message's content does, so that the model goes on
+        from there.
+        """
         if not self._templates:
             raise InvalidRequestError(self._problem, "messages")
         if "developer" not in self._source:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         if continue_final_message:
-            # The space tells a template that trims its messages from one that does not.
-            content, mark = messages[-1]["content"] or "", f"{_END_MARK} "
+            # A mark shows where to cut the prompt. Whether the space after it survives shows if the template trims.
+            mark = f"{_END_MARK} "
+            content = messages[-1]["content"] or ""
             marked = [*content, {"type": "text", "text": mark}] if isinstance(content, list) else content + mark
             messages = [*messages[:-1], messages[-1] | {"content": marked}]
         context = {"tools": None, "documents": None} | self._special_tokens | (variables or {})
         try:
-            template = self._templates[bool(context["tools"])]
+            template = self._templates[1 if context["tools"] else 0]
             text = template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # A template is a program, and can raise anything at the caller's data.
             raise InvalidRequestError(f"the chat template refused these messages: {error}", "messages") from None
@@ -73,7 +82,7 @@ class ChatTemplate:
 
 
 def _find_sources(files: dict[str, bytes], settings: dict[str, Any]) -> dict[str, str]:
-    """By name. A few models have a second template, for requests with tools."""
+    """The source of each of the model's templates, by name. A few models have a second, for requests with tools."""
     if "chat_template.jinja" in files:
         return {"default": files["chat_template.jinja"].decode("utf-8-sig", "replace")}
     source = settings.get("chat_template") or read_json(files, "chat_template.json").get("chat_template")
@@ -83,7 +92,7 @@ def _find_sources(files: dict[str, bytes], settings: dict[str, Any]) -> dict[str
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks text for training, and changes nothing here."""
+    """Accepts the `{% generation %}` tag, which marks text for training and changes nothing here."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -8,6 +8,8 @@ ARGUMENTS_MARK, CALL_ID_MARK = "[ARGS]", "[CALL_ID]"
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """How one family of models writes its tool calls."""
+
     opener: str
     closer: str = ""
     arguments_key: str = "arguments"
@@ -29,6 +31,7 @@ GENERIC = ToolFormat("<tool_call>", "</tool_call>", may_be_bare=True, is_native=
 
 
 def detect_tool_format(template: str) -> ToolFormat:
+    """The format that a chat template's source uses, or `GENERIC` if it shows none."""
     if "[TOOL_CALLS]" in template:
         return MISTRAL_NAMED if ARGUMENTS_MARK in template else MISTRAL_LIST
     if "<tool_call>" in template:

@@ -14,7 +14,7 @@ Thinking = Literal["off", "possible", "started"]
 
 
 class Part(NamedTuple):
-    """A `call` is a function's whole name. `arguments` are a piece of those of the last call."""
+    """A piece of a reply. A `call` is a function's whole name, and `arguments` are a piece of the last call's."""
 
     kind: Kind
     text: str
@@ -31,17 +31,21 @@ class ReplyLayout:
 
 
 class ReplyParser:
-    """Text that looks like a call is held until it has a name and arguments. If it never does, it is content."""
+    """Parses one reply from the pieces of its text. The result does not depend on how the text is split.
+
+    Text that looks like a call is held until it has a name and arguments. If it never does, it is content.
+    """
 
     def __init__(self, layout: ReplyLayout) -> None:
         self.num_calls = 0
-        self.num_thought_chars = 0  # With its marks. It is known once the thought has ended.
+        self.num_thought_chars = 0  # The thought's length with its marks, which is known once it has ended.
         self._layout = layout
         self._reader = Reader()
         self._parts: list[Part] = []
         self._steps = self._parse()
 
     def push(self, text: str, is_last: bool) -> list[Part]:
+        """Add a piece of the reply's text, and return the parts that have become certain."""
         if self._layout.thinking == "off" and self._layout.tool_format is None:
             return [Part("content", text)] if text else []
         self._reader.text += text
@@ -59,7 +63,8 @@ class ReplyParser:
         return emit
 
     def _parse(self) -> Waiting[None]:
-        reader, thinking, format = self._reader, self._layout.thinking, self._layout.tool_format
+        reader = self._reader
+        thinking, format = self._layout.thinking, self._layout.tool_format
         if thinking == "started" or (thinking == "possible" and (yield from reader.accept(THOUGHT_START))):
             yield from reader.skip()
             yield from reader.until(THOUGHT_END, self._emitter("reasoning"))
@@ -78,11 +83,13 @@ class ReplyParser:
                 self._emitter("content")(reader.text[start:after_opener])
 
     def _marked_calls(self, format: ToolFormat) -> Waiting[bool]:
+        """Parse the calls that follow an opener, and the closer. Return whether there were any."""
         reader = self._reader
         is_list = yield from reader.accept("[")
-        if not (yield from self._object_calls(is_marked=True)) and (
-            is_list or not (yield from self._named_call(format))
-        ):
+        has_calls = yield from self._object_calls(is_marked=True)
+        if not has_calls and not is_list:
+            has_calls = yield from self._named_call(format)
+        if not has_calls:
             return False
         if is_list:
             yield from reader.accept("]")
@@ -92,6 +99,7 @@ class ReplyParser:
         return True
 
     def _named_call(self, format: ToolFormat) -> Waiting[bool]:
+        """Parse a call that is written as a name and then its arguments. Return whether there was one."""
         reader = self._reader
         yield from reader.skip()
         name = yield from reader.take_while(lambda char: char.isalnum() or char in "_-.")
@@ -105,22 +113,32 @@ class ReplyParser:
         return True
 
     def _object_calls(self, is_marked: bool) -> Waiting[bool]:
-        """Pass as many calls in a row as there are, and return whether there were any."""
-        reader, num_calls = self._reader, self.num_calls
+        """Parse as many calls in a row as there are, each a JSON object. Return whether there were any."""
+        reader = self._reader
+        num_calls_before = self.num_calls
         while True:
-            start, has_calls = reader.position, self.num_calls > num_calls
-            if not ((yield from reader.accept("{", SPACE + ",;" * has_calls)) and (yield from self._call(is_marked))):
+            start = reader.position
+            has_calls = self.num_calls > num_calls_before
+            separators = SPACE + ",;" if has_calls else SPACE
+            is_call = (yield from reader.accept("{", separators)) and (yield from self._call(is_marked))
+            if not is_call:
                 reader.position = start
                 if has_calls:
                     yield from reader.skip()
                 return has_calls
 
     def _call(self, is_marked: bool) -> Waiting[bool]:
-        """The rest of an object. Without an opener, it is a call only if it names a tool and has arguments."""
+        """Parse a JSON object from after its opening brace, and return whether it was a call.
+
+        Without an opener, it is a call only if it names a tool and has arguments.
+        """
         reader = self._reader
         name: str | None = None
         arguments: str | None = None
-        while (key := (yield from self._string())) is not None and (yield from reader.accept(":")):
+        while True:
+            key = yield from self._string()
+            if key is None or not (yield from reader.accept(":")):
+                break
             yield from reader.skip()
             is_arguments = key in ("arguments", "parameters")
             if key == "name":
@@ -132,17 +150,22 @@ class ReplyParser:
                 yield from reader.json_value(self._start_call(name), closer)
                 yield from self._finish_object()
                 return True
-            elif (value := (yield from self._value())) is None:
-                return False
-            elif is_arguments:
-                arguments = _decode_string(value) or (value if value.startswith("{") else "{}")
+            else:
+                value = yield from self._value()
+                if value is None:
+                    return False
+                if is_arguments:  # They came before the name, or are not an object.
+                    arguments = value if value.startswith("{") else _decode_string(value)
+                    arguments = arguments or "{}"
             yield from reader.accept(",")
         if not (name and (is_marked or arguments) and (yield from reader.accept("}"))):
             return False
-        self._start_call(name)(arguments or "{}")
+        emit_arguments = self._start_call(name)
+        emit_arguments(arguments or "{}")
         return True
 
     def _start_call(self, name: str) -> Emit:
+        """Emit a call's name, and return the function that emits its arguments."""
         self.num_calls += 1
         self._emitter("call")(name)
         return self._emitter("arguments")
@@ -155,11 +178,15 @@ class ReplyParser:
     def _value(self) -> Waiting[str | None]:
         pieces: list[str] = []
         yield from self._reader.skip()
-        return "".join(pieces) if (yield from self._reader.json_value(pieces.append)) else None
+        is_complete = yield from self._reader.json_value(pieces.append)
+        return "".join(pieces) if is_complete else None
 
     def _string(self) -> Waiting[str | None]:
         yield from self._reader.skip()
-        return _decode_string((yield from self._value()) or "") if (yield from self._reader.peek()) == '"' else None
+        if (yield from self._reader.peek()) != '"':
+            return None
+        value = yield from self._value()
+        return None if value is None else _decode_string(value)
 
 
 def _decode_string(value: str) -> str | None:
@@ -169,7 +196,7 @@ def _decode_string(value: str) -> str | None:
 
 
 def join_parts(parts: list[Part]) -> list[Part]:
-    """Neighbouring pieces of one kind become one."""
+    """Merge neighbouring parts of one kind. Calls stay apart."""
     runs: list[tuple[Kind, list[str]]] = []
     for kind, text in parts:
         if kind == "call" or not runs or runs[-1][0] != kind:

@@ -9,7 +9,10 @@ MAX_STOP_CHARS = 1024
 
 
 def check_stop_strings(stop: Any) -> tuple[str, ...]:
-    stops = () if stop is None else tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
+    """Check a request's `stop`, which may be None, one string or several, and return it as a tuple."""
+    if stop is None:
+        return ()
+    stops = tuple(stop) if isinstance(stop, list | tuple | set) else (stop,)
     if len(stops) > MAX_STOP_STRINGS:
         raise InvalidRequestError(f"stop has more than {MAX_STOP_STRINGS} strings", "stop")
     if not all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARS for each in stops):
@@ -18,7 +21,10 @@ def check_stop_strings(stop: Any) -> tuple[str, ...]:
 
 
 class StopMatcher:
-    """The match is the one that ends first, the longest among those, so it does not depend on the pieces."""
+    """Watches one sequence's text for stop strings. `match` is the one that was found, if any.
+
+    The match is the one that ends first, the longest among those, so it does not depend on how the text is split.
+    """
 
     def __init__(self, stops: tuple[str, ...], keep_match: bool) -> None:
         self.match: str | None = None
@@ -27,30 +33,33 @@ class StopMatcher:
         self._held = ""
 
     def push(self, piece: str, may_stop: bool = True) -> str:
-        """Return the text that is safe to show."""
+        """Add a piece of text, and return the text that is safe to show. Without `may_stop`, nothing matches yet."""
         if not self._stops:
             return piece
         text = self._held + piece
-        found = [
-            (start + len(stop), start)
-            for stop in (self._stops if may_stop else ())
-            if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-        ]
+        found = []
+        if may_stop:
+            for stop in self._stops:
+                start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # It must end in the new piece.
+                if start >= 0:
+                    found.append((start + len(stop), start))
         if found:
             end, start = min(found)
-            self.match, self._held = text[start:end], ""
+            self.match = text[start:end]
+            self._held = ""
             return text[: end if self._keep_match else start]
         held_from = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[held_from:]
         return text[:held_from]
 
     def flush(self) -> str:
+        """Return whatever is still held back, at the end of the sequence."""
         held, self._held = self._held, ""
         return held
 
 
 def partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that more text could turn into `stop`."""
+    """Where the longest ending of `text` starts that more text could turn into `stop`. `len(text)` if none could."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):

@@ -15,6 +15,8 @@ _INLINE_CHARS = 2000  # About a millisecond of work. Longer texts go to a thread
 
 
 class Truncation(NamedTuple):
+    """How to cut a prompt that has more than `num_tokens` tokens."""
+
     num_tokens: int
     side: Literal["left", "right"]  # The side that is cut off.
 
@@ -23,6 +25,8 @@ class Truncation(NamedTuple):
 
 
 class Tokenizer(Vocabulary):
+    """A `Vocabulary` that also encodes text."""
+
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
         self.files = files
@@ -31,25 +35,31 @@ class Tokenizer(Vocabulary):
     async def encode(
         self, text: str, add_special_tokens: bool, max_tokens: int, truncation: Truncation | None = None
     ) -> list[int]:
-        """A text that cannot possibly fit `max_tokens` is refused, or cut, before it is tokenized."""
-        if len(text) > max_tokens and len(text) > (max_chars := max_tokens * self._longest_token_chars):
+        """The token ids of `text`, truncated if that is asked for.
+
+        A text that cannot possibly fit `max_tokens` is refused, or cut, before it is tokenized.
+        """
+        # The first test spares most texts the search for the longest token.
+        if len(text) > max_tokens and len(text) > max_tokens * self._longest_token_chars:
             if truncation is None:
                 raise prompt_too_long(f"it has {len(text)} characters, and the maximum context length is {max_tokens}")
+            max_chars = max_tokens * self._longest_token_chars
             text = text[-max_chars:] if truncation.side == "left" else text[:max_chars]
         token_ids: list[int] = (await self._encode(text, add_special_tokens)).ids
         return truncation.apply(token_ids) if truncation else token_ids
 
     def cut(self, text: str, max_tokens: int) -> str:
-        """A start of the text that has at least that many tokens, if the text does."""
+        """Shorten a text without tokenizing it, so that it keeps at least its first `max_tokens` tokens."""
         return text if len(text) <= max_tokens else text[: max_tokens * self._longest_token_chars]
 
     @functools.cached_property
     def closes_texts(self) -> bool:
-        """Whether it adds a special token at the end."""
+        """Whether encoding adds a special token at the end of a text."""
         return bool(self.backend.encode("a").special_tokens_mask[-1])
 
     @functools.cached_property
     def eos_id(self) -> int | None:
+        """The end token that tokenizer_config.json names, if it is a special token."""
         named = read_json(self.files, "tokenizer_config.json").get("eos_token")
         return self.special_id(str(named.get("content") if isinstance(named, dict) else named))
 
@@ -71,7 +81,8 @@ class Tokenizer(Vocabulary):
         """What a token adds after complete text, or None if that may depend on the tokens after it."""
         if not self.has_token(token_id) or self.fallback_byte(token_id) is not None:
             return None
-        return None if (text := self.decode_continuation([token_id])).endswith("\ufffd") else text
+        text = self.decode_continuation([token_id])
+        return None if text.endswith("\ufffd") else text
 
     async def _encode(self, text: str, add_special_tokens: bool) -> Any:
         check_text("prompt", text)
