@@ -48,11 +48,13 @@ def bench(
         check_positive("--vocab-size", vocab_size)
         dialect = Dialect(prompts=cast(PromptForm, prompts), ignore_eos=ignore_eos, vocab_size=vocab_size)
         servers = plan_servers(urls or ["http://127.0.0.1:8000"], name or [], model or [], api_key or [], dialect)
+        if rounds is None:
+            rounds = 4 if len(servers) > 1 else 1
         plan = Plan(
             servers,
             plan_cases(workload or [], input_len, output_len, shared_prefix, requests, concurrency or [], rate or []),
             seed=random.getrandbits(32) if seed is None else seed,  # A fixed one would find its prompts cached.
-            rounds=(4 if len(servers) > 1 else 1) if rounds is None else rounds,
+            rounds=rounds,
             timeout_s=timeout,
             targets=Targets(target_first_token_ms, target_per_token_ms, target_total_ms),
         )

@@ -13,6 +13,8 @@ from ekiden._bench.timing import Timing
 
 @dataclass(frozen=True)
 class Spread:
+    """The mean, percentiles and maximum of some latencies."""
+
     mean: float
     p50: float
     p90: float
@@ -22,7 +24,10 @@ class Spread:
 
 @dataclass(frozen=True)
 class Figures:
-    """One server in one case, over all its rounds. A failed request adds time, and neither tokens nor latencies."""
+    """The results of one server in one case, over all its rounds.
+
+    A failed request adds time, and neither tokens nor latencies.
+    """
 
     server: str
     model: str | None
@@ -49,6 +54,7 @@ class Figures:
 
 
 def summarize(plan: Plan, rounds: list[Round]) -> list[Figures]:
+    """The figures for each case and server that has a finished round, in the plan's order."""
     groups = (
         [each for each in rounds if each.case == case and each.server.name == server.name]
         for case, server in itertools.product(plan.cases, plan.servers)
@@ -61,15 +67,23 @@ def tokens_per_s(round: Round) -> float:
 
 
 def spread_ms(samples_s: Iterable[float]) -> Spread | None:
-    """Percentiles are interpolated linearly, as numpy's are by default."""
-    if not (samples := [1e3 * each for each in samples_s]):
+    """Summarize times in seconds as milliseconds, or return None if there are none.
+
+    Percentiles are interpolated linearly, as numpy's are by default.
+    """
+    samples = [1e3 * each for each in samples_s]
+    if not samples:
         return None
     cuts = statistics.quantiles(samples, n=100, method="inclusive") if len(samples) > 1 else samples * 99
     return Spread(statistics.fmean(samples), cuts[49], cuts[89], cuts[98], max(samples))
 
 
 def per_token_s(timing: Timing) -> float | None:
-    """The mean gap, shared among the tokens of a mean chunk, because the API does not say what each chunk holds."""
+    """A request's mean time per output token, or None if it had only one chunk.
+
+    This is the mean gap between chunks, shared among the tokens of a mean chunk, because the API does not say what each
+    chunk holds.
+    """
     chunks_s = timing.chunks_s
     if len(chunks_s) < 2:
         return None
@@ -89,7 +103,8 @@ def _figures(rounds: list[Round], targets: Targets) -> Figures:
     outcomes = [outcome for each in rounds for outcome in each.outcomes]
     timings = [each.timing for each in outcomes if each.timing]
     good = [each for each in timings if _is_good(each, targets)]
-    duration_s, tokens = sum(each.duration_s for each in rounds), sum(each.output_tokens for each in timings)
+    duration_s = sum(each.duration_s for each in rounds)
+    tokens = sum(each.output_tokens for each in timings)
     return Figures(
         server=rounds[0].server.name,
         model=rounds[0].server.dialect.model,

@@ -21,6 +21,8 @@ _CONNECT_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one request: its timing, or else why it failed."""
+
     start_s: float  # Since its round began.
     lag_s: float  # How long after its arrival time this process got round to it.
     timing: Timing | None
@@ -29,6 +31,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Round:
+    """One run of one case against one server."""
+
     server: Server
     case: Case
     duration_s: float
@@ -40,37 +44,49 @@ Connect = Callable[[], aiohttp.BaseConnector]
 
 
 def fresh_connections() -> aiohttp.BaseConnector:
-    """A reused connection can be closed by the server just as a request is sent, which would count as a failure."""
+    """A connector that opens a new connection for each request.
+
+    A reused one can be closed by the server just as a request is sent, which would count as a failure.
+    """
     return aiohttp.TCPConnector(force_close=True, limit=0)
 
 
 async def run_plan(plan: Plan, watch: Watcher, connect: Connect = fresh_connections) -> AsyncIterator[Round]:
-    """In a round, each server gets the same prompts at the same times. No two rounds share a prompt."""
+    """Warm each server up, and then yield each round as it ends. `watch` is told of every request's outcome.
+
+    In a round, each server gets the same prompts at the same times. No two rounds share a prompt.
+    """
     async with contextlib.AsyncExitStack() as stack:
         ready = []
         for server in plan.servers:
             headers = {"authorization": f"Bearer {server.api_key}"} if server.api_key else None
             timeout = aiohttp.ClientTimeout(total=plan.timeout_s, sock_connect=_CONNECT_TIMEOUT_S)
             http = aiohttp.ClientSession(connector=connect(), headers=headers, timeout=timeout)
-            ready.append((await stack.enter_async_context(http), await _warm_up(http, server, plan.seed)))
+            await stack.enter_async_context(http)
+            ready.append((http, await _warm_up(http, server, plan.seed)))
         for case, index in itertools.product(plan.cases, range(plan.rounds)):
-            for http, server in ready[:: -1 if index % 2 else 1]:  # So that a drift in the machine favours nobody.
+            in_order = ready[::-1] if index % 2 else ready  # So that a drift in the machine favours nobody.
+            for http, server in in_order:
                 yield await run_round(http, server, case, random.Random(f"{plan.seed} {case.work} {index}"), watch)
 
 
 async def run_round(
     http: aiohttp.ClientSession, server: Server, case: Case, rng: random.Random, watch: Watcher = lambda *_: None
 ) -> Round:
-    work, clock = case.work, asyncio.get_running_loop().time
-    prompts, arrivals_s = work.prompts(rng), work.arrivals_s(rng)
-    slots, began_s = asyncio.Semaphore(work.concurrency), clock()
+    work = case.work
+    prompts = work.prompts(rng)
+    arrivals_s = work.arrivals_s(rng)
+    slots = asyncio.Semaphore(work.concurrency)
+    clock = asyncio.get_running_loop().time
+    began_s = clock()
 
     async def complete(prompt: list[int], due_s: float | None) -> Outcome:
         lag_s = 0.0 if due_s is None else max(0.0, clock() - due_s)
         async with slots:
             # A request is timed from its arrival even if it is sent later, or a slow server would hide its backlog.
             start_s = clock() if due_s is None else due_s
-            outcome = Outcome(start_s - began_s, lag_s, *await _attempt(http, server, prompt, work, start_s))
+            timing, error = await _attempt(http, server, prompt, work, start_s)
+        outcome = Outcome(start_s - began_s, lag_s, timing, error)
         watch(server, case, outcome)
         return outcome
 
@@ -94,7 +110,7 @@ async def _attempt(
 
 
 def _explain(error: Exception) -> str:
-    """Like failures get the same words, so that they can be counted."""
+    """Describe a failure. Like failures get the same words, so that they can be counted."""
     match error:
         case aiohttp.ClientResponseError():
             return f"HTTP {error.status}: {' '.join(error.message.split())}".removesuffix(": ")
@@ -110,7 +126,10 @@ def _explain(error: Exception) -> str:
 
 
 async def _warm_up(http: aiohttp.ClientSession, server: Server, seed: int) -> Server:
-    """One request that is not counted. It also shows a wrong URL, key or model before any time is spent."""
+    """Send one request that is not counted, and return the server with its model's name filled in.
+
+    This also shows a wrong URL, key or model before any time is spent.
+    """
     if server.dialect.model is None:
         server = replace(server, dialect=replace(server.dialect, model=await _first_model(http, server.url)))
     _, error = await _attempt(http, server, WARM_UP.prompts(random.Random(seed))[0], WARM_UP)

@@ -19,6 +19,8 @@ _MAX_PROMPT_TOKENS = 100_000_000  # A round's prompts are made before its clock 
 
 @dataclass(frozen=True)
 class Server:
+    """A server to measure, and how to talk to it."""
+
     name: str
     url: str
     dialect: Dialect = field(default_factory=Dialect)
@@ -34,6 +36,7 @@ class Case:
 
     @property
     def load(self) -> str:
+        """The load in words, such as "8 at once" or "2 req/s"."""
         work = self.work
         if work.rate is None:
             return f"{work.concurrency} at once"
@@ -55,6 +58,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class Plan:
+    """A whole benchmark: each case is run against each server, `rounds` times."""
+
     servers: list[Server]
     cases: list[Case]
     seed: int
@@ -93,6 +98,7 @@ def plan_cases(
     concurrencies: list[str],
     rates: list[str],
 ) -> list[Case]:
+    """A case for each combination of workload, concurrency and rate. A list's entries may hold commas."""
     for flag, value in {"--input-len": input_len, "--output-len": output_len, "--requests": requests}.items():
         check_positive(flag, value)
     if (shared_prefix or 0) < 0:
@@ -105,17 +111,21 @@ def plan_cases(
     shapes = {name: WORKLOADS[name] for name in _split(workloads) or WORKLOADS}
     if not workloads and (has_lengths or rates or concurrencies):
         prompt, output = input_len or _CUSTOM.prompt, output_len or _CUSTOM.output
-        name = f"{f'{shared_prefix}+' if shared_prefix else ''}{prompt} in, {output} out"
+        name = f"{prompt} in, {output} out"
+        if shared_prefix:
+            name = f"{shared_prefix}+{name}"
         shapes = {name: replace(_CUSTOM, prompt=prompt, output=output, shared_prefix=shared_prefix or 0)}
 
     cases = []
-    caps, paces = _numbers("--concurrency", concurrencies, int), _numbers("--rate", rates, float)
-    for (name, shape), cap, rate in itertools.product(shapes.items(), caps, paces):
+    caps = _numbers("--concurrency", concurrencies, int)
+    arrival_rates = _numbers("--rate", rates, float)
+    for (name, shape), cap, rate in itertools.product(shapes.items(), caps, arrival_rates):
         count = requests or max(shape.requests, cap or 0)
         if count * (shape.shared_prefix + shape.prompt) > _MAX_PROMPT_TOKENS:
             raise StartupError(f"a round may have {_MAX_PROMPT_TOKENS:,} prompt tokens; use fewer, and more --rounds")
-        cap = min(count, cap or (count if rate else shape.concurrency))
-        cases.append(Case(name, replace(shape, requests=count, concurrency=cap, rate=rate)))
+        if cap is None:
+            cap = count if rate else shape.concurrency
+        cases.append(Case(name, replace(shape, requests=count, concurrency=min(count, cap), rate=rate)))
     return list(dict.fromkeys(cases))
 
 
@@ -125,7 +135,7 @@ def check_positive(flag: str, value: float | None) -> None:
 
 
 def _root(url: str) -> str:
-    """OpenAI's clients are given a URL that ends in /v1, so that is accepted too."""
+    """Check a server's URL, and return it without any /v1, which is how OpenAI's clients are given it."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         is_valid = parts.scheme in ("http", "https") and (parts.hostname or "").encode("idna") and parts.port != 0
@@ -139,9 +149,14 @@ def _root(url: str) -> str:
 
 
 def _for_each(flag: str, values: list[str], urls: list[str]) -> list[str | None]:
+    """A flag's value for each URL, where the flag was given once for each, once for all, or not at all."""
     if len(values) not in (0, 1, len(urls)):
         raise StartupError(f"give {flag} once, or once for each URL, not {len(values)} for {len(urls)}")
-    return [values[index % len(values)] or None if values else None for index in range(len(urls))]
+    if not values:
+        return [None] * len(urls)
+    if len(values) == 1:
+        values = values * len(urls)
+    return [value or None for value in values]  # An empty value leaves the flag out for that URL.
 
 
 def _split(values: list[str]) -> list[str]:
@@ -149,7 +164,10 @@ def _split(values: list[str]) -> list[str]:
 
 
 def _numbers(flag: str, values: list[str], kind: Callable[[str], N]) -> Sequence[N | None]:
-    """In rising order, so that an overloaded server's backlog cannot spill into a lighter case."""
+    """The numbers that a flag lists, or a single None if it was not given.
+
+    They are in rising order, so that an overloaded server's backlog cannot spill into a lighter case.
+    """
     try:
         numbers: list[N] = [kind(each) for each in _split(values)]
     except ValueError:

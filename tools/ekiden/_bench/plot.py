@@ -31,13 +31,15 @@ def as_svg(figures: list[Figures]) -> str:
         parts.append(f'<circle cx="{_LEFT + 5}" cy="{line * _LEGEND_LINE - 4}" r="5" fill="{colour}"/>')
         parts.append(_text(_LEFT + 16, line * _LEGEND_LINE, server, "start"))
     for (row, name), (column, metric) in itertools.product(enumerate(names), enumerate(_PANELS)):
-        points = [(each, spread) for each in figures if each.case.name == name and (spread := getattr(each, metric))]
+        in_row = [each for each in figures if each.case.name == name]
+        points = [(each, getattr(each, metric)) for each in in_row if getattr(each, metric)]
         parts.append(f'<g transform="translate({column * _PANEL_WIDTH + _LEFT} {top + row * _PANEL_HEIGHT + _TOP})">')
         parts += [*_panel(f"{name}: {_PANELS[metric]}", points, colours), "</g>"]
     return "\n".join([*parts, "</svg>\n"])
 
 
 def _panel(title: str, points: list[tuple[Figures, Spread]], colours: dict[str, str]) -> Iterator[str]:
+    """The SVG elements of one chart: its title, its grid, and a curve for each server and percentile."""
     x_ticks = _ticks(max((each.tokens_per_s for each, _ in points), default=0))
     y_ticks = _ticks(max((spread.p99 for _, spread in points), default=0))
 

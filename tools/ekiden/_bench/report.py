@@ -32,7 +32,7 @@ def as_tables(plan: Plan, figures: list[Figures]) -> str:
 
 
 def as_json(plan: Plan, figures: list[Figures], rounds: list[Round]) -> str:
-    """It names a server's fields one by one, to leave out its key."""
+    """The figures, with every request's times. A server's fields are listed one by one, to leave out its key."""
     document = {
         "seed": plan.seed,
         "targets": plan.targets,
@@ -51,7 +51,9 @@ def _round(round: Round) -> dict[str, Any]:
 
 
 def _column(figures: Figures, first: Figures | None) -> dict[str, str]:
-    cells, rates = {"Output tokens/s": _number(figures.tokens_per_s)}, figures.tokens_per_s_by_round
+    """One server's cells in a case's table, by the row's label. `first` is the server to compare it with."""
+    rates = figures.tokens_per_s_by_round
+    cells = {"Output tokens/s": _number(figures.tokens_per_s)}
     cells["  slowest / fastest round"] = f"{_number(min(rates))} / {_number(max(rates))}"
     if first is not None:
         ratio = f"{figures.tokens_per_s / first.tokens_per_s:.2f}x" if first.tokens_per_s else "-"
@@ -85,4 +87,10 @@ def _percentiles(spread: Spread | None) -> str:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    if value is None:
+        return "-"
+    if value >= 100:
+        return f"{value:.0f}"
+    if value >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}"

@@ -20,22 +20,27 @@ _INTERRUPTED = 130
 
 
 def run(plan: Plan, json_file: Path | None, plot_file: Path | None) -> int:
-    """Return the exit status. After Ctrl-C, the rounds that had finished are still reported."""
+    """Run the plan, report its results, and return the exit status, which is 1 if any request failed.
+
+    After Ctrl-C, the rounds that had finished are still reported.
+    """
     _check_files(json_file, plot_file)
     allow_many_files()
     rounds: list[Round] = []
-    status = 0
+    is_interrupted = False
     try:
         asyncio.run(_measure(plan, rounds))  # Not uvloop, whose clock counts whole milliseconds.
     except KeyboardInterrupt:
-        status = _INTERRUPTED
+        is_interrupted = True
     if figures := summarize(plan, rounds):
         print(as_tables(plan, figures))
         if json_file:
             _write(json_file, as_json(plan, figures, rounds))
         if plot_file:
             _write(plot_file, as_svg(figures))
-    return status or int(any(each.failed for each in figures))
+    if is_interrupted:
+        return _INTERRUPTED
+    return 1 if any(each.failed for each in figures) else 0
 
 
 async def _measure(plan: Plan, rounds: list[Round]) -> None:
@@ -60,7 +65,7 @@ async def _measure(plan: Plan, rounds: list[Round]) -> None:
 
 
 def _check_files(json_file: Path | None, plot_file: Path | None) -> None:
-    """Before the run, so that a typing mistake does not cost its results."""
+    """Check before the run that its files can be written, so that a typing mistake does not cost its results."""
     if plot_file and plot_file.suffix.lower() != ".svg":
         raise StartupError(f"--plot writes SVG, so its name must end in .svg, not {plot_file.name!r}")
     if json_file and plot_file and json_file.absolute() == plot_file.absolute():

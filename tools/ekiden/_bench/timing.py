@@ -51,6 +51,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Timing:
+    """When the chunks of one whole answer arrived, and its counts of tokens."""
+
     chunks_s: list[float]  # From the start to each chunk that had tokens. Never empty.
     output_tokens: int
     prompt_tokens: int | None = None
@@ -58,6 +60,8 @@ class Timing:
 
 
 class _Delta(msgspec.Struct):
+    """What one chunk adds to a chat message."""
+
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
@@ -65,22 +69,30 @@ class _Delta(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    """A chunk's choice, which has `text` in a completion and `delta` in a chat."""
+
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
 
 
 class _PromptDetails(msgspec.Struct):
+    """The part of the usage that counts cached tokens."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
+    """The server's own counts of tokens."""
+
     completion_tokens: int | None = None
     prompt_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Chunk(msgspec.Struct):
+    """One event of a stream, with only the fields that are read. Servers differ in which they send."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -120,12 +132,15 @@ class _Tally:
         self._finish_reason = choice.finish_reason or self._finish_reason
 
     def finish(self, asked: int, must_reach_length: bool) -> Timing:
+        """The timing of the ended stream. Raise `BrokenStreamError` if it did not deliver what was `asked` for."""
         if self._finish_reason is None:
             raise BrokenStreamError("the stream was cut before its finish reason")
         if self._finish_reason not in ("length", "stop"):
             raise BrokenStreamError(f"the stream finished with the reason {self._finish_reason[:40]!r}")
-        chunks_s, usage = sorted(self._with_text_s + self._blank_s), self._usage
-        if (tokens := usage.completion_tokens) is None:
+        chunks_s = sorted(self._with_text_s + self._blank_s)
+        usage = self._usage
+        tokens = usage.completion_tokens
+        if tokens is None:
             tokens = asked if self._finish_reason == "length" else len(chunks_s)
         if must_reach_length and tokens != asked:
             hint = "; if it lacks ignore_eos, give --no-ignore-eos" if self._finish_reason == "stop" else ""
@@ -149,10 +164,16 @@ async def time_stream(
     output: int,
     start_s: float | None = None,
 ) -> Timing:
-    """Times count from `start_s`, or from now. Raises `BrokenStreamError`, or aiohttp's errors."""
-    clock, tally = asyncio.get_running_loop().time, _Tally()
-    body, headers = msgspec.json.encode(dialect.body(prompt, output)), {"content-type": "application/json"}
-    start_s = clock() if start_s is None else start_s
+    """Ask for `output` tokens, and time the answer's chunks from `start_s`, or from now.
+
+    This raises `BrokenStreamError`, or aiohttp's errors.
+    """
+    clock = asyncio.get_running_loop().time
+    tally = _Tally()
+    body = msgspec.json.encode(dialect.body(prompt, output))
+    headers = {"content-type": "application/json"}
+    if start_s is None:
+        start_s = clock()
     async with http.post(url + dialect.path, data=body, headers=headers, allow_redirects=False) as response:
         if response.status != 200:
             reason = _reason(await response.content.read(_MAX_EVENT_BYTES))
@@ -165,7 +186,9 @@ async def time_stream(
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
-    unfinished, fields = b"", list[bytes]()
+    """The data of each server-sent event, except for `[DONE]`. The space after `data:` is optional."""
+    unfinished = b""
+    fields: list[bytes] = []
     async for received in content.iter_any():
         *lines, unfinished = (unfinished + received).split(b"\n")
         if len(unfinished) > _MAX_EVENT_BYTES:
@@ -174,13 +197,14 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[bytes]:
             if line.startswith(b"data:"):
                 fields.append(line[5:].strip())
             elif not line.strip():
-                if (data := b"\n".join(fields)) not in (b"", b"[DONE]"):
+                data = b"\n".join(fields)
+                if data not in (b"", b"[DONE]"):
                     yield data
                 fields.clear()
 
 
 def _reason(body: bytes) -> str:
-    """One short line, which is safe to print on a terminal."""
+    """The message in an error's body, as one short line that is safe to print on a terminal."""
     text = body.decode(errors="replace")
     try:
         match msgspec.json.decode(text):

@@ -18,7 +18,10 @@ _WORDS = (  # noqa: SIM905
 
 @dataclass(frozen=True)
 class Workload:
-    """With a `rate`, in requests per second, arrivals do not wait for answers, and `concurrency` is only a cap."""
+    """The requests of one round: how many, how many at once, and their lengths in tokens.
+
+    With a `rate`, in requests per second, arrivals do not wait for answers, and `concurrency` is only a cap.
+    """
 
     requests: int
     concurrency: int
@@ -32,7 +35,11 @@ class Workload:
         return [prefix + random_tokens(self.prompt, rng) for _ in range(self.requests)]
 
     def arrivals_s(self, rng: random.Random) -> list[float] | None:
-        """A Poisson process from its first arrival on, stretched so that even a short round has the stated rate."""
+        """When each request arrives, or None if there is no rate.
+
+        The times are a Poisson process from its first arrival on, stretched so that even a short round has the stated
+        rate.
+        """
         if self.rate is None:
             return None
         times = list(itertools.accumulate((rng.expovariate(1) for _ in range(self.requests - 1)), initial=0.0))

@@ -14,7 +14,10 @@ _HELP = "Ctrl-C stops a reply. /clear starts again, and /exit or Ctrl-D leaves."
 
 
 class Chat:
-    """`sampling` has fields of the request; those that are None keep the model's defaults."""
+    """A conversation with a running server.
+
+    `sampling` has fields of the request; those that are None keep the model's defaults.
+    """
 
     def __init__(self, remote: Remote, system: str | None, sampling: Json) -> None:
         self._remote = remote
@@ -24,19 +27,22 @@ class Chat:
         self._fields["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
 
     def converse(self) -> None:
-        _remark(f"{self._remote.model_name()} at {self._remote.url}\n{_HELP}")
-        if is_typed := sys.stdin.isatty():
+        """Read lines from standard input and answer each, until the input ends or the user leaves."""
+        _print_note(f"{self._remote.model_name()} at {self._remote.url}\n{_HELP}")
+        is_typed = sys.stdin.isatty()
+        if is_typed:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401 (gives `input` its editing and history)
         while True:
             try:
-                if not self._obey(input("\n> " if is_typed else "").strip()):
+                line = input("\n> " if is_typed else "")
+                if not self._handle_line(line.strip()):
                     return
             except EOFError:
-                _remark("")
+                _print_note("")
                 return
             except KeyboardInterrupt:
-                _remark("\nTo leave, type /exit or press Ctrl-D.")
+                _print_note("\nTo leave, type /exit or press Ctrl-D.")
             except EkidenError as error:
                 if not is_typed:
                     raise
@@ -44,7 +50,10 @@ class Chat:
                 typer.secho(f"error: {error}{hint}", err=True, fg="red")
 
     def ask(self, prompt: str) -> None:
-        """A reply that is stopped stays in the conversation, as far as it got."""
+        """Send one message, and print the reply as it streams.
+
+        A reply that is stopped stays in the conversation, as far as it got.
+        """
         question = {"role": "user", "content": prompt}
         body = self._fields | {"messages": [*self._opening, *self._turns, question]}
         reply = _Reply()
@@ -59,23 +68,25 @@ class Chat:
                 print(flush=True)
         if reply.text:
             self._turns += [question, {"role": "assistant", "content": reply.text}]
-        _remark(reply.summary())
+        _print_note(reply.summary())
 
-    def _obey(self, line: str) -> bool:
-        """Return whether to go on."""
+    def _handle_line(self, line: str) -> bool:
+        """Run a slash command, or send the line as a message. Return whether the conversation goes on."""
         if line == "/clear":
             self._turns.clear()
-            _remark("The conversation is empty.")
+            _print_note("The conversation is empty.")
         elif line in ("/exit", "/quit"):
             return False
         elif line.startswith("/") and line[1:].isalpha():
-            _remark(_HELP)
+            _print_note(_HELP)
         elif line:
             self.ask(line)
         return True
 
 
 class _Reply:
+    """Prints one reply's chunks, and keeps its text and its times."""
+
     def __init__(self) -> None:
         self.text = self.ending = ""
         self.num_tokens = 0
@@ -84,22 +95,26 @@ class _Reply:
     def show(self, chunk: Json) -> None:
         for choice in chunk["choices"]:
             self._last_s = time.monotonic()
-            self._first_s = self._first_s if self.num_tokens else self._last_s
+            if not self.num_tokens:
+                self._first_s = self._last_s
             self.num_tokens = chunk["usage"]["completion_tokens"]
-            self.text += (text := choice["delta"].get("content") or "")
+            text = choice["delta"].get("content") or ""
+            self.text += text
             if reasoning := choice["delta"].get("reasoning"):
                 typer.secho(printable(reasoning), err=True, dim=True, nl=False)
             print(printable(text), end="", flush=True)
             self.ending = {"length": "reached the token limit", "abort": "aborted"}.get(choice["finish_reason"], "")
 
     def summary(self) -> str:
-        parts = [f"{self.num_tokens} token{'s' * (self.num_tokens != 1)}"]
+        parts = ["1 token" if self.num_tokens == 1 else f"{self.num_tokens} tokens"]
         if self.num_tokens:
             parts.append(f"first in {(self._first_s - self._start_s) * 1000:.0f} ms")
         if self.num_tokens > 1 and self._last_s > self._first_s:
             parts.append(f"{(self.num_tokens - 1) / (self._last_s - self._first_s):.1f} tokens/s")
-        return f"[{', '.join(filter(None, [*parts, self.ending]))}]"
+        if self.ending:
+            parts.append(self.ending)
+        return f"[{', '.join(parts)}]"
 
 
-def _remark(text: str) -> None:
+def _print_note(text: str) -> None:
     typer.secho(text, err=True, dim=True)

@@ -49,14 +49,19 @@ def _main(
 
 
 class _SpacedLists(SectionedCommand):
-    """MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value."""
+    """A command whose list flags take several values in a row.
+
+    MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spelled: list[str] = []
         for arg in args:
-            is_number = arg.isdigit() and spelled[-2:-1] in (["--endpoint-ports"], ["--endpoint-num-gpus"])
-            if is_number or ("://" in arg and not arg.startswith("-") and spelled[-2:-1] == ["--attach"]):
-                spelled.append(spelled[-2])
+            flag = spelled[-2] if len(spelled) >= 2 else ""  # The flag of the value just before this one.
+            is_number = flag in ("--endpoint-ports", "--endpoint-num-gpus") and arg.isdigit()
+            is_address = flag == "--attach" and "://" in arg and not arg.startswith("-")
+            if is_number or is_address:
+                spelled.append(flag)
             spelled.append(arg)
         return super().parse_args(ctx, spelled)
 

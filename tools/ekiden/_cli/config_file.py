@@ -13,12 +13,13 @@ from ekiden_transport.errors import StartupError
 
 
 def read_flags(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
-    """`types` and the result are both keyed by the names of the command's parameters."""
+    """Read and check the flags in a TOML file. `types` and the result are keyed by the command's parameters' names."""
     flags: dict[str, Any] = {}
     for key, value in _read_toml(path).items():
         name = key.replace("-", "_")
         is_negated = name.startswith("no_") and types.get(name[3:]) is bool
-        name = name[3:] if is_negated else name
+        if is_negated:
+            name = name[3:]
         if name not in types:
             raise StartupError(f"{path}: {_describe_unknown(key, value, types)}")
         if name in flags:
@@ -44,13 +45,15 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _convert(value: Any, kind: Any) -> Any:
-    """Where a flag takes commas or JSON, the file may have an array or a table."""
+    """Convert a TOML value to its flag's type. Where a flag takes commas or JSON, it may be an array or a table."""
     if kind in (str, str | None, Path, Path | None):
         kind = str
         if isinstance(value, dict):
             value = json.dumps(value, default=str)
-        elif isinstance(value, list) or type(value) is int:
-            value = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        elif isinstance(value, list):
+            value = ",".join(map(str, value))
+        elif type(value) is int:
+            value = str(value)
     return msgspec.convert(value, kind, strict=False)
 
 

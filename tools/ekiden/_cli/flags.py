@@ -57,7 +57,10 @@ Command = Callable[..., None]
 
 
 def with_flags(*left_out: str) -> Callable[[Command], Command]:
-    """Give a command the frontend's and the engine's flags, in its `**options`, and `--config`. Errors are one line."""
+    """A decorator that gives a command `--config`, and the frontend's and engine's flags other than `left_out`.
+
+    The command receives those flags in its `**options`. It runs with logging set up, and its errors become one line.
+    """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -82,7 +85,7 @@ def with_flags(*left_out: str) -> Callable[[Command], Command]:
 
 
 def _config_flag(flags: list[inspect.Parameter]) -> inspect.Parameter:
-    """The file's values become the defaults, so the command line wins."""
+    """The `--config` parameter. The file's values become the defaults of `flags`, so the command line wins."""
 
     def load(context: typer.Context, path: Path | None) -> None:
         if path is not None:

@@ -19,6 +19,8 @@ _FLAG_COLUMN_WIDTH = 32
 
 
 class SectionedCommand(TyperCommand):
+    """A command whose `--help` lists its flags under the headings of `_SECTIONS`."""
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {title: [] for title in ("Arguments", "Options", *_SECTIONS)}
         for param in self.get_params(ctx):

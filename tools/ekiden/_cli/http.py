@@ -21,11 +21,13 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
-    """Without the control characters by which a model or a server could drive the terminal."""
+    """The text without the control characters by which a model or a server could drive the terminal."""
     return _CONTROLS.sub("", str(text))
 
 
 class Remote:
+    """A blocking HTTP client of one Ekiden server. Each failure becomes an `EkidenError` that says what to do."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         # OpenAI's clients take the address with /v1, so that is what people paste.
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
@@ -43,6 +45,7 @@ class Remote:
             self._headers["authorization"] = f"Bearer {key}"
 
     def get_list(self, path: str, field: str) -> list[Json]:
+        """GET a JSON object, and return the list under `field`."""
         with self._open(path) as response:
             return list(json.load(response)[field])
 
@@ -51,7 +54,10 @@ class Remote:
             return printable(json.load(response)["data"][0]["id"])
 
     def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
-        """Closing the generator closes the connection, which stops the request."""
+        """POST a streamed request, and yield its chunks.
+
+        Closing the generator closes the connection, which stops the request.
+        """
         with self._open(path, body | {"stream": True}) as response:
             for line in response:
                 if line.startswith(b"data: [DONE]"):
@@ -64,7 +70,8 @@ class Remote:
 
     @contextlib.contextmanager
     def _open(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
-        connection, is_connected = self._connection, False
+        connection = self._connection
+        is_connected = False
         try:
             connection.connect()
             is_connected = True

@@ -22,14 +22,16 @@ _COLUMNS: dict[str, Callable[[Json], object]] = {
 
 
 def show_status(remote: Remote, as_json: bool) -> bool:
-    """Return whether any engine is ready."""
-    model, engines = remote.model_name(), remote.get_list("/admin/engines", "engines")
+    """Print the server's engines as a table or as JSON, and return whether any is ready."""
+    model = remote.model_name()
+    engines = remote.get_list("/admin/engines", "engines")
     num_ready = sum(engine["state"] == "ready" for engine in engines)
     if as_json:
         typer.echo(json.dumps({"model": model, "engines": engines}))
     else:
         typer.echo(f"{model} at {remote.url}: {num_ready} of {len(engines)} engines ready\n")
-        _print_table([list(_COLUMNS), *([printable(read(each)) for read in _COLUMNS.values()] for each in engines)])
+        rows = [[printable(read(engine)) for read in _COLUMNS.values()] for engine in engines]
+        _print_table([list(_COLUMNS), *rows])
     return num_ready > 0
 
 
