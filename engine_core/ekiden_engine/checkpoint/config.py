@@ -253,7 +253,7 @@ def _windows(file: _ConfigFile, family: Family) -> tuple[int | None, ...]:
         "chosen": lambda layer: file.use_sliding_window and layer >= file.max_window_layers,
         "pattern": lambda layer: (layer + 1) % file.sliding_window_pattern != 0,
     }[family.windows]
-    sliding = [is_sliding(layer) for layer in layers]
+    sliding = list(map(is_sliding, layers))
     if file.layer_types is not None:
         may_choose = family.windows in ("chosen", "pattern")  # The other families ignore `layer_types`.
         known = {"full_attention", "sliding_attention"}

@@ -62,8 +62,7 @@ def _emit_tile(
     done = b.append_basic_block()
     switch = b.switch(operands[0], done)
     for height in range(1, max_rows + 1):
-        case = b.append_basic_block()
-        switch.add_case(height, case)
+        switch.add_case(height, case := b.append_basic_block())
         b.position_at_end(case)
         _emit_rows(b, height, width, operands, cursors, load_step, group)
         b.branch(done)
