@@ -59,7 +59,7 @@ class GrammarChecker:
         if len(key) > MAX_GRAMMAR_CHARS:
             raise InvalidRequestError(f"{field} is larger than {MAX_GRAMMAR_CHARS >> 20} MiB", field)
         if key not in self._verdicts:
-            self._verdicts[key] = asyncio.create_task(self._check(key))
+            self._verdicts[key] = asyncio.create_task(self._check_or_forget(key))
         checking = self._verdicts[key]
         self._verdicts.move_to_end(key)
         if len(self._verdicts) > _CACHED_GRAMMARS:
@@ -77,6 +77,17 @@ class GrammarChecker:
                 worker.kill()
             await worker.communicate()
 
+    async def _check_or_forget(self, key: bytes) -> Verdict:
+        """Run `_check`, and take its task out of the cache if it raises.
+
+        An error, such as a worker that cannot start, says nothing of the constraint, so the next request tries again.
+        """
+        try:
+            return await self._check(key)
+        except Exception:
+            self._verdicts.pop(key, None)
+            raise
+
     async def _check(self, key: bytes) -> Verdict:
         """Ask a worker about an encoded constraint. If the worker ends for an unrelated reason, try once more."""
         async with self._slots:
@@ -92,8 +103,7 @@ class GrammarChecker:
                     return Verdict(problem=f"it takes more than {COMPILE_CPU_S} s")
                 if signal_number in (signal.SIGSEGV, signal.SIGABRT):
                     break
-                if is_last_try:  # Something else ended it, so the verdict is not to be kept.
-                    self._verdicts.pop(key, None)
+                if is_last_try:
                     raise RuntimeError(f"the grammar checker exited with status {worker.returncode}")
         return Verdict(problem="it is nested too deeply, or needs too much memory")
 
