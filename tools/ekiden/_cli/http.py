@@ -60,12 +60,15 @@ class Remote:
         """
         with self._open(path, body | {"stream": True}) as response:
             for line in response:
-                if line.startswith(b"data: [DONE]"):
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()  # The space after the colon is optional.
+                if data == b"[DONE]":
                     return
-                if line.startswith(b"data: "):
-                    if "error" in (chunk := json.loads(line[6:])):
-                        raise EkidenError(printable(chunk["error"]["message"]))
-                    yield chunk
+                chunk = json.loads(data)
+                if "error" in chunk:
+                    raise EkidenError(printable(chunk["error"]["message"]))
+                yield chunk
             raise ConnectionResetError
 
     @contextlib.contextmanager
