@@ -41,7 +41,7 @@ def run(prefill_address, decode_address, embedding_address, key):
         ekiden.Client(decode_address, cluster_key=key) as decode,
         ekiden.Client(embedding_address) as embedder,
     ):
-        seen = {"abort": abort(decode), "errors": errors(decode, prefill)}
+        seen = {"abort": abort(decode), "reset": reset(decode), "errors": errors(decode, prefill)}
         prefill.reset()
         decode.reset()
         seen["handoff"] = hand_off(prefill, decode)
@@ -64,8 +64,15 @@ def abort(client):
     return [piece.finish_reason for piece in stream if piece.finish_reason]
 
 
+def reset(client):
+    stream = client.generate("Hello", **ENDLESS)
+    next(stream)
+    client.reset()
+    return list(stream)[-1].finish_reason
+
+
 def errors(client, other):
-    """The client finds the first two mistakes itself. The engine finds the others."""
+    """The client finds the first two mistakes itself, and the engine the third."""
 
     def error_of(action):
         try:
@@ -74,17 +81,10 @@ def errors(client, other):
             return [type(error).__name__, getattr(error, "param", None)]
         return None
 
-    def reset_in_mid_stream():
-        stream = client.generate("Hello", **ENDLESS)
-        next(stream)
-        client.reset()
-        return list(stream)[-1].finish_reason
-
     return {
         "bad option": error_of(lambda: next(client.generate("Hello", top_p=2))),
         "no reservation": error_of(lambda: next(client.start_generate("unknown"))),
         "bad ticket": error_of(lambda: other.remote_send(PROMPT, begin=0, end=-1, ticket="mistyped")),
-        "reset": reset_in_mid_stream(),
     }
 
 

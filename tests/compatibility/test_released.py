@@ -84,7 +84,7 @@ def test_the_released_library_is_the_one_that_ran(runs, released_tree):
 
 
 @pytest.mark.parametrize(
-    "part", ["stream", "options", "batch", "embed", "handoff", "abort", "errors", "info", "metrics", "async"]
+    "part", ["stream", "options", "batch", "embed", "handoff", "abort", "reset", "errors", "info", "metrics", "async"]
 )
 def test_the_released_client_sees_what_todays_sees(runs, part):
     released, today = runs
@@ -114,12 +114,11 @@ def test_the_released_client_hands_off(runs):
 
 def test_the_released_client_aborts_and_gets_typed_errors(runs):
     released, _ = runs
-    assert released["abort"] == ["abort", "abort"]
+    assert (released["abort"], released["reset"]) == (["abort", "abort"], "abort")
     assert released["errors"] == {
         "bad option": ["InvalidRequestError", "top_p"],
         "no reservation": ["NotFoundError", "request_id"],
         "bad ticket": ["InvalidRequestError", "kv_addr_info"],
-        "reset": "abort",
     }
 
 
