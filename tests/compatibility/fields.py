@@ -3,9 +3,6 @@
 `[]` stands for a list's items, `*` for a key that depends on the data, and `=` comes before a fixed value.
 """
 
-# Only `ekiden router` sends these to its endpoints.
-PRIVATE_BODY_FIELDS = {"return_engine_outputs", "first_choice", "output_token_ids", "images"}
-
 # The objects whose keys are data: tokens, ids, batch sizes, or whatever the caller or the model's files put there.
 _KEYED_BY_DATA = (
     "prompt_logprobs[]",
@@ -22,10 +19,6 @@ _KEYED_BY_DATA = (
     "results[].errors",
     "fingerprint",  # Its keys have lines of their own.
 )
-
-
-def is_public_route(path):
-    return not path.startswith("/internal/")
 
 
 def value_paths(value, path=""):
@@ -65,9 +58,8 @@ def _schema_paths(schema, definitions, path, enclosing):
         yield from _schema_paths(schema["items"], definitions, f"{path}[]", enclosing)
     for key, inner in schema.get("properties", {}).items():
         field = _join(path, key)
-        if field not in PRIVATE_BODY_FIELDS:
-            yield field
-            yield from _schema_paths(inner, definitions, field, enclosing)
+        yield field
+        yield from _schema_paths(inner, definitions, field, enclosing)
 
 
 def _join(path, key):

@@ -11,7 +11,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.compatibility.fields import body_lines, is_public_route, value_paths
+from tests.compatibility.fields import body_lines, value_paths
 from tests.compatibility.surface import assert_promises_kept, promised_lines, promises_in
 from tests.support.models import copy_tokenizer
 from tests.support.processes import EKIDEN, launch, serve
@@ -238,7 +238,7 @@ def test_every_route_is_called_in_this_file(recorded):
 def test_the_openapi_document_has_the_promised_routes_and_body_fields(server):
     document = server.ok("/openapi.json")
     routes, bodies = set(), set()
-    for path in filter(is_public_route, document["paths"]):
+    for path in document["paths"]:
         for method, operation in document["paths"][path].items():
             routes.add(f"route {method.upper()} {path}")
             if "requestBody" in operation:

@@ -8,14 +8,14 @@ import typer
 
 import ekiden
 from ekiden._cli import app
-from ekiden._client_requests import Options
-from ekiden_frontend.api.routes import DEBUG_ROUTES, ROUTES
-from ekiden_transport.kv_events import KvEvent
-from ekiden_transport.messages import FromEngine, ToEngine
-from tests.compatibility.fields import body_lines, is_public_route
+from ekiden_frontend.api.routes import make_routes
+from ekiden_frontend.generation.options import Options
+from ekiden_transport.kv.events import KvEvent
+from ekiden_transport.protocol.messages import FromEngine, ToEngine
+from tests.compatibility.fields import body_lines
 from tests.compatibility.surface import FILE, assert_promises_kept
 
-PUBLIC_ROUTES = [route for route in ROUTES + DEBUG_ROUTES if is_public_route(route.path)]
+PUBLIC_ROUTES = [route for route in make_routes(is_debugging=True) if route.is_public]
 KINDS_READ_FROM_A_SERVER = {"bench", "event", "fingerprint", "metric", "reply"}  # By `test_public_replies.py`.
 
 
@@ -23,8 +23,10 @@ def python_names():
     for name in ekiden.__all__:
         thing = getattr(ekiden, name)
         yield f"python {name}{parameters_of(thing)}"
-        if inspect.isclass(thing):
-            for attribute, value in vars(thing).items():
+        # Of a message, only the fields are promised, and `messages` lists those.
+        if inspect.isclass(thing) and thing.__module__ != ekiden.Submit.__module__:
+            declared = dict.fromkeys(inspect.get_annotations(thing))
+            for attribute, value in (declared | dict(vars(thing))).items():
                 if not attribute.startswith("_"):
                     yield f"python {name}.{attribute}{parameters_of(value)}"
 

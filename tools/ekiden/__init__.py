@@ -7,7 +7,6 @@ if TYPE_CHECKING:
     from ekiden._client.asynchronous import AsyncClient
     from ekiden._client.blocking import Client
     from ekiden._launch.serve import serve
-    from ekiden_frontend.generation.options import Options
     from ekiden_frontend.generation.outputs import Output
     from ekiden_frontend.router.base import Router
     from ekiden_frontend.router.handle import EngineHandle
@@ -39,7 +38,6 @@ __all__ = [
     "EngineUnavailableError",
     "InvalidRequestError",
     "NotFoundError",
-    "Options",
     "Output",
     "RequestFailedError",
     "Reservation",
@@ -57,7 +55,6 @@ _HOMES = {
     "ekiden._client.asynchronous": ["AsyncClient"],
     "ekiden._client.blocking": ["Client"],
     "ekiden._launch.serve": ["serve"],
-    "ekiden_frontend.generation.options": ["Options"],
     "ekiden_frontend.generation.outputs": ["Output"],
     "ekiden_frontend.router.base": ["Router"],
     "ekiden_frontend.router.handle": ["EngineHandle"],

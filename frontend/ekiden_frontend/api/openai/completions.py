@@ -27,7 +27,7 @@ from ekiden_transport.protocol.validation import MAX_LOGPROBS, check_range
 MAX_CHOICES = 2048
 MAX_PROMPT_LOGPROBS = 1_000_000
 _DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],)}
+_UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],), "output_token_ids": ([],), "first_choice": (0,)}
 _NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and append it to the text.
 
 
