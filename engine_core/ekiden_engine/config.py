@@ -19,6 +19,8 @@ _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register til
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
+    """The options of one engine, named after their flags. A bad value raises `StartupError` as it is made."""
+
     model: str
     load_format: LoadFormat = "auto"
     device: Device = "auto"
@@ -58,7 +60,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_choice("--load-format", self.load_format, get_args(LoadFormat))
         check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
         check_choice("--quantization", self.quantization or "int8", ("int8",))
-        if (count := self.num_speculative_tokens) is not None and not (self.speculative and count in range(1, 33)):
+        draft_len = self.num_speculative_tokens
+        if draft_len is not None and not (self.speculative and draft_len in range(1, 33)):
             raise StartupError("--num-speculative-tokens needs --speculative, and must be from 1 to 32")
         KvEventsConfig.parse(self.kv_events_config)
         parse_fallbacks(self.gpu_fallbacks)
@@ -80,6 +83,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.load_format != "dummy"
 
     def context_len(self, model: ModelConfig) -> int:
+        """The most tokens that a sequence may have: `max_model_len` if it is given, or else the model's own limit."""
         if self.max_model_len is not None and self.max_model_len > model.max_positions:
             raise StartupError(
                 f"--max-model-len {self.max_model_len} is above the model's {model.max_positions}; lower it"
@@ -87,9 +91,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.max_model_len or model.context_len
 
     def check_ranks(self, model: ModelConfig) -> None:
+        """Raise `StartupError` unless the model can be shared out among `tensor_parallel_size` ranks."""
         queries, keys = model.num_query_heads, model.num_kv_heads
-        sizes = [size for size in range(1, 1 + queries) if queries % size == 0 and 0 in (keys % size, size % keys)]
-        sizes = [1] if model.family.is_encoder else sizes
+        sizes = [1] if model.family.is_encoder else _group_sizes(queries, keys)
         if self.tensor_parallel_size > 1 and self.kv_link == "nccl":
             raise StartupError("groups of ranks cannot use --kv-link nccl; leave it at auto")
         if self.tensor_parallel_size not in sizes:
@@ -99,15 +103,17 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             )
 
     def describe(self, model: ModelConfig, default_batched_tokens: int, **measured: Any) -> EngineInfo:
-        """`measured` has the fields that only a loaded engine knows."""
+        """The `EngineInfo` of these options for a model. `measured` has the fields that only a loaded engine knows."""
         needs_whole_prompts = model.pooling is not None and (model.family.is_encoder or model.pooling.mode != "last")
         batched_tokens = self.max_num_batched_tokens or default_batched_tokens
+        if needs_whole_prompts:
+            batched_tokens = max(batched_tokens, self.context_len(model))
         return EngineInfo(
             model=self.model,
             vocab_size=model.vocab_size,
             max_model_len=self.context_len(model),
             max_num_seqs=self.max_num_seqs,
-            max_num_batched_tokens=max(batched_tokens, self.context_len(model) * needs_whole_prompts),
+            max_num_batched_tokens=batched_tokens,
             max_num_queued_reqs=self.max_num_queued_reqs,
             block_size=BLOCK_SIZE,
             enable_prefix_caching=self.enable_prefix_caching and not needs_whole_prompts,
@@ -122,11 +128,22 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         )
 
 
+def _group_sizes(num_query_heads: int, num_kv_heads: int) -> list[int]:
+    """Ranks take equal shares of the query heads. They do so of the KV heads too, or equally many share each one."""
+    return [
+        size
+        for size in range(1, 1 + num_query_heads)
+        if num_query_heads % size == 0 and (num_kv_heads % size == 0 or size % num_kv_heads == 0)
+    ]
+
+
 def check_at_least(flag: str, value: int | None, minimum: int) -> None:
+    """Raise `StartupError` if the flag is given, and is not an integer of at least `minimum`."""
     if value is not None and (not isinstance(value, int) or value < minimum):
         raise StartupError(f"{flag} must be an integer of at least {minimum}, not {value!r}")
 
 
 def check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:
+    """Raise `StartupError` unless the flag's value is one of `choices`."""
     if value not in choices:
         raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")

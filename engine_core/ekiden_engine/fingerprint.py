@@ -1,7 +1,6 @@
-"""Everything that the bits of an answer depend on. Engines pair only if theirs are equal."""
+"""Works out an engine's fingerprint, and declares the version of its arithmetic."""
 
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,33 +9,37 @@ from ekiden_engine.backends.cuda.fallbacks import Fallbacks, format_fallbacks
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.config import EngineConfig
+from ekiden_transport.protocol.fingerprint import CacheLayout, Fingerprint, Numerics, Weights
 
-_COMPUTING_PACKAGES = ("backends", "models", "runner")
+# Raise this with any change that can alter a bit of an answer, or the order of the bytes within a KV block. Old and
+# new engines then refuse to pair. tests/engine/golden notices such a change to the answers of one CPU rank; nothing
+# does for the GPU kernels or for the sum over ranks.
+NUMERICS_VERSION = 1
 
 
-def fingerprint(
+def take_fingerprint(
     config: EngineConfig,
     model: ModelConfig,
     weights: list[tuple[str, bytes]],
     backend: str,
     fallbacks: Fallbacks,
     kv_dtype: str,
-) -> dict[str, str]:
-    sources = [path for name in _COMPUTING_PACKAGES for path in sorted((Path(__file__).parent / name).rglob("*.py"))]
+) -> Fingerprint:
+    """The fingerprint of a loaded engine. `weights` is its checkpoint's `contents()`."""
     is_long = bool(model.rope.long_factor) and config.context_len(model) > model.rope.original_max_position_embeddings
-    return {
-        "weights": digest(weights),
-        "model_config": digest(model),
-        "quantization": config.quantization or "none",
-        "rope_factors": "long" if is_long else "usual",
-        "tensor_parallel_size": "mixed" if config.allow_mixed_tensor_parallel else str(config.tensor_parallel_size),
-        "backend": backend,
-        "gpu_fallbacks": format_fallbacks(fallbacks),
-        "kernel_version": digest([path.read_bytes() for path in sources]),
-        "kv_dtype": kv_dtype,
-        "block_size": str(BLOCK_SIZE),
-    }
+    return Fingerprint(
+        Weights(weights=digest(weights), model_config=digest(model), quantization=config.quantization or "none"),
+        CacheLayout(kv_dtype=kv_dtype, block_size=str(BLOCK_SIZE)),
+        Numerics(
+            backend=backend,
+            gpu_fallbacks=format_fallbacks(fallbacks),
+            tensor_parallel_size="mixed" if config.allow_mixed_tensor_parallel else str(config.tensor_parallel_size),
+            rope_factors="long" if is_long else "usual",
+            kernel_version=str(NUMERICS_VERSION),
+        ),
+    )
 
 
 def digest(value: Any) -> str:
+    """A short hash of anything that msgspec can encode."""
     return hashlib.sha256(msgspec.msgpack.encode(value)).hexdigest()[:16]

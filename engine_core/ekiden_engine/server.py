@@ -1,6 +1,5 @@
 """The ZeroMQ shell around an engine. It reads messages between steps and in their pauses, and routes the outputs."""
 
-import contextlib
 import logging
 import math
 from collections import defaultdict
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 
 from ekiden_engine.engine import Engine
 from ekiden_engine.profiler import Profiler
-from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.kv.events import KvEventPublisher
 from ekiden_transport.kv.peers import PeerSockets
 from ekiden_transport.protocol import codec
@@ -25,12 +23,11 @@ from ekiden_transport.protocol.messages import (
     GetMetrics,
     GetTokenizer,
     Migrate,
-    Opening,
     Outputs,
     PrepRecv,
-    ReleaseKv,
     RemoteSend,
     Reply,
+    RequestMessage,
     Reservation,
     Reset,
     ResetPrefixCache,
@@ -52,7 +49,10 @@ Routed = TypeVar("Routed", TokenOutput, Failure, Reservation)
 
 
 class EngineServer:
-    """Each client has its own space of request ids: in the engine, they are prefixed with the client's identity."""
+    """Serves one engine to any number of clients and peers, on the engine's own thread.
+
+    Each client has its own space of request ids: in the engine, they are prefixed with the client's identity.
+    """
 
     def __init__(
         self,
@@ -67,23 +67,26 @@ class EngineServer:
         self._router = router
         self._peers = peers
         self._tokenizer_files = TokenizerFiles(tokenizer_files)
-        self._open_requests: dict[str, set[str]] = {}
         self._outboxes: defaultdict[str, Outputs] = defaultdict(Outputs)
         self._num_malformed = 0
         self._profiler = Profiler() if enable_debug else None
         self._publisher = publisher
         self._kv_events = engine.watch_cache() if publisher else []
-        for socket in (router, publisher.replay_socket) if publisher else (router,):
-            peers.poller.register(socket, zmq.POLLIN)
-        engine.on_outputs, engine.on_pause = self._sort_into_outboxes, self._serve
+        peers.poller.register(router, zmq.POLLIN)
+        if publisher:
+            peers.poller.register(publisher.replay_socket, zmq.POLLIN)
+        engine.on_outputs = self._sort_into_outboxes
+        engine.on_pause = self._serve
 
     def run(self) -> NoReturn:
+        """Step the engine and serve the sockets in turn, for ever."""
         while True:
             has_work = self._engine.step()
             self._flush(to_all=has_work)
             self._serve(0 if has_work else self._engine.tick_interval_s)
 
     def _serve(self, timeout_s: float = 0) -> None:
+        """Handle whatever has arrived, or does within the timeout, and send whatever that gives rise to."""
         readable = dict(self._peers.poller.poll(math.ceil(1000 * timeout_s)))
         if self._router in readable:
             self._read_messages()
@@ -91,7 +94,8 @@ class EngineServer:
             self._publisher.answer_replay()
         for peer, message in self._peers.receive(readable):
             self._engine.handoffs.handle(peer, message)
-        self._flush(to_all=self._engine.handoffs.tick())
+        is_heartbeat_due = self._engine.handoffs.tick()
+        self._flush(to_all=is_heartbeat_due)
 
     def _read_messages(self) -> None:
         for _ in range(_MESSAGES_PER_STEP):
@@ -106,17 +110,6 @@ class EngineServer:
 
     def _handle(self, client: str, message: ToEngine) -> None:
         match message:
-            case Submit() | PrepRecv() | RemoteSend():
-                self._open(client, message)
-            case StartGenerate(request_id, begin):
-                self._start_generate(client, request_id, begin)
-            case Abort(request_id, choice):
-                self._engine.abort(f"{client}:{request_id}", choice)
-            case Migrate(request_id):
-                self._engine.migrate(f"{client}:{request_id}")
-            case ReleaseKv(ticket):
-                with contextlib.suppress(InvalidRequestError):
-                    self._engine.handoffs.release_kv(ticket)
             case GetInfo(call_id):
                 self._send(client, Reply(call_id, self._engine.info))
             case GetMetrics(call_id):
@@ -132,29 +125,18 @@ class EngineServer:
                 self._send(client, Reply(call_id, self._engine.reset_prefix_cache(force)))
             case Debug(call_id, name):
                 self._send(client, Reply(call_id, self._debug(client, name)))
+            case _:
+                self._engine.handle(_with_client_prefix(client, message), client)
 
     def _debug(self, client: str, name: DebugName) -> list[Span] | None:
         if name == "read_trace":
-            own = (span for span in self._engine.recorder.spans if span.request_id.startswith(f"{client}:"))
+            own = [span for span in self._engine.recorder.read_trace() if span.request_id.startswith(f"{client}:")]
             return [replace(span, request_id=span.request_id.partition(":")[2]) for span in own]
-        if self._profiler is not None:
-            (self._profiler.start if name == "start_profile" else self._profiler.stop)()
+        if self._profiler is not None and name == "start_profile":
+            self._profiler.start()
+        elif self._profiler is not None:
+            self._profiler.stop()
         return None
-
-    def _open(self, client: str, message: Opening) -> None:
-        engine_id = f"{client}:{opened_request(message).request_id}"
-        self._engine.add_or_fail(renamed(message, engine_id))
-        if self._engine.is_open(engine_id):
-            self._open_requests.setdefault(client, set()).add(engine_id)
-
-    def _start_generate(self, client: str, request_id: str, begin: int) -> None:
-        try:
-            self._engine.handoffs.start_generate(f"{client}:{request_id}", begin)
-        except InvalidRequestError as error:
-            self._engine.abort(f"{client}:{request_id}")
-            outbox = self._outboxes[client]
-            outbox.tokens[:] = [output for output in outbox.tokens if output.request_id != request_id]
-            outbox.failures.append(Failure.from_error(request_id, error))
 
     def _drop(self, client: str, error: codec.MalformedMessageError) -> None:
         self._num_malformed += 1
@@ -177,19 +159,23 @@ class EngineServer:
             outbox.reservations.append(reservation)
 
     def _route(self, output: Routed) -> tuple[Outputs, Routed]:
+        """The outbox of the output's client, and the output under the id that this client knows."""
         client, _, request_id = output.request_id.partition(":")
-        if client in self._open_requests and not self._engine.is_open(output.request_id):
-            self._open_requests[client].discard(output.request_id)
-            if not self._open_requests[client]:
-                del self._open_requests[client]
         return self._outboxes[client], replace(output, request_id=request_id)
 
     def _flush(self, to_all: bool) -> None:
-        """An empty message shows a client that the engine is alive, and fails if the client is not."""
+        """Send the KV events and the outboxes.
+
+        With `to_all`, every client with an open request is sent something. An empty message shows it that the engine
+        is alive, and fails if the client is not.
+        """
         if self._publisher and self._kv_events:
             self._publisher.publish(self._kv_events)
             self._kv_events.clear()
-        for client in {*self._outboxes, *(self._open_requests if to_all else ())}:
+        clients = set(self._outboxes)
+        if to_all:
+            clients.update(self._engine.clients)
+        for client in clients:
             self._send(client, self._outboxes.pop(client, Outputs()))
 
     def _send(self, client: str, message: FromEngine) -> None:
@@ -198,6 +184,15 @@ class EngineServer:
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # The client has gone, or is closing.
                 raise
-            for request_id in self._open_requests.pop(client, ()):
-                self._engine.abort(request_id)
+            self._engine.abort_client(client)
             self._outboxes.pop(client, None)
+
+
+def _with_client_prefix(client: str, message: RequestMessage) -> RequestMessage:
+    """The message, with the id that its request has in the engine."""
+    match message:
+        case Submit() | PrepRecv() | RemoteSend():
+            return renamed(message, f"{client}:{opened_request(message).request_id}")
+        case StartGenerate() | Abort() | Migrate():
+            return replace(message, request_id=f"{client}:{message.request_id}")
+    return message

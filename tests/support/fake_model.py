@@ -1,10 +1,14 @@
 """A model whose KV is a hash of the tokens so far, so that any wrong, stale or missing slot changes its answer."""
 
+import math
 import random
 from collections import Counter
 
 from ekiden_engine.engine import Engine
 from ekiden_engine.scheduling.plan import RowResult
+from ekiden_engine.speculation.draft_lengths import DraftLengthPolicy, DraftLengths
+from ekiden_engine.speculation.drafters import DraftEstimate
+from ekiden_engine.speculation.speculator import Speculator
 from ekiden_transport.errors import RequestFailedError
 from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.kv.shm import ShmLink
@@ -27,23 +31,28 @@ def _score(state, token_id):
 
 
 class FakeRunner:
+    """A `StepRunner` that keeps each plan, and fails the rows of any request whose id is in `poisoned`."""
+
     def __init__(self, info, runs_ahead):
         self.info = info
         self.runs_ahead = runs_ahead
         self.pool = HostPool(1, info.kv_tokens // info.block_size, 8 * info.block_size)
         self.plans = []
         self.poisoned = set()
+        self.num_wrong_drafts = 0
         self._blocks = self.pool.blocks[0].view("int64")
         self._drawn = {}
 
     def forward(self, plan, pause):
         assert sum(row.end - row.start for row in plan.rows) <= self.info.max_num_batched_tokens
-        assert len(plan.rows) <= self.info.max_num_seqs
+        assert len(plan.rows) == len({row.sequence for row in plan.rows}) <= self.info.max_num_seqs
+        assert len(plan.rows) + sum(len(row.drafts) for row in plan.rows) <= self.info.max_rows
         self.plans.append([(row.sequence.request.request_id, row.start, row.end) for row in plan.rows])
         for source, target in plan.block_copies:
             self._blocks[target] = self._blocks[source]
         pause()
-        return plan.rows, [row.sequence.token_ids + self._drawn.get(row.sequence, []) for row in plan.rows], []
+        token_ids = [[*row.sequence.token_ids, *(row.drafts or self._drawn.get(row.sequence, []))] for row in plan.rows]
+        return plan.rows, token_ids, []
 
     def sample(self, step):
         """The KV is written as late as a GPU might write it."""
@@ -65,20 +74,84 @@ class FakeRunner:
             self._blocks[row.block_ids[at // size], at % size] = context[-1]
             if at in row.scored:
                 result.prompt_logprobs.append(_score(context[-1], token_ids[at + 1]))
+        states = context[row.start :] if row.is_decode else context[-1:]
         result.token_ids = [
-            _choose(context[-1], request.sampling.seed, request.first_choice + each, self.info.vocab_size)
+            _choose(state, request.sampling.seed, request.first_choice + each, self.info.vocab_size)
+            for state in states
             for each in row.choices
         ]
+        self.num_wrong_drafts += list(row.drafts) != result.token_ids[: len(row.drafts)]
         return result
 
 
-def fake_engine(network=None, name="alone", link="shm", blocks_per_pull=1000, runs_ahead=False, **options):
-    network, runner = network or Network(), FakeRunner(make_info(**options), runs_ahead)
+class FakeDrafter:
+    """Knows what the fake model will say, and gets a quarter of the tokens wrong."""
+
+    def __init__(self, info):
+        self._vocab_size = info.vocab_size
+        self._rng = random.Random(1)
+
+    def estimate(self, sequence):
+        return DraftEstimate(kind=0) if self._rng.random() < 0.9 else None
+
+    def catch_up(self, sequences):
+        return 0
+
+    def draft(self, lengths):
+        return {sequence: self._guess(sequence, length) for sequence, length in lengths.items()}
+
+    def _guess(self, sequence, length):
+        request, context, drafts = sequence.request, [], []
+        for token_id in sequence.token_ids:
+            context.append(_read(context, token_id, request))
+        for _ in range(length):
+            guess = _choose(
+                context[-1], request.sampling.seed, request.first_choice + sequence.choice, self._vocab_size
+            )
+            if self._rng.random() < 0.25:
+                guess = (guess + 1) % self._vocab_size
+            drafts.append(guess)
+            context.append(_read(context, guess, request))
+        return drafts
+
+
+class SeededLengths(DraftLengthPolicy):
+    """Draft lengths that depend on no timing. A quarter of the time there are none, and the speculator then rests."""
+
+    def __init__(self, max_draft_len):
+        super().__init__(max_draft_len)
+        self._rng = random.Random(0)
+
+    def best_lengths(self, num_rows, kinds):
+        if self._rng.random() < 0.25:
+            return DraftLengths({}, 0)
+        return DraftLengths(dict.fromkeys(kinds, self._rng.randint(1, self._max_draft_len)), math.inf)
+
+    def may_probe(self, num_rows, num_unread):
+        return False
+
+
+def fake_engine(
+    network=None, name="alone", link="shm", blocks_per_pull=1000, runs_ahead=False, grammars=None, **options
+):
+    """An engine and its runner. `options` are fields of `EngineInfo`; with `max_draft_len`, the engine speculates."""
+    network, info = network or Network(), make_info(**options)
+    runner = FakeRunner(info, runs_ahead)
     peers = network.peers(name)
     kv_link = ShmLink(runner.pool) if link == "shm" else TcpLink(runner.pool, peers.send)
     kv_link.max_pull_bytes = blocks_per_pull * runner.pool.block_bytes
-    engine = network.engines[name] = Engine(runner.info, runner, peers, [kv_link], lambda: network.now_s)
+    speculator = None
+    if info.max_draft_len:
+        speculator = Speculator(FakeDrafter(info), info, is_fixed=False)
+        speculator._policy = SeededLengths(info.max_draft_len)
+    engine = network.engines[name] = Engine(info, runner, peers, [kv_link], lambda: network.now_s, grammars, speculator)
     return engine, runner
+
+
+def count_drafts(*engines):
+    """How many drafted tokens these fake engines have accepted, and how many drafts had a wrong one."""
+    num_accepted = sum(engine.metrics().accepted_tokens for engine in engines)
+    return num_accepted, sum(engine._runner.num_wrong_drafts for engine in engines)
 
 
 def random_request(rng, request_id, info):
@@ -118,17 +191,20 @@ def expected_answer(request, choice, info):
 
 
 def audit_blocks(engine):
-    """Each block's count equals its holders, and the free lists hold exactly the rest."""
+    """Each block's count equals its holders, the free lists hold exactly the rest, and no sequence is orphaned."""
     scheduler = engine._scheduler
     pool = scheduler.pool
     holders = Counter(block_id for sequence in scheduler.running for block_id in sequence.block_ids)
     holders.update(block_id for plan in scheduler._in_flight for each in plan.released for block_id in each)
     holders.update(block_id for lease in engine.handoffs._leases.values() for block_id in lease._block_ids)
-    assert engine.metrics().held_blocks == len(holders)
+    metrics = engine.metrics()
+    assert metrics.held_blocks == len(holders)
     holders.update(pool.pinned)
     assert [pool.num_holders(block_id) for block_id in range(pool.num_blocks)] == [
         holders[block_id] for block_id in range(pool.num_blocks)
     ]
     assert sorted([*pool._blank, *pool._evictable, *holders]) == list(range(pool.num_blocks))
     assert not any(sequence.block_ids for sequence in scheduler.waiting)
-    assert engine.metrics().running <= engine.info.max_num_seqs
+    assert metrics.running <= engine.info.max_num_seqs
+    for sequence in scheduler.running + scheduler.waiting:
+        assert engine._requests.owner_of(sequence).sequences[sequence.choice] is sequence

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from ekiden_engine.assembly import load_engine
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.checkpoint.dummy import DummyCheckpoint
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
-from ekiden_engine.startup import Source, load_engine
+from ekiden_engine.loading import Source
 from ekiden_transport.net.keys import Keyring, Scope
 from ekiden_transport.protocol.messages import Outputs, SamplingParams, Submit, TokenLogprobs
 

@@ -8,9 +8,10 @@ Shapes use T for the step's tokens, R for its rows and S for the choices that sa
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -36,6 +37,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts: a router that chooses some for each token, and all of their gated MLPs."""
+
     router: Linear
     gate_up: Linear
     down: Linear
@@ -55,6 +58,8 @@ class Norm:
 
 @dataclass(frozen=True)
 class Heads:
+    """How many attention heads one rank has, and how wide each is."""
+
     num_query: int
     num_kv: int
     dim: int
@@ -62,25 +67,48 @@ class Heads:
 
 @dataclass(frozen=True)
 class KvCache:
-    """The same memory for the kernels and for the KV links. The order within a block is the backend's own."""
+    """The KV blocks: a tensor for the kernels, and the same memory as a pool for the KV links.
+
+    The order within a block is the backend's own.
+    """
 
     tensor: Tensor  # [layers, KV heads, blocks, block_size, width]
     pool: KvPool
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        """Copy each (source, target) pair of blocks, in order."""
         for source, target in pairs:
             self.tensor[:, :, target] = self.tensor[:, :, source]
 
     @classmethod
     def on_host(cls, dtype: torch.dtype, *shape: int) -> Self:
+        """A cache in host memory that other engines can map."""
         num_layers, num_heads, num_blocks, block_size, width = shape
         pool = HostPool(num_layers * num_heads, num_blocks, block_size * width * dtype.itemsize)
         return cls(torch.from_numpy(pool.blocks).view(dtype).view(shape), pool)
 
 
+class Insert(NamedTuple):
+    """Embeddings that take the place of some tokens' own, as those of an image tile do."""
+
+    embeddings: Tensor
+    rows: Tensor  # [T] int32: each token's row of `embeddings`, or -1 if it keeps its own.
+
+
+class _BatchHeader(msgspec.Struct):
+    """All of a serialized `Batch` but the contents of its tensors."""
+
+    lengths: dict[str, int]  # Of the tensor fields, by name, in the order in which they are joined.
+    scalars: dict[str, Any]
+    insert_shapes: list[tuple[int, ...]]
+
+
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens, row after row. All are int32."""
+    """The whole input of a forward pass: a step's tokens, row after row, and where their KV goes.
+
+    Each tensor field is a vector of int32. A new one, or a new scalar, reaches the other ranks with no more code.
+    """
 
     token_ids: Tensor  # [T]: -1 - i stands for `drawn[i]`.
     drawn: Tensor  # The tokens of the step before, which the host may not have seen yet. A failed draw is -1.
@@ -93,6 +121,36 @@ class Batch:
     max_len: int  # No position reaches it.
     ends_only: bool = False  # Whether the only hidden states wanted are those of each row's last token.
     num_block_ids: int = 0  # How many were in use when the batch was made.
+    inserts: tuple[Insert, ...] = ()
+
+    def serialize(self) -> tuple[bytes, list[Tensor]]:
+        """A header, and the tensors to send after it, in order. They stay on their device."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "inserts"}
+        values["block_ids"] = self.block_ids[: max(1, self.num_block_ids)]
+        vectors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        header = _BatchHeader(
+            lengths={name: len(vector) for name, vector in vectors.items()},
+            scalars={name: value for name, value in values.items() if name not in vectors},
+            insert_shapes=[tuple(insert.embeddings.shape) for insert in self.inserts],
+        )
+        tensors = [torch.cat(list(vectors.values()))]
+        for insert in self.inserts:
+            tensors += [insert.embeddings.float().contiguous(), insert.rows]
+        return msgspec.msgpack.encode(header), tensors
+
+    @classmethod
+    def deserialize(cls, data: bytes, receive: Callable[[tuple[int, ...], torch.dtype], Tensor], ops: "Ops") -> Self:
+        """Rebuild a batch from its header. `receive` is told the shape and type of each tensor in turn."""
+        header = msgspec.msgpack.decode(data, type=_BatchHeader)
+        lengths = list(header.lengths.values())
+        parts = torch.split(receive((sum(lengths),), torch.int32), lengths)
+        # Each is copied out, since kernels are compiled for aligned addresses.
+        vectors: dict[str, Any] = {name: part.clone() for name, part in zip(header.lengths, parts, strict=True)}
+        inserts = []
+        for shape in header.insert_shapes:
+            embeddings = ops.matrix(receive(shape, torch.float32))
+            inserts.append(Insert(embeddings, receive((header.lengths["token_ids"],), torch.int32)))
+        return cls(**vectors, **header.scalars, inserts=tuple(inserts))
 
 
 @dataclass(frozen=True)
@@ -123,6 +181,8 @@ NOISE_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # 
 
 @dataclass(frozen=True)
 class Scores:
+    """The logprob and rank of each of S tokens, and the likeliest alternatives to it."""
+
     logprobs: Tensor  # [S] float32
     ranks: Tensor  # [S] int32: 1 + the number of likelier tokens.
     top_token_ids: Tensor  # [S, k] int32, likeliest first, and lowest id first among equals.
@@ -130,7 +190,10 @@ class Scores:
 
 
 class Ops(ABC):
-    """The defaults suit a backend that computes on the host, as it is called."""
+    """A backend: every operation that a model or the runner may ask of the hardware.
+
+    The defaults suit one that computes on the host, as it is called.
+    """
 
     name: str
     is_reproducible = True
@@ -144,7 +207,7 @@ class Ops(ABC):
     def prepare_linear(
         self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
     ) -> Linear:
-        """`weight` is [outputs, inputs], or with no bias, [experts, outputs, inputs]."""
+        """Pack a layer for `linear`. `weight` is [outputs, inputs], or with no bias, [experts, outputs, inputs]."""
 
     @abstractmethod
     def prepare_gated_linear(
@@ -162,14 +225,16 @@ class Ops(ABC):
         """The size of one block in one layer."""
 
     @abstractmethod
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache: ...
+    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
+        """Make the KV cache of a model."""
 
     @abstractmethod
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
-        """Rows of the table's weight, so that a tied output layer is stored once."""
+        """Look up the batch's tokens. The table is a `Linear`, so that a tied output layer is stored once."""
 
     @abstractmethod
-    def linear(self, x: Tensor, layer: Linear) -> Tensor: ...
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        """Multiply by the layer's weight, add its bias, and apply its activation or gate."""
 
     @abstractmethod
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
@@ -198,7 +263,8 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, as a matrix that the other operations can take."""
 
     @abstractmethod
     def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
@@ -210,11 +276,11 @@ class Ops(ABC):
 
     @abstractmethod
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        """[S] int32 token ids, with -1 where the logits have no finite maximum. `logits` is left as it is."""
+        """Draw [S] int32 token ids, with -1 where the logits have no finite maximum. `logits` is left as it is."""
 
     @abstractmethod
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        """A token id of -1, from a failed draw, is scored as 0."""
+        """Score each token in its row of logits, with k alternatives. The -1 of a failed draw is scored as id 0."""
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a faster way to call `compute` again, on new values in the same input tensors.
@@ -224,7 +290,10 @@ class Ops(ABC):
         return compute
 
     def decode_sizes(self, max_rows: int) -> list[int]:
-        """The sizes, ascending, that are captured at the start and padded up to. With none, each is, on first use."""
+        """The sizes of decode step to capture at the start, ascending. A step is padded up to the next one.
+
+        If there are none, no step is padded, and each size is captured when it first occurs.
+        """
         return []
 
     def logits(self, x: Tensor, layer: Linear) -> Tensor:
@@ -236,7 +305,7 @@ class Ops(ABC):
         return values if target is None else target.copy_(values)
 
     def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Completion]:
-        """Host tensors, which hold the values once the completion says so."""
+        """Start copying tensors to the host. The copies hold the values once the completion says so."""
         return tensors, Done()
 
     def kv_budget_bytes(self, rehearse: Callable[[], object]) -> int | None:
@@ -250,6 +319,7 @@ class Ops(ABC):
         """
 
     def use_fallbacks(self, fallbacks: frozenset[str]) -> None:
+        """From now on, do without these variants."""
         self.fallbacks = fallbacks
 
     def check_device(self) -> None:  # noqa: B027
@@ -258,7 +328,8 @@ class Ops(ABC):
 
 def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
     """int8 values, and a scale for each row. Each is rounded alone, so any device or thread count gives the same."""
-    values, scales = torch.empty_like(weight, dtype=torch.int8), weight.new_empty(len(weight), dtype=torch.float32)
+    values = torch.empty_like(weight, dtype=torch.int8)
+    scales = weight.new_empty(len(weight), dtype=torch.float32)
     largest = scales.new_full((), 127)  # Given a Python number, CUDA would multiply by its rounded reciprocal.
     for start in range(0, len(weight), _ROWS_QUANTIZED_AT_ONCE):
         part = slice(start, start + _ROWS_QUANTIZED_AT_ONCE)

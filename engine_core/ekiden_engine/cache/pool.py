@@ -1,23 +1,10 @@
 """The KV pool's blocks, as ids with reference counts, and the prefix cache that lives in the unheld ones."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from ekiden_transport.kv.events import AllBlocksCleared, BlockRemoved, KvEvent
-
-BlockHash = bytes
-
-
-def root_hash(cache_salt: str | None) -> BlockHash:
-    """The parent of a sequence's first block. The prefixes differ, so no salt can imitate a chain of blocks."""
-    return hashlib.sha256(b"salt:" + (cache_salt or "").encode()).digest()
-
-
-def chain_hash(parent: BlockHash, token_ids: Sequence[int], images: bytes = b"") -> BlockHash:
-    """`images` are the digests of those that have a token in the block."""
-    return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes() + images).digest()
+from ekiden_transport.protocol.cache_key import BlockHash
 
 
 def short_hash(block_hash: BlockHash) -> int:
@@ -26,11 +13,14 @@ def short_hash(block_hash: BlockHash) -> int:
 
 
 class BlockPool:
-    """A block is held, cached (unheld but findable by its hash) or blank. Cached blocks are evicted oldest first."""
+    """Hands out block ids, counts their holders, and finds the blocks of a prefix by their hashes.
+
+    A block is held, cached (unheld but findable by its hash) or blank. Cached blocks are evicted oldest first.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.events: list[KvEvent] | None = None
+        self.events: list[KvEvent] | None = None  # Changes to the prefix cache, if anyone is watching.
         self.pinned: set[int] = set()  # The pin is one of their holders.
         self._holders = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # A stack, so that memory already touched is reused first.
@@ -40,22 +30,25 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
+        """How many blocks can be allocated: the blank and the cached ones."""
         return len(self._blank) + len(self._evictable)
 
     @property
     def num_held(self) -> int:
-        """Not counting those that only a pin holds."""
+        """How many blocks are in use, not counting those that only a pin holds."""
         return self.num_blocks - self.num_free - sum(self._holders[block_id] == 1 for block_id in self.pinned)
 
     def num_holders(self, block_id: int) -> int:
         return self._holders[block_id]
 
     def allocate(self) -> int:
+        """Take a free block, with one holder. A cached one is evicted only if none is blank."""
         if self._blank:
             block_id = self._blank.pop()
         else:
             block_id, _ = self._evictable.popitem(last=False)
-            del self._block_by_hash[block_hash := self._hash_by_block.pop(block_id)]
+            block_hash = self._hash_by_block.pop(block_id)
+            del self._block_by_hash[block_hash]
             if self.events is not None:
                 self.events.append(BlockRemoved([short_hash(block_hash)]))
         self._holders[block_id] = 1
@@ -69,6 +62,7 @@ class BlockPool:
             self._holders[block_id] += 1
 
     def release(self, block_ids: Sequence[int]) -> None:
+        """Take a holder from each block. One that has none left becomes cached if it is published, or else blank."""
         # Last first: a prefix's tail is then evicted before the head that it depends on.
         for block_id in reversed(block_ids):
             assert self._holders[block_id] > 0, "a block was released twice"
@@ -82,14 +76,16 @@ class BlockPool:
 
     def publish(self, block_id: int, block_hash: BlockHash) -> bool:
         """Make a held block findable, now that its KV is complete. Return False if an equal block already is."""
-        if is_new := block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash] = block_id
-            self._hash_by_block[block_id] = block_hash
-        return is_new
+        if block_hash in self._block_by_hash:
+            return False
+        self._block_by_hash[block_hash] = block_id
+        self._hash_by_block[block_id] = block_hash
+        return True
 
     def pin(self, block_ids: list[int]) -> None:
-        """At most half of the pool is pinned."""
-        added = [each for each in block_ids if each not in self.pinned][: self.num_blocks // 2 - len(self.pinned)]
+        """Keep these blocks from eviction, or as many of the first as fit: at most half of the pool is pinned."""
+        room = self.num_blocks // 2 - len(self.pinned)
+        added = [each for each in block_ids if each not in self.pinned][:room]
         self.share(added)
         self.pinned.update(added)
 
@@ -101,12 +97,14 @@ class BlockPool:
         """The blocks of the longest published prefix."""
         block_ids = []
         for block_hash in block_hashes:
-            if (block_id := self._block_by_hash.get(block_hash)) is None:
+            block_id = self._block_by_hash.get(block_hash)
+            if block_id is None:
                 break
             block_ids.append(block_id)
         return block_ids
 
     def clear_cache(self) -> None:
+        """Forget every hash and pin. Held blocks stay with their holders."""
         self.unpin_all()
         if self.events is not None:
             self.events.append(AllBlocksCleared())

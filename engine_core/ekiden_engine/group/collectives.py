@@ -12,6 +12,8 @@ _TIMEOUT = datetime.timedelta(hours=1)  # Whoever watches the engine for stalls 
 
 
 class Collectives(Ranks):
+    """One rank's connection to the others. Making it waits until they have all made theirs."""
+
     def __init__(self, rank: int, size: int, store_path: str, is_on_gpu: bool) -> None:
         self.rank, self.size = rank, size
         for library in ("GLOO", "NCCL"):  # Neither has authentication, and a group is on one host.
@@ -21,7 +23,10 @@ class Collectives(Ranks):
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
     def sum(self, x: Tensor) -> Tensor:
-        """An all-reduce would choose its order by the message's size, and so by the batch."""
+        """Gather every rank's `x`, and add them in rank order.
+
+        An all-reduce would choose its order by the message's size, and so by the batch.
+        """
         parts = x.new_empty(self.size * len(x), x.shape[1])
         distributed.all_gather(list(parts.chunk(self.size)), x.contiguous())
         total = parts[: len(x)].float()
@@ -29,9 +34,12 @@ class Collectives(Ranks):
             total += part
         return x.copy_(total)
 
-    def broadcast(self, values: Tensor) -> Tensor:
+    def broadcast(self, values: Tensor) -> None:
+        """On rank 0: send a tensor to all the others."""
+        distributed.broadcast(values, 0)
+
+    def receive(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """On another rank: the tensor that rank 0 broadcasts next, on the device of `like`."""
+        values = like.new_empty(shape, dtype=dtype)
         distributed.broadcast(values, 0)
         return values
-
-    def receive(self, like: Tensor, *shape: int, dtype: torch.dtype) -> Tensor:
-        return self.broadcast(like.new_empty(shape, dtype=dtype))

@@ -1,6 +1,7 @@
 """The process of a rank other than the first. It ends with that one."""
 
 import ctypes
+import functools
 import logging
 import os
 import signal
@@ -8,57 +9,51 @@ import sys
 import threading
 import traceback
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.ops import Batch, Ops
 from ekiden_engine.cache.layout import BLOCK_SIZE
-from ekiden_engine.checkpoint.config import read_model_config
-from ekiden_engine.checkpoint.dummy import open_checkpoint
 from ekiden_engine.group.collectives import Collectives
 from ekiden_engine.group.messages import (
     Allocate,
     CopyBlocks,
     End,
     Forward,
-    KvOrder,
+    KvCommand,
     MeasureMemory,
     Pipe,
     SelfTest,
     Setup,
-    StepOrder,
+    StepCommand,
     Verdict,
 )
 from ekiden_engine.group.rank_kv import RankKv
-from ekiden_engine.models.decoder import Decoder
-from ekiden_engine.models.decoder_loader import DecoderLoader
-from ekiden_engine.models.model import Insert
-from ekiden_engine.startup import open_backend
+from ekiden_engine.loading import load_model, open_backend, open_source
 from ekiden_transport.errors import StartupError
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
 class Follower:
-    """Holds one rank's share of the model, and carries out rank 0's orders on it."""
+    """Holds one rank's share of the model, and carries out rank 0's commands on it."""
 
     def __init__(self, setup: Setup, ops: Ops, steps: Pipe, transfers: Pipe) -> None:
-        config, folder = setup.config, Path(setup.folder)
-        self._ops, self._steps, self._transfers = ops, steps, transfers
+        config = setup.config
+        self._ops = ops
+        self._steps = steps
+        self._transfers = transfers
         self._ranks = Collectives(setup.rank, config.tensor_parallel_size, setup.store_path, config.device == "cuda")
-        model_config, checkpoint = read_model_config(folder), open_checkpoint(folder, config.load_format)
-        loader = DecoderLoader(model_config, checkpoint, ops, config.quantization == "int8", self._ranks)
-        self._model = Decoder(loader, config.context_len(model_config))
+        self._model = load_model(config, open_source(config, Path(setup.folder)), ops, self._ranks)
         self._allocate(1)  # Enough for a rehearsal.
 
     def follow(self) -> None:
-        """Until `End`, which closes a self-test or a measurement."""
-        while not isinstance(order := self._steps.receive(StepOrder), End):
-            match order:
-                case Forward():
-                    self._forward(order)
+        """Carry out commands until an `End`, which closes a self-test or a measurement."""
+        while True:
+            match self._steps.receive(StepCommand):
+                case Forward(batch_header):
+                    self._forward(batch_header)
                 case CopyBlocks(pairs):
                     self._kv.copy_blocks(pairs)
                 case Allocate(num_blocks):
@@ -71,6 +66,8 @@ class Follower:
                     self._steps.send(self._ops.kv_budget_bytes(self.follow))
                 case SelfTest(max_tokens):
                     self._self_test(max_tokens)
+                case End():
+                    return
 
     def _allocate(self, num_blocks: int) -> None:
         self._kv = self._ops.allocate_kv(self._model.num_layers, self._model.heads, num_blocks, BLOCK_SIZE)
@@ -91,29 +88,19 @@ class Follower:
             self._steps.receive(End)
         self._steps.send(Verdict(self._ops.fallbacks))
 
-    def _forward(self, order: Forward) -> None:
-        ranks, kv = self._ranks, self._kv.tensor
-        joined = ranks.receive(kv, sum(order.lengths), dtype=torch.int32)
-        # Each is copied out, since kernels are compiled for aligned addresses.
-        fields: list[Any] = [each.clone() for each in torch.split(joined, order.lengths)]
-        fields += order.num_decodes, order.max_len, order.ends_only
-        batch = Batch(*fields)
-        inserts = [
-            Insert(
-                self._ops.matrix(ranks.receive(kv, *shape, dtype=torch.float32)),
-                ranks.receive(kv, len(batch.token_ids), dtype=torch.int32),
-            )
-            for shape in order.insert_shapes
-        ]
-        self._model.forward(batch, kv, inserts=inserts)
+    def _forward(self, batch_header: bytes) -> None:
+        kv = self._kv.tensor
+        batch = Batch.deserialize(batch_header, functools.partial(self._ranks.receive, kv), self._ops)
+        self._model.forward(batch, kv)
 
 
 def _move_kv(transfers: Pipe, own: RankKv, device: torch.device) -> None:
+    """Carry out KV commands, on a thread of their own, and end the process when that is no longer possible."""
     try:
         if device.type == "cuda":  # Each thread has its own current device.
             torch.cuda.set_device(device)
         while True:
-            transfers.send(own.carry_out(transfers.receive(KvOrder)))
+            transfers.send(own.carry_out(transfers.receive(KvCommand)))
     except (EOFError, ConnectionError):
         pass
     except Exception:
@@ -123,6 +110,7 @@ def _move_kv(transfers: Pipe, own: RankKv, device: torch.device) -> None:
 
 
 def main() -> None:
+    """Run a rank. Its arguments are the descriptors of its two pipes."""
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     torch.set_num_threads(1)
     steps, transfers = (Pipe(int(each)) for each in sys.argv[1:])

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,12 @@ from ekiden_engine.group.messages import (
     CopyBlocks,
     End,
     Forward,
-    KvOrder,
+    KvCommand,
     MeasureMemory,
     Pipe,
     SelfTest,
     Setup,
-    StepOrder,
+    StepCommand,
     Verdict,
 )
 from ekiden_transport.errors import StartupError
@@ -33,13 +33,16 @@ if TYPE_CHECKING:
 
     from ekiden_engine.backends.ops import Batch, Ops
     from ekiden_engine.group.collectives import Collectives
-    from ekiden_engine.models.model import Insert, Model
+    from ekiden_engine.models.model import Model
 
 logger = logging.getLogger(__name__)
 
 
 class Group:
-    """The other ranks start at once, so that they import and load beside this one."""
+    """The processes of the other ranks, and the pipes to them.
+
+    They are started at once, so that they import and load beside this one.
+    """
 
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         self.size = config.tensor_parallel_size
@@ -49,7 +52,8 @@ class Group:
         self._steps: list[Pipe] = []
         self._transfers: list[Pipe] = []
         for rank in range(1, self.size):
-            (steps, their_steps), (transfers, their_transfers) = socket.socketpair(), socket.socketpair()
+            steps, their_steps = socket.socketpair()
+            transfers, their_transfers = socket.socketpair()
             with their_steps, their_transfers:
                 theirs = their_steps.fileno(), their_transfers.fileno()
                 command = [sys.executable, "-P", "-m", "ekiden_engine.group.follower", *map(str, theirs)]
@@ -61,17 +65,19 @@ class Group:
             self._steps[-1].send(Setup(config, str(folder), rank, self._store_path))
 
     def join(self) -> "Collectives":
+        """Wait for the other ranks, and return rank 0's connection to them."""
         from ekiden_engine.group.collectives import Collectives
 
         return Collectives(0, self.size, self._store_path, self._is_on_gpu)
 
-    def order(self, order: StepOrder) -> None:
+    def send(self, command: StepCommand) -> None:
+        """Send a command to every other rank."""
         with fatal_errors():
             for pipe in self._steps:
-                pipe.send(order)
+                pipe.send(command)
 
     def self_test(self, ops: "Ops", exercise: Callable[[], object], max_tokens: int) -> None:
-        """Each rank tests its own share on its own GPU. All must end up with the same fallbacks."""
+        """Have each rank test its own share on its own GPU. All must end up with the same fallbacks."""
         if not self._is_on_gpu:
             return
         ops.self_test(self._with_followers(SelfTest(max_tokens), exercise), max_tokens)
@@ -85,30 +91,31 @@ class Group:
             raise RestartNeededError(next(reasons, "the ranks have taken different fallbacks"), needed)
 
     def kv_budget_bytes(self, ops: "Ops", rehearse: Callable[[], object]) -> int | None:
-        """The least that any rank has left, since their pools have the same size."""
+        """The least memory that any rank has left for KV, since their pools have the same size."""
         own = ops.kv_budget_bytes(self._with_followers(MeasureMemory(), rehearse))
         return None if own is None else min(own, *self._answers(int))
 
     def allocate(self, num_blocks: int) -> list[str | None]:
-        """The source of each other rank's link."""
-        self.order(Allocate(num_blocks))
+        """Have the other ranks make their KV pools, and return the source of each one's link."""
+        self.send(Allocate(num_blocks))
         return self._answers(str | None)
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
-        self.order(CopyBlocks(pairs))
+        """Have the other ranks copy these blocks within their pools."""
+        self.send(CopyBlocks(pairs))
 
-    def move_kv(self, orders: list[KvOrder], own: Callable[[KvOrder], bytes | bool]) -> list[bytes | bool]:
-        """An order for each rank. They are carried out at the same time."""
+    def move_kv(self, commands: list[KvCommand], own: Callable[[KvCommand], bytes | bool]) -> list[bytes | bool]:
+        """Have each rank carry out its command, all at the same time, and return their answers. `own` is rank 0."""
         with fatal_errors():
-            for pipe, order in zip(self._transfers, orders[1:], strict=True):
-                pipe.send(order)
-            return [own(orders[0]), *(pipe.receive(bytes | bool) for pipe in self._transfers)]
+            for pipe, command in zip(self._transfers, commands[1:], strict=True):
+                pipe.send(command)
+            return [own(commands[0]), *(pipe.receive(bytes | bool) for pipe in self._transfers)]
 
-    def _with_followers(self, order: SelfTest | MeasureMemory, steps: Callable[[], object]) -> Callable[[], None]:
+    def _with_followers(self, command: SelfTest | MeasureMemory, steps: Callable[[], object]) -> Callable[[], None]:
         def run() -> None:
-            self.order(order)
+            self.send(command)
             steps()
-            self.order(End())
+            self.send(End())
 
         return run
 
@@ -121,29 +128,23 @@ class LeadingModel:
     """Rank 0's share of a model, which takes the other ranks along."""
 
     def __init__(self, model: "Model", group: Group, ranks: "Collectives") -> None:
-        self.heads, self.num_layers = model.heads, model.num_layers
-        self._model, self._group, self._ranks = model, group, ranks
+        self.heads = model.heads
+        self.num_layers = model.num_layers
+        self._model = model
+        self._group = group
+        self._ranks = ranks
 
-    def forward(
-        self,
-        batch: "Batch",
-        kv: "Tensor",
-        after_layer: Callable[[], None] = lambda: None,
-        inserts: Sequence["Insert"] = (),
-    ) -> "Tensor":
-        import torch
-
-        fields = [batch.token_ids, batch.drawn, batch.positions, batch.token_rows, batch.row_starts, batch.table_starts]
-        fields.append(batch.block_ids[: max(1, batch.num_block_ids)])
-        shapes = [(each.embeddings.shape[0], each.embeddings.shape[1]) for each in inserts]
-        self._group.order(Forward(list(map(len, fields)), batch.num_decodes, batch.max_len, batch.ends_only, shapes))
+    def forward(self, batch: "Batch", kv: "Tensor", after_layer: Callable[[], None] = lambda: None) -> "Tensor":
+        """Send the batch to the other ranks, and run it with them."""
+        header, tensors = batch.serialize()
+        self._group.send(Forward(header))
         with fatal_errors():
-            self._ranks.broadcast(torch.cat(fields))
-            for embeddings, rows in inserts:
-                self._ranks.broadcast(embeddings.float().contiguous())
-                self._ranks.broadcast(rows)
+            for tensor in tensors:
+                self._ranks.broadcast(tensor)
             # A pause may wait for another rank's GPU, which waits for exchanges that this rank has yet to queue.
-            return self._model.forward(batch, kv, (lambda: None) if kv.is_cuda else after_layer, inserts)
+            if kv.is_cuda:
+                return self._model.forward(batch, kv)
+            return self._model.forward(batch, kv, after_layer)
 
     def logits(self, hidden: "Tensor") -> "Tensor":
         return self._model.logits(hidden)
@@ -151,7 +152,7 @@ class LeadingModel:
 
 @contextlib.contextmanager
 def fatal_errors() -> Iterator[None]:
-    """The ranks would be out of step, and no request is to blame."""
+    """End the process if the block raises. The ranks would be out of step, and no request is to blame."""
     try:
         yield
     except Exception as error:

@@ -10,6 +10,8 @@ from ekiden_engine.config import EngineConfig
 
 
 class Setup(Struct):
+    """The first message to a rank: what to load, and how to join the others."""
+
     config: EngineConfig
     folder: str
     rank: int
@@ -17,50 +19,54 @@ class Setup(Struct):
 
 
 class SelfTest(Struct, tag=True):
-    """The forward passes from here to `End` are the self-test's dry run. Answered by a `Verdict`."""
+    """Run the self-test, whose dry run is the forward passes from here to `End`. Answered by a `Verdict`."""
 
     max_tokens: int
 
 
 class Verdict(Struct):
+    """How a rank's self-test went."""
+
     fallbacks: frozenset[str]  # Those that the rank needs.
     error: str | None = None
     needs_restart: bool = False  # Whether a new process with those fallbacks could get past the error.
 
 
 class MeasureMemory(Struct, tag=True):
-    """The forward pass before `End` is the rehearsal. Answered by the bytes that are left for KV."""
+    """Measure memory, with the forward pass before `End` as the rehearsal. Answered by the bytes left for KV."""
 
 
 class End(Struct, tag=True):
-    pass
+    """Closes a `SelfTest` or a `MeasureMemory`."""
 
 
 class Allocate(Struct, tag=True):
-    """Answered by the source of the rank's link within the host."""
+    """Make the rank's KV pool. Answered by the source of the rank's link within the host."""
 
     num_blocks: int
 
 
 class CopyBlocks(Struct, tag=True):
+    """Copy each (source, target) pair of blocks within the rank's pool."""
+
     pairs: list[tuple[int, int]]
 
 
 class Forward(Struct, tag=True):
-    """The batch's integers follow as one broadcast, and then two for each insert."""
+    """Run a forward pass. The tensors of the batch follow, as broadcasts."""
 
-    lengths: list[int]
-    num_decodes: int
-    max_len: int
-    ends_only: bool
-    insert_shapes: list[tuple[int, int]]
+    batch_header: bytes  # From `Batch.serialize`.
 
 
 class Read(Struct, tag=True):
+    """Ask for the bytes of the rank's share of these blocks."""
+
     block_ids: list[int]
 
 
 class Write(Struct, tag=True):
+    """Fill the rank's share of these blocks."""
+
     block_ids: list[int]
     data: bytes
 
@@ -70,18 +76,20 @@ class Tidy(Struct, tag=True):
 
 
 class PullBlocks(Struct, tag=True):
-    """With no blocks, it only asks whether the source can be reached."""
+    """Copy blocks from the same rank of another group. With no blocks, it only asks whether that can be reached."""
 
     source: str
     source_block_ids: list[int]
     target_block_ids: list[int]
 
 
-StepOrder = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward
-KvOrder = Read | Write | Tidy | PullBlocks
+StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward
+KvCommand = Read | Write | Tidy | PullBlocks
 
 
 class Pipe:
+    """One end of a blocking connection between rank 0 and another rank."""
+
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
 
@@ -89,4 +97,5 @@ class Pipe:
         self._connection.send_bytes(msgspec.msgpack.encode(message))
 
     def receive(self, kind: Any) -> Any:
+        """Wait for the next message, which must be of this type."""
         return msgspec.msgpack.decode(self._connection.recv_bytes(), type=kind)

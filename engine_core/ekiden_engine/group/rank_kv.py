@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ekiden_engine.group.messages import KvOrder, PullBlocks, Read, Tidy
+from ekiden_engine.group.messages import KvCommand, PullBlocks, Read, Tidy
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import HostPool, KvPool
 from ekiden_transport.kv.shm import ShmLink
@@ -15,36 +15,40 @@ _POLL_S = 0.0001
 
 
 class RankKv:
+    """Carries out KV commands on one rank's pool."""
+
     def __init__(self, pool: KvPool) -> None:
         self.pool = pool
         self.link = _link_within_host(pool)
 
     @property
     def source(self) -> str | None:
+        """How another process on this host reaches the pool, if one can."""
         return self.link.source if self.link else None
 
-    def carry_out(self, order: KvOrder) -> bytes | bool:
-        if isinstance(order, PullBlocks):
-            return self._pull(order)
-        if isinstance(order, Tidy):
+    def carry_out(self, command: KvCommand) -> bytes | bool:
+        """Return the bytes for a `Read`, and for any other command whether it succeeded."""
+        if isinstance(command, PullBlocks):
+            return self._pull(command)
+        if isinstance(command, Tidy):
             if self.link is not None:
                 self.link.tidy()
             return True
-        if isinstance(order, Read):
-            data, copy = self.pool.read(order.block_ids)
+        if isinstance(command, Read):
+            data, copy = self.pool.read(command.block_ids)
             copy.synchronize()
             return bytes(data)
-        self.pool.write(order.block_ids, memoryview(order.data)).synchronize()
+        self.pool.write(command.block_ids, memoryview(command.data)).synchronize()
         return True
 
-    def _pull(self, order: PullBlocks) -> bool:
+    def _pull(self, command: PullBlocks) -> bool:
         if self.link is None:
             return False
-        if not order.source_block_ids:
-            return self.link.reaches(order.source)
+        if not command.source_block_ids:
+            return self.link.reaches(command.source)
         outcome: list[bool] = []
         self.link.start(
-            Pull(Peer("host"), order.source, order.source_block_ids, order.target_block_ids, outcome.append)
+            Pull(Peer("host"), command.source, command.source_block_ids, command.target_block_ids, outcome.append)
         )
         while not outcome:
             time.sleep(_POLL_S)

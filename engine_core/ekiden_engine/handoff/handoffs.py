@@ -5,13 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ekiden_engine.handoff.context import Context, Counters
+from ekiden_engine.handoff.context import Context, Counters, OtherEnd
 from ekiden_engine.handoff.lease import Lease
 from ekiden_engine.handoff.reservation import Reservation
 from ekiden_engine.handoff.states import Event
+from ekiden_engine.scheduling.requests import OpenRequest
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.kv.tickets import Peer, open_ticket
-from ekiden_transport.protocol.messages import Outputs, SamplingParams, Submit, TokenOutput
+from ekiden_transport.protocol.messages import Outputs, SamplingParams, TokenOutput
 from ekiden_transport.protocol.peer_messages import Close, LinkMessage, Offer, PeerMessage, Progress
 from ekiden_transport.protocol.validation import resolve_position, resolve_send_window
 
@@ -20,85 +21,84 @@ _BUSY_TICK_S = 0.001
 
 
 class Handoffs:
-    """The requests that it is given have passed `accept_request`."""
+    """Starts the requests that take part in a handoff, and drives their leases and reservations.
+
+    A method that is given an open request either schedules it or ends it, or else raises `InvalidRequestError`.
+    """
 
     def __init__(self, context: Context) -> None:
         self._beat_interval_s = context.info.silence_timeout_s / _BEATS_PER_TIMEOUT
         self._context = context
-        self._leases: dict[str, Lease] = {}
+        self._leases: dict[str, Lease] = {}  # Both are by their own ids, which peers use.
         self._reservations: dict[str, Reservation] = {}
-        self._by_request: dict[str, Lease | Reservation] = {}
-        self._departed: dict[str, list[Lease]] = {}  # By the id that their request had.
         self._next_beat_s = 0.0
 
-    def submit(self, request: Submit) -> None:
-        context = self._context
-        if request.kv_ticket is not None:
-            if request.export_kv:
-                raise InvalidRequestError("a request cannot both import and export KV", "kv_transfer_params")
-            ticket, peer = context.redeem_ticket("lease", request.kv_ticket, request)
-            self._reserve(request, ticket.end, (peer, ticket.id))
-        elif request.export_kv:
-            self._lease(request, range(len(request.prompt_token_ids) - 1))
-        else:
-            context.scheduler.add(request)
+    def export_kv(self, opened: OpenRequest) -> None:
+        """Run the request, and hold its prompt's KV for whoever brings the ticket in its first output."""
+        self._lease(opened, range(len(opened.request.prompt_token_ids) - 1))
 
-    def prep_recv(self, request: Submit, end: int) -> None:
-        self._reserve(request, resolve_position("end", end, request))
+    def import_kv(self, opened: OpenRequest, ticket_text: str) -> None:
+        """Pull the KV that another engine holds under this ticket, and then run the request."""
+        if opened.request.export_kv:
+            raise InvalidRequestError("a request cannot both import and export KV", "kv_transfer_params")
+        ticket, sender = self._context.redeem_ticket("lease", ticket_text, opened.request)
+        self._reserve(opened, ticket.end, sender)
 
-    def remote_send(self, request: Submit, begin: int, end: int, ticket_text: str) -> None:
+    def prep_recv(self, opened: OpenRequest, end: int) -> None:
+        """Reserve room for the KV before `end`, and report a ticket to it. The request waits for `start_generate`."""
+        self._reserve(opened, resolve_position("end", end, opened.request))
+
+    def remote_send(self, opened: OpenRequest, begin: int, end: int, ticket_text: str) -> None:
+        """Compute the KV of [begin, end), and offer the reservation that the ticket names whatever it lacks of that."""
+        request = opened.request
         begin, end = resolve_send_window(begin, end, request)
         if begin < end:
-            ticket, peer = self._context.redeem_ticket("reservation", ticket_text, request)
+            ticket, receiver = self._context.redeem_ticket("reservation", ticket_text, request)
             if end != ticket.end:
                 raise InvalidRequestError(f"end is {end}, but the reservation ends at {ticket.end}", "end")
             if begin > ticket.begin:
                 raise InvalidRequestError(f"begin is {begin}, but the reservation starts at {ticket.begin}", "begin")
             if ticket.begin < end:
-                prompt, nothing = request.prompt_token_ids[:end], SamplingParams(max_tokens=0, seed=0)
-                prefill = replace(request, prompt_token_ids=prompt, output_token_ids=[], sampling=nothing)
-                self._lease(prefill, range(ticket.begin, end), (peer, ticket.id))
+                opened.request = replace(
+                    request,
+                    prompt_token_ids=request.prompt_token_ids[:end],
+                    output_token_ids=[],
+                    sampling=SamplingParams(max_tokens=0, seed=0),
+                )
+                self._lease(opened, range(ticket.begin, end), receiver)
                 return
-        self._context.report(Outputs([TokenOutput(request.request_id, 0, [], finish_reason="length")]))
+        nothing_to_send = TokenOutput(opened.id, 0, [], finish_reason="length")
+        self._context.requests.end(opened, Outputs([nothing_to_send]))
 
     def start_generate(self, request_id: str, begin: int) -> None:
-        if isinstance(reservation := self._by_request.get(request_id), Reservation):
-            reservation.start(resolve_position("begin", begin, reservation.request))
-        elif request_id not in self._context.scheduler.requests:  # Otherwise this is a repeat.
+        """Run a request that `prep_recv` has parked, or raise `InvalidRequestError`. A repeat is ignored."""
+        opened = self._context.requests.get(request_id)
+        if opened is None or not opened.sequences:
             raise NotFoundError("there is no such reservation; it may have expired")
+        for reservation in [wait for wait in opened.waits if isinstance(wait, Reservation)]:
+            reservation.start(resolve_position("begin", begin, opened.request))
 
     def release_kv(self, ticket_text: str) -> None:
+        """Tell the engine that issued this ticket to a lease that nobody will pull its KV."""
         ticket, peer = open_ticket(ticket_text, "lease", self._context.peers.keys)
         self._context.peers.send(peer, Close(ticket.id, ""))
 
-    def hold_for_migration(self, request_id: str) -> dict[int, str]:
-        """A ticket for each choice that has KV. No step may be in flight, and the caller then ends the request."""
+    def hold_for_migration(self, opened: OpenRequest) -> dict[int, str]:
+        """Lease the KV of each choice that has any, and return their tickets.
+
+        No step may be in flight, and the caller then ends the request.
+        """
         tickets = {}
-        for sequence in self._context.scheduler.requests[request_id].values():
-            if (end := min(sequence.num_computed, len(sequence.token_ids) - 1)) > 0:
-                lease = Lease(self._context, sequence, range(end), self._forget)
+        for choice, sequence in opened.sequences.items():
+            end = min(sequence.num_computed, len(sequence.token_ids) - 1)
+            if end > 0:
+                lease = Lease(self._context, opened, sequence, range(end), self._forget)
                 self._leases[lease.id] = lease
-                self._departed.setdefault(request_id, []).append(lease)
-                tickets[sequence.choice] = lease.hold()
+                tickets[choice] = lease.hold()
         return tickets
 
-    def is_pending(self, request_id: str) -> bool:
-        """Whether the request's next output depends on a handoff."""
-        held = self._by_request.get(request_id)
-        return isinstance(held, Reservation) or (held is not None and (held.is_send or not held.is_in_use))
-
-    def abort(self, request_id: str) -> None:
-        """End the request's part in a handoff. The caller ends the request."""
-        if held := self._by_request.get(request_id):
-            held.fire(Event.ABORT)
-        for lease in self._departed.get(request_id, []).copy():
-            lease.fire(Event.ABORT)
-
-    def request_ids(self) -> list[str]:
-        return [*self._by_request, *self._departed]
-
     def handle(self, peer: Peer, message: PeerMessage | None) -> None:
-        """None means that the peer is lost."""
+        """Act on a message from another engine. None means that the peer is lost."""
         if message is None:
             for each in self._all():
                 if each.peer == peer:
@@ -110,11 +110,15 @@ class Handoffs:
             self._context.peers.send(peer, Close(message.lease_id, message.reservation_id))
 
     def tick(self) -> bool:
-        """Call it often, after reading messages, which may renew what looks overdue. Return whether a beat was due."""
+        """Poll the links, and if a heartbeat is due, repeat messages and enforce deadlines. Return whether one was.
+
+        Call it often, and after reading messages, which may renew what looks overdue.
+        """
         self._context.scheduler.admit_parked()
         for link in self._context.links:
             link.poll()
-        if (now_s := self._context.clock()) < self._next_beat_s:
+        now_s = self._context.clock()
+        if now_s < self._next_beat_s:
             return False
         self._next_beat_s = now_s + self._beat_interval_s
         for each in self._all():
@@ -129,21 +133,22 @@ class Handoffs:
         return _BUSY_TICK_S if any(link.is_busy for link in self._context.links) else self._beat_interval_s
 
     def break_deadlock(self) -> bool:
-        """For when nothing can run. Two engines that each send and receive can fill up waiting for the other.
+        """Give up one handoff if nothing can run for want of blocks, and return whether one was given up.
 
-        Giving up a handoff costs only a local prefill. Return whether one was given up.
+        Two engines that each send and receive can fill up waiting for the other. Giving up costs only a local prefill.
         """
-        scheduler = self._context.scheduler
-        if not (scheduler.waiting and (leases := [lease for lease in self._leases.values() if lease.is_in_use])):
+        leases = [lease for lease in self._leases.values() if lease.is_in_use]
+        if not (leases and self._context.scheduler.waiting):
             return False
+        reservations = [each for each in self._reservations.values() if each.blocks_others]
+        if reservations:
+            reservations[-1].fire(Event.PREEMPT)
+            return True
         # An export is of no use until its request has ended, which may need the very blocks that it holds.
-        stuck: list[Lease | Reservation] = [
-            each for each in leases if not each.is_send and each.request_id in scheduler.requests
-        ]
-        stuck += [reservation for reservation in self._reservations.values() if reservation.blocks_others]
-        if stuck:
-            stuck[-1].fire(Event.ABORT if isinstance(stuck[-1], Lease) else Event.PREEMPT)
-        return bool(stuck)
+        exports = [each for each in leases if not each.is_send and each.request_id in self._context.requests]
+        if exports:
+            exports[-1].fire(Event.ABORT)
+        return bool(exports)
 
     def prepare_memory(self) -> bool:
         """When nothing can run, take page faults now, so that the copies will not. Return whether any were due."""
@@ -153,33 +158,34 @@ class Handoffs:
         self._context.counters = Counters()
 
     def metrics(self) -> dict[str, Any]:
+        """Its fields of `EngineMetrics`."""
         return asdict(self._context.counters) | {"leases": len(self._leases) + len(self._reservations)}
 
     def _pass_on(self, peer: Peer, message: Offer | Progress | Close) -> bool:
-        if not isinstance(message, Offer) and (lease := self._leases.get(message.lease_id)):
-            return lease.handle(peer, message)
-        if not isinstance(message, Progress) and (reservation := self._reservations.get(message.reservation_id)):
-            return reservation.handle(peer, message)
+        """Give the message to the lease or the reservation that it is for. Return False if there is none."""
+        if isinstance(message, Progress | Close) and message.lease_id in self._leases:
+            return self._leases[message.lease_id].handle(peer, message)
+        if isinstance(message, Offer | Close) and message.reservation_id in self._reservations:
+            return self._reservations[message.reservation_id].handle(peer, message)
         return False
 
     def _all(self) -> list[Lease | Reservation]:
         return [*self._leases.values(), *self._reservations.values()]
 
-    def _lease(self, request: Submit, window: range, receiver: tuple[Peer, str] | None = None) -> None:
-        lease = Lease(self._context, self._context.scheduler.add(request), window, self._forget, receiver)
-        self._leases[lease.id] = self._by_request[request.request_id] = lease
+    def _lease(self, opened: OpenRequest, window: range, receiver: OtherEnd | None = None) -> None:
+        sequence = self._context.requests.schedule(opened)
+        lease = Lease(self._context, opened, sequence, window, self._forget, receiver)
+        self._leases[lease.id] = lease
         lease.send_offer()  # Empty, but a stale ticket is refused before much is computed for it.
 
-    def _reserve(self, request: Submit, end: int, sender: tuple[Peer, str] | None = None) -> None:
-        reservation = Reservation(self._context, self._context.scheduler.add(request), end, self._forget, sender)
-        self._reservations[reservation.id] = self._by_request[request.request_id] = reservation
+    def _reserve(self, opened: OpenRequest, end: int, sender: OtherEnd | None = None) -> None:
+        sequence = self._context.requests.schedule(opened)
+        reservation = Reservation(self._context, opened, sequence, end, self._forget, sender)
+        self._reservations[reservation.id] = reservation
         self._context.scheduler.admit_parked()
 
     def _forget(self, ended: Lease | Reservation) -> None:
-        del (self._leases if isinstance(ended, Lease) else self._reservations)[ended.id]
-        if self._by_request.get(ended.request_id) is ended:  # An exported lease can outlive the use of its id.
-            del self._by_request[ended.request_id]
-        elif isinstance(ended, Lease) and ended in (siblings := self._departed.get(ended.request_id, [])):
-            siblings.remove(ended)
-            if not siblings:
-                del self._departed[ended.request_id]
+        if isinstance(ended, Lease):
+            del self._leases[ended.id]
+        else:
+            del self._reservations[ended.id]

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ekiden_engine.handoff.context import Context
+from ekiden_engine.handoff.context import Context, OtherEnd
 from ekiden_engine.handoff.states import LEASE_TRANSITIONS, Event, LeaseState
+from ekiden_engine.scheduling.requests import OpenRequest
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
 from ekiden_transport.kv.pool import digest_blocks
 from ekiden_transport.kv.tickets import Peer
@@ -19,64 +20,89 @@ _EVENTS = {"received": Event.COMPLETE, "declined": Event.DECLINE, "gone": Event.
 class Lease:
     """Holds a sequence's blocks from when each is computed until the receiver has copied it.
 
-    For `RemoteSend` the receiver is known from the start, and the lease's end is the request's. For `export_kv` the
-    lease waits for whoever brings its ticket, and the request runs on by itself. So does that of a migration, whose
-    request has ended here.
+    A send, which `RemoteSend` makes, knows its receiver from the start. Its request waits for it, and ends with it.
+    Any other lease is held for whoever brings its ticket. An export's request waits only until that ticket is issued,
+    and then runs on by itself. A migration's request has already ended here.
     """
 
     def __init__(
         self,
         context: Context,
+        opened: OpenRequest,
         sequence: Sequence,
         window: range,
         on_end: Callable[["Lease"], None],
-        receiver: tuple[Peer, str] | None = None,
+        receiver: OtherEnd | None = None,
     ) -> None:
         self.id = secrets.token_hex(16)
-        self.request_id = sequence.request.request_id
-        self.is_send = sequence.is_silent = receiver is not None
-        self.peer = receiver[0] if receiver else None
-        self._reservation_id = receiver[1] if receiver else ""
+        self.request_id = opened.id
+        self.is_send = receiver is not None
+        self.peer = receiver.peer if receiver else None
+        self._reservation_id = receiver.id if receiver else ""
         self._context = context
+        self._opened = opened
         self._sequence = sequence
         self._on_end = on_end
         self._state = LeaseState.OFFERED
+        self._has_ticket = False
         self._end = window.stop
-        self._confirmed = self._ready = window.start
+        self._ready = window.start  # The KV before this has been computed and offered.
+        self._confirmed = window.start  # The receiver has copied the KV before this.
         self._first_block = window.start // context.info.block_size
-        self._block_ids: list[int] = []
+        self._block_ids: list[int] = []  # Those that it holds, from `_first_block` on.
         self._digest = b""
         self._deadline_s = context.deadline_s(has_peer=True) if receiver else float("inf")
+        sequence.is_silent = self.is_send
         sequence.watcher = self._watch
+        opened.waits.append(self)
 
     @property
     def is_in_use(self) -> bool:
-        """False while an export's prompt is still to be computed."""
-        return self.is_send or self._sequence.watcher is None
+        """Whether another engine can be waiting for it. None can while an export's prompt is still to be computed."""
+        return self.is_send or self._has_ticket
 
     def hold(self) -> str:
-        """Take the whole window, which has been computed, and return the ticket to it."""
-        sequence = self._sequence
+        """Take the whole window, which has been computed, and return the ticket to it. The request waits no more."""
+        context, sequence = self._context, self._sequence
         self._extend(self._end)
-        self._deadline_s, sequence.watcher = self._context.deadline_s(has_peer=False), None
-        request = replace(sequence.request, output_token_ids=sequence.token_ids[sequence.prompt_len :])
-        return self._context.issue_ticket("lease", self.id, request, 0, self._end)
+        self._deadline_s = context.deadline_s(has_peer=False)
+        self._has_ticket = True
+        sequence.watcher = None
+        self._opened.waits.remove(self)
+        context.requests.keep_lease(self.request_id, self)
+        request = replace(sequence.request, output_token_ids=sequence.output_token_ids)
+        return context.issue_ticket("lease", self.id, request, 0, self._end)
+
+    def cancel(self) -> None:
+        """Let go of the blocks, and tell any receiver."""
+        self.fire(Event.ABORT)
 
     def send_offer(self) -> None:
-        if self.peer is not None:
-            sources = {link.name: source for link in self._context.links if (source := link.source) is not None}
-            blocks = self._first_block, self._block_ids.copy()
-            offer = Offer(self.id, self._reservation_id, self._confirmed, self._ready, *blocks, sources, self._digest)
-            self._context.peers.send(self.peer, offer)
+        """Tell the receiver, if one is known, what is ready and where it lies."""
+        if self.peer is None:
+            return
+        sources = {link.name: link.source for link in self._context.links if link.source is not None}
+        offer = Offer(
+            self.id,
+            self._reservation_id,
+            self._confirmed,
+            self._ready,
+            self._first_block,
+            self._block_ids.copy(),
+            sources,
+            self._digest,
+        )
+        self._context.peers.send(self.peer, offer)
 
     def handle(self, peer: Peer, message: Progress | Close) -> bool:
-        """Return False if the lease belongs to another reservation."""
+        """Act on a message from a receiver. Return False if the lease belongs to another reservation."""
         if self._reservation_id not in ("", message.reservation_id):
             return False
         if isinstance(message, Close):
             self.fire(_EVENTS[message.outcome])
             return True
-        self.peer, self._reservation_id = peer, message.reservation_id
+        self.peer = peer
+        self._reservation_id = message.reservation_id
         self.fire(Event.MEET)
         self._deadline_s = self._context.deadline_s(has_peer=True)
         if message.digest_from is not None and self._confirmed < message.copied:  # Otherwise this is a repeat.
@@ -89,19 +115,24 @@ class Lease:
         return True
 
     def beat(self) -> None:
+        """Give up if the deadline has passed, or else repeat an offer that has had no answer."""
         if self._context.clock() > self._deadline_s:
             self.fire(Event.BREAK if self.peer else Event.EXPIRE)
         elif self._state is LeaseState.OFFERED:  # Later, the receiver's own repeats draw the offers.
             self.send_offer()
 
     def fire(self, event: Event) -> None:
-        if (state := LEASE_TRANSITIONS[self._state].get(event)) is not None:
-            self._state = state
-            if not LEASE_TRANSITIONS[state]:
-                self._close()
+        """Make the transition that the table has for this event, if it has one."""
+        state = LEASE_TRANSITIONS[self._state].get(event)
+        if state is None:
+            return
+        self._state = state
+        if not LEASE_TRANSITIONS[state]:
+            self._close()
 
     def _watch(self, milestone: Milestone) -> None:
-        sequence, size = self._sequence, self._context.info.block_size
+        sequence = self._sequence
+        size = self._context.info.block_size
         if milestone == "preempted":
             return
         if self.is_send:
@@ -127,13 +158,16 @@ class Lease:
         self._sequence.watcher = None
         self._release_before(self._first_block + len(self._block_ids))
         self._on_end(self)
+        if self._has_ticket:
+            self._context.requests.forget_lease(self.request_id, self)
+        else:
+            self._opened.waits.remove(self)
         if self.peer is not None and self._state in (LeaseState.LAPSED, LeaseState.ABORTED):
             self._context.peers.send(self.peer, Close(self.id, self._reservation_id))
         if self.is_send and self._state is not LeaseState.ABORTED:
-            self._context.scheduler.abort(self.request_id)
-            self._context.report(self._result())
+            self._context.requests.end(self._opened, self._send_result())
 
-    def _result(self) -> Outputs:
+    def _send_result(self) -> Outputs:
         if self._state is LeaseState.DELIVERED:
             return Outputs([TokenOutput(self.request_id, 0, [], finish_reason="length")])
         if self._state is LeaseState.REFUSED:

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_peer_sockets(config: EngineConfig) -> PeerSockets:
+    """Listen for other engines: those of this host, and with a cluster key, those of others."""
     keys = load_keyring(runtime_folder(), config.cluster_key)
     addresses: dict[Scope, str | None] = {}
     if config.kv_link != "tcp":
@@ -33,9 +34,10 @@ def open_peer_sockets(config: EngineConfig) -> PeerSockets:
 
 
 def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) -> list[KvLink]:
-    """Fastest first. On a GPU, the last is always the one that stages through the host."""
+    """The links that can carry this pool's KV, fastest first. On a GPU, the last always stages through the host."""
     if isinstance(pool, GroupPool):
-        return [*(pool.rank_links() if config.kv_link != "tcp" else ()), TcpLink(pool, peers.send)]
+        rank_links = [] if config.kv_link == "tcp" else pool.rank_links()
+        return [*rank_links, TcpLink(pool, peers.send)]
     if isinstance(pool, HostPool):
         return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]
 
@@ -53,8 +55,10 @@ def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) 
 
     links = []
     for name, open_link in {"cuda-ipc": cuda_ipc, "nccl": nccl}.items():
+        if config.kv_link not in ("auto", name):
+            continue
         try:
-            links += [open_link()] if config.kv_link in ("auto", name) else []
+            links.append(open_link())
         except (ImportError, RuntimeError) as error:
             logger.warning("The KV link %s is not available: %r", name, error)
     links.append(TcpLink(pool, peers.send))
@@ -63,7 +67,7 @@ def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) 
 
 
 def _own_address(host: str | None) -> str:
-    """Tickets carry it, so it has to be one address, not a wildcard."""
+    """The address at which other hosts reach this one. Tickets carry it, so it cannot be a wildcard."""
     if host in (None, "0.0.0.0", "::"):
         return outward_host()
     try:

@@ -6,9 +6,10 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ekiden_engine.handoff.context import Context
+from ekiden_engine.handoff.context import Context, OtherEnd
 from ekiden_engine.handoff.states import RESERVATION_TRANSITIONS, Event
 from ekiden_engine.handoff.states import ReservationState as State
+from ekiden_engine.scheduling.requests import OpenRequest
 from ekiden_engine.scheduling.sequence import Milestone, Sequence
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import digest_blocks
@@ -23,6 +24,13 @@ _EXPECTING = (State.QUEUED, State.RESERVED, State.RECEIVING)
 _OUTCOMES: dict[State, Outcome] = {State.FILLED: "received", State.RELEASED: "declined", State.STARTED: "declined"}
 _BYTES_PREPARED_AT_ONCE = 1 << 20
 _BLOCKS_COMPARED = 4
+
+
+class _RunningPull(NamedTuple):
+    """A pull that has been started, and the link that carries it."""
+
+    link: KvLink
+    pull: Pull
 
 
 class _Arrival(NamedTuple):
@@ -44,29 +52,32 @@ class Reservation:
     def __init__(
         self,
         context: Context,
+        opened: OpenRequest,
         sequence: Sequence,
         end: int,
         on_end: Callable[["Reservation"], None],
-        sender: tuple[Peer, str] | None = None,
+        sender: OtherEnd | None = None,
     ) -> None:
         self.id = secrets.token_hex(16)
-        self.request = sequence.request
-        self.request_id = sequence.request.request_id
-        self.peer = sender[0] if sender else None
-        self._lease_id = sender[1] if sender else ""
+        self.peer = sender.peer if sender else None
+        self._lease_id = sender.id if sender else ""
         self._context = context
+        self._opened = opened
         self._sequence = sequence
         self._on_end = on_end
         self._starts_itself = sender is not None
         self._state = State.QUEUED
         self._end = end
-        self._needed = end if sequence.prompt_logprobs is None and not context.info.needs_whole_prompts else 0
+        can_use_kv = sequence.prompt_logprobs is None and not context.info.needs_whole_prompts
+        self._needed = end if can_use_kv else 0  # To start with less KV than this counts as a fallback.
         self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
         self._num_resident_blocks = 0
-        self._pull: tuple[KvLink, Pull] | None = None
+        self._pull: _RunningPull | None = None
         self._arrival: _Arrival | None = None
         self._deadline_s = context.deadline_s(has_peer=True) if sender else float("inf")
-        sequence.is_parked, sequence.watcher = True, self._watch
+        sequence.is_parked = True
+        sequence.watcher = self._watch
+        opened.waits.append(self)
 
     @property
     def blocks_others(self) -> bool:
@@ -74,8 +85,13 @@ class Reservation:
         return self._state in _EXPECTING and (self._state is not State.QUEUED or self.peer is not None)
 
     def start(self, begin: int) -> None:
+        """Let the request run with whatever KV has arrived. The client expects that to reach `begin`."""
         self._needed = min(self._needed, begin)
         self.fire(Event.START)
+
+    def cancel(self) -> None:
+        """Stop pulling, and tell any sender."""
+        self.fire(Event.ABORT)
 
     def prepare_memory(self) -> bool:
         """Touch a few of the blocks that still await KV, and return whether there were any."""
@@ -86,12 +102,13 @@ class Reservation:
         return bool(block_ids) and context.pool.make_resident(block_ids.tolist())
 
     def send_progress(self) -> None:
+        """Tell the sender, if one is known, how much has been copied. It answers with an offer."""
         if self.peer is not None:
             digest_from = self._arrival.first_block if self._arrival and self._arrival.digest else None
             self._context.peers.send(self.peer, Progress(self._lease_id, self.id, self._copied, digest_from))
 
     def handle(self, peer: Peer, message: Offer | Close) -> bool:
-        """Return False if the reservation belongs to another lease."""
+        """Act on a message from a sender. Return False if the reservation belongs to another lease."""
         if self._state not in _EXPECTING:
             if isinstance(message, Offer):
                 self._send_close(peer, message.lease_id)
@@ -104,13 +121,16 @@ class Reservation:
         return True
 
     def beat(self) -> None:
+        """Give up if the deadline has passed, or else repeat the progress."""
         if self._context.clock() > self._deadline_s:
             self.fire(Event.BREAK if self.peer else Event.EXPIRE)
         else:
             self.send_progress()
 
     def fire(self, event: Event) -> None:
-        if (state := RESERVATION_TRANSITIONS[self._state].get(event)) is None:
+        """Make the transition that the table has for this event, if it has one."""
+        state = RESERVATION_TRANSITIONS[self._state].get(event)
+        if state is None:
             return
         self._state = state
         if state not in _EXPECTING:
@@ -131,8 +151,8 @@ class Reservation:
         context.counters.handoff_tokens_wanted += self._end - self._copied
         if not self._starts_itself:
             self._deadline_s = context.deadline_s(has_peer=False)
-            ticket = context.issue_ticket("reservation", self.id, self.request, self._copied, self._end)
-            context.report(Outputs(reservations=[messages.Reservation(self.request_id, ticket, self._copied)]))
+            ticket = context.issue_ticket("reservation", self.id, self._opened.request, self._copied, self._end)
+            context.requests.report(Outputs(reservations=[messages.Reservation(self._opened.id, ticket, self._copied)]))
         if self._copied == self._end:
             self.fire(Event.COMPLETE)
         else:
@@ -140,7 +160,8 @@ class Reservation:
 
     def _take_offer(self, peer: Peer, offer: Offer) -> None:
         context, sequence = self._context, self._sequence
-        self.peer, self._lease_id = peer, offer.lease_id
+        self.peer = peer
+        self._lease_id = offer.lease_id
         self.fire(Event.MEET)
         if self._pull is not None:
             return  # The deadline stands: a sender that talks but does not deliver must not hold the blocks.
@@ -160,12 +181,15 @@ class Reservation:
             self._start_pull(peer, offer)
 
     def _start_pull(self, peer: Peer, offer: Offer) -> None:
-        context, size, sources = self._context, self._context.info.block_size, offer.sources
-        if (link := context.choose_link(sources)) is None:
-            logger.warning("No KV link reaches the sender, which offers %r; see --kv-link", list(sources))
+        context = self._context
+        size = context.info.block_size
+        link = context.choose_link(offer.sources)
+        if link is None:
+            logger.warning("No KV link reaches the sender, which offers %r; see --kv-link", list(offer.sources))
             self.fire(Event.BREAK)
             return
-        source, most_blocks = sources[link.name], link.blocks_per_pull(context.pool)
+        source = offer.sources[link.name]
+        most_blocks = link.blocks_per_pull(context.pool)
         if (link.name, source) not in context.is_link_sound:
             most_blocks = min(most_blocks, _BLOCKS_COMPARED)
         end = min(self._end, offer.ready, self._copied + size * most_blocks)
@@ -175,34 +199,41 @@ class Reservation:
             self.fire(Event.BREAK)
             return
         on_done = functools.partial(self._finish_pull, end, context.clock())
-        self._pull = link, Pull(peer, source, source_block_ids, self._sequence.block_ids[first:last].tolist(), on_done)
-        link.start(self._pull[1])
+        pull = Pull(peer, source, source_block_ids, self._sequence.block_ids[first:last].tolist(), on_done)
+        self._pull = _RunningPull(link, pull)
+        link.start(pull)
 
     def _finish_pull(self, end: int, start_s: float, has_arrived: bool) -> None:
         assert self._pull is not None
-        (link, pull), self._pull = self._pull, None
-        context, counted = self._context, self._context.counters.handoff_bytes
+        link, pull = self._pull
+        self._pull = None
+        context = self._context
         if not has_arrived:
             if link.reaches(pull.source):
                 self.fire(Event.BREAK)
             else:  # It has stepped aside, so the offer that this draws is taken by the next link.
                 self.send_progress()
             return
-        key, first = (link.name, pull.source), self._copied // context.info.block_size
+        key = link.name, pull.source
+        first = self._copied // context.info.block_size
         num_full = end // context.info.block_size - first
         compared = pull.target_block_ids[: max(1, num_full)]
         digest = None if context.is_link_sound.get(key) else digest_blocks(context.pool, compared)
         self._arrival = _Arrival(key, first, digest, has_full_block=num_full > 0)
-        counted[link.name] = counted.get(link.name, 0) + len(pull.target_block_ids) * context.pool.block_bytes
+        num_bytes = len(pull.target_block_ids) * context.pool.block_bytes
+        context.counters.handoff_bytes[link.name] = context.counters.handoff_bytes.get(link.name, 0) + num_bytes
         context.counters.handoff_seconds += context.clock() - start_s
-        context.trace(self.request_id, "kv_receive", context.clock() - start_s)
-        self._copied, self._deadline_s = end, context.deadline_s(has_peer=True)
+        context.trace(self._opened.id, "kv_receive", context.clock() - start_s)
+        self._copied = end
+        self._deadline_s = context.deadline_s(has_peer=True)
         self.send_progress()
 
     def _arrived_unchanged(self, offer: Offer) -> bool:
         """Whether to trust the pull that this offer confirms. A link that fails once is dropped for that sender."""
         assert self._arrival is not None
-        arrival, self._arrival, is_link_sound = self._arrival, None, self._context.is_link_sound
+        arrival = self._arrival
+        self._arrival = None
+        is_link_sound = self._context.is_link_sound
         if is_link_sound.get(arrival.link) is False:  # Another request's pull has shown that meanwhile.
             return False
         is_same = arrival.digest in (None, offer.digest)
@@ -215,7 +246,8 @@ class Reservation:
 
     def _leave_sender(self) -> None:
         if self._pull is not None:
-            (link, pull), self._pull = self._pull, None
+            link, pull = self._pull
+            self._pull = None
             link.cancel(pull)
         if self.peer is not None:
             self._send_close(self.peer, self._lease_id)
@@ -233,13 +265,14 @@ class Reservation:
             self._context.scheduler.withdraw(self._sequence)
 
     def _close(self) -> None:
-        context, request_id = self._context, self.request_id
+        context = self._context
         self._sequence.watcher = None
         self._on_end(self)
+        self._opened.waits.remove(self)
         if self._state is State.STARTED:
-            context.counters.handoff_fallbacks += self._sequence.num_computed < self._needed
+            if self._sequence.num_computed < self._needed:
+                context.counters.handoff_fallbacks += 1
             context.scheduler.unpark(self._sequence)
         elif self._state is State.EXPIRED:
-            context.scheduler.abort(request_id)
             message = f"the reservation expired: nobody claimed it within {context.info.kv_lease_timeout_s:g} s"
-            context.report(Outputs(failures=[Failure(request_id, "not_found", message)]))
+            context.requests.end(self._opened, Outputs(failures=[Failure(self._opened.id, "not_found", message)]))

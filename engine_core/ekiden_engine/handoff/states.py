@@ -9,6 +9,8 @@ from enum import Enum, auto
 
 
 class Event(Enum):
+    """What can happen to either end of a handoff."""
+
     ADMIT = auto()  # The scheduler has found blocks for the reservation.
     MEET = auto()  # The other end has been heard from.
     COMPLETE = auto()  # Every position has been adopted.
@@ -22,6 +24,8 @@ class Event(Enum):
 
 
 class ReservationState(Enum):
+    """How far the receiving end has come. The last three are final."""
+
     QUEUED = auto()
     RESERVED = auto()
     RECEIVING = auto()
@@ -33,6 +37,8 @@ class ReservationState(Enum):
 
 
 class LeaseState(Enum):
+    """How far the sending end has come. All but the first two are final."""
+
     OFFERED = auto()
     BOUND = auto()  # A receiver has answered, and only that one is served.
     DELIVERED = auto()

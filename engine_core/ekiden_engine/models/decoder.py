@@ -1,16 +1,18 @@
 """The decoder-only transformer of every generating family, written against `Ops`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Batch, Experts
 from ekiden_engine.models.decoder_loader import DecoderLoader, Layer
-from ekiden_engine.models.model import Insert, Progress
+from ekiden_engine.models.model import Progress
 from ekiden_engine.models.rope import rope_table
 
 
 class Decoder:
+    """A `Model` that generates. What differs between families is data in its layers."""
+
     def __init__(self, loader: DecoderLoader, max_len: int, progress: Progress = iter) -> None:
         config, ops = loader.config, loader.ops
         self.heads = loader.heads
@@ -27,13 +29,13 @@ class Decoder:
         self._norm = loader.final_norm()
         self._head = loader.head() or self._embedding
 
-    def forward(
-        self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None, inserts: Sequence[Insert] = ()
-    ) -> Tensor:
+    def forward(self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
+        """Write the batch's keys and values to `kv`, and return its final hidden states."""
         ops = self._ops
-        residual, update = ops.embed(self._embedding, batch, self._embedding_scale), None
-        for insert in inserts:
-            ops.mix_rows(residual, *insert, replaces=True)
+        residual = ops.embed(self._embedding, batch, self._embedding_scale)
+        for insert in batch.inserts:
+            ops.mix_rows(residual, insert.embeddings, insert.rows, replaces=True)
+        update = None  # Each norm first adds the last block's output to the residual.
         for layer, layer_kv in zip(self._layers, kv, strict=True):
             update = self._attend(ops.add_norm(residual, update, layer.attention_norm), layer, layer_kv, batch)
             if batch.ends_only and layer is self._layers[-1]:  # The other tokens have written all of their KV.
@@ -47,7 +49,8 @@ class Decoder:
         return self._ops.logits(hidden, self._head)
 
     def _attend(self, x: Tensor, layer: Layer, kv: Tensor, batch: Batch) -> Tensor:
-        ops, rope = self._ops, self._window_rope if layer.window else self._rope
+        ops = self._ops
+        rope = self._window_rope if layer.window else self._rope
         x = ops.rotate_and_cache(ops.linear(x, layer.qkv), kv, batch, self.heads, rope, layer.qk_norms)
         x = self._sum_over_ranks(ops.linear(ops.attention(x, kv, batch, self.heads, layer.window), layer.output))
         return ops.add_norm(x, None, layer.output_norms[0]) if layer.output_norms else x

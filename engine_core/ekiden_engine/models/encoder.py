@@ -13,7 +13,7 @@ from ekiden_engine.activations import Activation
 from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.checkpoint.weights import Checkpoint
-from ekiden_engine.models.model import Insert, Progress
+from ekiden_engine.models.model import Progress
 from ekiden_engine.models.rope import unrotated_table
 
 _BERT_PARTS = (
@@ -24,6 +24,8 @@ _BERT_PARTS = (
 
 @dataclass(frozen=True)
 class EncoderLayer:
+    """The weights of one layer: attention, and then an MLP."""
+
     qkv: Linear
     output: Linear
     middle_norm: Norm
@@ -34,6 +36,8 @@ class EncoderLayer:
 
 @dataclass(frozen=True)
 class EncoderLoader:
+    """Reads encoder layers from a checkpoint, and packs them for the backend."""
+
     checkpoint: Checkpoint
     ops: Ops
     hidden_size: int
@@ -44,6 +48,7 @@ class EncoderLoader:
     int8: bool = False
 
     def layer(self, prefix: str, parts: Sequence[str], next_norm: str) -> EncoderLayer:
+        """Load one layer. `parts` name its query, key, value, output, middle norm, up and down, after `prefix`."""
         *qkv, output, middle_norm, up, down = (f"{prefix}.{part}" for part in parts)
         hidden, wide = self.hidden_size, self.intermediate_size
         return EncoderLayer(
@@ -56,6 +61,7 @@ class EncoderLoader:
         )
 
     def norm(self, name: str) -> Norm:
+        """Load a layer norm, under either of the pairs of names that checkpoints use."""
         names = ("gamma", "beta") if self.checkpoint.has(f"{name}.gamma") else ("weight", "bias")
         weight, bias = (self.ops.upload(self.checkpoint.vector(f"{name}.{each}", self.hidden_size)) for each in names)
         return Norm(weight, self.eps, bias, self.norms_replace_residual)
@@ -67,13 +73,19 @@ class EncoderLoader:
 
 
 class EncoderStack:
+    """The layers of an encoder, between its embeddings and its output."""
+
     def __init__(self, ops: Ops, heads: Heads, max_len: int, first_norm: Norm, layers: list[EncoderLayer]) -> None:
-        self._ops, self._heads, self._first_norm, self._layers = ops, heads, first_norm, layers
+        self._ops = ops
+        self._heads = heads
+        self._first_norm = first_norm
+        self._layers = layers
         self._no_rotation = ops.upload(unrotated_table(heads.dim, max_len))
 
     def run(
         self, residual: Tensor, update: Tensor | None, batch: Batch, kv: Tensor, after_layer: Callable[[], None]
     ) -> Tensor:
+        """The final hidden states of the embeddings `residual + update`."""
         ops, heads = self._ops, self._heads
         x = ops.add_norm(residual, update, self._first_norm)
         for layer in self._layers:
@@ -86,6 +98,8 @@ class EncoderStack:
 
 
 class Bert:
+    """A `Model` of BERT's family, which gives embeddings."""
+
     num_layers = 1
 
     def __init__(
@@ -93,10 +107,8 @@ class Bert:
     ) -> None:
         self.heads = Heads(config.num_query_heads, config.num_kv_heads, config.head_dim)
         self._ops = ops
-        hidden, body = (
-            config.hidden_size,
-            checkpoint.find_prefix("embeddings.word_embeddings.weight", "", "bert.", "roberta."),
-        )
+        hidden = config.hidden_size
+        body = checkpoint.find_prefix("embeddings.word_embeddings.weight", "", "bert.", "roberta.")
 
         def table(name: str, length: int) -> Tensor:
             return checkpoint.read(f"{body}embeddings.{name}_embeddings.weight", length, hidden)
@@ -112,9 +124,8 @@ class Bert:
             ops, self.heads, config.max_positions, loader.norm(f"{body}embeddings.LayerNorm"), layers
         )
 
-    def forward(
-        self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None, inserts: Sequence[Insert] = ()
-    ) -> Tensor:
+    def forward(self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
+        """The final hidden states of a batch of whole prompts. `kv` is only scratch space."""
         residual = self._ops.embed(self._words, batch)
         self._ops.mix_rows(residual, self._positions, batch.positions, replaces=False)
         return self._stack.run(residual, None, batch, kv, after_layer)

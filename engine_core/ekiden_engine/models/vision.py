@@ -18,11 +18,17 @@ _PARTS = (*(f"self_attn.{each}_proj" for each in ("q", "k", "v", "out")), "layer
 
 
 class VisionTower:
-    """Patches are ordered by the token that they end up in, so that the pixel shuffle is only a reshape."""
+    """Encodes image tiles, one at a time.
+
+    Patches are ordered by the token that they end up in, so that the pixel shuffle is only a reshape.
+    """
 
     def __init__(self, config: VisionConfig, text_width: int, checkpoint: Checkpoint, ops: Ops) -> None:
-        self._config, self._ops = config, ops
-        hidden, patch, num_patches = config.hidden_size, config.patch_size, config.side**2
+        self._config = config
+        self._ops = ops
+        hidden = config.hidden_size
+        patch = config.patch_size
+        num_patches = config.side**2
         weight = checkpoint.read(f"{_BODY}.embeddings.patch_embedding.weight", hidden, 3, patch, patch).flatten(1)
         self._patches = ops.prepare_linear(
             weight, checkpoint.vector(f"{_BODY}.embeddings.patch_embedding.bias", hidden)
@@ -42,17 +48,13 @@ class VisionTower:
         shape = text_width, hidden * config.scale_factor**2
         self._connector = ops.prepare_linear(checkpoint.read("model.connector.modality_projection.proj.weight", *shape))
 
-        num_blocks = ceil_div(num_patches, BLOCK_SIZE)
-        self._kv = ops.allocate_kv(1, heads, num_blocks, BLOCK_SIZE)
-        zeros, counting, row_starts = (
-            ops.upload(torch.tensor(values, dtype=torch.int32))
-            for values in ([0] * num_patches, range(num_patches), [0, num_patches])
-        )
-        self._batch = Batch(zeros, zeros, counting, zeros, row_starts, zeros[:1], counting, 0, num_patches)
+        self._kv = ops.allocate_kv(1, heads, ceil_div(num_patches, BLOCK_SIZE), BLOCK_SIZE)
+        self._batch = _one_row(ops, num_patches)
 
     def encode(self, tile: bytes, after_layer: Callable[[], None]) -> Tensor:
-        """`tile` is RGB bytes, row after row."""
-        config, ops, side, patch = self._config, self._ops, self._config.side, self._config.patch_size
+        """The embeddings of an image tile's tokens. `tile` is RGB bytes, row after row."""
+        config, ops = self._config, self._ops
+        side, patch = config.side, config.patch_size
         pixels = np.frombuffer(tile, np.uint8).reshape(config.image_size, -1, 3)[: side * patch, : side * patch]
         pixels = ((pixels * config.rescale_factor - config.image_mean) / config.image_std).astype(np.float32)
         patches = torch.from_numpy(pixels).view(side, patch, side, patch, 3).permute(0, 2, 4, 1, 3).flatten(2)
@@ -68,8 +70,29 @@ class VisionTower:
         return grid.reshape(side // scale, scale, side // scale, scale, -1).transpose(1, 2).flatten(0, 3)
 
 
+def _one_row(ops: Ops, length: int) -> Batch:
+    """A batch of one row, in blocks 0, 1, 2 and so on. Its token ids are never read."""
+    zeros, counting, row_starts = (
+        ops.upload(torch.tensor(values, dtype=torch.int32)) for values in ([0] * length, range(length), [0, length])
+    )
+    return Batch(
+        token_ids=zeros,
+        drawn=zeros,
+        positions=counting,
+        token_rows=zeros,
+        row_starts=row_starts,
+        table_starts=zeros[:1],
+        block_ids=counting,
+        num_decodes=0,
+        max_len=length,
+    )
+
+
 def _position_ids(side: int) -> Tensor:
-    """The model was trained with positions found by comparing floats, which round oddly for some sides."""
+    """Each patch's row in the table of positions, as [side, side].
+
+    The model was trained with positions found by comparing floats, which round oddly for some sides.
+    """
     steps = torch.arange(side, dtype=torch.float32) * (1 / torch.tensor(float(side)))
     along = torch.bucketize(steps, torch.arange(1 / side, 1.0, 1 / side), right=True)
     return along[:, None] * side + along

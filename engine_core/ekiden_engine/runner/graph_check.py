@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.runner.runner import Runner
-from ekiden_engine.scheduling.plan import Row
+from ekiden_engine.scheduling.plan import NO_POSITIONS, Row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import EngineInfo, Submit
 
@@ -17,7 +17,7 @@ _CUBLAS_TOLERANCE = 0.2  # It may sum in another order within a graph. A stale i
 
 
 def find_wrong_graph(runner: Runner, ops: Ops, info: EngineInfo) -> int | None:
-    """The size of a graph that differs. Graphs were captured on padding, so any input that is stale shows."""
+    """The size of a graph that differs, if one does. Graphs were captured on padding, so any stale input shows."""
     rng = random.Random(0)
     for size in runner.decode_sizes:
         rows = _decode_rows(rng, size, runner.pool.num_blocks, info)
@@ -34,7 +34,8 @@ def find_wrong_graph(runner: Runner, ops: Ops, info: EngineInfo) -> int | None:
 def _decode_rows(rng: random.Random, size: int, num_blocks: int, info: EngineInfo) -> list[Row]:
     """Rows of many lengths, each of which writes a slot of its own and reads those of the others."""
     longest = min(_LONGEST_ROW, info.max_sequence_len)
-    slots_per_block, num_blocks = min(info.block_size, longest), min(num_blocks, size + 2)
+    slots_per_block = min(info.block_size, longest)
+    num_blocks = min(num_blocks, size + 2)
     slots = range(num_blocks * slots_per_block)
     drawing, known = (Sequence(Submit("graph check", [0]), 0, 0, info) for _ in range(2))
     known.token_ids = rng.choices(range(info.vocab_size), k=longest)
@@ -44,7 +45,8 @@ def _decode_rows(rng: random.Random, size: int, num_blocks: int, info: EngineInf
         position = rng.choice(range(offset, longest, info.block_size))
         earlier_ids = rng.choices(range(num_blocks), k=position // info.block_size)
         sequence = known if rows else drawing
-        rows.append(Row(sequence, array("i", [*earlier_ids, block_id]), position, position + 1, True, range(0), ()))
+        block_ids = array("i", [*earlier_ids, block_id])
+        rows.append(Row(sequence, block_ids, position, position + 1, True, NO_POSITIONS, ()))
     return rows
 
 

@@ -2,40 +2,44 @@
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ekiden_engine.backends.ops import Ops
-from ekiden_engine.models.model import Insert
+from ekiden_engine.backends.ops import Insert, Ops
 from ekiden_engine.models.vision import VisionTower
-from ekiden_engine.scheduling.image_tiles import Tile
-from ekiden_engine.scheduling.plan import Row
+from ekiden_engine.scheduling.image_tiles import ImageTile
+from ekiden_engine.scheduling.plan import Pause, Row
 
 _CACHED_TILES = 128
 
 
 class ImageInputs:
+    """Runs the vision tower on the image tiles that a step reaches, and remembers the latest."""
+
     def __init__(self, tower: VisionTower, ops: Ops) -> None:
         self._tower = tower
         self._ops = ops
         self._cache: OrderedDict[bytes, Tensor] = OrderedDict()
 
-    def inserts(self, rows: list[Row], pause: Callable[[], None]) -> list[Insert]:
-        inserts, row_start, num_tokens = [], 0, sum(row.end - row.start for row in rows)
+    def inserts(self, rows: list[Row], pause: Pause) -> tuple[Insert, ...]:
+        """An insert for each image tile that has a token in these rows."""
+        inserts = []
+        num_tokens = sum(row.end - row.start for row in rows)
+        row_start = 0
         for row in rows:
-            for tile in row.sequence.tiles_within(row.start, row.end):
+            for tile in row.sequence.image_tiles_within(row.start, row.end):
+                first = bisect.bisect_left(tile.positions, row.start)
+                last = bisect.bisect_left(tile.positions, row.end)
                 sources = [-1] * num_tokens
-                for index in range(*(bisect.bisect_left(tile.positions, at) for at in (row.start, row.end))):
+                for index in range(first, last):
                     sources[row_start + tile.positions[index] - row.start] = index
-                inserts.append(
-                    Insert(self._encode(tile, pause), self._ops.upload(torch.tensor(sources, dtype=torch.int32)))
-                )
+                embeddings = self._encode(tile, pause)
+                inserts.append(Insert(embeddings, self._ops.upload(torch.tensor(sources, dtype=torch.int32))))
             row_start += row.end - row.start
-        return inserts
+        return tuple(inserts)
 
-    def _encode(self, tile: Tile, pause: Callable[[], None]) -> Tensor:
+    def _encode(self, tile: ImageTile, pause: Pause) -> Tensor:
         if tile.key not in self._cache:
             self._cache[tile.key] = self._tower.encode(tile.pixels, pause)
             if len(self._cache) > _CACHED_TILES:

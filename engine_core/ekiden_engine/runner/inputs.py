@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 import torch
 
-from ekiden_engine.backends.ops import Batch, Ops
+from ekiden_engine.backends.ops import Batch, Insert, Ops
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.plan import Row
 from ekiden_engine.scheduling.sequence import Sequence
@@ -16,11 +16,17 @@ _ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is
 
 
 class BatchInputs:
-    """All the fields are in one buffer, with the block tables last, so that one short copy uploads a step."""
+    """Lays rows out as a `Batch`.
+
+    All the fields are in one buffer, with the block tables last, so that one short copy uploads a step.
+    """
 
     def __init__(self, info: EngineInfo, ops: Ops) -> None:
-        num_tokens, num_rows = info.max_num_batched_tokens, info.max_rows
-        lengths = [num_tokens] * 3 + [num_rows + 1] * 2 + [num_rows * ceil_div(info.max_sequence_len, info.block_size)]
+        num_tokens = info.max_num_batched_tokens
+        num_rows = info.max_rows
+        num_block_ids = num_rows * ceil_div(info.max_sequence_len, info.block_size)
+        # Of `token_ids`, `positions`, `token_rows`, `row_starts`, `table_starts` and `block_ids`.
+        lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows + 1, num_block_ids
         self._starts = list(itertools.accumulate((each + -each % _ALIGNMENT for each in lengths), initial=0))
         self._words = np.zeros(self._starts[-1], np.int32).data
         self._host = torch.frombuffer(self._words, dtype=torch.int32)
@@ -36,6 +42,8 @@ class BatchInputs:
     def fill(self, rows: list[Row], num_padding_rows: int = 0) -> list[int]:
         """Upload the rows, and return where each starts among the step's tokens, and where the last ends.
 
+        A row that reaches beyond its sequence's tokens must have just one.
+
         A step leaves the CPU's caches cold, and plain lists then cost less than a dozen kinds of numpy call.
         """
         token_ids: list[int] = []
@@ -44,7 +52,12 @@ class BatchInputs:
         row_starts = [0]
         for index, row in enumerate(rows):
             known = row.sequence.token_ids[row.start : row.end]
-            token_ids += known or row.drafts[-1:] or [self.next_token_ids.get(row.sequence, 0)]
+            if known:
+                token_ids += known
+            elif row.drafts:
+                token_ids.append(row.drafts[-1])
+            else:  # The step before has drawn it, and has not been committed yet.
+                token_ids.append(self.next_token_ids.get(row.sequence, 0))
             if row.end - row.start == 1:
                 positions.append(row.start)
                 token_rows.append(index)
@@ -54,11 +67,13 @@ class BatchInputs:
             row_starts.append(len(positions))
         table_starts = [0, *itertools.accumulate([len(row.block_ids) for row in rows])]
         self._num_block_ids = table_starts.pop()
+
         token_ids += [0] * num_padding_rows
         positions += [-1] * num_padding_rows
         token_rows += range(len(rows), len(rows) + num_padding_rows)
         row_starts += range(row_starts[-1] + 1, len(positions) + 1)
         table_starts += [0] * num_padding_rows
+
         block_ids = b"".join([row.block_ids for row in rows])
         fields = token_ids, positions, token_rows, row_starts, table_starts, block_ids
         for start, values in zip(self._starts, fields, strict=False):
@@ -69,21 +84,30 @@ class BatchInputs:
             self._ops.upload(self._host[:end], self._device[:end])
         return row_starts
 
-    def batch(self, num_rows: int, num_tokens: int, num_decodes: int, ends_only: bool = False) -> Batch:
+    def batch(
+        self,
+        num_rows: int,
+        num_tokens: int,
+        num_decodes: int,
+        ends_only: bool = False,
+        inserts: tuple[Insert, ...] = (),
+    ) -> Batch:
+        """A batch whose tensors are views of the buffer, so that it shows whatever `fill` has put there last."""
         lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows, len(self._host)
         token_ids, positions, token_rows, row_starts, table_starts, block_ids = (
             self._device[start : start + length] for start, length in zip(self._starts, lengths, strict=False)
         )
         return Batch(
-            token_ids,
-            self.drawn,
-            positions,
-            token_rows,
-            row_starts,
-            table_starts,
-            block_ids,
-            num_decodes,
-            self._max_len,
-            ends_only,
-            self._num_block_ids,
+            token_ids=token_ids,
+            drawn=self.drawn,
+            positions=positions,
+            token_rows=token_rows,
+            row_starts=row_starts,
+            table_starts=table_starts,
+            block_ids=block_ids,
+            num_decodes=num_decodes,
+            max_len=self._max_len,
+            ends_only=ends_only,
+            num_block_ids=self._num_block_ids,
+            inserts=inserts,
         )

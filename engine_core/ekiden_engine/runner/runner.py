@@ -1,10 +1,10 @@
 """Computes a step plan: one forward pass for all rows, then logits for the positions that need them."""
 
 import bisect
-import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,29 +12,43 @@ from ekiden_engine.backends.ops import KvCache, Ops
 from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.group.leader import Group
 from ekiden_engine.models.model import Model
+from ekiden_engine.runner.errors import PauseError, marking_errors, row_error
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.pooler import Pooler
 from ekiden_engine.runner.readout import Readout
 from ekiden_engine.runner.sampler import Sampler
-from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
-from ekiden_transport.errors import InvalidRequestError, RequestFailedError
+from ekiden_engine.runner.verification import join_verifications, split_verifications
+from ekiden_engine.scheduling.plan import Pause, Row, RowResult, StepPlan, no_pause
 from ekiden_transport.protocol.messages import EngineInfo
 
 logger = logging.getLogger(__name__)
 
-Pause = Callable[[], None]
+
+class _Hidden(NamedTuple):
+    """What a forward pass gives."""
+
+    states: Tensor
+    row_starts: list[int]  # In `states`, with the last row's end.
 
 
 @dataclass
 class Step:
-    rows: list[Row]
-    row_starts: list[int] = field(default_factory=list)  # In `hidden`, with the last row's end.
-    hidden: Tensor | None = None  # None if the forward pass raised.
-    outcome: Readout | Pooler | list[RowResult] = field(default_factory=list)
+    """A plan on its way through the runner."""
+
+    plan: StepPlan
+    rows: list[Row]  # As the backend is given them.
+    hidden: _Hidden | None = None  # From `forward` until `sample`, unless the forward pass raised.
+    outcome: Readout | Pooler | list[RowResult] | None = None  # From `sample` on. A list if the rows were run alone.
 
 
 class Runner:
+    """The `StepRunner` of a real model.
+
+    What goes wrong for one row, such as its grammar or its logits, is that row's result. If the model or the device
+    raises, nobody knows which row is to blame, so each is run again alone. That only writes the same KV again.
+    """
+
     def __init__(
         self,
         model: Model,
@@ -45,19 +59,20 @@ class Runner:
         images: ImageInputs | None = None,
         group: Group | None = None,
     ) -> None:
-        self._block_copiers = [kv.copy_blocks, group.copy_blocks] if group else [kv.copy_blocks]
-        self._captures = pooling is None and group is None  # Exchanges between ranks are not replayed.
-        self._pooling = pooling
-        self._images = images
         self.pool = kv.pool
         self.runs_ahead = ops.runs_ahead
-        self._kv = kv.tensor
+        self.inputs = BatchInputs(info, ops)
+        self.decode_sizes: list[int] = []
         self._model = model
         self._ops = ops
-        self.inputs = BatchInputs(info, ops)
+        self._kv_cache = kv
+        self._kv = kv.tensor
+        self._pooling = pooling
+        self._images = images
+        self._group = group
         self._sampler = Sampler(ops)
         self._max_rows = min(info.max_rows, info.max_num_batched_tokens)
-        self.decode_sizes: list[int] = []
+        self._captures = pooling is None and group is None  # Exchanges between ranks are not replayed.
         self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
 
     def capture_decodes(self) -> None:
@@ -74,64 +89,94 @@ class Runner:
         return [self._captured_decodes[size](), self._model.forward(self.inputs.batch(size, size, size), self._kv)]
 
     def forward(self, plan: StepPlan, pause: Pause) -> Step:
-        for copy_blocks in self._block_copiers if plan.block_copies else ():
-            copy_blocks(plan.block_copies)
+        """Copy the plan's blocks, and start its forward pass."""
+        if plan.block_copies:
+            self._kv_cache.copy_blocks(plan.block_copies)
+            if self._group is not None:
+                self._group.copy_blocks(plan.block_copies)
+        step = Step(plan, split_verifications(plan))
         try:
-            return self._forward(plan.rows, pause)
-        except Exception as error:
-            logger.warning("A step raised %r, so its rows are run one by one", error)
-            return Step(plan.rows)
+            step.hidden = self._forward(step.rows, marking_errors(pause))
+        except PauseError as wrapper:
+            raise wrapper.error from None
+        except Exception:
+            logger.warning("A forward pass raised, so its rows are run one by one", exc_info=True)
+        return step
 
     def sample(self, step: Step) -> None:
-        """Computing a row again writes the same KV again, so a step that raises is retried row by row."""
-        with contextlib.suppress(Exception):
-            if step.hidden is not None:
-                step.outcome = self._read_out(step)
-                return
-        self._ops.check_device()
-        results = step.outcome = [
-            RowResult() if row.sequence.is_finished else self._run_alone(row) for row in step.rows
-        ]
-        pairs = zip(step.rows, results, strict=True)
-        self.inputs.next_token_ids = {row.sequence: max([0, *result.token_ids]) for row, result in pairs}
+        """Start drawing the step's tokens, or pooling its embeddings."""
+        if step.hidden is not None:
+            try:
+                step.outcome = self._read_out(step.rows, step.hidden)
+            except Exception:
+                logger.warning("Sampling raised, so the step's rows are run one by one", exc_info=True)
+            step.hidden = None  # The next forward pass needs the memory.
+        if step.outcome is None:
+            step.outcome = self._run_one_by_one(step.rows)
 
     def collect(self, step: Step, pause: Pause) -> list[RowResult]:
-        return step.outcome if isinstance(step.outcome, list) else step.outcome.results(pause)
+        """Wait for the result of each row of the step's plan."""
+        assert step.outcome is not None, "the step has not been sampled"
+        results = step.outcome if isinstance(step.outcome, list) else step.outcome.results(pause)
+        return join_verifications(step.plan, results)
+
+    def _run_one_by_one(self, rows: list[Row]) -> list[RowResult]:
+        self._ops.check_device()
+        results = [RowResult() if row.sequence.is_finished else self._run_alone(row) for row in rows]
+        # The next step may be planned before this one is committed, and the device has only the last row's tokens.
+        self.inputs.next_token_ids = {
+            row.sequence: max(0, result.token_ids[0])
+            for row, result in zip(rows, results, strict=True)
+            if result.token_ids
+        }
+        return results
 
     def _run_alone(self, row: Row) -> RowResult:
         try:
-            return self._read_out(self._forward([row], lambda: None)).results(lambda: None)[0]
-        except InvalidRequestError as error:
-            return RowResult(error=error)
+            return self._read_out([row], self._forward([row], no_pause)).results(no_pause)[0]
         except Exception as error:
-            logger.exception("Request %r failed", row.sequence.request.request_id)
-            return RowResult(error=RequestFailedError(f"the engine failed on this request: {error!r}"))
+            return RowResult(error=row_error(row.sequence, error))
 
-    def _forward(self, rows: list[Row], pause: Pause) -> Step:
-        num_decodes = ([row.end - row.start == 1 for row in rows] + [False]).index(False)
-        if sum([len(row.block_ids) for row in rows[:num_decodes]]) > self._ops.max_decode_blocks:
-            num_decodes = 0  # A step this long loses nothing by running as a prefill does.
-        inserts = self._images.inserts(rows, pause) if self._images else []
-        if self._pooling or inserts:
-            num_decodes = 0
-        if num_decodes < len(rows) or not self._captures:
-            row_starts = self.inputs.fill(rows)
-            ends_only = row_starts[-1] > len(rows) and not (self._pooling or any(row.scored for row in rows))
-            batch = self.inputs.batch(len(rows), row_starts[-1], num_decodes, ends_only)
-            hidden = self._model.forward(batch, self._kv, pause, inserts)
-            return Step(rows, list(range(len(rows) + 1)) if ends_only else row_starts, hidden)
-        size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, len(rows))] if self.decode_sizes else len(rows)
+    def _forward(self, rows: list[Row], pause: Pause) -> _Hidden:
+        inserts = self._images.inserts(rows, pause) if self._images else ()
+        num_decodes = 0 if self._pooling or inserts else self._count_decodes(rows)
+        if self._captures and num_decodes == len(rows):
+            return self._replay(rows)
+
+        row_starts = self.inputs.fill(rows)
+        num_tokens = row_starts[-1]
+        needs_every_token = self._pooling is not None or any(row.scored for row in rows)
+        ends_only = num_tokens > len(rows) and not needs_every_token
+        batch = self.inputs.batch(len(rows), num_tokens, num_decodes, ends_only, inserts)
+        states = self._model.forward(batch, self._kv, pause)
+        return _Hidden(states, list(range(len(rows) + 1)) if ends_only else row_starts)
+
+    def _count_decodes(self, rows: list[Row]) -> int:
+        """How many leading rows the backend may treat as decodes: those of one token, unless their tables are huge."""
+        num_decodes = num_blocks = 0
+        for row in rows:
+            if row.end - row.start > 1:
+                break
+            num_decodes += 1
+            num_blocks += len(row.block_ids)
+        # A step with that much context loses nothing by running as a prefill does.
+        return num_decodes if num_blocks <= self._ops.max_decode_blocks else 0
+
+    def _replay(self, rows: list[Row]) -> _Hidden:
+        """Run a step of decodes as the captured step of its size, or of the next size up."""
+        size = len(rows)
+        if self.decode_sizes:
+            size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, size)]
         row_starts = self.inputs.fill(rows, size - len(rows))
-        return Step(rows, row_starts, (self._captured_decodes.get(size) or self._capture(size))())
+        replay = self._captured_decodes.get(size) or self._capture(size)
+        return _Hidden(replay(), row_starts)
 
     def _capture(self, size: int) -> Callable[[], Tensor]:
         batch = self.inputs.batch(size, size, size)
         replay = self._captured_decodes[size] = self._ops.capture(lambda: self._model.forward(batch, self._kv))
         return replay
 
-    def _read_out(self, step: Step) -> Readout | Pooler:
-        hidden, step.hidden = step.hidden, None
-        assert hidden is not None
+    def _read_out(self, rows: list[Row], hidden: _Hidden) -> Readout | Pooler:
         if self._pooling is not None:
-            return Pooler(self._pooling, self._ops, hidden, step.rows, step.row_starts)
-        return Readout(self._model, self._ops, self.inputs, self._sampler, hidden, step.rows, step.row_starts)
+            return Pooler(self._pooling, self._ops, hidden.states, rows, hidden.row_starts)
+        return Readout(self._model, self._ops, self.inputs, self._sampler, hidden.states, rows, hidden.row_starts)

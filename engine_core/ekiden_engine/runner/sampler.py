@@ -4,6 +4,7 @@ import functools
 import hashlib
 import struct
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from numpy.typing import NDArray
 from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Ops, Sampling
 from ekiden_engine.grammar import Mask
 from ekiden_engine.rounding import ceil_div
+from ekiden_engine.runner.errors import row_error
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.errors import EkidenError
 from ekiden_transport.protocol.messages import SamplingParams
 
 _GREEDY_BELOW = 1e-5
@@ -28,27 +31,46 @@ class Draw(Struct):
     drafts: tuple[int, ...] = ()
 
     def output(self) -> list[int]:
-        return [*self.sequence.token_ids[self.sequence.prompt_len :], *self.drafts]
+        """The tokens between the prompt and this one."""
+        return [*self.sequence.output_token_ids, *self.drafts]
+
+
+class _Described(NamedTuple):
+    """A `Sampling`, and what it was made from."""
+
+    params: list[SamplingParams]
+    logit_rows: list[int]
+    sampling: Sampling
 
 
 class Sampler:
-    """Most steps have the draws of the step before, and then at most their noise is new."""
+    """Makes the `Sampling` of each step.
+
+    Most steps have the draws of the step before, and then at most their noise is new.
+    """
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
-        self._reusable: tuple[list[SamplingParams], list[int], Sampling] | None = None
+        self._reusable: _Described | None = None
 
-    def describe(self, draws: list[Draw], logit_rows: list[int], vocab_size: int) -> Sampling:
+    def describe(
+        self, draws: list[Draw], logit_rows: list[int], vocab_size: int
+    ) -> tuple[Sampling, dict[int, EkidenError]]:
+        """How to make these draws, and by index, the error of each whose mask could not be computed.
+
+        Such a draw is made without a mask, so that the others need not wait, and its token must not be used.
+        """
         params = [draw.sequence.request.sampling for draw in draws]
-        if self._reusable is not None and self._reusable[:2] == (params, logit_rows):
-            sampling = self._reusable[2]
+        last = self._reusable
+        if last is not None and last.params == params and last.logit_rows == logit_rows:
             if all(map(_is_greedy, params)):
-                return sampling
-            return replace(sampling, noise_keys=self._ops.upload(torch.from_numpy(_noise_keys(draws))))
-        sampling = _describe(draws, params, logit_rows, vocab_size, self._ops)
+                return last.sampling, {}
+            return replace(last.sampling, noise_keys=self._ops.upload(torch.from_numpy(_noise_keys(draws)))), {}
+        masks, errors = _masks(draws, vocab_size)
+        sampling = _describe(draws, params, logit_rows, masks, vocab_size, self._ops)
         follows_tokens = any(draw.sequence.edits_logits or draw.sequence.grammar is not None for draw in draws)
-        self._reusable = None if follows_tokens else (params, logit_rows, sampling)
-        return sampling
+        self._reusable = None if follows_tokens or errors else _Described(params, logit_rows, sampling)
+        return sampling, errors
 
 
 def _is_greedy(params: SamplingParams) -> bool:
@@ -56,15 +78,16 @@ def _is_greedy(params: SamplingParams) -> bool:
 
 
 def _describe(
-    draws: list[Draw], params: list[SamplingParams], logit_rows: list[int], vocab_size: int, ops: Ops
+    draws: list[Draw],
+    params: list[SamplingParams],
+    logit_rows: list[int],
+    masks: dict[int, Mask],
+    vocab_size: int,
+    ops: Ops,
 ) -> Sampling:
-    masks = {
-        index: _mask(draws[index], vocab_size)
-        for index, each in enumerate(params)
-        if draws[index].sequence.grammar is not None or each.allowed_token_ids is not None
-    }
     edits = {index: _edits(draw, masks.get(index)) for index, draw in enumerate(draws) if draw.sequence.edits_logits}
-    mask_rows, edit_counts = np.full(len(draws), -1, np.int32), np.zeros(len(draws) + 1, np.int32)
+    mask_rows = np.full(len(draws), -1, np.int32)
+    edit_counts = np.zeros(len(draws) + 1, np.int32)
     for row, index in enumerate(masks):
         mask_rows[index] = row
     for index, (token_ids, _) in edits.items():
@@ -93,8 +116,23 @@ def _describe(
     return Sampling(**{name: ops.upload(torch.from_numpy(array)) for name, array in arrays.items()})
 
 
+def _masks(draws: list[Draw], vocab_size: int) -> tuple[dict[int, Mask], dict[int, EkidenError]]:
+    """By index: the mask of each draw that has one, or else what went wrong in computing it."""
+    masks, errors = {}, {}
+    for index, draw in enumerate(draws):
+        sequence = draw.sequence
+        if sequence.grammar is None and sequence.request.sampling.allowed_token_ids is None:
+            continue
+        try:
+            masks[index] = _mask(draw, vocab_size)
+        except Exception as error:
+            errors[index] = row_error(sequence, error)
+    return masks, errors
+
+
 def _mask(draw: Draw, vocab_size: int) -> Mask:
-    if (sequence := draw.sequence).grammar is not None:
+    sequence = draw.sequence
+    if sequence.grammar is not None:
         return sequence.grammar.allowed_after(draw.output())[: ceil_div(vocab_size, 32)]
     bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
     bits[list(sequence.request.sampling.allowed_token_ids or ())] = True
@@ -102,7 +140,7 @@ def _mask(draw: Draw, vocab_size: int) -> Mask:
 
 
 def _noise_keys(draws: list[Draw]) -> NDArray[np.int64]:
-    """Noise depends on the seed, the choice and the position alone, so a sequence has no random state to carry."""
+    """Each draw's key. It depends on the seed, the choice and the position alone, so there is no state to carry."""
     streams = [
         _stream_key(each.sequence.request.sampling.seed, each.sequence.request.first_choice + each.choice)
         for each in draws
@@ -120,8 +158,9 @@ def _stream_key(seed: int, choice: int) -> int:
 
 
 def _banned(draw: Draw, mask: Mask | None) -> set[int]:
-    """By `min_tokens` and bad words. They give way where the mask allows nothing else."""
-    params, output = draw.sequence.request.sampling, draw.output()
+    """The tokens that `min_tokens` and bad words forbid. They give way where the mask allows nothing else."""
+    params = draw.sequence.request.sampling
+    output = draw.output()
     banned = set(draw.sequence.stop_token_ids) if len(output) < params.min_tokens else set()
     for *start, last in params.bad_words_token_ids:
         if len(start) <= len(output) and output[len(output) - len(start) :] == start:

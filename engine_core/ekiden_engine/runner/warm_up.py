@@ -14,8 +14,8 @@ from ekiden_engine.runner.graph_check import find_wrong_graph
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.runner import Runner
-from ekiden_engine.scheduling.image_tiles import Tile
-from ekiden_engine.scheduling.plan import Row, StepPlan
+from ekiden_engine.scheduling.image_tiles import ImageTile
+from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, StepPlan, no_pause
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import StartupError, first_line
 from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
@@ -39,17 +39,19 @@ def rehearse(model: Model, ops: Ops, info: EngineInfo) -> None:
 def exercise(model: Model, ops: Ops, info: EngineInfo, pooling: Pooling | None, images: ImageInputs | None) -> None:
     """Call each operation in each way that serving does, for the self-test to see. No result is read."""
     kv = ops.allocate_kv(model.num_layers, model.heads, 1, info.block_size)
-    runner, rows = Runner(model, ops, kv, replace(info, kv_tokens=info.block_size), pooling, images), _first_rows(info)
+    runner = Runner(model, ops, kv, replace(info, kv_tokens=info.block_size), pooling, images)
+    rows = _first_rows(info)
     if images is not None and info.image_format is not None:
-        rows[0].sequence.tiles = [Tile(b"self-test", bytes(3 * info.image_format.tile_size**2), [0])]
+        rows[0].sequence.image_tiles = [ImageTile(b"self-test", bytes(3 * info.image_format.tile_size**2), [0])]
     for row in rows:
-        runner.sample(runner.forward(StepPlan([row]), lambda: None))
+        runner.sample(runner.forward(StepPlan([row]), no_pause))
     ops.check_device()  # The pool goes with this call, so nothing may still be queued on it.
 
 
 def capture_graphs(runners: list[Runner], ops: Ops, info: EngineInfo) -> None:
     """Capture the decode steps, and go without graphs if any differs from eager launches."""
-    fallbacks, wrong_size = ops.fallbacks | {NO_GRAPHS}, None
+    fallbacks = ops.fallbacks | {NO_GRAPHS}
+    wrong_size = None
     try:
         for runner in runners:
             runner.capture_decodes()
@@ -66,24 +68,28 @@ def capture_graphs(runners: list[Runner], ops: Ops, info: EngineInfo) -> None:
 
 
 def warm_up(runner: Runner, info: EngineInfo) -> None:
-    """A prefill and a decode, and the copies that choices and links make."""
+    """Run a prefill and a decode, and make the copies that choices and links make."""
+    block_copies = [(0, 1)] if runner.pool.num_blocks > 1 else []
     for row in _first_rows(info):
-        step = runner.forward(StepPlan([row], [(0, 1)] if runner.pool.num_blocks > 1 else []), lambda: None)
+        step = runner.forward(StepPlan([row], block_copies), no_pause)
         runner.sample(step)
-        if error := runner.collect(step, lambda: None)[0].error:
+        error = runner.collect(step, no_pause)[0].error
+        if error is not None:
             raise StartupError(
                 f"the model failed its first step: {error}; try another --device, or download the model again"
             )
-    runner.pool.read([0])[1].synchronize()
+    _, copy = runner.pool.read([0])
+    copy.synchronize()
 
 
 def _first_rows(info: EngineInfo) -> list[Row]:
     """A prefill and a decode in block 0, with every feature of sampling."""
     if info.max_sequence_len < 2:
         raise StartupError("--max-model-len must be at least 2")
-    sampling, rows = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1}), []
+    sampling = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1})
+    rows = []
     for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
         sequence = Sequence(Submit("warm-up", [0] * length, sampling), 0, 0, info)
         sequence.lead([])
-        rows.append(Row(sequence, array("i", [0]), 0, length, False, range(0), (0,)))
+        rows.append(Row(sequence, array("i", [0]), 0, length, False, NO_POSITIONS, (0,)))
     return rows

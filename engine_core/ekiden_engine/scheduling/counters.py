@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Counters:
+    """What the scheduler has done since the start, or the last reset."""
+
     steps: int = 0
     prefill_tokens: int = 0
     generation_tokens: int = 0
@@ -17,5 +19,6 @@ class Counters:
     accepted_by_position: dict[int, int] = field(default_factory=dict)
 
     def count_accepted(self, position: int) -> None:
+        """Count a drafted token that the model agreed with. `position` is its index in its draft."""
         self.accepted_tokens += 1
         self.accepted_by_position[position] = self.accepted_by_position.get(position, 0) + 1

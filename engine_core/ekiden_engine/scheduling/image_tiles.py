@@ -2,21 +2,28 @@
 
 from typing import NamedTuple
 
+from ekiden_transport.protocol.cache_key import tile_key
 from ekiden_transport.protocol.messages import ImageFormat, Submit
 
 
-class Tile(NamedTuple):
-    key: bytes  # Its picture's digest, and its place in the picture.
+class ImageTile(NamedTuple):
+    """One square of a picture, and the positions of the prompt that its embeddings fill."""
+
+    key: bytes  # Its `tile_key`.
     pixels: bytes
     positions: list[int]  # Fewer than it has tokens, if the prompt was cut for a handoff.
 
 
-def place_tiles(request: Submit, format: ImageFormat | None) -> list[Tile]:
+def place_image_tiles(request: Submit, format: ImageFormat | None) -> list[ImageTile]:
+    """Share the prompt's image tokens out among the tiles, in order. A tile beyond a cut prompt is left out."""
     if format is None or not request.images:
         return []
     positions = [at for at, token_id in enumerate(request.prompt_token_ids) if token_id == format.token_id]
-    tiles = [
-        (each.digest + index.to_bytes(4), tile) for each in request.images for index, tile in enumerate(each.tiles)
-    ]
-    starts = range(0, len(positions), format.tokens_per_tile)
-    return [Tile(*tile, positions[at : at + format.tokens_per_tile]) for tile, at in zip(tiles, starts, strict=False)]
+    tiles: list[ImageTile] = []
+    for image in request.images:
+        for index, pixels in enumerate(image.tiles):
+            first = len(tiles) * format.tokens_per_tile
+            if first >= len(positions):
+                return tiles
+            tiles.append(ImageTile(tile_key(image, index), pixels, positions[first : first + format.tokens_per_tile]))
+    return tiles

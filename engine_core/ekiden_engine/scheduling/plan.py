@@ -1,20 +1,30 @@
 """What the scheduler asks of the runner for one step, and what it gets back."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import EkidenError
+from ekiden_transport.kv.pool import KvPool
 from ekiden_transport.protocol.messages import TokenLogprobs
 
-_NO_POSITIONS = range(0)
+NO_POSITIONS = range(0)
+
+# Called now and then during a long step, so that the engine can read its sockets. Requests may come and go meanwhile.
+Pause = Callable[[], None]
 
 
 # A step makes several objects for each row. Structs are the cheapest to make and to read.
 class Row(Struct, frozen=True):
-    """Compute positions [start, end) of a sequence. Prefill chunks and decodes are both rows."""
+    """Compute positions [start, end) of a sequence, whose tokens are its own and then `drafts`.
+
+    A prefill chunk draws after its last position, if that ends the prompt. A decode draws after each position. It has
+    just one, unless it is a verification: the sequence's last token and k drafts, which yield 1 to k + 1 tokens.
+    """
 
     sequence: Sequence
     block_ids: "array[int]"  # The step holds these, even if the sequence is aborted meanwhile.
@@ -22,43 +32,76 @@ class Row(Struct, frozen=True):
     end: int
     is_decode: bool  # Its token may still be in the step before, and so not yet in the sequence.
     scored: range  # Positions that report the logprobs of the prompt token after them.
-    choices: tuple[int, ...]  # Each draws a token from the last position: the sequence's own, and its forks'.
+    choices: tuple[int, ...]  # Those that draw: the sequence's own, and at the end of a prompt, then its forks'.
     drafts: tuple[int, ...] = ()  # Guesses at the tokens that follow the sequence's own, up to `end`.
 
 
 @dataclass(slots=True)
 class StepPlan:
+    """The work of one step: at most one row for each sequence, with the decodes first."""
+
     rows: list[Row] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
-    has_drafts: bool = False
+    num_draft_tokens: int = 0
     released: list["array[int]"] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
+
+    @property
+    def num_tokens(self) -> int:
+        """How many positions the step computes."""
+        return sum([row.end - row.start for row in self.rows])
 
 
 class RowResult(Struct):
-    token_ids: list[int] = []  # One for each choice.
-    logprobs: list[TokenLogprobs] = []  # The same, if the request asks for them.
+    """What came of one row. If it has an error, that ends the row's request, and the rest means nothing."""
+
+    # One for each choice. For a verification, one for each position, or for those before the first that failed.
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprobs] = []  # One for each token, if the request asks for them.
     prompt_logprobs: list[TokenLogprobs] = []  # One for each scored position.
     embedding: bytes | None = None
     error: EkidenError | None = None
 
 
+class StepRunner(Protocol):
+    """Computes plans. A step has three stages, so that the host can work on one step while a GPU runs another."""
+
+    pool: KvPool
+    runs_ahead: bool  # Whether a step's forward pass starts before the step before it is committed.
+
+    def forward(self, plan: StepPlan, pause: Pause) -> Any:
+        """Start the step, and return it. A long one calls `pause` now and then, after the plan's block copies."""
+
+    def sample(self, step: Any) -> None:
+        """Start drawing its tokens. Every earlier step has been committed by now."""
+
+    def collect(self, step: Any, pause: Pause) -> list[RowResult]:
+        """Wait for the result of each row."""
+
+
+def no_pause() -> None:
+    """The `Pause` of a step that nothing may interrupt."""
+
+
 def next_decode_row(sequence: Sequence) -> Row:
-    end = sequence.num_planned = sequence.num_planned + 1
-    choices = _choices(sequence) if sequence.forks else (sequence.choice,)
-    return Row(sequence, sequence.block_ids, end - 1, end, True, _NO_POSITIONS, choices)
+    """Plan the sequence's next position."""
+    start = sequence.num_planned
+    sequence.num_planned = end = start + 1
+    return Row(sequence, sequence.block_ids, start, end, True, NO_POSITIONS, (sequence.choice,))
 
 
 def next_prefill_row(sequence: Sequence, budget: int) -> Row:
-    start, length = sequence.num_planned, len(sequence.token_ids)
+    """Plan the sequence's next chunk, of at most `budget` tokens."""
+    start = sequence.num_planned
+    length = len(sequence.token_ids)
     end = min(length, start + budget)
-    if len(tiles := sequence.tiles_within(start, end)) > 1:  # A tile costs as much as a chunk, so a row has just one.
+    tiles = sequence.image_tiles_within(start, end)
+    if len(tiles) > 1:  # An image tile costs as much as a chunk, so a row has just one.
         end = tiles[1].positions[0]
     sequence.num_planned = end
+
     unscored = sequence.unscored_positions
-    choices = _choices(sequence) if end == length < sequence.max_len else ()
     scored = range(max(start, unscored.start), min(end, unscored.stop))
+    choices: tuple[int, ...] = ()
+    if end == length and length < sequence.max_len:
+        choices = sequence.choice, *(fork.choice for fork in sequence.forks)
     return Row(sequence, sequence.block_ids, start, end, False, scored, choices)
-
-
-def _choices(sequence: Sequence) -> tuple[int, ...]:
-    return sequence.choice, *(fork.choice for fork in sequence.forks)

@@ -1,17 +1,16 @@
-"""Continuous batching: `plan` chooses a step's rows, and `commit` turns their results into outputs.
+"""Continuous batching: which sequences hold KV blocks, and which of their positions each step computes.
 
-Every decision follows one order, `Sequence.rank`. A sequence is only ever preempted for a more urgent one, and no
+Every decision follows one order, `Sequence.urgency`. A sequence is only ever preempted for a more urgent one, and no
 sequence outgrows the pool, so the most urgent one always advances, once any handoffs have let go of their blocks.
 
-Sequences may be added, aborted and unparked between `plan` and `commit`. A second step may be planned before the
-first is committed, if `can_plan_ahead` says so.
+Sequences may be added, removed and unparked between `plan` and `end_step`. A second step may be planned before the
+first has ended, if `can_plan_ahead` says so.
 """
 
 import bisect
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Callable
 from dataclasses import asdict
 
 from msgspec.structs import replace
@@ -19,70 +18,78 @@ from msgspec.structs import replace
 from ekiden_engine.cache.pool import BlockPool
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.counters import Counters
-from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan, next_decode_row, next_prefill_row
+from ekiden_engine.scheduling.plan import Row, StepPlan, next_decode_row, next_prefill_row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.protocol.messages import (
-    EngineInfo,
-    EngineMetrics,
-    Failure,
-    Outputs,
-    Submit,
-    TokenLogprobs,
-    TokenOutput,
-)
+from ekiden_transport.protocol.messages import EngineInfo, EngineMetrics, Submit
 
 
 class Scheduler:
-    def __init__(self, info: EngineInfo, on_add: Callable[[str], None], on_end: Callable[[str], None]) -> None:
-        """The two callbacks are given a request's id."""
+    """Queues sequences, gives them blocks, and plans each step: decodes first, and prefill chunks in what is left."""
+
+    def __init__(self, info: EngineInfo) -> None:
         self.pool = BlockPool(info.kv_tokens // info.block_size)
-        self.running: list[Sequence] = []  # Those that hold blocks. Both lists are sorted by rank.
+        self.running: list[Sequence] = []  # Those that hold blocks. Both lists have the most urgent first.
         self.waiting: list[Sequence] = []
-        self.requests: dict[str, dict[int, Sequence]] = {}  # The unfinished choices, by request id.
+        self.counters = Counters()
         self._info = info
-        self._on_add, self._on_end = on_add, on_end
         self._arrivals = itertools.count()
-        self._counters = Counters()
         self._in_flight: deque[StepPlan] = deque()
 
-    def add(self, request: Submit) -> Sequence:
-        """Return the choice that will compute the prompt."""
+    def add(self, request: Submit) -> list[Sequence]:
+        """Queue a request, and return a sequence for each choice. The first is the leader, and the rest its forks."""
         arrival = next(self._arrivals)
-        choices = [Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n)]
-        choices[0].lead(choices[1:])
+        leader, *forks = (Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n))
+        leader.lead(forks)
         if request.pin_prompt:
-            self._check_room_to_pin(choices[0])
-        self.requests[request.request_id] = dict(enumerate(choices))
-        self._on_add(request.request_id)
-        bisect.insort(self.waiting, choices[0])
-        return choices[0]
+            self._check_room_to_pin(leader)
+        bisect.insort(self.waiting, leader)
+        return [leader, *forks]
 
-    def abort(self, request_id: str, choice: int | None = None) -> list[TokenOutput]:
-        """End one choice or all, and return their last outputs."""
-        sequences = [each for each in self.requests.get(request_id, {}).values() if choice in (None, each.choice)]
-        for sequence in reversed(sequences):  # Forks first, so that none takes over only to be aborted.
-            self._finish(sequence)
-        return [TokenOutput(request_id, sequence.choice, [], finish_reason="abort") for sequence in sequences]
+    def remove(self, sequence: Sequence, leader: Sequence) -> None:
+        """Finish a sequence, and release its blocks. If it has forks, the first of them takes over.
+
+        `leader` is the first unfinished choice of its request.
+        """
+        sequence.is_finished = True
+        if sequence in leader.forks:
+            leader.forks.remove(sequence)
+            return
+        self.withdraw(sequence)
+        if sequence.forks:
+            successor, *others = sequence.forks
+            successor.lead(others)
+            bisect.insort(self.waiting, successor)
+
+    def start_forks(self, leader: Sequence) -> list[Sequence]:
+        """Let the forks of a computed prompt run on their own, sharing its blocks, and return them."""
+        forks = leader.forks
+        leader.forks = []
+        for fork in forks:
+            fork.inherit(leader)
+            self.pool.share(fork.block_ids)
+            bisect.insort(self.running, fork)
+        return forks
 
     def admit_parked(self) -> None:
-        """These need no share of a step, so they can be admitted at any time."""
+        """Give blocks to the parked sequences at the head of the queue. They need no step, so any time will do."""
         if any(plan.block_copies for plan in self._in_flight):
             return  # A preemption may have freed a block that is still to be copied, and a link could overwrite it.
-        while self.waiting and (head := self.waiting[0]).is_parked:
-            if not self._has_room(head, cached := self._cached_blocks(head)):
+        while self.waiting and self.waiting[0].is_parked:
+            cached = self._cached_blocks(self.waiting[0])
+            if not self._has_room(self.waiting[0], cached):
                 return
             self._admit(self.waiting.pop(0), cached)
 
     def advance(self, sequence: Sequence, end: int) -> None:
         """Record that the KV before `end` is in the sequence's blocks, whichever engine computed it."""
-        first, last = sequence.num_computed // self._info.block_size, end // self._info.block_size
-        if (first < last or sequence.request.pin_prompt) and self._info.enable_prefix_caching:
-            for index in range(first, last):
-                is_new = self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
-                if is_new and self.pool.events is not None:
-                    self.pool.events.append(sequence.describe_block(index))
-            if sequence.request.pin_prompt and sequence.num_computed < sequence.prompt_len <= end:
+        first = sequence.num_computed // self._info.block_size
+        last = end // self._info.block_size
+        if first < last and self._info.enable_prefix_caching:
+            self._publish(sequence, range(first, last))
+        if sequence.request.pin_prompt and self._info.enable_prefix_caching:
+            completes_prompt = sequence.num_computed < sequence.prompt_len <= end
+            if completes_prompt:
                 self.pool.pin(self._prompt_blocks(sequence))
         sequence.num_computed = end
         if sequence.num_planned < end:
@@ -94,49 +101,60 @@ class Scheduler:
         self._release_blocks(sequence)
 
     def unpark(self, sequence: Sequence) -> None:
+        """Let a sequence run, now that its handoff is over. It computes whatever KV has not arrived."""
         sequence.is_parked = False
         if not sequence.block_ids:
             self.withdraw(sequence)
             bisect.insort(self.waiting, sequence)
 
     def unpin_if_stuck(self) -> bool:
-        """Pins give way to a sequence that cannot run beside them, even alone. Return whether they did."""
+        """Drop all pins if the next sequence cannot run beside them, even alone. Return whether they were dropped."""
         if not (self.pool.pinned and self.waiting):
             return False
-        in_the_way = self.pool.pinned.difference(self._cached_blocks(self.waiting[0]))
-        if is_stuck := self._num_blocks(self.waiting[0]) + len(in_the_way) > self.pool.num_blocks:
-            self.pool.unpin_all()
-        return is_stuck
+        head = self.waiting[0]
+        in_the_way = self.pool.pinned.difference(self._cached_blocks(head))
+        if self._num_blocks(head) + len(in_the_way) <= self.pool.num_blocks:
+            return False
+        self.pool.unpin_all()
+        return True
 
     def reset(self) -> None:
+        """Clear the prefix cache and the counters."""
         self.pool.clear_cache()
-        self._counters = Counters()
+        self.counters = Counters()
 
     def metrics(self) -> EngineMetrics:
+        """The engine's metrics, with only the scheduler's own filled in."""
         return EngineMetrics(
             running=_count_choices(self.running),
             waiting=_count_choices(self.waiting),
             held_blocks=self.pool.num_held,
             pinned_blocks=len(self.pool.pinned),
             total_blocks=self.pool.num_blocks,
-            **asdict(self._counters),
+            **asdict(self.counters),
         )
 
     def can_plan_ahead(self) -> bool:
-        """Not if the plan might preempt, because a step in flight keeps its blocks."""
-        if any(plan.has_drafts for plan in self._in_flight):
+        """Whether the next step can be planned while one is in flight.
+
+        It cannot after drafts, since nobody knows yet how many will count. Nor can it if the plan might preempt,
+        since a step in flight keeps its blocks.
+        """
+        if any(plan.num_draft_tokens for plan in self._in_flight):
             return False
         if self.waiting and self._is_blocked_by_lower_priority(self.waiting[0]):
             return False
-        num_free = self.pool.num_free
-        return num_free >= len(self.running) or num_free >= sum(
-            each.is_decoding and self._needs_block(each) for each in self.running
-        )
+        if self.pool.num_free >= len(self.running):
+            return True
+        num_needed = sum(each.is_decoding and self._needs_block(each) for each in self.running)
+        return self.pool.num_free >= num_needed
 
     def plan(self) -> StepPlan:
+        """Choose the next step's rows. If there are any, the step is in flight until `end_step`."""
         plan = StepPlan()
         self._yield_to_higher_priority()
-        if can_admit := self._plan_decodes(plan):
+        can_admit = self._plan_decodes(plan)
+        if can_admit:
             self.admit_parked()
         self._plan_prefills(plan, can_admit)
         if plan.rows:
@@ -144,42 +162,34 @@ class Scheduler:
         return plan
 
     def make_room_for_drafts(self, sequence: Sequence, count: int) -> int:
-        """Return for how many there is room. Guesses are not worth a preemption."""
-        count, size = min(count, sequence.max_len - len(sequence.token_ids) - 1), self._info.block_size
-        blocks = sequence.block_ids
-        while len(blocks) * size < len(sequence.token_ids) + count and self.pool.num_free > len(self.running):
-            blocks.append(self.pool.allocate())
-        return min(count, len(blocks) * size - len(sequence.token_ids))
+        """Take blocks for up to `count` drafts, and return how many fit. Guesses are not worth a preemption."""
+        length = len(sequence.token_ids)
+        size = self._info.block_size
+        count = min(count, sequence.max_len - length - 1)
+        while len(sequence.block_ids) * size < length + count and self.pool.num_free > len(self.running):
+            sequence.block_ids.append(self.pool.allocate())
+        return min(count, len(sequence.block_ids) * size - length)
 
     def add_drafts(self, plan: StepPlan, drafts: dict[Sequence, list[int]]) -> None:
-        """Each drafted token is one more decode row, which counts only if the row before it draws that token."""
-        rows = []
-        for row in plan.rows:
-            rows.append(row)
-            for count in range(1, 1 + len(own := drafts.get(row.sequence, []))):
-                rows.append(replace(row, start=row.start + count, end=row.end + count, drafts=tuple(own[:count])))
-        self._counters.drafts += sum(map(bool, drafts.values()))
-        self._counters.draft_tokens += len(rows) - len(plan.rows)
-        plan.rows, plan.has_drafts = rows, len(rows) > len(plan.rows)
+        """Lengthen these sequences' decode rows into verifications of their drafts."""
+        for index, row in enumerate(plan.rows):
+            if own := drafts.get(row.sequence):
+                plan.rows[index] = replace(row, end=row.end + len(own), drafts=tuple(own))
+                plan.num_draft_tokens += len(own)
+                self.counters.drafts += 1
+                self.counters.draft_tokens += len(own)
 
-    def commit(self, plan: StepPlan, results: list[RowResult]) -> Outputs:
-        outputs = Outputs()
-        self._counters.steps += 1
+    def end_step(self) -> None:
+        """Note that the oldest step in flight has stopped writing, and release the blocks that waited for that."""
+        self.counters.steps += 1
         for block_ids in self._in_flight.popleft().released:
             self.pool.release(block_ids)
-        for row, result in zip(plan.rows, results, strict=True):
-            if row.sequence.is_finished:  # It was aborted during the step, or another of its choices failed.
-                continue
-            if row.drafts:
-                if (len(row.sequence.token_ids), row.sequence.token_ids[-1]) != (row.end, row.drafts[-1]):
-                    continue  # The model chose otherwise, so the row computed nothing of use.
-                self._counters.count_accepted(len(row.drafts) - 1)
-            if result.error is None:
-                outputs.tokens.extend(self._commit_row(row, result))
-            else:
-                self.abort(request_id := row.sequence.request.request_id)
-                outputs.failures.append(Failure.from_error(request_id, result.error))
-        return outputs
+
+    def _publish(self, sequence: Sequence, indexes: range) -> None:
+        for index in indexes:
+            is_new = self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+            if is_new and self.pool.events is not None:
+                self.pool.events.append(sequence.describe_block(index))
 
     def _prompt_blocks(self, sequence: Sequence) -> list[int]:
         return self.pool.match(map(sequence.block_hash, range(sequence.prompt_len // self._info.block_size)))
@@ -203,12 +213,13 @@ class Scheduler:
             self._preempt_least_urgent()
 
     def _is_blocked_by_lower_priority(self, head: Sequence) -> bool:
-        is_outranked = bool(self.running) and self.running[-1].request.priority > head.request.priority
-        return is_outranked and not self._has_room(head, self._cached_blocks(head))
+        has_lower_priority = bool(self.running) and self.running[-1].request.priority > head.request.priority
+        return has_lower_priority and not self._has_room(head, self._cached_blocks(head))
 
     def _needs_block(self, sequence: Sequence) -> bool:
-        blocks, index = sequence.block_ids, sequence.num_planned // self._info.block_size
-        return index == len(blocks) or self.pool.num_holders(blocks[index]) > 1
+        """Whether its next position lies beyond its blocks, or in one that it shares."""
+        index = sequence.num_planned // self._info.block_size
+        return index == len(sequence.block_ids) or self.pool.num_holders(sequence.block_ids[index]) > 1
 
     def _plan_decodes(self, plan: StepPlan) -> bool:
         """Give each decoding sequence its row. Return False if blocks ran out."""
@@ -223,8 +234,9 @@ class Scheduler:
         return len(self.running) == num_running
 
     def _make_last_block_writable(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Return False if the sequence itself had to be preempted."""
-        blocks, index = sequence.block_ids, sequence.num_planned // self._info.block_size
+        """Find a block of its own for the sequence's next position. Return False if it was itself preempted."""
+        blocks = sequence.block_ids
+        index = sequence.num_planned // self._info.block_size
         while self._needs_block(sequence):
             if self.pool.num_free == 0:
                 if self._preempt_least_urgent() is sequence:
@@ -232,53 +244,63 @@ class Scheduler:
             elif index == len(blocks):
                 blocks.append(self.pool.allocate())
             else:  # Choices share the prompt's partial block until they write to it.
-                shared, blocks[index] = blocks[index], self.pool.allocate()
+                shared = blocks[index]
+                blocks[index] = self.pool.allocate()
                 plan.block_copies.append((shared, blocks[index]))
                 self.pool.release([shared])
         return True
 
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
+        """Spend what the decodes have left of the step on running and waiting sequences alike, most urgent first."""
         budget = self._info.max_num_batched_tokens - len(plan.rows)
-        all_decode = len(plan.rows) == len(self.running)
-        unfinished = deque(() if all_decode else (each for each in self.running if each.is_prefilling))
-        prefills: list[Row] = []
-        ahead = [row for each in self._in_flight for row in each.rows if not row.is_decode]
+        chunks: list[Row] = []
+        chunks_in_flight = [row for each in self._in_flight for row in each.rows if not row.is_decode]
+        prefilling: deque[Sequence] = deque()
+        if len(plan.rows) < len(self.running):
+            prefilling.extend(each for each in self.running if each.is_prefilling)
 
-        def add_row(sequence: Sequence) -> None:
+        def fits(sequence: Sequence) -> bool:
+            smallest_chunk = len(sequence.token_ids) if self._info.needs_whole_prompts else 1
+            return smallest_chunk <= budget
+
+        def add_chunk(sequence: Sequence) -> None:
             nonlocal budget
-            if budget >= (len(sequence.token_ids) if self._info.needs_whole_prompts else 1):
-                prefills.append(row := next_prefill_row(sequence, budget))
+            if fits(sequence):
+                row = next_prefill_row(sequence, budget)
+                chunks.append(row)
                 budget -= row.end - row.start
 
         admitted = []
-        for sequence in self.waiting if can_admit else ():
-            while unfinished and unfinished[0] < sequence:
-                add_row(unfinished.popleft())
-            if budget < (len(sequence.token_ids) if self._info.needs_whole_prompts else 1) or sequence.is_parked:
+        candidates = self.waiting if can_admit else []
+        for sequence in candidates:
+            while prefilling and prefilling[0] < sequence:
+                add_chunk(prefilling.popleft())
+            if sequence.is_parked or not fits(sequence):
                 break
             cached = self._cached_blocks(sequence)
-            if self._awaits_prefix(sequence, len(cached), ahead + prefills):
+            if self._awaits_prefix(sequence, len(cached), chunks_in_flight + chunks):
                 continue
             if not self._has_room(sequence, cached):
                 break  # Nothing overtakes it, or a long prompt could starve.
             self._admit(sequence, cached)
             admitted.append(sequence)
-            add_row(sequence)
-        for sequence in unfinished:
-            add_row(sequence)
+            add_chunk(sequence)
+        for sequence in prefilling:
+            add_chunk(sequence)
         for sequence in admitted:
             _discard(self.waiting, sequence)
-        plan.rows += prefills
+        plan.rows += chunks
 
     def _num_blocks(self, sequence: Sequence) -> int:
         return ceil_div(len(sequence.token_ids), self._info.block_size)
 
     def _num_reusable_blocks(self, sequence: Sequence) -> int:
-        """A position whose logits are needed must be computed, so the cache can serve only what comes before."""
+        """How many leading blocks the cache may serve: those before the first position whose logits are needed."""
         if not self._info.enable_prefix_caching:
             return 0
         unscored = sequence.unscored_positions
-        return (unscored.start if unscored else len(sequence.token_ids) - 1) // self._info.block_size
+        first_needed = unscored.start if unscored else len(sequence.token_ids) - 1
+        return first_needed // self._info.block_size
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
         return self.pool.match(map(sequence.block_hash, range(self._num_reusable_blocks(sequence))))
@@ -309,15 +331,15 @@ class Scheduler:
         if sequence.num_generated == 0 and sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
             if self._info.enable_prefix_caching:
-                self._counters.prefix_cache_queries += sequence.prompt_len
-                self._counters.prefix_cache_hits += sequence.num_computed
+                self.counters.prefix_cache_queries += sequence.prompt_len
+                self.counters.prefix_cache_hits += sequence.num_computed
         sequence.notify("admitted")
 
     def _preempt_least_urgent(self) -> Sequence:
         sequence = self.running.pop()
         self._release_blocks(sequence)
         bisect.insort(self.waiting, sequence)
-        self._counters.preemptions += 1
+        self.counters.preemptions += 1
         sequence.notify("preempted")
         return sequence
 
@@ -326,68 +348,9 @@ class Scheduler:
             self._in_flight[-1].released.append(sequence.block_ids)
         else:
             self.pool.release(sequence.block_ids)
-        sequence.block_ids, sequence.draft_state = array("i"), None
+        sequence.block_ids = array("i")
+        sequence.draft_state = None
         sequence.num_computed = sequence.num_planned = 0
-
-    def _commit_row(self, row: Row, result: RowResult) -> list[TokenOutput]:
-        sequence = row.sequence
-        if not row.is_decode:
-            self._counters.prefill_tokens += row.end - row.start
-        self.advance(sequence, row.end)
-        sequence.notify("computed")
-        if sequence.prompt_logprobs is not None:
-            sequence.prompt_logprobs += result.prompt_logprobs
-        if row.end < len(sequence.token_ids):
-            return []
-        if row.is_decode and len(row.choices) == 1:
-            return [self._extend(sequence, result.token_ids, result.logprobs, result)]
-
-        choices, sequence.forks = [sequence, *sequence.forks], []
-        for fork in choices[1:]:
-            fork.inherit(sequence)
-            self.pool.share(fork.block_ids)
-            bisect.insort(self.running, fork)
-        outputs = []
-        for each in choices:
-            own = slice(index := bisect.bisect_left(row.choices, each.choice), index + 1)  # Empty if max_tokens is 0.
-            outputs.append(self._extend(each, result.token_ids[own], result.logprobs[own], result))
-        return [] if sequence.is_silent else outputs
-
-    def _extend(
-        self, sequence: Sequence, token_ids: list[int], logprobs: list[TokenLogprobs], result: RowResult
-    ) -> TokenOutput:
-        sequence.token_ids += token_ids
-        self._counters.generation_tokens += len(token_ids)
-        output = TokenOutput(
-            sequence.request.request_id,
-            sequence.choice,
-            token_ids,
-            logprobs or None,
-            sequence.finish_reason,
-            sequence.prompt_logprobs,
-            sequence.num_cached_tokens or 0,
-            sequence.kv_ticket,
-            result.embedding,
-        )
-        sequence.prompt_logprobs = sequence.num_cached_tokens = sequence.kv_ticket = None
-        if output.finish_reason is not None:
-            self._finish(sequence)
-        return output
-
-    def _finish(self, sequence: Sequence) -> None:
-        choices = self.requests[sequence.request.request_id]
-        del choices[sequence.choice]
-        sequence.is_finished = True
-        if not choices:
-            del self.requests[sequence.request.request_id]
-            self._on_end(sequence.request.request_id)
-        if not sequence.token_ids:
-            next(iter(choices.values())).forks.remove(sequence)
-            return
-        self.withdraw(sequence)
-        if sequence.forks:
-            sequence.forks[0].lead(sequence.forks[1:])
-            bisect.insort(self.waiting, sequence.forks[0])
 
 
 def _count_choices(sequences: list[Sequence]) -> int:
@@ -396,5 +359,5 @@ def _count_choices(sequences: list[Sequence]) -> int:
 
 def _discard(ordered: list[Sequence], sequence: Sequence) -> None:
     index = bisect.bisect_left(ordered, sequence)
-    if ordered[index : index + 1] == [sequence]:
+    if index < len(ordered) and ordered[index] is sequence:
         del ordered[index]

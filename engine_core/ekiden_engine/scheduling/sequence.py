@@ -2,26 +2,31 @@
 
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from ekiden_engine.cache.pool import BlockHash, chain_hash, root_hash, short_hash
-from ekiden_engine.scheduling.image_tiles import Tile, place_tiles
+from ekiden_engine.cache.pool import short_hash
+from ekiden_engine.grammar import GrammarState
+from ekiden_engine.scheduling.image_tiles import ImageTile, place_image_tiles
 from ekiden_transport.kv.events import BlockStored
+from ekiden_transport.protocol.cache_key import BlockHash, CacheKey
 from ekiden_transport.protocol.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
 from ekiden_transport.protocol.validation import stop_token_ids
 
-if TYPE_CHECKING:
-    from ekiden_engine.grammar import GrammarState
-
-Milestone = Literal["admitted", "computed", "preempted"]
+Milestone = Literal["admitted", "chunk computed", "preempted"]
 
 
 class Sequence:
+    """What the scheduler schedules: one choice of a request, with its tokens and its KV blocks.
+
+    A request's choices share one prefill. One of them, the leader, computes the prompt. The others are its forks, and
+    have no tokens or blocks until it has.
+    """
+
     def __init__(self, request: Submit, choice: int, arrival: int, info: EngineInfo) -> None:
         sampling = request.sampling
         self.request = request
         self.choice = choice
-        self.rank = (request.priority, arrival, choice)  # Lower is more urgent.
+        self.urgency = (request.priority, arrival, choice)  # Sorting by this puts the most urgent first.
         self.prompt_len = len(request.prompt_token_ids)
         self.token_ids: list[int] = []  # Empty while this is a fork, so that n does not multiply a waiting prompt.
         self.stop_token_ids = stop_token_ids(sampling, info)
@@ -38,13 +43,12 @@ class Sequence:
             self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
 
         self.grammar: GrammarState | None = None
-        self.tiles: list[Tile] = []
+        self.image_tiles: list[ImageTile] = []
         self.draft_state: Any = None  # The drafter's own. It is dropped with the blocks.
 
-        self.num_computed = 0
-        self.num_planned = 0  # The same, with the steps in flight.
+        self.num_computed = 0  # How many positions have KV.
+        self.num_planned = 0  # The same, with the steps in flight. Drafts do not count.
         self.block_ids = array("i")  # So that a step's tables are joined without a look at each id.
-        # The request's other choices, until this one has computed the prompt for them all.
         self.forks: list[Sequence] = []
         self.is_finished = False
         # For handoffs. A parked sequence takes its turn for blocks, and then waits for their KV instead of running.
@@ -58,24 +62,32 @@ class Sequence:
 
         self._block_size = info.block_size
         self._image_format = info.image_format
+        self._cache_key = CacheKey.of(request)
         self._block_hashes: list[BlockHash] = []
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.rank < other.rank
+        return self.urgency < other.urgency
 
     @property
     def num_generated(self) -> int:
         return max(0, len(self.token_ids) - self.prompt_len)
 
     @property
+    def output_token_ids(self) -> list[int]:
+        """A copy of the tokens after the prompt."""
+        return self.token_ids[self.prompt_len :]
+
+    @property
     def is_decoding(self) -> bool:
         """Whether its next row is one generated token: its last, or one that a step in flight is about to draw."""
-        if self.num_planned == (length := len(self.token_ids)):
+        length = len(self.token_ids)
+        if self.num_planned == length:  # The token is in flight.
             return not self.forks and length + 1 < self.max_len
-        return self.prompt_len < length == self.num_planned + 1
+        return length > self.prompt_len and self.num_planned == length - 1
 
     @property
     def is_prefilling(self) -> bool:
+        """Whether its next row is a chunk: of its prompt, or of what it had generated before it lost its blocks."""
         return self.num_planned < len(self.token_ids) and not (self.is_decoding or self.is_parked)
 
     @property
@@ -87,53 +99,65 @@ class Sequence:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if (length := len(self.token_ids)) > self.prompt_len and self.token_ids[-1] in self.stop_token_ids:
+        """Why it must end with the tokens that it has now, if it must."""
+        length = len(self.token_ids)
+        if length > self.prompt_len and self.token_ids[-1] in self.stop_token_ids:
             return "stop"
         return "length" if length >= self.max_len else None
 
     def awaits_mask(self) -> bool:
+        """Whether it must sit this step out, while a slow grammar's mask is computed on another thread."""
         if self.grammar is None or not self.grammar.is_slow:
             return False
-        return self.num_planned == len(self.token_ids) or not self.grammar.prepare(self.token_ids[self.prompt_len :])
+        if self.num_planned == len(self.token_ids):  # The mask follows a token that is still in flight.
+            return True
+        return not self.grammar.prepare(self.output_token_ids)
 
-    def tiles_within(self, start: int, end: int) -> list[Tile]:
-        return [tile for tile in self.tiles if start <= tile.positions[-1] and tile.positions[0] < end]
+    def image_tiles_within(self, start: int, end: int) -> list[ImageTile]:
+        """The tiles that reach into positions [start, end)."""
+        return [tile for tile in self.image_tiles if start <= tile.positions[-1] and tile.positions[0] < end]
 
     def notify(self, milestone: Milestone) -> None:
+        """Tell the handoff that is watching the sequence, if one is."""
         if self.watcher is not None:
             self.watcher(milestone)
 
     def lead(self, forks: list["Sequence"]) -> None:
         """Become the choice that computes the prompt."""
         self.token_ids = self.request.token_ids
-        self.tiles = place_tiles(self.request, self._image_format)
+        self.image_tiles = place_image_tiles(self.request, self._image_format)
         self.forks = forks
         if self.request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
 
-    def inherit(self, other: "Sequence") -> None:
-        """Start from the tokens and blocks of another choice. The caller accounts for the blocks."""
-        self.token_ids, self.tiles = other.token_ids.copy(), other.tiles
-        self.num_computed = self.num_planned = other.num_computed
-        self.block_ids = other.block_ids[:]
-        self._block_hashes = other._block_hashes.copy()
+    def inherit(self, leader: "Sequence") -> None:
+        """Start from the tokens and blocks of the leader. The caller accounts for the blocks."""
+        self.token_ids = leader.token_ids.copy()
+        self.image_tiles = leader.image_tiles
+        self.num_computed = self.num_planned = leader.num_computed
+        self.block_ids = leader.block_ids[:]
+        self._block_hashes = leader._block_hashes.copy()
 
     def describe_block(self, index: int) -> BlockStored:
-        size, salt = self._block_size, self.request.cache_salt
+        """The KV event that announces a full block."""
+        size = self._block_size
+        is_first = index == 0
+        labels = list(self._cache_key.labels)
         return BlockStored(
-            [short_hash(self.block_hash(index))],
-            short_hash(self.block_hash(index - 1)) if index else None,
-            self.token_ids[index * size : (index + 1) * size],
-            size,
-            extra_keys=[[salt]] if salt and not index else None,
+            block_hashes=[short_hash(self.block_hash(index))],
+            parent_block_hash=None if is_first else short_hash(self.block_hash(index - 1)),
+            token_ids=self.token_ids[index * size : (index + 1) * size],
+            block_size=size,
+            extra_keys=[labels] if is_first and labels else None,
         )
 
     def block_hash(self, index: int) -> BlockHash:
-        """The key of a full block: it covers the salt and every token up to the block's end."""
-        hashes, size = self._block_hashes, self._block_size
+        """The name of a full block in the prefix cache. It covers every token up to the block's end."""
+        hashes = self._block_hashes
         while len(hashes) <= index:
-            parent = hashes[-1] if hashes else root_hash(self.request.cache_salt)
-            start, end = len(hashes) * size, (len(hashes) + 1) * size
-            images = b"".join(tile.key for tile in self.tiles_within(start, end)) if self.tiles else b""
-            hashes.append(chain_hash(parent, self.token_ids[start:end], images))
+            start = len(hashes) * self._block_size
+            end = start + self._block_size
+            parent = hashes[-1] if hashes else None
+            tile_keys = [tile.key for tile in self.image_tiles_within(start, end)] if self.image_tiles else ()
+            hashes.append(self._cache_key.block_hash(parent, self.token_ids[start:end], tile_keys))
         return hashes[index]

@@ -1,40 +1,41 @@
 """The two sources of drafts: the sequence's own earlier text, and a small model."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-from ekiden_engine.cache.pool import BlockHash
-from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
+from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, RowResult, StepPlan, StepRunner, no_pause
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.protocol.cache_key import BlockHash
 from ekiden_transport.protocol.messages import EngineInfo
 
-if TYPE_CHECKING:
-    from ekiden_engine.engine import StepRunner
-
 _MATCH_LENGTHS = (2, 3, 5, 10)
+# A draft model reads a sequence's last token as it drafts, and after a draft that was all right, the one before too.
+_READ_WHILE_DRAFTING = 2
 
 
 class DraftEstimate(NamedTuple):
-    """Drafts of one kind are taken to be accepted equally often."""
+    """What a drafter knows of its next draft for a sequence, before it makes it."""
 
-    kind: int
+    kind: int  # Drafts of one kind are taken to be accepted equally often.
     num_unread: int = 0  # The tokens that the drafter would first have to compute.
 
 
 class Drafter(Protocol):
-    def prospect(self, sequence: Sequence) -> DraftEstimate | None:
-        """None if it has no guess."""
+    """Guesses the next tokens of sequences. It may keep notes in their `draft_state`."""
+
+    def estimate(self, sequence: Sequence) -> DraftEstimate | None:
+        """What a draft for this sequence would be like. None if it has no guess."""
 
     def catch_up(self, sequences: list[Sequence]) -> int:
         """Compute some of the unread tokens, and return how many."""
 
     def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Up to that many tokens each. `prospect` has just been asked, and the sequences have the blocks."""
+        """Guess up to that many tokens for each. `estimate` has just been asked, and the sequences have the blocks."""
 
 
 @dataclass
 class _Text:
-    """A character for each token, so that `str` does the searching."""
+    """The `draft_state` of `NgramDrafter`: a character for each token, so that `str` does the searching."""
 
     chars: str = ""
     match_end: int = 0
@@ -43,94 +44,122 @@ class _Text:
 class NgramDrafter:
     """Guesses that the text goes on as it did after the last place where its ending occurred."""
 
-    def prospect(self, sequence: Sequence) -> DraftEstimate | None:
+    def estimate(self, sequence: Sequence) -> DraftEstimate | None:
+        """Find the longest ending that has occurred before. Its length is the draft's kind."""
         text = sequence.draft_state = sequence.draft_state or _Text()
         text.chars += "".join(map(chr, sequence.token_ids[len(text.chars) :]))
-        found, end = None, len(text.chars) - 1
+        found = None
+        end = len(text.chars) - 1
         for length in _MATCH_LENGTHS:
-            if (start := text.chars.rfind(text.chars[-length:], 0, end)) < 0:
+            start = text.chars.rfind(text.chars[-length:], 0, end)
+            if start < 0:
                 break
-            found, end = DraftEstimate(length), start + length
-            text.match_end = end
+            found = DraftEstimate(kind=length)
+            text.match_end = end = start + length
         return found
 
     def catch_up(self, sequences: list[Sequence]) -> int:
+        """There is never anything to compute."""
         return 0
 
     def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        # If the match is close to the end, the text is repeating itself.
-        return {
-            each: (each.token_ids[each.draft_state.match_end :][:length] * length)[:length]
-            for each, length in lengths.items()
-        }
+        """Copy what followed each sequence's match."""
+        drafts = {}
+        for sequence, length in lengths.items():
+            start = sequence.draft_state.match_end
+            following = sequence.token_ids[start : start + length]
+            drafts[sequence] = (following * length)[:length]  # If that is too short, the text is repeating itself.
+        return drafts
+
+
+class _Progress(NamedTuple):
+    """The `draft_state` of `ModelDrafter`: what has KV in its pool."""
+
+    num_read: int = 0  # This many of the sequence's own tokens,
+    guesses: tuple[int, ...] = ()  # and then these drafts.
 
 
 class ModelDrafter:
-    """It has a KV pool of its own, with the same block ids, which it fills only when drafts are wanted.
+    """Drafts with a small model.
 
-    It samples as the target would, with the same noise, so that the two agree wherever their distributions do.
-    `draft_state` is how many positions have KV, and the drafts that it has read beyond the sequence's own tokens.
+    It has a KV pool of its own, with the same block ids, which it fills only when drafts are wanted. It samples as the
+    target would, with the same noise, so that the two agree wherever their distributions do.
     """
 
-    def __init__(self, runner: "StepRunner", info: EngineInfo) -> None:
+    def __init__(self, runner: StepRunner, info: EngineInfo) -> None:
         self._runner = runner
         self._info = info
-        self._contents: dict[int, BlockHash] = {}
+        self._contents: dict[int, BlockHash] = {}  # What each block of its pool holds. Empty unless that is all of it.
 
-    def prospect(self, sequence: Sequence) -> DraftEstimate:
-        size, length = self._info.block_size, len(sequence.token_ids)
-        num_read, guessed = sequence.draft_state or (0, ())
-        for token_id, guess in zip(sequence.token_ids[num_read : length - 1], guessed, strict=False):
+    def estimate(self, sequence: Sequence) -> DraftEstimate:
+        """Work out how much of the sequence has KV: from drafts that were right, and in blocks that it shares."""
+        size = self._info.block_size
+        length = len(sequence.token_ids)
+        num_read, guesses = sequence.draft_state or _Progress()
+        for token_id, guess in zip(sequence.token_ids[num_read : length - 1], guesses, strict=False):
             if token_id != guess:
                 break
             num_read += 1
-        while (index := num_read // size) < (length - 1) // size:
+        for index in range(num_read // size, (length - 1) // size):
             if self._contents.get(sequence.block_ids[index]) != sequence.block_hash(index):
                 break
             num_read = (index + 1) * size
-        sequence.draft_state = num_read, ()
-        return DraftEstimate(0, max(0, length - num_read - 2))
+        sequence.draft_state = _Progress(num_read)
+        return DraftEstimate(kind=0, num_unread=max(0, length - num_read - _READ_WHILE_DRAFTING))
 
     def catch_up(self, sequences: list[Sequence]) -> int:
-        rows, budget = [], self._info.max_num_batched_tokens
+        """Prefill one step's worth of the sequences that are too far behind to draft, and return how many tokens."""
+        rows = []
+        budget = self._info.max_num_batched_tokens
         for sequence in sequences:
-            start = sequence.draft_state[0]
-            if budget and len(sequence.token_ids) - start > 2:
+            if budget and not _has_caught_up(sequence):
+                start = sequence.draft_state.num_read
                 end = min(len(sequence.token_ids) - 1, start + budget)
-                rows.append(Row(sequence, sequence.block_ids, start, end, False, range(0), ()))
+                rows.append(Row(sequence, sequence.block_ids, start, end, False, NO_POSITIONS, ()))
                 budget -= end - start
         self._run(rows)
         return self._info.max_num_batched_tokens - budget
 
     def draft(self, lengths: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        drafts: dict[Sequence, list[int]] = {
-            each: [] for each in lengths if len(each.token_ids) - each.draft_state[0] <= 2
-        }
+        """Decode the sequences that have caught up, each until its draft is long enough or would stop."""
+        drafts: dict[Sequence, list[int]] = {each: [] for each in lengths if _has_caught_up(each)}
         drafting = list(drafts)
         while drafting:
-            rows = []
-            for each in drafting:
-                last, guessed = len(each.token_ids) + len(drafts[each]) - 1, tuple(drafts[each])
-                for at in range(last if guessed else each.draft_state[0], last + 1):  # One token a row, as in a decode.
-                    choices = (each.choice,) if at == last else ()
-                    rows.append(Row(each, each.block_ids, at, at + 1, True, range(0), choices, guessed))
+            rows = [row for sequence in drafting for row in _decode_rows(sequence, tuple(drafts[sequence]))]
             drafting = []
             for row, result in zip(rows, self._run(rows), strict=True):
-                if row.choices and result.error is None and result.token_ids[0] not in row.sequence.stop_token_ids:
-                    drafts[row.sequence] += result.token_ids
-                    drafting += [row.sequence] if len(drafts[row.sequence]) < lengths[row.sequence] else []
+                sequence = row.sequence
+                if not row.choices or result.error is not None or result.token_ids[0] in sequence.stop_token_ids:
+                    continue
+                drafts[sequence] += result.token_ids
+                if len(drafts[sequence]) < lengths[sequence]:
+                    drafting.append(sequence)
         return drafts
 
     def _run(self, rows: list[Row]) -> list[RowResult]:
+        """Run a step of the draft model, and note what its pool then holds."""
         if not rows:
             return []
-        step = self._runner.forward(StepPlan(rows), lambda: None)
+        step = self._runner.forward(StepPlan(rows), no_pause)
         self._runner.sample(step)
         size = self._info.block_size
         for row in rows:
             num_own = min(row.end, len(row.sequence.token_ids))
-            row.sequence.draft_state = num_own, row.drafts
+            row.sequence.draft_state = _Progress(num_own, row.drafts)
             for index in range(row.start // size, (row.end - 1) // size + 1):
                 is_whole = (index + 1) * size <= num_own
                 self._contents[row.block_ids[index]] = row.sequence.block_hash(index) if is_whole else b""
-        return self._runner.collect(step, lambda: None)
+        return self._runner.collect(step, no_pause)
+
+
+def _has_caught_up(sequence: Sequence) -> bool:
+    progress: _Progress = sequence.draft_state
+    return len(sequence.token_ids) - progress.num_read <= _READ_WHILE_DRAFTING
+
+
+def _decode_rows(sequence: Sequence, guesses: tuple[int, ...]) -> list[Row]:
+    """A row for each position that the draft model has yet to read. The last one draws the next guess."""
+    last = len(sequence.token_ids) + len(guesses) - 1
+    first = last if guesses else sequence.draft_state.num_read
+    rows = [Row(sequence, sequence.block_ids, at, at + 1, True, NO_POSITIONS, ()) for at in range(first, last)]
+    return [*rows, Row(sequence, sequence.block_ids, last, last + 1, True, NO_POSITIONS, (sequence.choice,), guesses)]

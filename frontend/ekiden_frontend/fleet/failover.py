@@ -18,10 +18,10 @@ from msgspec.structs import replace
 from ekiden_frontend.fleet.crash_blame import CrashBlame, PoisonedRequestError
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.members import Members, NoEngineError
-from ekiden_frontend.fleet.prefixes import cache_scope
 from ekiden_frontend.fleet.timeline import Stage, Timeline
 from ekiden_transport.client.streams import OutputQueue
 from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
+from ekiden_transport.protocol.cache_key import CacheKey
 from ekiden_transport.protocol.messages import Submit, TokenOutput
 
 _MAX_PREEMPTIONS = 8
@@ -185,7 +185,7 @@ class RoutedStream(OutputQueue):
         if output.finish_reason is not None:
             del self._journal[output.choice]
             if output.choice == 0 and attempt.member is not None:  # For the next turn of a chat.
-                attempt.member.prefixes.add(self.request.prompt_token_ids + tokens[:-1], cache_scope(self.request))
+                attempt.member.prefixes.add(self.request.prompt_token_ids + tokens[:-1], CacheKey.of(self.request))
         self._append(output)
 
     def _recover(self, attempt: _Attempt, error: Exception) -> None:

@@ -20,7 +20,7 @@ from ekiden_frontend.router.handle import Role
 from ekiden_frontend.router.policies import CacheAwareRouter
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
-from ekiden_transport.kv.tickets import describe_difference
+from ekiden_transport.protocol.fingerprint import describe_difference
 from ekiden_transport.protocol.messages import EngineInfo, Submit, TokenOutput
 from ekiden_transport.protocol.validation import check_queue_room
 

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 
-from ekiden_frontend.fleet.prefixes import PrefixIndex, cache_scope
+from ekiden_frontend.fleet.prefixes import PrefixIndex
 from ekiden_frontend.fleet.timeline import Stage, Timeline
 from ekiden_frontend.router.handle import EngineHandle, Role, State
 from ekiden_transport.client.streams import EngineClient, TokenStream
 from ekiden_transport.errors import EngineLostError, NotFoundError, RequestFailedError
+from ekiden_transport.protocol.cache_key import CacheKey
 from ekiden_transport.protocol.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
 from ekiden_transport.protocol.validation import resolve_position
 
@@ -79,7 +80,7 @@ class Member(EngineHandle):
         return self.prefixes.num_added
 
     def cached_tokens(self, request: Submit) -> int:
-        return self.prefixes.match(request.prompt_token_ids[:-1], cache_scope(request))
+        return self.prefixes.match(request.prompt_token_ids[:-1], CacheKey.of(request))
 
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         self._open(request, request, num_received=0)
@@ -103,7 +104,7 @@ class Member(EngineHandle):
             self.expecting_send(request, end),
             contextlib.closing(self.client.open(RemoteSend(request, begin, end, ticket))) as stream,
         ):
-            self.prefixes.add(request.prompt_token_ids[:end], cache_scope(request))
+            self.prefixes.add(request.prompt_token_ids[:end], CacheKey.of(request))
             self._record("prefill", request)
             await stream.sent()
             self._record("handoff", request)
@@ -145,5 +146,5 @@ class Member(EngineHandle):
         stream = self.generating[request.request_id] = self.client.open(message)
         num_spared = max(num_received, self.cached_tokens(request))
         self._prefills[request.request_id] = len(request.token_ids) - num_spared
-        self.prefixes.add(request.prompt_token_ids, cache_scope(request))
+        self.prefixes.add(request.prompt_token_ids, CacheKey.of(request))
         return stream

@@ -4,45 +4,39 @@ It needs no round trip, and it already knows a prefix that is still being comput
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
 
-from ekiden_transport.protocol.messages import EngineInfo, Submit
-
-
-def cache_scope(request: Submit) -> int:
-    """Prompts share KV only within one."""
-    return hash((request.cache_salt, *(image.digest for image in request.images)))
+from ekiden_transport.protocol.cache_key import CacheKey
+from ekiden_transport.protocol.messages import EngineInfo
 
 
 class PrefixIndex:
+    """The blocks that an engine probably has cached. As in the engine, the least recently used are dropped first."""
+
     def __init__(self, info: EngineInfo) -> None:
-        self.num_added = 0
+        self.num_added = 0  # Blocks that were new when they were added.
         self._block_size = info.block_size
         self._capacity = info.kv_tokens // info.block_size if info.enable_prefix_caching else 0
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def match(self, token_ids: list[int], scope: int) -> int:
-        """In tokens."""
+    def match(self, token_ids: list[int], key: CacheKey) -> int:
+        """How many of these leading tokens the engine probably has cached."""
         num_blocks = 0
-        for key in self._keys(token_ids, scope):
-            if key not in self._blocks:
+        for block_hash in key.quick_block_hashes(token_ids, self._block_size):
+            if block_hash not in self._blocks:
                 break
             num_blocks += 1
         return num_blocks * self._block_size
 
-    def add(self, token_ids: list[int], scope: int) -> None:
-        for key in reversed(list(self._keys(token_ids, scope))):  # A tail goes before its head, as in the engine.
-            self.num_added += key not in self._blocks
-            self._blocks[key] = None
-            self._blocks.move_to_end(key)
+    def add(self, token_ids: list[int], key: CacheKey) -> None:
+        """Note that the engine has, or soon will have, the KV of these tokens."""
+        block_hashes = list(key.quick_block_hashes(token_ids, self._block_size))
+        for block_hash in reversed(block_hashes):  # A tail is dropped before its head, as in the engine.
+            if block_hash not in self._blocks:
+                self.num_added += 1
+            self._blocks[block_hash] = None
+            self._blocks.move_to_end(block_hash)
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
 
     def clear(self) -> None:
         self._blocks.clear()
-
-    def _keys(self, token_ids: list[int], scope: int) -> Iterator[int]:
-        key, size = scope, self._block_size
-        for end in range(size, len(token_ids) + 1, size):
-            key = hash((key, *token_ids[end - size : end]))
-            yield key

@@ -1,10 +1,11 @@
+import itertools
 import random
 
 import pytest
 
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
 from tests.support.engines import Collector, request, run
-from tests.support.fake_model import audit_blocks, expected_answer, fake_engine, random_request
+from tests.support.fake_model import audit_blocks, count_drafts, expected_answer, fake_engine, random_request
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -16,10 +17,11 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
         max_num_batched_tokens=rng.choice([1, 3, 16, 64]),
         enable_prefix_caching=rng.random() < 0.8,
         runs_ahead=seed % 2,
+        max_draft_len=(0, 2, 6)[seed % 3],
     )
     engine.on_outputs = collector = Collector()
     unsent = [random_request(rng, str(index), engine.info) for index in range(25)]
-    sent, aborted = [], set()
+    sent, aborted, released = [], set(), set()
 
     def meddle():
         while unsent and rng.random() < 0.15:
@@ -31,24 +33,51 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
             aborted.add(victim.request_id)
         if sent and rng.random() < 0.005:
             runner.poisoned.add(rng.choice(sent[-5:]).request_id)
+        if sent and rng.random() < 0.01:
+            engine.migrate(rng.choice(sent[-5:]).request_id)
+
+    def moved():
+        return {id for id, failure in collector.failures.items() if failure.kind == "moved"}
 
     engine.on_pause = meddle
     while unsent or not engine.is_empty():
         meddle()
-        assert engine.is_empty() or engine.step(), "some request must always advance"
+        has_advanced = engine.is_empty() or engine.step()
         audit_blocks(engine)
+        just_moved = sorted(moved() - released)
+        assert has_advanced or just_moved, "some request must always advance"
+        for request_id in just_moved:  # Nobody will come for their KV.
+            engine.abort(request_id)
+            released.add(request_id)
 
     assert engine.metrics().held_blocks == 0
-    assert collector.failures.keys() <= runner.poisoned
+    assert collector.failures.keys() <= runner.poisoned | moved()
+    info = engine.info
+    if info.max_draft_len and info.max_num_batched_tokens >= 16 and info.kv_tokens >= 120:  # Drafts have room.
+        assert min(count_drafts(engine)) > 0
     for each in sent:
-        for choice in range(0 if each.request_id in collector.failures else each.sampling.n):
-            answer, expected = collector.answers[each.request_id, choice], expected_answer(each, choice, engine.info)
-            if answer.finish_reason == "abort":
-                assert each.request_id in aborted
+        for choice in range(each.sampling.n):
+            answer, expected = collector.answers[each.request_id, choice], expected_answer(each, choice, info)
+            if answer.finish_reason in ("abort", None):
+                assert each.request_id in (aborted if answer.finish_reason else collector.failures)
                 assert answer.token_ids == expected.token_ids[: len(answer.token_ids)]
                 continue
             assert (answer.token_ids, answer.finish_reason) == (expected.token_ids, expected.finish_reason)
             assert answer.prompt_logprobs == expected.prompt_logprobs or (choice > 0 and not answer.prompt_logprobs)
+
+
+def test_a_verification_is_one_row_and_counts_as_a_decode_of_each_of_its_tokens():
+    engine, runner = fake_engine(max_draft_len=4)
+    subject = request("r", [1, 2], max_tokens=190, seed=0, ignore_eos=True)
+    assert run(engine, subject)["r", 0] == expected_answer(subject, 0, engine.info)
+    decodes = [row for (row,) in runner.plans[1:]]
+    lengths = [end - start for _, start, end in decodes]
+    num_yielded = [next_start - start for (_, start, _), (_, next_start, _) in itertools.pairwise(decodes)]
+    assert set(lengths) == set(num_yielded) == {1, 2, 3, 4, 5}
+    metrics = engine.metrics()
+    assert metrics.decode_tokens == sum(lengths) == len(decodes) + metrics.draft_tokens
+    assert metrics.drafts == sum(length > 1 for length in lengths)
+    assert metrics.generation_tokens == len(runner.plans) + metrics.accepted_tokens == 190
 
 
 def test_running_ahead_plans_a_decode_before_its_token_is_known():

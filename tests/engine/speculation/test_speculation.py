@@ -12,6 +12,7 @@ from ekiden_engine.checkpoint.files import locate_model
 from ekiden_engine.speculation.draft_lengths import DraftLengthPolicy
 from ekiden_transport.errors import StartupError
 from tests.support.engines import answer, make_engine, random_tokens, request, run
+from tests.support.fake_model import SeededLengths, expected_answer, fake_engine
 from tests.support.models import edit_json, load_in_float32, save_random_model
 
 FEW_TOKENS = {"allowed_token_ids": tuple(range(2, 7))}  # So that the text repeats itself.
@@ -55,11 +56,19 @@ def test_the_answers_are_those_without_it(tiny_chat_folder, near_twin, plain, dr
     options = {"kv_tokens": 256, "max_num_batched_tokens": 24} if crowded else {"num_speculative_tokens": 3}
     engine = make_engine(tiny_chat_folder, speculative=near_twin if drafter == "model" else drafter, **options)
     engine._runner.runs_ahead = engine._runner._ops.runs_ahead = crowded
+    engine._speculator._policy = SeededLengths(engine.info.max_draft_len)  # For the crowd, whose lengths are not fixed.
     assert run(engine, *REQUESTS) == plain
     assert {key: value for each in REQUESTS for key, value in run(engine, each).items()} == plain
     metrics = engine.metrics()
-    assert metrics.draft_tokens > 0
-    assert crowded or 0 < sum(metrics.accepted_by_position.values()) == metrics.accepted_tokens < metrics.draft_tokens
+    assert 0 < sum(metrics.accepted_by_position.values()) == metrics.accepted_tokens < metrics.draft_tokens
+
+
+def test_lengths_that_follow_real_timings_change_no_answer():
+    engine, _ = fake_engine(max_draft_len=8, runs_ahead=True)
+    engine._speculator._policy = DraftLengthPolicy(max_draft_len=8)
+    requests = [request(str(seed), [1, seed], max_tokens=60, seed=seed, ignore_eos=True) for seed in range(4)]
+    assert run(engine, *requests) == {(each.request_id, 0): expected_answer(each, 0, engine.info) for each in requests}
+    assert engine.metrics().drafts > 0  # It tries any size of step that it has not yet timed.
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(tiny_folder):
@@ -95,17 +104,20 @@ def test_another_vocabulary_is_refused(tiny_folder, tiny_chat_folder, near_twin,
 
 
 def test_draft_length_follows_acceptance_and_load_and_probes_are_rationed():
-    economy, one = DraftLengthPolicy(max_draft_len=8), Counter([0])
-    assert economy.best_lengths(1, one)[0][0] > 0
+    policy, one = DraftLengthPolicy(max_draft_len=8), Counter([0])
+    assert policy.best_lengths(1, one).by_kind[0] > 0
     for size in (*range(1, 16), 64, 128, 512):
-        economy.steps.add(size, max(0.010, 0.002 * size))
-    economy.draft_steps.add(1, 0.001)
+        policy.steps.add(size, max(0.010, 0.002 * size))
+    policy.draft_steps.add(1, 0.001)
     lengths = []
     for accepted, rejected in ((9, False), (1, True), (0, True)):
         for _ in range(100):
-            economy.learn(0, accepted, rejected)
-        lengths.append(economy.best_lengths(1, one)[0].get(0, 0))
-        assert not economy.best_lengths(64, Counter({0: 64}))[0]
+            policy.learn(0, accepted, rejected)
+        lengths.append(policy.best_lengths(1, one).by_kind.get(0, 0))
+        assert not policy.best_lengths(64, Counter({0: 64})).by_kind
     assert lengths[0] > lengths[1] > lengths[2] == 0
-    probes = [economy.earn(0.010) or economy.may_probe(1, 0) for _ in range(1000)]
+    probes = []
+    for _ in range(1000):
+        policy.add_probe_time(0.010)
+        probes.append(policy.may_probe(1, 0))
     assert 0 < sum(probes) * 0.003 < 0.02 * 10

@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ekiden_transport.errors import InvalidRequestError, StartupError
-from ekiden_transport.kv.tickets import Peer, Ticket, check_ticket, open_ticket, prefix_digest, sign_ticket
+from ekiden_transport.kv.tickets import Peer, Ticket, check_ticket, open_ticket, sign_ticket
 from ekiden_transport.net.keys import Key, create_key, read_key
+from ekiden_transport.protocol.cache_key import CacheKey
 from tests.support.engines import request
 
 KEYS = {"host": Key(b"here"), "cluster": Key(b"shared")}
 REQUEST = request("r", range(10))
-TICKET = Ticket(
-    "lease", "id", 0, 8, prefix_digest(REQUEST, 8), {"weights": "a"}, {"host": "ipc://a", "cluster": "tcp://b"}
-)
+DIGEST = CacheKey.of(REQUEST).prefix_digest(range(8))
+TICKET = Ticket("lease", "id", 0, 8, DIGEST, {"weights": "a"}, {"host": "ipc://a", "cluster": "tcp://b"})
 TEXT = sign_ticket(TICKET, KEYS)
 
 

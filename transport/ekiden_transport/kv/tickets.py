@@ -1,15 +1,15 @@
 """A ticket names one end of a handoff. It travels through clients, so it is signed, and followed only if it checks."""
 
 import base64
-import hashlib
 import hmac
-from array import array
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.net.keys import Key, Keyring, Scope
+from ekiden_transport.protocol.cache_key import CacheKey
+from ekiden_transport.protocol.fingerprint import describe_difference
 from ekiden_transport.protocol.messages import Submit
 
 Kind = Literal["reservation", "lease"]
@@ -19,11 +19,13 @@ _MAX_CHARS = 4096
 
 
 class Ticket(msgspec.Struct, frozen=True):
+    """Leads to a lease or a reservation on some engine, for the KV of positions [begin, end) of one prefix."""
+
     kind: Kind
     id: str
     begin: int
     end: int
-    prefix_digest: bytes
+    prefix_digest: bytes  # `CacheKey.prefix_digest` of the tokens before `end`.
     fingerprint: dict[str, str]
     addresses: dict[Scope, str]
 
@@ -36,15 +38,8 @@ class Peer(NamedTuple):
     identity: bytes = b""
 
 
-def prefix_digest(request: Submit, end: int) -> bytes:
-    """Covers all of a request that shapes, or limits the sharing of, the KV before `end`."""
-    salt = f"{request.cache_salt or ''}/{len(request.images)}/".encode() + b"".join(
-        each.digest for each in request.images
-    )
-    return hashlib.sha256(salt + array("i", request.token_ids[:end]).tobytes()).digest()
-
-
 def sign_ticket(ticket: Ticket, keys: Keyring) -> str:
+    """The ticket as text, with a signature for each scope in which its engine has an address."""
     body = base64.urlsafe_b64encode(msgspec.msgpack.encode(ticket))
     return b".".join([body, *(_signature(keys[scope], body) for scope in ticket.addresses)]).decode()
 
@@ -69,17 +64,14 @@ def open_ticket(text: str, kind: Kind, keys: Keyring) -> tuple[Ticket, Peer]:
 
 
 def check_ticket(ticket: Ticket, request: Submit, fingerprint: dict[str, str]) -> None:
+    """Raise `InvalidRequestError` unless the ticket's KV is what this request would have on this engine."""
     field = FIELD_OF_KIND[ticket.kind]
     if difference := describe_difference(fingerprint, ticket.fingerprint):
         raise InvalidRequestError(f"{field} comes from an engine that this one cannot pair with: {difference}", field)
-    if ticket.end >= len(request.token_ids) or ticket.prefix_digest != prefix_digest(request, ticket.end):
+    token_ids = request.token_ids
+    digest = CacheKey.of(request).prefix_digest(token_ids[: ticket.end])
+    if ticket.end >= len(token_ids) or ticket.prefix_digest != digest:
         raise InvalidRequestError(f"{field} was issued for another prompt or cache_salt", field)
-
-
-def describe_difference(ours: dict[str, str], theirs: dict[str, str]) -> str:
-    """Empty if two fingerprints are the same."""
-    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    return "; ".join(f"they differ in {name} ({ours.get(name)} and {theirs.get(name)})" for name in names)
 
 
 def _signature(key: Key, body: bytes) -> bytes:

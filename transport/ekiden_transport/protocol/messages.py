@@ -21,11 +21,11 @@ DebugName = Literal["start_profile", "stop_profile", "read_trace"]
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):
-    pass
+    """A part of a message."""
 
 
 class _Message(_Value, tag=True, frozen=True):
-    pass
+    """A whole message. It is tagged with its class's name, so renaming one changes the protocol."""
 
 
 class SamplingParams(_Value, frozen=True):
@@ -72,7 +72,7 @@ class ImageFormat(_Value, frozen=True):
 
 
 class Image(_Value, frozen=True, weakref=True):
-    """Its tiles stand for the prompt's image tokens, in order."""
+    """A picture, cut into tiles that stand for the prompt's image tokens, in order."""
 
     tiles: list[bytes]  # RGB, row after row.
     digest: bytes  # SHA-256 of the tiles.
@@ -98,6 +98,7 @@ class Submit(_Message, frozen=True):
 
     @property
     def token_ids(self) -> list[int]:
+        """The prompt, and whatever a resumed choice has already generated."""
         return self.prompt_token_ids + self.output_token_ids
 
 
@@ -144,14 +145,20 @@ class Migrate(_Message, frozen=True):
 
 
 class GetInfo(_Message, frozen=True):
+    """Ask for the `EngineInfo`."""
+
     call_id: int
 
 
 class GetMetrics(_Message, frozen=True):
+    """Ask for the `EngineMetrics`."""
+
     call_id: int
 
 
 class GetTokenizer(_Message, frozen=True):
+    """Ask for the `TokenizerFiles`."""
+
     call_id: int
 
 
@@ -162,7 +169,7 @@ class Reset(_Message, frozen=True):
 
 
 class ResetPrefixCache(_Message, frozen=True):
-    """Answered by whether it was done. Unless forced, it is not while any request is open."""
+    """Empty the prefix cache. Unless forced, that is refused while any request is open. The reply says which."""
 
     call_id: int
     force: bool = False
@@ -209,18 +216,27 @@ class Failure(_Value, frozen=True):
 
     @classmethod
     def from_error(cls, request_id: str, error: Exception) -> Self:
+        """The failure that reports this error."""
+        if isinstance(error, NotFoundError):
+            return cls(request_id, "not_found", str(error), error.param)
         if isinstance(error, InvalidRequestError):
-            return cls(
-                request_id, "not_found" if isinstance(error, NotFoundError) else "invalid", str(error), error.param
-            )
-        return cls(request_id, "unavailable" if isinstance(error, EngineUnavailableError) else "failed", str(error))
+            return cls(request_id, "invalid", str(error), error.param)
+        if isinstance(error, EngineUnavailableError):
+            return cls(request_id, "unavailable", str(error))
+        return cls(request_id, "failed", str(error))
 
     def to_error(self) -> Exception:
-        if self.kind == "moved":
-            return RequestMovedError(self.tickets)
-        if self.kind in ("invalid", "not_found"):
-            return (InvalidRequestError if self.kind == "invalid" else NotFoundError)(self.message, self.param)
-        return (EngineUnavailableError if self.kind == "unavailable" else RequestFailedError)(self.message)
+        """The error for a client to raise."""
+        match self.kind:
+            case "moved":
+                return RequestMovedError(self.tickets)
+            case "not_found":
+                return NotFoundError(self.message, self.param)
+            case "invalid":
+                return InvalidRequestError(self.message, self.param)
+            case "unavailable":
+                return EngineUnavailableError(self.message)
+        return RequestFailedError(self.message)
 
 
 class Outputs(_Message, frozen=True):
@@ -247,7 +263,7 @@ class EngineInfo(_Message, frozen=True):
     enable_prefix_caching: bool
     eos_token_ids: tuple[int, ...]
     generation_defaults: SamplingParams
-    fingerprint: dict[str, str]  # Everything that the bits of an answer depend on.
+    fingerprint: dict[str, str]  # `Fingerprint.flatten`: everything that the bits of an answer depend on.
     kv_lease_timeout_s: float
     pid: int
     embedding_size: int = 0  # Of a model that embeds instead of generating.
@@ -258,7 +274,7 @@ class EngineInfo(_Message, frozen=True):
 
     @property
     def max_rows(self) -> int:
-        """In one step: each sequence has one, and so has each drafted token."""
+        """The most rows that a backend is given in one step: one for each sequence, and for each drafted token."""
         return self.max_num_seqs + self.max_draft_len
 
     @property
@@ -278,6 +294,8 @@ class EngineInfo(_Message, frozen=True):
 
 
 class Histogram(_Value, frozen=True):
+    """The observations of one series, counted in buckets."""
+
     counts: list[int]  # For each of the series' bounds in `histograms.py`, and then for what is above them.
     total: float
 
@@ -317,6 +335,7 @@ class EngineMetrics(_Message, frozen=True):
 
     @property
     def kv_usage(self) -> float:
+        """The share of the KV pool that is held, from 0 to 1."""
         return self.held_blocks / max(1, self.total_blocks)
 
 
@@ -327,6 +346,8 @@ class TokenizerFiles(_Message, frozen=True):
 
 
 class Span(_Value, frozen=True, array_like=True):
+    """One stage of one request, in a trace."""
+
     request_id: str
     name: str
     start_s: float  # Since the epoch.
@@ -334,20 +355,25 @@ class Span(_Value, frozen=True, array_like=True):
 
 
 class Reply(_Message, frozen=True):
+    """The answer to the call with this id."""
+
     call_id: int
     value: EngineInfo | EngineMetrics | TokenizerFiles | list[Span] | bool | None = None
 
 
 Call = GetInfo | GetMetrics | GetTokenizer | Reset | ResetPrefixCache | Debug
 Opening = Submit | PrepRecv | RemoteSend
-ToEngine = Opening | StartGenerate | Abort | Migrate | ReleaseKv | Call
+RequestMessage = Opening | StartGenerate | Abort | Migrate | ReleaseKv  # These are answered by `Outputs`, if at all.
+ToEngine = RequestMessage | Call
 FromEngine = Outputs | Reply
 
 
 def opened_request(message: Opening) -> Submit:
+    """The request that the message opens."""
     return message if isinstance(message, Submit) else message.request
 
 
 def renamed(message: Opening, request_id: str) -> Opening:
+    """The same message, with another id for its request."""
     request = replace(opened_request(message), request_id=request_id)
     return request if isinstance(message, Submit) else replace(message, request=request)

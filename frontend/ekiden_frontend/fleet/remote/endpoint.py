@@ -21,7 +21,7 @@ from ekiden_transport.errors import (
     NotFoundError,
     RequestFailedError,
 )
-from ekiden_transport.kv.tickets import describe_difference
+from ekiden_transport.protocol.fingerprint import describe_difference
 from ekiden_transport.protocol.messages import DebugName, EngineInfo, EngineMetrics, Outputs, Span
 
 logger = logging.getLogger(__name__)

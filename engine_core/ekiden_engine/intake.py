@@ -1,0 +1,129 @@
+"""The way into an engine: checks each new request, lets it wait for what it needs, and then starts it."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from ekiden_engine.grammar import CompiledGrammar, Grammars
+from ekiden_engine.handoff.handoffs import Handoffs
+from ekiden_engine.scheduling.requests import OpenRequest, RequestTable
+from ekiden_transport.errors import EkidenError, InvalidRequestError
+from ekiden_transport.protocol.messages import (
+    EngineInfo,
+    Failure,
+    Opening,
+    Outputs,
+    PrepRecv,
+    RemoteSend,
+    opened_request,
+)
+from ekiden_transport.protocol.validation import accept_request, check_queue_room
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _GrammarWait:
+    """A request's wait for its grammar, which another thread is compiling."""
+
+    opened: OpenRequest
+    message: Opening
+    grammar: Future[CompiledGrammar]
+    on_cancel: Callable[["_GrammarWait"], None]
+
+    def cancel(self) -> None:
+        self.on_cancel(self)
+
+
+class Intake:
+    """Opens requests in the table. Each is started once it has no waits: in the scheduler, or as a handoff."""
+
+    def __init__(self, info: EngineInfo, requests: RequestTable, handoffs: Handoffs, grammars: Grammars | None) -> None:
+        self._info = info
+        self._requests = requests
+        self._handoffs = handoffs
+        self._grammars = grammars
+        self._waits: list[_GrammarWait] = []
+
+    @property
+    def num_waiting(self) -> int:
+        """How many requests are open, but not yet started."""
+        return len(self._waits)
+
+    def add(self, message: Opening, client: str) -> None:
+        """Open a request, or raise and leave no trace of it."""
+        request = accept_request(opened_request(message), self._info)
+        if request.request_id in self._requests:
+            raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
+        check_queue_room(len(self._requests), 1, self._info.max_num_queued_reqs)
+        opened = self._requests.open(request, client)
+        try:
+            self._wait_for_grammar(opened, message)
+            if not opened.waits:
+                self._start(opened, message)
+        except Exception:
+            self._requests.end(opened, Outputs())  # The exception is its only answer.
+            raise
+
+    def add_or_refuse(self, message: Opening, client: str) -> None:
+        """`add`, with any error reported as the request's failure."""
+        try:
+            self.add(message, client)
+        except Exception as error:
+            self._refuse(OpenRequest(opened_request(message), client), error)
+
+    def start_ready(self) -> None:
+        """Start the requests whose waits are over."""
+        for wait in [each for each in self._waits if each.grammar.done()]:
+            opened = wait.opened
+            self._forget(wait)
+            try:
+                opened.grammar = wait.grammar.result()
+                if not opened.waits:
+                    self._start(opened, wait.message)
+            except Exception as error:
+                self._refuse(opened, error)
+
+    def _wait_for_grammar(self, opened: OpenRequest, message: Opening) -> None:
+        grammar = opened.request.sampling.grammar
+        if grammar is None or isinstance(message, RemoteSend):  # A sender draws no token.
+            return
+        if self._grammars is None:
+            raise InvalidRequestError("structured output needs a tokenizer, and this engine has none", "grammar")
+        wait = _GrammarWait(opened, message, self._grammars.compile(grammar), self._cancel)
+        self._waits.append(wait)
+        opened.waits.append(wait)
+
+    def _start(self, opened: OpenRequest, message: Opening) -> None:
+        if isinstance(message, PrepRecv):
+            self._handoffs.prep_recv(opened, message.end)
+        elif isinstance(message, RemoteSend):
+            self._handoffs.remote_send(opened, message.begin, message.end, message.ticket)
+        elif message.kv_ticket is not None:
+            self._handoffs.import_kv(opened, message.kv_ticket)
+        elif message.export_kv:
+            self._handoffs.export_kv(opened)
+        else:
+            self._requests.schedule(opened)
+
+    def _refuse(self, opened: OpenRequest, error: Exception) -> None:
+        if not isinstance(error, EkidenError):
+            logger.error("Could not add request %r", opened.id, exc_info=error)
+        self._release_unused_ticket(opened)
+        self._requests.end(opened, Outputs(failures=[Failure.from_error(opened.id, error)]))
+
+    def _cancel(self, wait: _GrammarWait) -> None:
+        self._forget(wait)
+        self._release_unused_ticket(wait.opened)
+
+    def _forget(self, wait: _GrammarWait) -> None:
+        self._waits.remove(wait)
+        wait.opened.waits.remove(wait)
+
+    def _release_unused_ticket(self, opened: OpenRequest) -> None:
+        """A request that will never start may have brought a ticket, to KV that another engine is holding for it."""
+        if opened.request.kv_ticket is not None:
+            with contextlib.suppress(InvalidRequestError):
+                self._handoffs.release_kv(opened.request.kv_ticket)

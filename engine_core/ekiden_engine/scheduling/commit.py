@@ -1,0 +1,96 @@
+"""Turns the results of a step's rows into new tokens for their sequences, and into outputs for their clients."""
+
+import bisect
+
+from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
+from ekiden_engine.scheduling.requests import OpenRequest, RequestTable
+from ekiden_engine.scheduling.scheduler import Scheduler
+from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_transport.errors import EkidenError
+from ekiden_transport.protocol.messages import Outputs, TokenLogprobs, TokenOutput
+
+
+class Committer:
+    """Applies each finished step, in the order in which the steps were planned."""
+
+    def __init__(self, scheduler: Scheduler, requests: RequestTable) -> None:
+        self._scheduler = scheduler
+        self._requests = requests
+
+    def commit(self, plan: StepPlan, results: list[RowResult]) -> None:
+        """Report the step's tokens, and then end each request that had a row with an error."""
+        self._scheduler.end_step()
+        outputs: list[TokenOutput] = []
+        errors: dict[OpenRequest, EkidenError] = {}
+        for row, result in zip(plan.rows, results, strict=True):
+            sequence = row.sequence
+            if sequence.is_finished:  # It was aborted, or it stopped in the step before, after this one was planned.
+                continue
+            if errors and self._requests.owner_of(sequence) in errors:  # Another of its choices has just failed.
+                continue
+            if result.error is not None:
+                errors[self._requests.owner_of(sequence)] = result.error
+            elif row.drafts:
+                outputs += self._commit_verification(row, result)
+            elif row.is_decode:
+                self._scheduler.advance(sequence, row.end)
+                outputs.append(self._extend(sequence, result.token_ids, result.logprobs))
+            else:
+                outputs += self._commit_prefill(row, result)
+        self._requests.report(Outputs(outputs))
+        for opened, error in errors.items():
+            self._requests.fail(opened, error)
+
+    def _commit_verification(self, row: Row, result: RowResult) -> list[TokenOutput]:
+        """The token drawn after a draft counts only if that draft is the very token that the model drew before it."""
+        sequence = row.sequence
+        outputs = []
+        for index, token_id in enumerate(result.token_ids):
+            if index > 0:
+                if sequence.is_finished or sequence.token_ids[-1] != row.drafts[index - 1]:
+                    break
+                self._scheduler.counters.count_accepted(index - 1)
+            self._scheduler.advance(sequence, row.start + index + 1)
+            outputs.append(self._extend(sequence, [token_id], result.logprobs[index : index + 1]))
+        return outputs
+
+    def _commit_prefill(self, row: Row, result: RowResult) -> list[TokenOutput]:
+        """Only a sequence's last chunk has outputs: the next token of its own choice, and the first of each fork."""
+        sequence = row.sequence
+        self._scheduler.counters.prefill_tokens += row.end - row.start
+        self._scheduler.advance(sequence, row.end)
+        sequence.notify("chunk computed")
+        if sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs += result.prompt_logprobs
+        if row.end < len(sequence.token_ids):
+            return []
+
+        outputs = []
+        for each in [sequence, *self._scheduler.start_forks(sequence)]:
+            # The row may also have drawn for forks that have since been aborted, or for none, if max_tokens is 0.
+            index = bisect.bisect_left(row.choices, each.choice)
+            own = slice(index, index + 1)
+            outputs.append(self._extend(each, result.token_ids[own], result.logprobs[own], result.embedding))
+        return [] if sequence.is_silent else outputs
+
+    def _extend(
+        self, sequence: Sequence, token_ids: list[int], logprobs: list[TokenLogprobs], embedding: bytes | None = None
+    ) -> TokenOutput:
+        """Append the tokens, finish the sequence if it must end with them, and return the output that says so."""
+        sequence.token_ids += token_ids
+        self._scheduler.counters.generation_tokens += len(token_ids)
+        output = TokenOutput(
+            sequence.request.request_id,
+            sequence.choice,
+            token_ids,
+            logprobs or None,
+            sequence.finish_reason,
+            sequence.prompt_logprobs,
+            sequence.num_cached_tokens or 0,
+            sequence.kv_ticket,
+            embedding,
+        )
+        sequence.prompt_logprobs = sequence.num_cached_tokens = sequence.kv_ticket = None
+        if output.finish_reason is not None:
+            self._requests.finish(sequence)
+        return output
