@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ekiden._cli import app
-from tests.support.manual import CODE_BLOCK, PAGES, commands, examples
+from tests.support.manual import CODE_BLOCK, PAGES, ROOT, commands, examples
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -61,6 +61,15 @@ def test_every_benchmark_that_is_named_exists():
     names = {name for page in PAGES for name in re.findall(r"tools\.experiments\.[a-z_]+", page.read_text())}
     assert names
     assert all(map(importlib.util.find_spec, names))
+
+
+@each_page
+def test_every_source_file_or_folder_that_is_named_exists(page):
+    """A page may name it by the end of its path."""
+    folders = "tools", "frontend", "engine_core", "transport", "tests"
+    paths = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*")]
+    named = set(re.findall(r"`(\w[\w/]*(?:\.py|/))`", prose_of(page))) - {"my_router.py"}
+    assert [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)] == []
 
 
 def test_the_error_for_an_unknown_key_is_as_shown(tmp_path, monkeypatch):

@@ -52,7 +52,9 @@ def make_request(rng: random.Random) -> tuple[str, Json]:
 def _add(whole: Any, piece: Any) -> Any:
     if isinstance(whole, dict) and isinstance(piece, dict):
         return {key: _add(whole.get(key), piece.get(key)) for key in whole | piece}
-    return piece if whole is None else whole if piece is None else whole + piece
+    if whole is None or piece is None:
+        return piece if whole is None else whole
+    return whole + piece
 
 
 async def read_stream(http: aiohttp.ClientSession, path: str, body: Json, num_kept: int | None = None) -> Any:
@@ -139,7 +141,9 @@ async def run(fleet_url: str, single_url: str, num_requests: int, num_faults: in
         for (request, answer), expected in zip(
             kept, await send_all(single, [each for each, _ in kept], {}), strict=True
         ):
-            verdict = "FAILED" if "failure" in answer else "same" if answer == expected else "DIFFERENT"
+            verdict = "same" if answer == expected else "DIFFERENT"
+            if "failure" in answer:
+                verdict = "FAILED"
             tally[verdict] += 1
             if verdict != "same":
                 print(verdict, answer.get("failure", ""), json.dumps(request), file=sys.stderr)

@@ -32,9 +32,10 @@ async def _pause_s(url: str, length: int, fault: str) -> tuple[float, float]:
         engine = max(await engines_of(http), key=lambda each: each["running"])
         if fault == "kill":
             os.kill(engine["pid"], 9)
-        for action in ("drain", "resume") if fault == "drain" else ():
-            async with http.post(f"/admin/engines/{engine['id']}/{action}"):
-                pass
+        elif fault == "drain":
+            for action in ("drain", "resume"):
+                async with http.post(f"/admin/engines/{engine['id']}/{action}"):
+                    pass
         times = await streaming
         return max(b - a for a, b in itertools.pairwise(times)), times[0]
 

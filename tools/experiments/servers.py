@@ -29,6 +29,8 @@ EKIDEN = serve_command(MODEL, "--device=cpu")
 
 
 class Server(NamedTuple):
+    """A server that is running."""
+
     url: str
     pid: int
 

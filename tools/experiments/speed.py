@@ -24,7 +24,8 @@ def _openvino(gguf: str, names: list[str]) -> dict[str, float]:
 
 def main(rounds: int = 3, model: str = MODEL, peer_weights: str = "135M", int8: bool = False, only: str = "") -> None:
     """`peer_weights` starts the name of the same model's GGUF files. `only` lists workloads, separated by commas."""
-    names = only.split(",") if only else ["single"] if int8 else list(WORKLOADS)
+    default_names = ["single"] if int8 else list(WORKLOADS)
+    names = only.split(",") if only else default_names
     gguf = str(PEERS / f"{peer_weights}-{'q8' if int8 else 'f16'}.gguf")
     ekiden = serve_command(model, "--device=cpu", *["--quantization=int8"] * int8)
     llama = [str(PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]

@@ -42,6 +42,8 @@ def write_block(pool: KvPool, block_id: int, values: NDArray[np.uint8]) -> None:
 
 
 class End:
+    """One end of a link, with its pool."""
+
     def __init__(self, make: MakeEnd, is_sender: bool, peers: PeerSockets) -> None:
         self.pool, self.link = make(is_sender, peers.send)
         self._peers = peers
@@ -54,6 +56,8 @@ class End:
 
 
 class Receiver(End):
+    """The end that pulls, from a sender in another process."""
+
     def __init__(self, make: MakeEnd, peers: PeerSockets, sender: Any, pipe: Connection) -> None:
         super().__init__(make, False, peers)
         self.sender = sender

@@ -21,6 +21,8 @@ from .shapes import Shape, read_shape
 
 
 class _NoPeers:
+    """Stands in for the sockets of an engine that hands nothing off."""
+
     def __init__(self) -> None:
         self.keys: Keyring = {}
         self.addresses: dict[Scope, str] = {}
@@ -40,6 +42,8 @@ def random_engine(shape: Shape, ops: Ops, checkpoint: Checkpoint | None = None, 
 
 @dataclass
 class Answer:
+    """One choice's outputs, joined."""
+
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)

@@ -37,6 +37,8 @@ class NoHostTensors(TorchDispatchMode):
 
 
 class MetaGpu(Gpu):
+    """A GPU of one architecture that has its limits and no memory, so that kernels can be compiled for it."""
+
     def __init__(self, sm: int) -> None:
         num_sms, shared_kib = TARGETS[sm]
         cuda = mock.MagicMock(spec=torch.cuda)
@@ -89,6 +91,8 @@ def compiling_for(sm: int) -> Iterator[dict[str, Any]]:
 
 
 class MetaCheckpoint(Checkpoint):
+    """Gives tensors that have a shape and a type, and no values."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__([])
         self._dtype = dtype

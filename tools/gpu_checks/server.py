@@ -60,6 +60,8 @@ class Stream:
 
 
 class Server:
+    """Plain HTTP calls to a running server."""
+
     def __init__(self, address: str, report: Report) -> None:
         self._address = address
         self._report = report

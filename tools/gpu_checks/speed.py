@@ -20,6 +20,8 @@ from .shapes import Shape
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The fastest that this GPU was seen to read, copy and multiply."""
+
     read_bytes_per_s: float
     copy_bytes_per_s: float
     flops: float
