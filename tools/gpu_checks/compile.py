@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from unittest import mock
 
+import torch
 import triton
 from packaging.version import Version
 
@@ -13,6 +14,7 @@ from ekiden_engine.backends.cuda.self_test.trial import Trial
 from ekiden_engine.backends.cuda.tiles import Limits
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.engine import Engine
+from ekiden_engine.models import decoder
 from ekiden_engine.preflight import FENCED_TRITON
 
 from . import machine_code
@@ -50,10 +52,15 @@ class _BlindOps(SelfTestingOps):
         self.on_tested()
 
 
+def _blank_rope_table(rope: object, head_dim: int, num_positions: int) -> torch.Tensor:
+    """The real one takes seconds to work out, and no kernel reads it here."""
+    return torch.empty(num_positions, head_dim, device="meta")
+
+
 def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()) -> str:
     """Serving must launch only the very binaries that the self-test has tried."""
     ops, tested = _BlindOps(MetaGpu(sm), variant.reproducible, fallbacks=fallbacks), set[str]()
-    with compiling_for(sm) as kernels:
+    with compiling_for(sm) as kernels, mock.patch.object(decoder, "rope_table", _blank_rope_table):
         ops.on_tested = lambda: tested.update(kernels)
         checkpoint = MetaCheckpoint(weight_type(variant.shape))
         _serve_steps_of_every_size(

@@ -1,5 +1,6 @@
-"""What a compiled kernel's machine code must show. It is read with the cuobjdump that Triton ships."""
+"""What a compiled kernel's machine code must show. It is read with the tools that Triton ships."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -15,12 +16,14 @@ _WGMMA_INPUT_REGISTERS = 4
 
 def disassemble(kernel: Kernel) -> list[tuple[str, list[str]]]:
     """Each instruction's name and operands."""
-    return [(name, operands.split(", ")) for name, operands in _INSTRUCTION.findall(_dump(kernel, "-sass"))]
+    listing = _dump(kernel.asm["cubin"], triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow")
+    return [(name, operands.split(", ")) for name, operands in _INSTRUCTION.findall(listing)]
 
 
 def stack_bytes(kernel: Kernel) -> int:
     """What it spills from registers."""
-    return int(re.findall(r"STACK:(\d+)", _dump(kernel, "-res-usage"))[0])
+    usage = _dump(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
+    return int(re.findall(r"STACK:(\d+)", usage)[0])
 
 
 def check_multiply_adds(kernel: Kernel) -> None:
@@ -64,9 +67,9 @@ def check_wgmma_inputs(kernel: Kernel) -> None:
             assert in_use.isdisjoint(written), f"{kernel.name}: {name} overwrites the input of a running wgmma"
 
 
-def _dump(kernel: Kernel, flag: str) -> str:
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+@functools.cache  # A listing takes a second, and several checks and models ask for the same one.
+def _dump(cubin: bytes, *command: str) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.run([*command, file.name], capture_output=True, text=True, check=True).stdout
