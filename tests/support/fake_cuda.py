@@ -48,6 +48,11 @@ class _Queueing(TorchDispatchMode):
         self._is_capture = is_capture
         self._repeats_all = repeats_all
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Otherwise torch imports its compiler, which takes seconds in each process, only to switch it off."""
+        return False
+
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.name().removeprefix("aten::")
         assert not (self._is_capture and name in ("_local_scalar_dense", "lift_fresh")), "the host is used in a capture"

@@ -1,4 +1,4 @@
-"""Mends what Triton's interpreter gets wrong, and makes it refuse to touch memory that a kernel was not given."""
+"""Mends Triton's interpreter, speeds it up, and makes it refuse to touch memory that a kernel was not given."""
 
 import dataclasses
 import weakref
@@ -25,13 +25,21 @@ def allow(address, num_bytes, owner):
 
 def _checked_mask(pointers, mask):
     mask = interpreter.TensorHandle(mask.data.astype(bool), tl.int1)  # A broadcast comparison comes as integers.
-    used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
     size = max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-    is_inside = np.zeros(used.shape, bool)
-    for start, end in _argument_ranges + _raw_ranges:
-        is_inside |= (used >= start) & (used + size <= end)
-    assert is_inside.all(), "a kernel went out of bounds"
+    assert _are_allowed(pointers.data[mask.data], size), "a kernel went out of bounds"
     return mask
+
+
+def _are_allowed(addresses, size):
+    if not addresses.size:
+        return True
+    ranges, lowest, highest = _argument_ranges + _raw_ranges, int(addresses.min()), int(addresses.max())
+    if any(start <= lowest and highest + size <= end for start, end in ranges):  # As nearly every access is.
+        return True
+    is_inside = np.zeros(addresses.shape, bool)
+    for start, end in ranges:
+        is_inside |= (addresses >= start) & (addresses + size <= end)
+    return is_inside.all()
 
 
 def _span(tensor):
@@ -82,6 +90,8 @@ def _fma(_, self, a, b, c):
 def _convert(convert, values, source, target, mode):
     if (source, target) == (tl.float32, tl.bfloat16):  # It would truncate.
         return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+    if (source, target) == (tl.bfloat16, tl.float32):  # It would take each number apart.
+        return values.view(np.uint16).astype(np.uint32) << 16
     return convert(values, source, target, mode)
 
 
@@ -102,3 +112,36 @@ def _patch_once(patch, function):
         _patched_modules.add(function.__module__)
         patch(function)
     return SimpleNamespace(restore=lambda: None)
+
+
+# The rest only saves time. Every operation makes several tensors and types, and Triton works each out from nothing,
+# although a kernel has only a few kinds. The first of each kind is still made by Triton, and the others copy it.
+_block_types, _tensors, _numpy_types = {}, {}, {}
+_make_block_type, _make_tensor = tl.block_type.__init__, tl.tensor.__init__
+_find_numpy_type = interpreter._get_np_dtype
+
+
+def _copy_block_type(self, element_ty, shape):
+    kind = element_ty.name, *map(int, shape)
+    if kind not in _block_types:
+        _make_block_type(self, element_ty, shape)
+        _block_types[kind] = vars(self).copy()
+    self.__dict__ = _block_types[kind].copy()
+
+
+def _copy_tensor(self, handle, type):
+    if type.name not in _tensors:
+        _make_tensor(self, None, type)
+        _tensors[type.name] = vars(self).copy()
+    self.__dict__ = _tensors[type.name].copy()
+    self.handle = handle
+
+
+def _recall_numpy_type(type):
+    if type.name not in _numpy_types:
+        _numpy_types[type.name] = _find_numpy_type(type)
+    return _numpy_types[type.name]
+
+
+tl.block_type.__init__, tl.tensor.__init__ = _copy_block_type, _copy_tensor
+interpreter._get_np_dtype = _recall_numpy_type
