@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The development environment alone pins torch. The tests compile with the Triton that its CUDA build brings.
+TORCH := torch==2.13.0
 TRITON := 3.7.1
-INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 SERVE_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# The test environment has no bytecode until Python writes it, for the few modules that are imported.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test pytest lint system gpu-kit gpu-compile
+.PHONY: serve test quick pytest quick-pytest lint system gpu-kit gpu-compile
 
 serve: .venv/serve.stamp
 	@exec $(BIN)/ekiden serve $(ARGS)
@@ -14,10 +17,17 @@ serve: .venv/serve.stamp
 test:
 	@$(MAKE) --no-print-directory --jobs 3 lint pytest
 
+quick:
+	@$(MAKE) --no-print-directory --jobs 2 lint quick-pytest
+
 # The console's tests take the system's Chromium if there is one, and otherwise Playwright's own.
 pytest: .venv/test.stamp system
 	@{ command -v chromium || command -v google-chrome; } >/dev/null || $(BIN)/playwright install --only-shell chromium
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# tests/support/ordering.py says which tests are heavy. All in end_to_end are, and it takes seconds just to collect them.
+quick-pytest: .venv/test.stamp
+	$(PYTEST) -m 'not heavy and not slow' --ignore tests/end_to_end $(ARGS)
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -47,9 +57,11 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/serve.stamp: pyproject.toml | $(BIN)/pip
-	$(INSTALL) '.$(SERVE_EXTRA)'
+	$(BIN)/pip install --quiet $(TORCH) --editable '.$(SERVE_EXTRA)'
 	@touch $@
 
+# uv is several times faster than pip. But torch comes from pip, whose settings may choose a build for this host.
 .venv/test.stamp: pyproject.toml Makefile | $(BIN)/pip
-	$(INSTALL) '.[test]' triton==$(TRITON)
+	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(TORCH) triton==$(TRITON) --editable '.[test]'
 	@touch $@ .venv/serve.stamp

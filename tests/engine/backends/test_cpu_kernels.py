@@ -166,6 +166,7 @@ def test_score(ops, seed, vocab_size, k):
     torch.testing.assert_close(vars(ops.score(matrix(ops, logits), *query)), vars(REFERENCE.score(logits, *query)))
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two widths")
 def test_the_other_vector_width_passes_these_tests_too():
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not other_vector", __file__]
