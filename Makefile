@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # The development environment alone pins torch. The tests compile with the Triton that its CUDA build brings.
-TORCH := torch==2.13.0
 TRITON := 3.7.1
+INSTALL := $(BIN)/pip install --quiet torch==2.13.0
 SERVE_EXTRA := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),[cuda])
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The test environment has no bytecode until Python writes it, for the few modules that are imported.
@@ -57,11 +57,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/serve.stamp: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable '.$(SERVE_EXTRA)'
+	$(INSTALL) --editable '.$(SERVE_EXTRA)'
 	@touch $@
 
-# uv is several times faster than pip. But torch comes from pip, whose settings may choose a build for this host.
 .venv/test.stamp: pyproject.toml Makefile | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python $(TORCH) triton==$(TRITON) --editable '.[test]'
+	$(INSTALL) --no-compile --editable '.[test]' triton==$(TRITON)
 	@touch $@ .venv/serve.stamp

@@ -68,6 +68,7 @@ def test_every_source_file_or_folder_that_is_named_exists(page):
     """A page may name it by the end of its path."""
     folders = "tools", "frontend", "engine_core", "transport", "tests"
     paths = [f"/{path.relative_to(ROOT)}" for folder in folders for path in (ROOT / folder).rglob("*")]
+    paths += [f"/{folder}" for folder in folders]
     named = set(re.findall(r"`(\w[\w/]*(?:\.py|/))`", prose_of(page))) - {"my_router.py"}
     assert [name for name in named if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)] == []
 

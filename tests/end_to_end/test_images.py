@@ -15,10 +15,12 @@ import transformers
 from PIL import Image, ImageDraw
 
 from ekiden import Client
-from ekiden._client.requests import RequestMaker
+from ekiden._client.prompts import read_prompt
 from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
+from ekiden_frontend.generation.request import RequestBuilder, RequestSpec
 from ekiden_frontend.images import reader
 from ekiden_frontend.images.tiling import cut_into_tiles
+from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.protocol.messages import ImageFormat
 from tests.support.bodies import CHAT, joined_choices
@@ -110,8 +112,10 @@ def test_smolvlm_gives_transformers_greedy_answer_to_a_prompt_in_segments(tmp_pa
     edit_json(folder / "preprocessor_config.json", do_image_splitting=False)  # Each tile takes seconds.
     text, prompt, expected, _ = reference(folder, [image := picture("red")])
     engine, (before, after) = make_engine(folder), text.split("<image>")
-    maker = RequestMaker(engine.info, read_tokenizer_files(folder))
-    request, _ = asyncio.run(maker.make([before, image, after], {"temperature": 0, "max_tokens": 8, "request_id": "r"}))
+    builder = RequestBuilder(engine.info, Tokenizer(read_tokenizer_files(folder)), "")
+    segments = asyncio.run(read_prompt(builder, [before, image, after]))
+    spec = RequestSpec(prompts=[segments], options={"temperature": 0, "max_tokens": 8, "request_id": "r"})
+    (request,) = asyncio.run(builder.build(spec)).submits
     assert (request.prompt_token_ids, run(engine, request)["r", 0].token_ids) == (prompt, expected)
 
 
@@ -134,6 +138,15 @@ def test_several_pictures_in_tiles_match_transformers_through_a_handoff(fleet, t
     assert [each["logprob"] for each in choice["logprobs"]["content"]] == pytest.approx(logprobs, abs=0.01)
     assert fleet.ok(CHAT, body | {"cache_salt": "cold"}, {"x-data-parallel-rank": "1"})["choices"] == [choice]
     assert joined_choices(fleet.events(CHAT, body))[0]["token_ids"] == expected
+
+
+def test_pictures_pass_through_ekiden_router(fleet, tiny_vlm):
+    body = ask(file_of(picture("green")), file_of(picture("blue", (170, 400))))
+    port = fleet.address.rpartition(":")[2]
+    with launch(
+        "router", tiny_vlm, "--router-port", 0, "--router-mode", "round-robin", "--endpoint-ports", port
+    ) as front:
+        assert front.ok(CHAT, body)["choices"] == fleet.ok(CHAT, body | {"cache_salt": "direct"})["choices"]
 
 
 def test_two_pictures_of_one_size_share_no_kv(fleet):

@@ -10,9 +10,8 @@ from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.fleet.health import drain
 from ekiden_frontend.router.policies import MODES
 from ekiden_transport.client.streams import EngineClient
-from ekiden_transport.protocol.messages import Abort, Migrate, ReleaseKv, StartGenerate
 from tests.support.engines import request
-from tests.support.fake_model import audit_blocks, expected_answer, fake_engine, random_request
+from tests.support.fake_model import audit_blocks, count_drafts, expected_answer, fake_engine, random_request
 from tests.support.network import Network
 
 POISON = [13] * 9
@@ -34,19 +33,7 @@ class LocalClient(EngineClient):
     def step(self):
         messages, self._inbox = self._inbox, []
         for message in messages:
-            match message:
-                case Abort(id, choice):
-                    self.engine.abort(id, choice)
-                case Migrate(id):
-                    self.engine.migrate(id)
-                case ReleaseKv(ticket):
-                    self.engine.handoffs.release_kv(ticket)
-                case StartGenerate(id, begin) if self.engine.is_open(id):
-                    self.engine.handoffs.start_generate(id, begin)
-                case StartGenerate():
-                    pass
-                case _:
-                    self.engine.add_or_fail(message)
+            self.engine.handle(message)
         self.engine.step()
         audit_blocks(self.engine)
         if any(each.token_ids[:9] == POISON and each.num_generated > 2 for each in self.engine._scheduler.running):
@@ -94,8 +81,8 @@ def expected(each, info):
     return [expected_answer(each, choice, info).token_ids for choice in range(each.sampling.n)]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_kills_and_drains_at_any_moment_change_no_answer(seed):
+def survive_kills_and_drains(seed, max_draft_len):
+    """Check the answers, and return the counts of good and wrong drafts on the engines that are left."""
     rng, drains, kills = random.Random(seed), [], iter(range(3))
 
     def meddle(fleet):
@@ -110,10 +97,30 @@ def test_kills_and_drains_at_any_moment_change_no_answer(seed):
     info = fake_engine(kv_tokens=(kv_tokens := rng.choice([120, 800])))[0].info
     requests = [random_request(rng, str(index), info) for index in range(12)]
     options = {"kv_tokens": kv_tokens, "runs_ahead": seed % 2, "link": rng.choice(["shm", "tcp"])}
-    answers, _ = asyncio.run(
-        simulate(requests, ["prefill", "decode", "decode"], rng.choice(list(MODES)), meddle, **options)
+    answers, fleet = asyncio.run(
+        simulate(
+            requests,
+            ["prefill", "decode", "decode"],
+            rng.choice(list(MODES)),
+            meddle,
+            max_draft_len=max_draft_len,
+            **options,
+        )
     )
     assert answers == [expected(each, info) for each in requests]
+    return count_drafts(*(member.client.engine for member in fleet.members))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_kills_and_drains_at_any_moment_change_no_answer(seed):
+    assert survive_kills_and_drains(seed, max_draft_len=0) == (0, 0)
+
+
+def test_nor_do_they_while_the_engines_speculate():
+    counts = [survive_kills_and_drains(seed, max_draft_len=4) for seed in range(40, 70)]
+    num_accepted, num_wrong = map(sum, zip(*counts, strict=True))
+    assert num_accepted > 100
+    assert num_wrong > 100
 
 
 @pytest.mark.parametrize("num_engines", [1, 2])

@@ -90,7 +90,10 @@ def _one_process_at_a_time(folder: Path | None) -> Iterator[None]:
 def _cache_folder() -> Path | None:
     """The folder for compiled kernels, or None if there can be none.
 
-    Its name hashes all the backends' sources, because numba does not notice a change in a helper's file.
+    Its name hashes every source that goes into a kernel, because numba notices a change only in the kernel's own file.
     """
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    engine = Path(__file__).parents[2]
+    shared = ["backends/ops.py", "cache/layout.py", "activations.py"]
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), *(engine / name for name in shared)]
+    sources = b"".join(path.read_bytes() for path in paths)
     return cache_folder("kernels", f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}")
