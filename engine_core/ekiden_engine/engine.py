@@ -136,7 +136,7 @@ class Engine:
         if had_step and not self._can_run_ahead():
             self._commit()
         while self._migrating:
-            self._send_away(self._migrating.pop())
+            self._end_as_moved(self._migrating.pop())
 
         plan = self._scheduler.plan()
         if self._speculator is not None:
@@ -200,7 +200,8 @@ class Engine:
                 self._requests.cancel_leases(request_id)
                 self._report(Outputs(failures=[Failure.from_error(request_id, error)]))
 
-    def _send_away(self, request_id: str) -> None:
+    def _end_as_moved(self, request_id: str) -> None:
+        """End a migrating request, with a ticket to the KV of each choice that has any."""
         opened = self._requests.get(request_id)
         if opened is None:
             return

@@ -17,6 +17,7 @@ from ekiden_transport.protocol.messages import (
     Outputs,
     PrepRecv,
     RemoteSend,
+    Submit,
     opened_request,
 )
 from ekiden_transport.protocol.validation import accept_request, check_queue_room
@@ -72,7 +73,7 @@ class Intake:
         try:
             self.add(message, client)
         except Exception as error:
-            self._refuse(OpenRequest(opened_request(message), client), error)
+            self._requests.report(self._refusal(opened_request(message), error))
 
     def start_ready(self) -> None:
         """Start the requests whose waits are over."""
@@ -84,7 +85,7 @@ class Intake:
                 if not opened.waits:
                     self._start(opened, wait.message)
             except Exception as error:
-                self._refuse(opened, error)
+                self._requests.end(opened, self._refusal(opened.request, error))
 
     def _wait_for_grammar(self, opened: OpenRequest, message: Opening) -> None:
         grammar = opened.request.sampling.grammar
@@ -108,22 +109,23 @@ class Intake:
         else:
             self._requests.schedule(opened)
 
-    def _refuse(self, opened: OpenRequest, error: Exception) -> None:
+    def _refusal(self, request: Submit, error: Exception) -> Outputs:
+        """The last outputs of a request that will not start. Any KV that is held for it elsewhere is released."""
         if not isinstance(error, EkidenError):
-            logger.error("Could not add request %r", opened.id, exc_info=error)
-        self._release_unused_ticket(opened)
-        self._requests.end(opened, Outputs(failures=[Failure.from_error(opened.id, error)]))
+            logger.error("Could not add request %r", request.request_id, exc_info=error)
+        self._release_unused_ticket(request)
+        return Outputs(failures=[Failure.from_error(request.request_id, error)])
 
     def _cancel(self, wait: _GrammarWait) -> None:
         self._forget(wait)
-        self._release_unused_ticket(wait.opened)
+        self._release_unused_ticket(wait.opened.request)
 
     def _forget(self, wait: _GrammarWait) -> None:
         self._waits.remove(wait)
         wait.opened.waits.remove(wait)
 
-    def _release_unused_ticket(self, opened: OpenRequest) -> None:
+    def _release_unused_ticket(self, request: Submit) -> None:
         """A request that will never start may have brought a ticket, to KV that another engine is holding for it."""
-        if opened.request.kv_ticket is not None:
+        if request.kv_ticket is not None:
             with contextlib.suppress(InvalidRequestError):
-                self._handoffs.release_kv(opened.request.kv_ticket)
+                self._handoffs.release_kv(request.kv_ticket)

@@ -35,6 +35,7 @@ class Recorder:
 
     def reset(self) -> None:
         self._spans.clear()
+        self._epoch_offset_s = time.time() - time.monotonic()  # Taken once, so that every reading of a span agrees.
         self._histograms = Histograms()
         self._prefill_s = 0.0
         self._decode_tokens = 0
@@ -51,7 +52,7 @@ class Recorder:
 
     def read_trace(self) -> list[Span]:
         """The latest spans, in seconds since the epoch."""
-        offset_s = time.time() - time.monotonic()
+        offset_s = self._epoch_offset_s
         return [
             Span(each.request_id, each.name, each.start_s + offset_s, each.end_s + offset_s) for each in self._spans
         ]

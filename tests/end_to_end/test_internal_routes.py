@@ -1,15 +1,20 @@
 """The private routes on which `ekiden router` sends a server the engine's own messages."""
 
+import asyncio
 import contextlib
 import secrets
 
+import aiohttp
 import msgspec
 import pytest
 
 from ekiden import SamplingParams, Submit
 from ekiden_frontend.fleet.remote import wire
+from ekiden_frontend.fleet.remote.ekiden_endpoint import EkidenEndpoint
+from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.messages import Abort, Image, Outputs, PrepRecv, StartGenerate
 from tests.support.bodies import COMPLETIONS, completion, fresh_prompt
+from tests.support.engines import make_info
 from tests.support.processes import wait_until
 
 
@@ -50,24 +55,31 @@ def test_a_reservation_is_started_by_name_and_released_by_hanging_up(single):
     with opened(single, PrepRecv(request, -1)) as frames:
         assert next(frames).reservations[0].prefix_matched_length == 0
         assert single.call(wire.OPEN_PATH, wire.encode_opening(request))[0] == 400  # Its id is taken.
+        assert single.ok("/load") == {"server_load": 0}  # It is not generating yet.
     single.wait_until_idle()
     assert single.call(wire.CONTROL_PATH, start)[0] == 404
 
+    before = single.metric("vllm:generation_tokens_total")
     with opened(single, PrepRecv(request, -1)) as frames:
         single.ok(wire.CONTROL_PATH, start)
         assert tokens_in(frames) == single.ok(COMPLETIONS, body)["choices"][0]["token_ids"]
+    assert single.metric("vllm:generation_tokens_total") == before + 24
 
 
 def test_choices_are_aborted_one_by_one(single):
     request = submit(fresh_prompt(5), n=2, max_tokens=30000)
+    before = single.metric("vllm:request_success_total", finished_reason="stop")
     with opened(single, request) as frames:
         next(frames)
+        next(frames)  # Each choice has now had a token.
         single.ok(wire.CONTROL_PATH, wire.encode_control(Abort(request.request_id, 0)))
         wait_until(lambda: single.total("running") == 1)
         single.ok(wire.CONTROL_PATH, wire.encode_control(Abort(request.request_id, 1)))
         assert len(tokens_in(frames)) < 30000
     single.wait_until_idle()
+    wait_until(lambda: f"{request.request_id} finished" in single.log)
     assert single.ok("/load") == {"server_load": 0}
+    assert single.metric("vllm:request_success_total", finished_reason="stop") == before + 2
 
 
 @pytest.mark.parametrize(
@@ -95,10 +107,15 @@ def test_tiles_that_a_caller_made_itself_are_never_used(single):
 
 
 @pytest.mark.parametrize("path", [wire.OPEN_PATH, wire.CONTROL_PATH])
-@pytest.mark.parametrize("body", [b"", b"{}", b"\x91" * 5000, msgspec.msgpack.encode({"message": {"type": "Reset"}})])
+@pytest.mark.parametrize("body", [b"", b"{}", b"\x91" * 4000, msgspec.msgpack.encode({"message": {"type": "Reset"}})])
 def test_a_body_that_is_no_such_message_is_refused(single, path, body):
     status, reply = single.call(path, body)
     assert (status, "not a message for an engine" in reply["error"]["message"]) == (400, True)
+
+
+def test_a_control_message_is_small(single):
+    status, reply = single.call(wire.CONTROL_PATH, wire.encode_control(Abort("a" * 5000)))
+    assert (status, reply["error"]["message"]) == (413, "the request body is larger than 4096 bytes")
 
 
 def test_they_are_not_advertised(single):
@@ -108,3 +125,12 @@ def test_they_are_not_advertised(single):
 def test_the_first_releases_router_is_told_to_upgrade(single):
     status, reply = single.call(COMPLETIONS, completion(5, return_engine_outputs=True))
     assert (status, "upgrade the router" in reply["error"]["message"]) == (400, True)
+
+
+def test_a_router_refuses_a_server_that_lacks_them(single):
+    async def connect():
+        async with aiohttp.ClientSession() as session:
+            await EkidenEndpoint.connect(f"{single.address}/no-routes-here", session, make_info())
+
+    with pytest.raises(StartupError, match="runs another release of Ekiden"):
+        asyncio.run(connect())

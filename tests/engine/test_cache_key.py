@@ -99,3 +99,9 @@ def test_kv_events_keep_the_hashes_that_subscribers_know():
         BlockStored([first], None, [1, 2, 3, 4], 4, extra_keys=[["s"]]),
         BlockStored([second], first, [5, IMAGE_TOKEN_ID, IMAGE_TOKEN_ID, 6], 4),
     ]
+
+
+def test_a_tickets_digest_is_the_one_that_a_released_frontend_expects():
+    subject = replace(request("r", [1, 2, 3, 4], cache_salt="s"), images=[Image([b""], bytes(32))])
+    digest = CacheKey.of(subject).prefix_digest([1, 2, 3])
+    assert digest.hex() == "0175d8273165b5fc36499d2bc32a21f8a11f62456138cb58a706b411fe6eac40"

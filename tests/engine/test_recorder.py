@@ -26,5 +26,6 @@ def test_a_trace_is_in_seconds_since_the_epoch():
     recorder = Recorder(traces=True)
     recorder.trace("r", "kv_receive", 2)
     (span,) = recorder.read_trace()
+    assert all(recorder.read_trace() == [span] for _ in range(100))
     assert span.end_s == pytest.approx(time.time(), abs=60)
     assert span.end_s - span.start_s == pytest.approx(2, abs=0.001)

@@ -211,7 +211,7 @@ class Reservation:
         if not has_arrived:
             if link.reaches(pull.source):
                 self.fire(Event.BREAK)
-            else:  # It has stepped aside, so the offer that this draws is taken by the next link.
+            else:  # This link cannot reach the sender after all. Ask for a new offer, and pull it by the next link.
                 self.send_progress()
             return
         key = link.name, pull.source

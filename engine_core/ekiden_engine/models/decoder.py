@@ -41,7 +41,7 @@ class Decoder:
             if batch.ends_only and layer is self._layers[-1]:  # The other tokens have written all of their KV.
                 ends = batch.row_starts[1:] - 1
                 residual, update = ops.take_rows(residual, ends), ops.take_rows(update, ends)
-            update = self._transform(ops.add_norm(residual, update, layer.mlp_norm), layer)
+            update = self._feed_forward(ops.add_norm(residual, update, layer.mlp_norm), layer)
             after_layer()
         return ops.add_norm(residual, update, self._norm)
 
@@ -55,7 +55,7 @@ class Decoder:
         x = self._sum_over_ranks(ops.linear(ops.attention(x, kv, batch, self.heads, layer.window), layer.output))
         return ops.add_norm(x, None, layer.output_norms[0]) if layer.output_norms else x
 
-    def _transform(self, x: Tensor, layer: Layer) -> Tensor:
+    def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         ops, mlp = self._ops, layer.mlp
         x = ops.mix_experts(x, mlp) if isinstance(mlp, Experts) else ops.linear(ops.linear(x, mlp.gate_up), mlp.down)
         x = self._sum_over_ranks(x)

@@ -27,7 +27,8 @@ class BatchInputs:
         num_block_ids = num_rows * ceil_div(info.max_sequence_len, info.block_size)
         # Of `token_ids`, `positions`, `token_rows`, `row_starts`, `table_starts` and `block_ids`.
         lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows + 1, num_block_ids
-        self._starts = list(itertools.accumulate((each + -each % _ALIGNMENT for each in lengths), initial=0))
+        padded_lengths = [ceil_div(each, _ALIGNMENT) * _ALIGNMENT for each in lengths]
+        self._starts = list(itertools.accumulate(padded_lengths, initial=0))
         self._words = np.zeros(self._starts[-1], np.int32).data
         self._host = torch.frombuffer(self._words, dtype=torch.int32)
         self._device = ops.upload(self._host)  # The same tensor, if the backend computes on the host.
@@ -51,6 +52,7 @@ class BatchInputs:
         token_rows: list[int] = []
         row_starts = [0]
         for index, row in enumerate(rows):
+            assert not row.drafts or row.end - row.start == 1, "a verification must be split first"
             known = row.sequence.token_ids[row.start : row.end]
             if known:
                 token_ids += known

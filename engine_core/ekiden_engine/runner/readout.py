@@ -114,7 +114,7 @@ class Readout:
         self._num_drawn += len(draws)
         self._inputs.drawn[first : self._num_drawn].copy_(token_ids)
         self._inputs.next_token_ids |= {
-            draw.sequence: -1 - index
+            draw.sequence: -1 - index  # As `Batch.token_ids` refers to `drawn[index]`.
             for index, draw in enumerate(draws, first)
             if draw.choice == draw.sequence.choice  # A leader also draws for its forks.
         }

@@ -33,7 +33,9 @@ class Row(Struct, frozen=True):
     is_decode: bool  # Its token may still be in the step before, and so not yet in the sequence.
     scored: range  # Positions that report the logprobs of the prompt token after them.
     choices: tuple[int, ...]  # Those that draw: the sequence's own, and at the end of a prompt, then its forks'.
-    drafts: tuple[int, ...] = ()  # Guesses at the tokens that follow the sequence's own, up to `end`.
+    # Guesses at the tokens between the sequence's own and `end`. Once the runner has split a verification into its
+    # positions, some of them come before `start`.
+    drafts: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)

@@ -127,9 +127,9 @@ class RequestTable:
 
     def fail(self, opened: OpenRequest, error: Exception) -> None:
         """End a request with an error. Nobody will come for KV that it has exported, so that is released."""
-        if self._open.get(opened.id) is opened:
+        if not opened.has_ended:
             self.cancel_leases(opened.id)
-        self.end(opened, Outputs(failures=[Failure.from_error(opened.id, error)]))
+            self.end(opened, Outputs(failures=[Failure.from_error(opened.id, error)]))
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         """End one choice, or else the whole request and any leases that are kept under its id.
@@ -167,11 +167,10 @@ class RequestTable:
         # Forks go first, so that none takes over from its leader only to be ended.
         for sequence in reversed(list(opened.sequences.values())):
             self._unschedule(opened, sequence)
-        if self._open.get(opened.id) is opened:  # One that is refused on arrival was never entered.
-            del self._open[opened.id]
-            self._num_open_by_client[opened.client] -= 1
-            if self._num_open_by_client[opened.client] == 0:
-                del self._num_open_by_client[opened.client]
+        del self._open[opened.id]
+        self._num_open_by_client[opened.client] -= 1
+        if self._num_open_by_client[opened.client] == 0:
+            del self._num_open_by_client[opened.client]
 
     def _unschedule(self, opened: OpenRequest, sequence: Sequence) -> None:
         first_choice = next(iter(opened.sequences.values()))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import NamedTuple
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -30,19 +29,55 @@ from ekiden_transport.protocol.messages import (
 )
 from ekiden_transport.protocol.validation import resolve_position, resolve_send_window
 
+_MAX_CONTROL_BYTES = 4096
 
-class _OpenRequest(NamedTuple):
-    """A request whose reply is being streamed."""
 
-    stream: RoutedStream
-    reserved: ReservedRequest | None = None
+class _Relay:
+    """One open request. It passes the outputs on as they are, and counts them as the public routes would."""
+
+    def __init__(self, service: Service, id: str, stream: RoutedStream, reserved: ReservedRequest | None) -> None:
+        self.stream = stream
+        self.reserved = reserved
+        self._service = service
+        self._id = id
+        self._meter: RequestMeter | None = None  # Not while it is only reserved, nor for an embedding.
+
+    def start_counting(self, arrived_s: float) -> None:
+        if not self._service.info.embedding_size:
+            self._meter = RequestMeter(self._service.monitor, self._id, arrived_s, [self.stream])
+
+    async def outputs(self, reservation: Outputs | None) -> AsyncIterator[Outputs]:
+        if reservation is not None:
+            yield reservation
+        try:
+            async for output in self.stream:
+                if self._meter is not None:
+                    self._meter.count(output.choice, output)
+                elif output.embedding is not None:
+                    self._service.monitor.metrics.of(self.stream.member).count_prompt(self.stream.request)
+                yield Outputs([output])
+        except Exception:
+            if self._meter is not None:
+                self._meter.has_failed = True
+            raise
+
+    def stop_choice(self, choice: int) -> None:
+        """End one choice. A router asks for that when the choice's text has reached a stop string."""
+        self.stream.drop_choice(choice)
+        if self._meter is not None and choice in self._meter.usage.choices and choice in self._meter.usage.unfinished:
+            self._meter.finish(choice, "stop")
+
+    def close(self) -> None:
+        self.stream.close()
+        if self._meter is not None:
+            self._meter.close()
 
 
 class EngineRoutes:
     """The two handlers, and the open requests that a `StartGenerate` or an `Abort` may name."""
 
     def __init__(self) -> None:
-        self._open: dict[str, _OpenRequest] = {}
+        self._open: dict[str, _Relay] = {}
 
     async def open(self, service: Service, request: Request) -> Response:
         """Open a request. One that is refused, or whose handoff verb fails, gets an HTTP error instead of a stream."""
@@ -63,74 +98,44 @@ class EngineRoutes:
                 reservation = await self._reserve(service, request, submit, resolve_position("end", end, submit))
             case Submit():
                 service.fleet.check_available(1)
-                self._open[id] = _OpenRequest(service.fleet.start(submit, [id]))
-        relay = _Relay(service, id, arrived_s, self._open[id].stream)
-
-        def close() -> None:
-            del self._open[id]
-            relay.close()
-
+                self._open[id] = _Relay(service, id, service.fleet.start(submit, [id]), reserved=None)
+                self._open[id].start_counting(arrived_s)
+        outputs = self._open[id].outputs(reservation)
         framing = Framing(wire.write_frame, lambda error: _failure(id, error))
-        return EventStream(relay.outputs(reservation), framing, {"content-type": wire.MEDIA_TYPE}, close)
+        return EventStream(outputs, framing, {"content-type": wire.MEDIA_TYPE}, lambda: self._close(id))
 
     async def control(self, service: Service, request: Request) -> Response:
         """Start a request that is reserved, or abort one. An abort of an unknown request is ignored."""
-        message = wire.decode_body(await read_bytes(request), wire.ControlBody).message
-        found = self._open.get(message.request_id)
+        message = wire.decode_body(await read_bytes(request, _MAX_CONTROL_BYTES), wire.ControlBody).message
+        relay = self._open.get(message.request_id)
         match message:
-            case StartGenerate(_, begin) if found and found.reserved:
-                found.reserved.start(begin)
+            case StartGenerate(_, begin) if relay and relay.reserved:
+                relay.reserved.start(begin)
+                relay.start_counting(time.time())
             case StartGenerate():
                 raise NotFoundError("there is no such reservation; it may have expired")
-            case Abort(_, None) if found:
-                found.stream.abort()
-            case Abort(_, int(choice)) if found:
-                found.stream.drop_choice(choice)
+            case Abort(_, None) if relay:
+                relay.stream.abort()
+            case Abort(_, int(choice)) if relay:
+                relay.stop_choice(choice)
         return Response()
 
     async def _reserve(self, service: Service, request: Request, submit: Submit, end: int) -> Outputs:
-        reserved = ReservedRequest(service.fleet, submit, end, [submit.request_id])
-        self._open[submit.request_id] = _OpenRequest(reserved.stream, reserved)
+        id = submit.request_id
+        reserved = ReservedRequest(service.fleet, submit, end, [id])
+        self._open[id] = _Relay(service, id, reserved.stream, reserved)
         try:
             return Outputs(reservations=[await unless_disconnected(request, reserved.reserved())])
         except BaseException:
-            del self._open[submit.request_id]
-            reserved.stream.close()
+            self._close(id)
             raise
 
-
-class _Relay:
-    """Passes one request's outputs on as they are, and counts them as the public routes would."""
-
-    def __init__(self, service: Service, id: str, arrived_s: float, stream: RoutedStream) -> None:
-        self._stream = stream
-        self._metrics = service.monitor.metrics
-        # An embedding counts only as a prompt.
-        self._meter = None if service.info.embedding_size else RequestMeter(service.monitor, id, arrived_s, [stream])
-
-    async def outputs(self, reservation: Outputs | None) -> AsyncIterator[Outputs]:
-        if reservation is not None:
-            yield reservation
-        try:
-            async for output in self._stream:
-                if self._meter is None:
-                    self._metrics.of(self._stream.member).count_prompt(self._stream.request)
-                else:
-                    self._meter.count(output.choice, output)
-                yield Outputs([output])
-        except Exception:
-            if self._meter is not None:
-                self._meter.has_failed = True
-            raise
-
-    def close(self) -> None:
-        self._stream.close()
-        if self._meter is not None:
-            self._meter.close()
+    def _close(self, id: str) -> None:
+        self._open.pop(id).close()
 
 
 async def _check(service: Service, body: wire.OpenBody) -> Submit:
-    """The body's request, once it has passed the checks that a public route would have made."""
+    """The body's request, once it has passed the builder's checks and asks for nothing that this server forbids."""
     submit = opened_request(body.message)
     check_id(submit.request_id, "request_id")
     if not isinstance(body.message, Submit):

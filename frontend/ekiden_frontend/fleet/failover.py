@@ -1,9 +1,9 @@
 """Keeps one request going, whatever happens to its engines.
 
-The stream keeps a journal: the tokens that each unfinished choice has had so far. An attempt is one run of the router,
-in a task of its own. When an attempt is cut short, by a lost engine, a drain or a reader that has fallen behind, each
-of its unfinished choices gets a new attempt, with the prompt and its journal. Since answers do not depend on the
-engine, the reader cannot tell.
+The stream keeps a journal: the tokens that each unfinished choice has had so far. An attempt is one try at running the
+request, in a task of its own. When it is cut short, by a lost engine, a drain or a reader that has fallen behind, its
+unfinished choices go on in new attempts, from the prompt and their journals. Since answers do not depend on the engine,
+the reader cannot tell.
 """
 
 import asyncio
@@ -46,7 +46,7 @@ class Routing:
 
 @dataclass(eq=False)
 class _Attempt:
-    """One run of the router, for some of a request's choices."""
+    """One try at running some of a request's choices, usually by way of the router."""
 
     request: Submit
     choices: range  # The stream's own numbers for them.

@@ -89,9 +89,7 @@ class Fleet:
 
     def least_busy(self, role: Role) -> Member:
         """The engine for one side of a handoff that the router does not run."""
-        member = Router.least_busy(self._router, role)
-        assert isinstance(member, Member)
-        return member
+        return self.members[Router.least_busy(self._router, role).id]
 
     def start(self, request: Submit, names: Collection[str], routing: Routing | None = None) -> RoutedStream:
         """Open a request that can be aborted by any of `names`. The caller must close the stream.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ekiden_frontend.fleet.prefixes import PrefixIndex
 from ekiden_frontend.fleet.timeline import Stage, Timeline
-from ekiden_frontend.router.handle import EngineHandle, Role, State
+from ekiden_frontend.router.handle import Role, State
 from ekiden_transport.client.streams import EngineClient, TokenStream
 from ekiden_transport.errors import EngineLostError, NotFoundError, RequestFailedError
 from ekiden_transport.protocol.cache_key import CacheKey
@@ -23,10 +23,11 @@ class Incidents:
     migrations: int = 0  # Those that took their KV with them.
 
 
-class Member(EngineHandle):
+class Member:
     """A place in the fleet, and the engine that now fills it. A replacement keeps the id, the role and the incidents.
 
-    Requests are known by their ids, which the fleet makes unique. Each stays open here until it is released.
+    Requests are known by their ids, which the fleet makes unique. Each stays open here until it is released. The names
+    that it shares with `EngineHandle` are described there.
     """
 
     def __init__(self, id: int, role: Role, client: EngineClient, open_attempts: Mapping[str, Timeline]) -> None:
@@ -75,10 +76,6 @@ class Member(EngineHandle):
     def queued_tokens(self) -> int:
         return sum(self._prefills.values()) + sum(self._sends.values())
 
-    @property
-    def cache_intake(self) -> int:
-        return self.prefixes.num_added
-
     def cached_tokens(self, request: Submit) -> int:
         return self.prefixes.match(request.prompt_token_ids[:-1], CacheKey.of(request))
 
@@ -109,12 +106,8 @@ class Member(EngineHandle):
             await stream.sent()
             self._record("handoff", request)
 
-    def start_generate(self, request: Submit, begin: int) -> AsyncIterator[TokenOutput]:
-        self.start_reserved(request, begin)
-        return self.outputs(request)
-
-    def start_reserved(self, request: Submit, begin: int) -> None:
-        """`start_generate`, for a caller that is already reading the request's `outputs`."""
+    def start_generate(self, request: Submit, begin: int) -> None:
+        """Run a request that `prep_recv` reserved here. The caller reads its `outputs`."""
         if request.request_id not in self.generating:
             raise NotFoundError(f"engine {self.id} has no reservation for this request; call prep_recv first")
         self.generating[request.request_id].start_generate(resolve_position("begin", begin, request))

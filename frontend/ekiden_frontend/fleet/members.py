@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 
+from ekiden_frontend.fleet.handle import MemberHandle
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.timeline import Timeline
 from ekiden_frontend.router.handle import EngineHandle, Role
@@ -34,14 +35,17 @@ class Members:
 
     def add(self, id: int, role: Role, client: EngineClient) -> Member:
         member = self._by_id[id] = Member(id, role, client, self.open_attempts)
-        self.handles.append(member)
+        self.handles.append(MemberHandle(member))
         return member
 
     def remove(self, member: Member) -> None:
         """Close the connection to it, so that any request that it still has fails over."""
         member.client.close("the engine has left")
         del self._by_id[member.id]
-        self.handles.remove(member)
+        self.handles[:] = [handle for handle in self.handles if handle.id != member.id]
+
+    def __getitem__(self, id: int) -> Member:
+        return self._by_id[id]
 
     def find(self, id: int) -> Member | None:
         return self._by_id.get(id)

@@ -55,7 +55,7 @@ class ReservedRequest:
         if self._place is None or not self.can_start:
             raise NotFoundError("the reservation has ended")
         member, request = self._place
-        member.start_reserved(request, begin)
+        member.start_generate(request, begin)
         self._is_started.set()
 
     async def _run(self, request: Submit) -> AsyncIterator[TokenOutput]:

@@ -1,7 +1,7 @@
 """The options of a request, as callers give them. HTTP bodies and the client library both take their fields from here.
 
 An option that is left out, or is None, takes its default. `RequestBuilder` copies each one to the field of the same
-name in `SamplingParams`, `Submit` or `TextOptions`, so a new option needs only a line here and a line there.
+name in `SamplingParams`, `Submit` or `TextOptions`, so no route has to pass a new option along.
 """
 
 from collections.abc import Sequence

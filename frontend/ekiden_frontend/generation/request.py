@@ -1,4 +1,4 @@
-"""The one way from what a caller asks for to what engines are sent. Every route and the client library take it."""
+"""Builds what engines are sent from what a caller asks for: for every generating route, and the client library."""
 
 import asyncio
 import secrets

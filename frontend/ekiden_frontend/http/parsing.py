@@ -38,10 +38,11 @@ def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported
     return convert_fields(values, kind, str_keys=True)
 
 
-async def read_bytes(request: Request) -> bytearray:
+async def read_bytes(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:
     """A request's body, unless it is too large or arrives too slowly."""
-    too_large = HTTPException(413, f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes} bytes"
+    too_large = HTTPException(413, f"the request body is larger than {limit}")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     body = bytearray()
     try:
@@ -49,7 +50,7 @@ async def read_bytes(request: Request) -> bytearray:
             start_s = deadline.when() or 0
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > max_bytes:
                     raise too_large
                 deadline.reschedule(start_s + len(body) / _SLOWEST_BYTES_PER_S)
     except TimeoutError:  # It would otherwise keep its place among the requests in progress.

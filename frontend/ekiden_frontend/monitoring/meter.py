@@ -59,11 +59,18 @@ class RequestMeter:
         usage.num_output_tokens += num_tokens
 
         if piece.finish_reason is not None:
-            usage.unfinished.remove(index)
-            series.count_finish(piece.finish_reason, choice.num_tokens, now_s - usage.arrived_s, now_s - choice.first_s)
-            siblings = range(prompt * self._n, (prompt + 1) * self._n)
-            if usage.unfinished.isdisjoint(siblings):
-                series.count_longest_choice(max(usage.choices[each].num_tokens for each in siblings))
+            self.finish(index, piece.finish_reason)
+
+    def finish(self, index: int, reason: FinishReason) -> None:
+        """Count the end of a choice that has had a piece."""
+        usage, choice = self.usage, self.usage.choices[index]
+        prompt = index // self._n
+        series = self._monitor.metrics.of(self._streams[prompt].member)
+        usage.unfinished.remove(index)
+        series.count_finish(reason, choice.num_tokens, choice.last_s - usage.arrived_s, choice.last_s - choice.first_s)
+        siblings = range(prompt * self._n, (prompt + 1) * self._n)
+        if usage.unfinished.isdisjoint(siblings):
+            series.count_longest_choice(max(usage.choices[each].num_tokens for each in siblings))
 
     def close(self) -> None:
         """Count the request's end, and that of any choice that had not finished."""

@@ -45,7 +45,8 @@ class Router:
         """Compute the KV before `end` on one engine, and generate on another, which does it all if the send fails."""
         with prefill.expecting_send(request, end):
             reservation = await decode.prep_recv(request, end)
-        if reservation.prefix_matched_length < end % len(request.prompt_token_ids):
+        num_wanted = end % len(request.prompt_token_ids)  # A negative `end` counts from the end of the prompt.
+        if reservation.prefix_matched_length < num_wanted:
             try:
                 await prefill.remote_send(request, reservation.prefix_matched_length, end, reservation.ticket)
             except EkidenError as error:

@@ -17,8 +17,15 @@ class EngineHandle(ABC):
     Positions count tokens, and a negative `end` or `begin` counts back from the prompt's end.
     """
 
-    id: int
-    role: Role
+    @property
+    @abstractmethod
+    def id(self) -> int:
+        """Its number in the fleet, which a replacement keeps."""
+
+    @property
+    @abstractmethod
+    def role(self) -> Role:
+        """What it is meant for. Any engine can both prefill and decode."""
 
     @property
     @abstractmethod

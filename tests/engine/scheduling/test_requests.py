@@ -113,6 +113,8 @@ def test_one_choice_is_aborted_alone_unless_its_request_is_waiting(name):
     stage = reach(name)
     stage.engine.handle(Abort("r", 1))
     assert stage.engine.is_open("r") == (name not in WAITING)
+    if name not in WAITING:
+        assert [key for key, answer in stage.seen.answers.items() if answer.finish_reason] == [("r", 1)]
     stage.engine.handle(Abort("r"))
     assert set(stage.finish_reasons()) == {"abort"}
     stage.check_nothing_is_left()

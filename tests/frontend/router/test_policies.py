@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from ekiden_frontend.fleet.fleet import Fleet
-from ekiden_frontend.router.policies import MODES
+from ekiden_frontend.router.policies import MODES, DisaggRouter
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.protocol.messages import Outputs, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
 from tests.support.engines import make_info, random_tokens, request
@@ -38,7 +38,7 @@ def route(mode, roles, prompts, factor=0.0):
 
     async def main():
         clients = [RecordingClient() for _ in roles]
-        fleet = Fleet(clients, roles, MODES[mode], factor)
+        fleet = Fleet(clients, roles, MODES.get(mode, mode), factor)
         streams = []
         for prompt in prompts:
             streams.append(fleet.start(request("r", prompt), []))
@@ -62,6 +62,16 @@ def test_round_robin_takes_the_fewest_in_flight_and_the_lowest_id():
 @pytest.mark.parametrize(("factor", "decision"), [(0, ("receive", 199)), (0.25, ("receive", 150)), (1, "local")])
 def test_the_balance_factor_sets_the_split(factor, decision):
     assert route("disagg", ["prefill", "decode"], [range(200)], factor)[1] == [decision]
+
+
+def test_a_router_may_keep_attributes_of_any_name_on_its_handles():
+    class Annotating(DisaggRouter):
+        def __init__(self, engines, factor):
+            super().__init__(engines, factor)
+            for engine in engines:
+                engine.prefixes = engine.client = engine.generating = engine.health = None
+
+    assert route(Annotating, ["prefill", "decode"], [range(200)]) == [["send"], [("receive", 199)]]
 
 
 def test_disagg_spreads_over_both_kinds_of_engine():

@@ -28,7 +28,7 @@ _ENGINE_FLAGS = {
     "max_model_len": "The most tokens in a prompt and its output. By default, the model's.",
     "max_num_seqs": "The most sequences that run at once.",
     "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks. 512 on CPUs, 4096 on GPUs.",
-    "max_num_queued_reqs": "The most requests running or waiting; more are refused.",
+    "max_num_queued_reqs": "The most requests that may be open at once; more are refused.",
     "kv_tokens": "The size of each engine's KV pool. By default, 4 GiB on CPUs, and what is free on a GPU.",
     "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
     "quantization": "Round the weights to 8 bits as they load.",

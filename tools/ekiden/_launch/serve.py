@@ -117,9 +117,8 @@ def _locate_embedding_model(name: str, config: EngineConfig, model_folder: Path 
 def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
     """Raise `StartupError` if a server that starts no engine was given a flag that only such an engine would use."""
     defaults = EngineConfig(model=config.model)
-    given = [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
-    if cluster:
-        given = ["cluster"]
+    given = ["cluster"] if cluster else []
+    given += [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
     for name in given:
         if name not in ("cluster_key", "tokens_only", "enable_debug"):
             raise StartupError(

@@ -26,7 +26,7 @@ class CacheKey(msgspec.Struct, frozen=True):
     def of(cls, request: Submit) -> Self:
         """The key of a request. Anything new that applies to all of it, such as an adapter, is one more label here.
 
-        A salt cannot contain `@` or NUL, so it cannot imitate a label such as `adapter@name`, or two labels.
+        No label may contain NUL or a slash. A salt has no `@` either, so it cannot imitate a label like `adapter@name`.
         """
         labels = (request.cache_salt,) if request.cache_salt else ()
         return cls(labels, tuple(image.digest for image in request.images))
@@ -41,8 +41,10 @@ class CacheKey(msgspec.Struct, frozen=True):
         return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes() + b"".join(tile_keys)).digest()
 
     def prefix_digest(self, token_ids: Sequence[int]) -> bytes:
-        """A ticket's name for a prefix of any length."""
-        return hashlib.sha256(msgspec.msgpack.encode(self) + array("i", token_ids).tobytes()).digest()
+        """A ticket's name for a prefix of any length. A frontend checks it too, and may be of another release."""
+        labels = "\0".join(self.labels)
+        head = f"{labels}/{len(self.image_digests)}/".encode() + b"".join(self.image_digests)
+        return hashlib.sha256(head + array("i", token_ids).tobytes()).digest()
 
     def quick_block_hashes(self, token_ids: Sequence[int], block_size: int) -> Iterator[int]:
         """The router's name for each full block. They are cheap, but may collide, and hold only within one process."""

@@ -129,7 +129,8 @@ def sample(arguments: Any, choice: int, scratch: Floats) -> None:
         biased = scratch[token_id] + a.edits[3 * edit]
         scratch[token_id] = (biased / repetition if biased > 0 else biased * repetition) - a.edits[3 * edit + 2]
     peak = largest(scratch, 0, size)
-    temperature, floor, top_p = a.settings[3 * choice], a.settings[3 * choice + 1], a.settings[3 * choice + 2]
+    temperature, min_p, top_p = a.settings[3 * choice], a.settings[3 * choice + 1], a.settings[3 * choice + 2]
+    floor = min_p  # The least weight that is kept. The likeliest token's is 1.
 
     if not (is_finite and math.isfinite(peak)):
         a.token_ids[choice] = -1

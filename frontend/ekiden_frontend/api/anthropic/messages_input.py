@@ -108,7 +108,7 @@ class CountTokensBody(Struct, kw_only=True):
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
-    """A conversation to reply to. Chat's own sampling fields are honoured too."""
+    """A request to the Messages API. The chat route's sampling fields are honoured too."""
 
     max_tokens: int
     temperature: float | None = None

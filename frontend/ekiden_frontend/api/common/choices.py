@@ -36,10 +36,10 @@ class ChoicesFormat(ABC):
 
     @abstractmethod
     def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
-        """The same for each chunk that a piece becomes. `is_first` is per choice."""
+        """The `choices` and own fields of each chunk that an output becomes. `is_first` is for its choice."""
 
     def envelope(self, is_chunk: bool) -> Json:
-        """The fields that go around those."""
+        """The fields that every reply and every chunk has."""
         return {
             "id": self.received.reply_id,
             "object": self.chunk_object if is_chunk else self.reply_object,

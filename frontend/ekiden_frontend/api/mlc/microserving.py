@@ -60,7 +60,7 @@ class _Reserved(NamedTuple):
     body: CompletionBody
     received: ReceivedRequest
     prepared: PreparedRequest
-    request: ReservedRequest
+    reservation: ReservedRequest
 
 
 class HandoffRoutes:
@@ -78,14 +78,14 @@ class HandoffRoutes:
         user, submit = body.user, prepared.submits[0]
         end = resolve_position("end", body.end, submit)
         if replaced := self._reserved.pop(user, None):
-            replaced.request.cancel()
+            replaced.reservation.cancel()
         reserved = _Reserved(body, received, prepared, ReservedRequest(service.fleet, submit, end, [user]))
         self._reserved[user] = reserved
-        reserved.request.stream.ended.add_done_callback(lambda _: self._forget(user, reserved))
+        reserved.reservation.stream.ended.add_done_callback(lambda _: self._forget(user, reserved))
         try:
-            room = await unless_disconnected(request, reserved.request.reserved())
+            room = await unless_disconnected(request, reserved.reservation.reserved())
         except BaseException:
-            reserved.request.stream.close()
+            reserved.reservation.stream.close()
             raise
         return JsonResponse({"kv_append_metadata": room.ticket, "prefix_matched_length": room.prefix_matched_length})
 
@@ -104,7 +104,7 @@ class HandoffRoutes:
         user, submit = received.reply_id, prepared.submits[0]
         begin = resolve_position("begin", body.begin, submit)
         reserved = self._reserved.get(user)
-        if reserved is None or not reserved.request.can_start:
+        if reserved is None or not reserved.reservation.can_start:
             if begin > 0:
                 raise NotFoundError("user names no reservation: it has expired, been aborted or been used", "user")
             return await (await CompletionFormat.create(received, prepared, body)).respond(request)
@@ -114,17 +114,17 @@ class HandoffRoutes:
         shown = replace(reserved.body, **{name: getattr(body, name) for name in _PRESENTATION})
         received = dataclasses.replace(reserved.received, body=shown)
         format = await CompletionFormat.create(received, reserved.prepared, shown)
-        if not reserved.request.can_start:
+        if not reserved.reservation.can_start:
             raise NotFoundError("the reservation has just ended", "user")
-        reserved.request.start(begin)
+        reserved.reservation.start(begin)
         del self._reserved[user]
-        return await respond(request, received, reserved.prepared, format, [reserved.request.stream])
+        return await respond(request, received, reserved.prepared, format, [reserved.reservation.stream])
 
     def _forget(self, user: str, reserved: _Reserved) -> None:
         """Let go of a reservation that has ended before anybody started it."""
         if self._reserved.get(user) is reserved:
             del self._reserved[user]
-            reserved.request.cancel()
+            reserved.reservation.cancel()
 
 
 async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, ReceivedRequest, PreparedRequest]:

@@ -29,7 +29,7 @@ UNSUPPORTED_IN_CHAT = UNSUPPORTED | {
 
 
 class ChatBody(GenerationBody, kw_only=True):
-    """A conversation to reply to."""
+    """A chat completion request: a conversation to reply to."""
 
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_completion_tokens: int | None = None
@@ -73,6 +73,7 @@ class PreparedChat(NamedTuple):
 
 
 async def prepare_chat(service: Service, request: Request, body: ChatBody, id_prefix: str) -> PreparedChat:
+    """Render and tokenize a conversation, work out what its reply may hold, and build its request."""
     _check(body)
     received, conversation = receive(service, request, body, id_prefix), body.conversation()
     calls = plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, service.chat.template.tool_format)

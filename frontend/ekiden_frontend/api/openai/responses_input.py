@@ -67,7 +67,7 @@ class Reasoning(Struct):
 
 
 class ResponsesBody(Struct, kw_only=True):
-    """A conversation to reply to. Chat's own sampling fields are honoured too."""
+    """A request to the Responses API. The chat route's sampling fields are honoured too."""
 
     input: str | list[Item]
     model: str | None = None

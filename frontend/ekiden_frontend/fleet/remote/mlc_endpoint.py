@@ -205,5 +205,6 @@ def _completion_body(request: Submit) -> Json:
 
 async def _read_events(response: aiohttp.ClientResponse) -> AsyncIterator[Json]:
     async for line in response.content:
-        if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+        data = line.removeprefix(b"data:").strip()
+        if line.startswith(b"data:") and data.startswith(b"{"):  # Not `[DONE]`, or an empty event.
             yield orjson.loads(data)

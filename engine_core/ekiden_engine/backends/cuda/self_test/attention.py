@@ -64,7 +64,7 @@ def check_attention(
     is_split = NO_SPLIT_ATTENTION not in ops.fallbacks
     with trial.trying("attention (split) or merge_segments" if is_split else "attention", NO_SPLIT_ATTENTION):
         compare(decodes, "in a decode or a verification than in a prefill")
-        compare(num_copies * decodes[:1] + num_copies * _CHUNKS[-1:], "in a crowd of decodes and prefills")
+        compare(num_copies * decodes[:1] + num_copies * _CHUNKS[-1:], "among many decodes and prefills")
 
 
 def check_rotate_and_cache(

@@ -1,0 +1,62 @@
+"""What a router is given in place of each `Member`."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
+
+from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.router.handle import EngineHandle, Role, State
+from ekiden_transport.protocol.messages import Reservation, Submit, TokenOutput
+
+
+class MemberHandle(EngineHandle):
+    """Shows only the public names, so that a router can keep attributes of its own on it and disturb nothing."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = member
+
+    @property
+    def id(self) -> int:
+        return self._member.id
+
+    @property
+    def role(self) -> Role:
+        return self._member.role
+
+    @property
+    def state(self) -> State:
+        return self._member.state
+
+    @property
+    def num_in_flight(self) -> int:
+        return self._member.num_in_flight
+
+    @property
+    def num_decoding(self) -> int:
+        return self._member.num_decoding
+
+    @property
+    def queued_tokens(self) -> int:
+        return self._member.queued_tokens
+
+    @property
+    def cache_intake(self) -> int:
+        return self._member.prefixes.num_added
+
+    def cached_tokens(self, request: Submit) -> int:
+        return self._member.cached_tokens(request)
+
+    def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
+        return self._member.generate(request)
+
+    async def prep_recv(self, request: Submit, end: int) -> Reservation:
+        return await self._member.prep_recv(request, end)
+
+    def expecting_send(self, request: Submit, end: int) -> AbstractContextManager[None]:
+        return self._member.expecting_send(request, end)
+
+    async def remote_send(self, request: Submit, begin: int, end: int, ticket: str) -> None:
+        await self._member.remote_send(request, begin, end, ticket)
+
+    def start_generate(self, request: Submit, begin: int) -> AsyncIterator[TokenOutput]:
+        self._member.start_generate(request, begin)
+        return self._member.outputs(request)
