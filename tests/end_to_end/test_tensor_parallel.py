@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,6 +93,21 @@ def test_every_rank_unmaps_the_pool_of_a_dead_sender(groups):
     before = count_pools()
     psutil.Process(pair.engines("pid")[0]).kill()
     wait_until(lambda: all(now < then for now, then in zip(count_pools(), before, strict=True)))
+
+
+def test_a_rank_ends_if_rank_0_dies_while_it_is_still_importing(tiny_folder):
+    program = f"""
+import os
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.group.leader import Group
+print(Group(EngineConfig(model="m", device="cpu", tensor_parallel_size=2), {str(tiny_folder)!r}).pids[1], flush=True)
+os._exit(0)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as leader:
+        pid = int(leader.stdout.readline())
+    with contextlib.suppress(psutil.NoSuchProcess):
+        rank = psutil.Process(pid)
+        wait_until(lambda: is_gone(rank))
 
 
 def test_a_size_that_cannot_work_is_refused_with_those_that_can():

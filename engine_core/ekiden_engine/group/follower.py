@@ -110,10 +110,13 @@ def _move_kv(transfers: Pipe, own: RankKv, device: torch.device) -> None:
 
 
 def main() -> None:
-    """Run a rank. Its arguments are the descriptors of its two pipes."""
+    """Run a rank. Its arguments are rank 0's process id, and the descriptors of its two pipes."""
+    leader_pid, *descriptors = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != leader_pid:  # It died during the imports, too early for that signal.
+        return
     torch.set_num_threads(1)
-    steps, transfers = (Pipe(int(each)) for each in sys.argv[1:])
+    steps, transfers = map(Pipe, descriptors)
     try:
         setup: Setup = steps.receive(Setup)
         logging.basicConfig(format=f"[rank {setup.rank}] %(message)s")

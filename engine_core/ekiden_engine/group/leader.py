@@ -56,7 +56,8 @@ class Group:
             transfers, their_transfers = socket.socketpair()
             with their_steps, their_transfers:
                 theirs = their_steps.fileno(), their_transfers.fileno()
-                command = [sys.executable, "-P", "-m", "ekiden_engine.group.follower", *map(str, theirs)]
+                arguments = map(str, (os.getpid(), *theirs))
+                command = [sys.executable, "-P", "-m", "ekiden_engine.group.follower", *arguments]
                 process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=theirs, start_new_session=True)
             threading.Thread(target=_end_with, args=(process, rank), daemon=True).start()
             self.pids.append(process.pid)
