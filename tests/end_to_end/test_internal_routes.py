@@ -88,6 +88,7 @@ def test_choices_are_aborted_one_by_one(single):
         ({"prompt_token_ids": [10**6]}, "outside the vocabulary"),
         ({"sampling": SamplingParams(n=0)}, "n must be between"),
         ({"sampling": SamplingParams(grammar="start: missing")}, "cannot be compiled"),
+        ({"prompt_token_ids": [5] * 2000, "sampling": SamplingParams(n=32, prompt_logprobs=20)}, "asks for too much"),
         ({"images": [Image([b""], b"digest", b"file")]}, "takes only text"),
         ({"pin_prompt": True}, "needs --enable-debug"),
         ({"export_kv": True}, "cannot be forwarded"),

@@ -22,6 +22,7 @@ from ekiden_transport.protocol.messages import EngineInfo, Image, SamplingParams
 from ekiden_transport.protocol.validation import accept_request, fit_default_max_tokens
 
 MAX_TOKENIZED_CHARS = 4 << 20
+MAX_PROMPT_LOGPROBS = 1_000_000
 
 
 class TokenPrompt(NamedTuple):
@@ -122,6 +123,7 @@ class RequestBuilder:
         """
         pictures = await self.images.read_all(image_files, "images")
         request = accept_request(replace(request, images=[picture.image for picture in pictures]), self.info)
+        check_prompt_logprobs([request], "prompt_logprobs")
         if request.sampling.grammar is None:
             return request
         constraint = Constraint("structured_outputs", StructuredOutputs(grammar=request.sampling.grammar))
@@ -161,6 +163,18 @@ class RequestBuilder:
             return accept_request(request, self.info)
         except InvalidRequestError as error:
             raise with_field_renamed(error, {"prompt": spec.prompt_field}) from None
+
+
+def check_prompt_logprobs(submits: Sequence[Submit], field: str) -> None:
+    """Bound the size of a reply in which each choice repeats its prompt's logprobs."""
+    count = sum(
+        len(each.prompt_token_ids) * each.sampling.n * (1 + each.sampling.prompt_logprobs)
+        for each in submits
+        if each.sampling.prompt_logprobs is not None
+    )
+    if count > MAX_PROMPT_LOGPROBS:
+        detail = f"prompt tokens * n * ({field} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
+        raise InvalidRequestError(f"{field} asks for too much: {detail}", field)
 
 
 def _constraint_in(options: Options) -> Constraint | None:

@@ -14,7 +14,7 @@ from ekiden_frontend.api.common.logprobs import completion_logprobs, vllm_prompt
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
-from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
+from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt, check_prompt_logprobs
 from ekiden_frontend.http.parsing import Unsupported, convert_body
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
@@ -25,7 +25,6 @@ from ekiden_transport.protocol.messages import TokenLogprobs
 from ekiden_transport.protocol.validation import MAX_LOGPROBS, check_range
 
 MAX_CHOICES = 2048
-MAX_PROMPT_LOGPROBS = 1_000_000
 _DEFAULT_MAX_TOKENS = 16
 _UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],), "output_token_ids": ([],), "first_choice": (0,)}
 _NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and append it to the text.
@@ -92,19 +91,9 @@ async def prepare_completion(received: ReceivedRequest, body: CompletionBody) ->
     if not body.speaks_mlc:  # MLC's clients expect the rest of the context.
         defaults = replace(defaults, max_tokens=_DEFAULT_MAX_TOKENS)
     prepared = await service.builder.build(received.spec(prompts, "prompt", defaults))
-    _check_prompt_logprobs(prepared, "prompt_logprobs" if "prompt_logprobs" in body.sampling_options() else "logprobs")
+    field = "prompt_logprobs" if "prompt_logprobs" in body.sampling_options() else "logprobs"
+    check_prompt_logprobs(prepared.submits, field)
     return prepared
-
-
-def _check_prompt_logprobs(prepared: PreparedRequest, field: str) -> None:
-    """Bound the size of the reply, in which each choice repeats its prompt's logprobs."""
-    sampling = prepared.sampling
-    if sampling.prompt_logprobs is not None:
-        num_tokens = sum(len(each.prompt_token_ids) for each in prepared.submits)
-        count = num_tokens * sampling.n * (1 + sampling.prompt_logprobs)
-        if count > MAX_PROMPT_LOGPROBS:
-            detail = f"prompt tokens * n * ({field} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
-            raise InvalidRequestError(f"{field} asks for too much: {detail}", field)
 
 
 def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | list[int]]:
