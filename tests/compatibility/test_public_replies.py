@@ -11,6 +11,7 @@ import subprocess
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from ekiden_frontend.generation.options import SamplingOptions
 from tests.compatibility.fields import body_lines, value_paths
 from tests.compatibility.surface import assert_promises_kept, promised_lines, promises_in
 from tests.support.models import copy_tokenizer
@@ -246,6 +247,20 @@ def test_the_openapi_document_has_the_promised_routes_and_body_fields(server):
                 bodies |= set(body_lines(path, schema, document["components"]["schemas"]))
     assert routes == {line.replace(":path", "") for line in promised_lines("route")}
     assert bodies == promises_in(promised_lines("body"))
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 1}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
+    ],
+)
+def test_responses_and_messages_read_the_sampling_fields_of_chat(server, path, body):
+    """Their bodies do not list these fields. An ignored field takes any value, so a refusal shows that it is read."""
+    for name in sorted(SamplingOptions.__annotations__.keys() - {"max_tokens"}):  # That one is their own.
+        status, reply = server.call(path, body | {name: [[[]]]})
+        assert (status, name in reply["error"]["message"]) == (400, True), reply
 
 
 def test_the_metrics_have_the_promised_types_and_labels(server):
