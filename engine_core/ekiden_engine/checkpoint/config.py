@@ -198,7 +198,9 @@ def _find_family(architectures: Any) -> tuple[str, Family, bool]:
             has_head = parts[2] == "ForCausalLM"
             if not (has_head and family.is_encoder):
                 return name, family, has_head
-    raise StartupError(f"unsupported architecture {name!r}; the supported families are {', '.join(FAMILIES)}, Idefics3")
+    multimodal = [wrapper.removesuffix("ForConditionalGeneration") for wrapper in WRAPPERS]
+    supported = ", ".join(sorted({*FAMILIES, *multimodal}))
+    raise StartupError(f"unsupported architecture {name!r}; the supported families are {supported}")
 
 
 def _default_pooling(family: Family, has_head: bool) -> Mode | None:
