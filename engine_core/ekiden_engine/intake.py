@@ -76,14 +76,13 @@ class Intake:
             self._requests.report(self._refusal(opened_request(message), error))
 
     def start_ready(self) -> None:
-        """Start the requests whose waits are over."""
+        """Start the requests whose grammars have been compiled."""
         for wait in [each for each in self._waits if each.grammar.done()]:
             opened = wait.opened
             self._forget(wait)
             try:
                 opened.grammar = wait.grammar.result()
-                if not opened.waits:
-                    self._start(opened, wait.message)
+                self._start(opened, wait.message)
             except Exception as error:
                 self._requests.end(opened, self._refusal(opened.request, error))
 

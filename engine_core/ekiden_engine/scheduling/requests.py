@@ -59,7 +59,6 @@ class RequestTable:
         self._on_scheduled = on_scheduled
         self._on_unscheduled = on_unscheduled
         self._open: dict[str, OpenRequest] = {}
-        self._num_open_by_client: dict[str, int] = {}
         self._leases: dict[str, list[Cancellable]] = {}  # By the id of a request, which may have ended.
 
     def __len__(self) -> int:
@@ -82,12 +81,11 @@ class RequestTable:
     @property
     def clients(self) -> Collection[str]:
         """Those that have a request open."""
-        return self._num_open_by_client.keys()
+        return {opened.client for opened in self._open.values()}
 
     def open(self, request: Submit, client: str) -> OpenRequest:
         """Enter a request, whose id must not be in use."""
         opened = self._open[request.request_id] = OpenRequest(request, client)
-        self._num_open_by_client[client] = self._num_open_by_client.get(client, 0) + 1
         return opened
 
     def schedule(self, opened: OpenRequest) -> Sequence:
@@ -168,9 +166,6 @@ class RequestTable:
         for sequence in reversed(list(opened.sequences.values())):
             self._unschedule(opened, sequence)
         del self._open[opened.id]
-        self._num_open_by_client[opened.client] -= 1
-        if self._num_open_by_client[opened.client] == 0:
-            del self._num_open_by_client[opened.client]
 
     def _unschedule(self, opened: OpenRequest, sequence: Sequence) -> None:
         first_choice = next(iter(opened.sequences.values()))
