@@ -20,6 +20,7 @@ from ekiden_frontend.text.tokenizer import Tokenizer, Truncation
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.protocol.messages import EngineInfo, Image, SamplingParams, Submit
 from ekiden_transport.protocol.validation import accept_request, fit_default_max_tokens
+from ekiden_transport.support.nulls import without_nulls
 
 MAX_TOKENIZED_CHARS = 4 << 20
 MAX_PROMPT_LOGPROBS = 1_000_000
@@ -143,8 +144,7 @@ class RequestBuilder:
 
     def _sampling_params(self, spec: RequestSpec) -> SamplingParams:
         defaults = spec.defaults or self.info.generation_defaults
-        given = {name: value for name, value in spec.options.items() if value is not None}
-        sampling = convert_fields(asdict(defaults) | given, SamplingParams)
+        sampling = convert_fields(asdict(defaults) | without_nulls(spec.options), SamplingParams)
         if words := spec.options.get("bad_words"):
             spelled = self.tokenizer_for("bad_words").spell_words(list(words))
             sampling = replace(sampling, bad_words_token_ids=(*spelled, *sampling.bad_words_token_ids))

@@ -373,7 +373,11 @@ def opened_request(message: Opening) -> Submit:
     return message if isinstance(message, Submit) else message.request
 
 
+def with_request(message: Opening, request: Submit) -> Opening:
+    """The same kind of message, opening another request."""
+    return request if isinstance(message, Submit) else replace(message, request=request)
+
+
 def renamed(message: Opening, request_id: str) -> Opening:
     """The same message, with another id for its request."""
-    request = replace(opened_request(message), request_id=request_id)
-    return request if isinstance(message, Submit) else replace(message, request=request)
+    return with_request(message, replace(opened_request(message), request_id=request_id))

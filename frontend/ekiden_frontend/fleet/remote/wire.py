@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.protocol.messages import Abort, Opening, Outputs, StartGenerate, Submit, opened_request
+from ekiden_transport.protocol.messages import Abort, Opening, Outputs, StartGenerate, opened_request, with_request
 
 T = TypeVar("T")
 
@@ -48,8 +48,7 @@ class ControlBody(Struct, frozen=True):
 def encode_opening(message: Opening) -> bytes:
     request = opened_request(message)
     files = [ImageFile(image.source, splits=len(image.tiles) > 1) for image in request.images]
-    bare = replace(request, images=[])
-    return _encoder.encode(OpenBody(bare if isinstance(message, Submit) else replace(message, request=bare), files))
+    return _encoder.encode(OpenBody(with_request(message, replace(request, images=[])), files))
 
 
 def encode_control(message: StartGenerate | Abort) -> bytes:
