@@ -15,7 +15,8 @@ from tests.support.engines import make_engine, run
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# No width fills a vector or a register tile exactly.
+# No width fills a vector or a register tile exactly. It is not the other tests' `TINY`, since an edit to that one would
+# look like a change in the arithmetic.
 TINY = {
     "vocab_size": 301,
     "hidden_size": 72,

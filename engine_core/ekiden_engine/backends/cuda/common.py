@@ -37,9 +37,7 @@ def find_run(row_starts: tl.tensor, low: tl.tensor, high: tl.tensor, run_len: tl
     """Find this program's run: up to `run_len` consecutive tokens of one of the rows in [low, high).
 
     Return its row, first token and number of tokens, which is 0 or less for a spare program. Row r's runs are numbered
-    from start
-
-    run_len + r.
+    from start // run_len + r.
     """
     # The last runs go first, since they have the most positions to read.
     run = tl.load(row_starts + low) // run_len + low + tl.num_programs(0) - 1 - tl.program_id(0)
