@@ -245,6 +245,9 @@ class Outputs(_Message, frozen=True):
     tokens: list[TokenOutput] = []
     failures: list[Failure] = []
     reservations: list[Reservation] = []
+    # The requests that are about to be computed for the first time. It is sent ahead of their step, so that a client
+    # whose engine dies can tell them from those that only waited.
+    started: list[str] = []
 
 
 class EngineInfo(_Message, frozen=True):
@@ -271,6 +274,7 @@ class EngineInfo(_Message, frozen=True):
     image_format: ImageFormat | None = None
     max_draft_len: int = 0
     rank_pids: tuple[int, ...] = ()  # With tensor parallelism.
+    has_tokenizer: bool = True  # Without one it cannot follow a grammar.
 
     @property
     def max_rows(self) -> int:
