@@ -5,6 +5,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from ekiden_frontend.budget import RequestTooLargeError
 from ekiden_transport.errors import (
     EngineUnavailableError,
     InvalidRequestError,
@@ -38,6 +39,8 @@ def error_body(error: Exception) -> dict[str, Any]:
     match error:
         case NotFoundError():
             status, param = 404, error.param
+        case RequestTooLargeError():
+            status, param = 413, error.param
         case InvalidRequestError():
             status, param = 400, error.param
         case HTTPException():
