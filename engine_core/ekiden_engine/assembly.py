@@ -64,6 +64,7 @@ def load_engine(
     engines_on_host: int = 1,
     grammars: Grammars | None = None,
     group: Group | None = None,
+    has_tokenizer: bool = False,
 ) -> Engine:
     """An engine that is ready to serve. `sources` are the model, and any draft model."""
     source = sources[0]
@@ -76,6 +77,7 @@ def load_engine(
         rank_pids=tuple(group.pids) if group else (),
         kv_tokens=config.context_len(source.config),  # This and the fingerprint are replaced once they are known.
         fingerprint={},
+        has_tokenizer=has_tokenizer,
     )
     try:
         with timed_phase("Loaded the weights"):

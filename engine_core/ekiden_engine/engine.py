@@ -51,6 +51,9 @@ class Engine:
 
     `on_pause` is called during long steps, and may call anything but `step`. Handoffs, aborts and metrics then do
     not wait for a prefill chunk to end. What it raises comes out of `step`, and the engine cannot be used again.
+
+    Outputs that name `started` requests come alone, just before their step is computed. `on_outputs` should pass them
+    on at once, and must not call the engine.
     """
 
     def __init__(
@@ -139,6 +142,7 @@ class Engine:
             self._end_as_moved(self._migrating.pop())
 
         plan = self._scheduler.plan()
+        self._requests.report_started(plan)
         if self._speculator is not None:
             self._speculator.extend(plan, self._scheduler)
         if not plan.rows:

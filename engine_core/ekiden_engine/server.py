@@ -148,6 +148,8 @@ class EngineServer:
             self._outboxes[client].failures.append(Failure(error.request_id, "invalid", str(error)))
 
     def _sort_into_outboxes(self, outputs: Outputs) -> None:
+        if outputs.started:
+            self._send_started(outputs.started)
         for output in outputs.tokens:
             outbox, output = self._route(output)
             outbox.tokens.append(output)
@@ -157,6 +159,15 @@ class EngineServer:
         for reservation in outputs.reservations:
             outbox, reservation = self._route(reservation)
             outbox.reservations.append(reservation)
+
+    def _send_started(self, request_ids: list[str]) -> None:
+        """These cannot wait in the outboxes, since the engine may not survive their step."""
+        by_client: defaultdict[str, Outputs] = defaultdict(Outputs)
+        for each in request_ids:
+            client, _, request_id = each.partition(":")
+            by_client[client].started.append(request_id)
+        for client, outputs in by_client.items():
+            self._try_to_send(client, outputs)  # If the client has gone, the next flush aborts its requests.
 
     def _route(self, output: Routed) -> tuple[Outputs, Routed]:
         """The outbox of the output's client, and the output under the id that this client knows."""
@@ -179,13 +190,19 @@ class EngineServer:
             self._send(client, self._outboxes.pop(client, Outputs()))
 
     def _send(self, client: str, message: FromEngine) -> None:
+        if not self._try_to_send(client, message):
+            self._engine.abort_client(client)
+            self._outboxes.pop(client, None)
+
+    def _try_to_send(self, client: str, message: FromEngine) -> bool:
+        """Return False if the client has gone, or is closing."""
         try:
             self._router.send_multipart([bytes.fromhex(client), *codec.encode(message)], zmq.NOBLOCK)
         except zmq.ZMQError as error:
-            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # The client has gone, or is closing.
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
-            self._engine.abort_client(client)
-            self._outboxes.pop(client, None)
+            return False
+        return True
 
 
 def _with_client_prefix(client: str, message: RequestMessage) -> RequestMessage:

@@ -43,11 +43,13 @@ def create_engine(
         from ekiden_engine.loading import open_backend, open_source
 
         ops = ops or open_backend(config)
-    grammars = _open_grammars(config, model_config, folder)
+    tokenizer_files = {} if config.tokens_only else read_tokenizer_files(folder)
+    has_tokenizer = "tokenizer.json" in tokenizer_files
+    grammars = _open_grammars(model_config, tokenizer_files) if has_tokenizer else None
     if not config.reads_weights:
         logger.warning("The weights are random, so the answers mean nothing")
     sources = [open_source(config, each) for each in folders]
-    return load_engine(config, sources, peers, ops, engines_on_host, grammars, group)
+    return load_engine(config, sources, peers, ops, engines_on_host, grammars, group, has_tokenizer)
 
 
 def _check_weights_fit(config: EngineConfig, folders: list[Path], engines_on_host: int) -> None:
@@ -61,9 +63,8 @@ def _check_weights_fit(config: EngineConfig, folders: list[Path], engines_on_hos
         )
 
 
-def _open_grammars(config: EngineConfig, model: ModelConfig, folder: Path) -> Grammars | None:
-    """None unless the model generates, and has a tokenizer and an end token."""
-    files = {} if config.tokens_only else read_tokenizer_files(folder)
-    if "tokenizer.json" not in files or not model.eos_token_ids or model.pooling:
+def _open_grammars(model: ModelConfig, tokenizer_files: dict[str, bytes]) -> Grammars | None:
+    """None unless the model generates, and has an end token."""
+    if not model.eos_token_ids or model.pooling:
         return None
-    return Grammars(files, model.vocab_size, model.eos_token_ids)
+    return Grammars(tokenizer_files, model.vocab_size, model.eos_token_ids)

@@ -27,8 +27,10 @@ class Collector:
         self.failures = {}
         self.reservations = {}
         self.tickets = {}
+        self.started = []
 
     def __call__(self, outputs):
+        self.started += outputs.started
         for reservation in outputs.reservations:
             assert self.reservations.setdefault(reservation.request_id, reservation) is reservation
         for output in outputs.tokens:

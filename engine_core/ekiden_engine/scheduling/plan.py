@@ -45,6 +45,7 @@ class StepPlan:
     rows: list[Row] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
     num_draft_tokens: int = 0
+    newcomers: list[Sequence] = field(default_factory=list)  # Those with their first row since they were given blocks.
     released: list["array[int]"] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
 
     @property

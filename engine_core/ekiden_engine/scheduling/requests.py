@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ekiden_engine.grammar import CompiledGrammar
+from ekiden_engine.scheduling.plan import StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import Failure, Outputs, Submit, TokenOutput
@@ -36,6 +37,7 @@ class OpenRequest:
     grammar: CompiledGrammar | None = None
     sequences: dict[int, Sequence] = field(default_factory=dict)  # By choice: those that the scheduler has.
     finished_choices: set[int] = field(default_factory=set)  # Those whose finish reason the client has been given.
+    has_started: bool = False  # Whether it has had a row in a step.
     has_ended: bool = False
 
     @property
@@ -97,6 +99,17 @@ class RequestTable:
                 sequence.grammar = opened.grammar.follow()
         self._on_scheduled(opened.id)
         return sequences[0]
+
+    def report_started(self, plan: StepPlan) -> None:
+        """Report the requests that have their first row in this plan, if there are any."""
+        started = []
+        for sequence in plan.newcomers:
+            opened = self.owner_of(sequence)
+            if not opened.has_started:
+                opened.has_started = True
+                started.append(opened.id)
+        if started:
+            self.report(Outputs(started=started))
 
     def keep_lease(self, request_id: str, lease: Cancellable) -> None:
         """Note a lease that the request does not wait for. It outlives the request, until that id is aborted."""

@@ -35,6 +35,7 @@ class Scheduler:
         self._info = info
         self._arrivals = itertools.count()
         self._in_flight: deque[StepPlan] = deque()
+        self._without_row: set[Sequence] = set()  # Those that have had no row since they were admitted.
 
     def add(self, request: Submit) -> list[Sequence]:
         """Queue a request, and return a sequence for each choice. The first is the leader, and the rest its forks."""
@@ -157,6 +158,9 @@ class Scheduler:
         if can_admit:
             self.admit_parked()
         self._plan_prefills(plan, can_admit)
+        if self._without_row:
+            plan.newcomers = [row.sequence for row in plan.rows if row.sequence in self._without_row]
+            self._without_row.difference_update(plan.newcomers)
         if plan.rows:
             self._in_flight.append(plan)
         return plan
@@ -328,6 +332,7 @@ class Scheduler:
         sequence.block_ids.extend(self.pool.allocate() for _ in range(self._num_blocks(sequence) - len(cached)))
         sequence.num_computed = sequence.num_planned = len(cached) * self._info.block_size
         bisect.insort(self.running, sequence)
+        self._without_row.add(sequence)
         if sequence.num_generated == 0 and sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
             if self._info.enable_prefix_caching:
@@ -349,6 +354,7 @@ class Scheduler:
         else:
             self.pool.release(sequence.block_ids)
         sequence.block_ids = array("i")
+        self._without_row.discard(sequence)
         sequence.draft_state = None
         sequence.num_computed = sequence.num_planned = 0
 

@@ -82,7 +82,7 @@ def test_a_verification_is_one_row_and_counts_as_a_decode_of_each_of_its_tokens(
 
 def test_running_ahead_plans_a_decode_before_its_token_is_known():
     engine, runner = fake_engine(runs_ahead=True)
-    engine.on_outputs = lambda outputs: launched.append(len(runner.plans))
+    engine.on_outputs = lambda outputs: launched.extend(len(runner.plans) for _ in outputs.tokens)
     launched = []
     engine.add(request("r", [1, 2], max_tokens=4, ignore_eos=True))
     while engine.step():
