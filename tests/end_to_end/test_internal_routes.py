@@ -88,7 +88,7 @@ def test_choices_are_aborted_one_by_one(single):
         ({"prompt_token_ids": [10**6]}, "outside the vocabulary"),
         ({"sampling": SamplingParams(n=0)}, "n must be between"),
         ({"sampling": SamplingParams(grammar="start: missing")}, "cannot be compiled"),
-        ({"prompt_token_ids": [5] * 2000, "sampling": SamplingParams(n=32, prompt_logprobs=20)}, "asks for too much"),
+        ({"sampling": SamplingParams(allowed_token_ids=(5,) * 10**6)}, "length <= 524288"),
         ({"images": [Image([b""], b"digest", b"file")]}, "takes only text"),
         ({"pin_prompt": True}, "needs --enable-debug"),
         ({"export_kv": True}, "cannot be forwarded"),
@@ -104,7 +104,8 @@ def test_a_message_gets_the_checks_of_a_public_route(single, changes, reason):
 def test_tiles_that_a_caller_made_itself_are_never_used(single):
     request = msgspec.structs.replace(submit([5], max_tokens=1), images=[Image([b"tile"], b"digest")])
     with contextlib.closing(single.send(wire.OPEN_PATH, msgspec.msgpack.encode(wire.OpenBody(request)))) as connection:
-        assert connection.getresponse().status == 200  # With the picture, this text model would have refused it.
+        response = connection.getresponse()
+        assert (response.status, b"message.images" in response.read()) == (400, True)
 
 
 @pytest.mark.parametrize("path", [wire.OPEN_PATH, wire.CONTROL_PATH])

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.api.internal_body import OpenBody
 from ekiden_frontend.fleet.failover import RoutedStream
 from ekiden_frontend.fleet.remote import wire
 from ekiden_frontend.fleet.verbs import ReservedRequest, send_kv
@@ -82,7 +83,7 @@ class EngineRoutes:
     async def open(self, service: Service, request: Request) -> Response:
         """Open a request. One that is refused, or whose handoff verb fails, gets an HTTP error instead of a stream."""
         arrived_s = time.time()
-        body = wire.decode_body(await read_bytes(request), wire.OpenBody)
+        body = wire.decode_body(await read_bytes(request), OpenBody)
         submit = await _check(service, body)
         id = submit.request_id
         if id in self._open:
@@ -134,7 +135,7 @@ class EngineRoutes:
         self._open.pop(id).close()
 
 
-async def _check(service: Service, body: wire.OpenBody) -> Submit:
+async def _check(service: Service, body: OpenBody) -> Submit:
     """The body's request, once it has passed the builder's checks and asks for nothing that this server forbids."""
     submit = opened_request(body.message)
     check_id(submit.request_id, "request_id")

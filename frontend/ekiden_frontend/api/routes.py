@@ -4,7 +4,9 @@ from ekiden_frontend import console
 from ekiden_frontend.api.admin import engines, server
 from ekiden_frontend.api.anthropic import messages
 from ekiden_frontend.api.anthropic.messages_input import CountTokensBody, MessagesBody
+from ekiden_frontend.api.common.parameters import with_bounded_parameters
 from ekiden_frontend.api.internal import EngineRoutes
+from ekiden_frontend.api.internal_body import OpenBody
 from ekiden_frontend.api.mlc import debug, microserving
 from ekiden_frontend.api.openai import chat, completions, embeddings, models, responses
 from ekiden_frontend.api.openai.chat_input import ChatBody
@@ -56,12 +58,13 @@ _DEBUG_ROUTES = [
 def make_routes(is_debugging: bool) -> list[Route]:
     """The routes of one server: those above, and those whose handlers keep state between calls."""
     handoff, engine = microserving.HandoffRoutes(), EngineRoutes()
-    return [
+    routes = [
         *_ROUTES,
         Route("POST", "/microserving/prep_recv", handoff.prep_recv, microserving.PrepRecvBody),
         Route("POST", "/microserving/remote_send", handoff.remote_send, microserving.RemoteSendBody),
         Route("POST", "/microserving/start_generate", handoff.start_generate, microserving.StartGenerateBody),
-        Route("POST", wire.OPEN_PATH, engine.open, wire.OpenBody),
+        Route("POST", wire.OPEN_PATH, engine.open, OpenBody),
         Route("POST", wire.CONTROL_PATH, engine.control),
         *(_DEBUG_ROUTES if is_debugging else ()),
     ]
+    return list(map(with_bounded_parameters, routes))

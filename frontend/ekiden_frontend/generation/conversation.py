@@ -9,6 +9,7 @@ import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ekiden_frontend.generation.bounds import MAX_CONVERSATION_VALUES, JsonObject, List, Name, ShortText, Text, Url
 from ekiden_frontend.generation.request import RequestBuilder
 from ekiden_frontend.generation.tools import call_id_for_template, with_calls
 from ekiden_frontend.images.reader import expand_marks
@@ -19,49 +20,49 @@ from ekiden_frontend.text.reply_parser import ReplyLayout, Thinking
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Image
 
-_INLINE_MESSAGES = 64  # Longer conversations are rendered in a thread, so that streams keep flowing.
+_INLINE_BYTES = 8192  # Larger conversations are rendered in a thread, so that streams keep flowing.
 
 
 class ImageUrl(Struct):
     """Where a picture is. With `detail` low, it is not cut into tiles."""
 
-    url: str
-    detail: str | None = None
+    url: Url
+    detail: Name | None = None
 
 
 class ContentPart(Struct):
     """A text or a picture within a message."""
 
-    type: str
-    image_url: str | ImageUrl | None = None
-    text: str | None = None
-    refusal: str | None = None
+    type: Name
+    image_url: Url | ImageUrl | None = None
+    text: Text | None = None
+    refusal: Text | None = None
 
 
 class CalledFunction(Struct):
     """The tool that a past call named, and its arguments."""
 
-    name: str
-    arguments: str | dict[str, Any] | None = None
+    name: Name
+    arguments: Text | JsonObject | None = None
 
 
 class ToolCall(Struct):
     """A call that the assistant made earlier in the conversation."""
 
     function: CalledFunction
-    id: str | None = None
+    id: ShortText | None = None
 
 
 class Message(Struct, omit_defaults=True):
     """One turn of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_call_id: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    content: Text | List[ContentPart] | None = None
+    name: Name | None = None
+    reasoning_content: Text | None = None
+    reasoning: Text | None = None
+    tool_call_id: ShortText | None = None
+    tool_calls: List[ToolCall] | None = None
 
 
 class Conversation(NamedTuple):
@@ -114,12 +115,14 @@ class ChatRenderer:
         sees_images = self._builder.info.image_format is not None
 
         def render() -> str:
+            _check_written_arguments(messages)
             turns = [
                 _for_template(each, index, template.tool_format, sees_images) for index, each in enumerate(messages)
             ]
             return template.render(turns, adds_prompt, continues, {"tools": tools or None} | variables)
 
-        text = render() if len(messages) + len(tools) <= _INLINE_MESSAGES else await asyncio.to_thread(render)
+        is_small = len(msgspec.msgpack.encode(conversation)) <= _INLINE_BYTES
+        text = render() if is_small else await asyncio.to_thread(render)
         return RenderedChat(expand_marks(text, pictures, "messages"), [picture.image for picture in pictures])
 
     def plan_reply(
@@ -145,6 +148,16 @@ def _image_urls(messages: list[Message]) -> list[ImageUrl]:
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
     urls = [part.image_url for part in parts if part.type == "image_url" and part.image_url]
     return [ImageUrl(url) if isinstance(url, str) else url for url in urls]
+
+
+def _check_written_arguments(messages: list[Message]) -> None:
+    """Arguments that come as text are parsed for the template, so they are bounded like those that come as objects."""
+    arguments = (call.function.arguments for message in messages for call in message.tool_calls or ())
+    # Each value within a JSON text follows one of these marks.
+    num_values = sum(text.count(mark) for text in arguments if isinstance(text, str) for mark in "[{,")
+    if num_values > MAX_CONVERSATION_VALUES:
+        detail = f"more than {MAX_CONVERSATION_VALUES} commas and opening brackets in all"
+        raise InvalidRequestError(f"messages has tool calls whose arguments have {detail}", "messages")
 
 
 def _thinking(prompt: str, conversation: Conversation) -> Thinking:

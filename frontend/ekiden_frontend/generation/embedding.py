@@ -5,6 +5,7 @@ import math
 from array import array
 from collections.abc import Awaitable, Callable
 
+from ekiden_frontend.generation.pacing import Pacer
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError, PromptTooLongError, RequestAbortedError, UnknownTokenError
 from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit, TokenOutput
@@ -25,14 +26,19 @@ async def embedding_requests(
     truncation: int | None,
     tokenizer: Tokenizer | None,
     info: EngineInfo,
+    max_tokens: int | None = None,
 ) -> list[Submit]:
-    """A request for each input. Text gains the model's special tokens, and truncation keeps a closing one."""
+    """A request for each input. Text gains the model's special tokens, and truncation keeps a closing one.
+
+    `max_tokens` bounds all of the inputs together.
+    """
     if not info.embedding_size:
         raise InvalidRequestError(f"model {info.model} generates, and gives no embeddings", "model")
     if truncation is not None and truncation != -1:
         check_range("truncate_prompt_tokens", truncation, 1, info.max_model_len)
-    limit = info.max_model_len if truncation == -1 else truncation
-    requests = []
+    limit = info.max_sequence_len if truncation == -1 else truncation
+    requests, pacer = [], Pacer()
+    num_tokens = 0
     for index, each in enumerate(inputs):
         try:
             token_ids = await _tokenize(each, tokenizer, info, limit is not None) if isinstance(each, str) else each
@@ -42,8 +48,10 @@ async def embedding_requests(
             requests.append(accept_request(Submit(request_id, token_ids, _NOTHING), info))
         except InvalidRequestError as error:
             raise InvalidRequestError(f"input[{index}]: {error}{_HINTS.get(type(error), '')}", "input") from None
-        if index % 32 == 31:
-            await asyncio.sleep(0)  # A large batch must not hold up streams.
+        num_tokens += len(token_ids)
+        if max_tokens is not None and num_tokens > max_tokens:
+            raise InvalidRequestError(f"input has more than {max_tokens} tokens in all", "input")
+        await pacer.pause()
     return requests
 
 
@@ -73,7 +81,7 @@ class EmbeddingWindow:
         if dimensions is not None:
             check_range("dimensions", dimensions, 1, self._max_dimensions)
         vectors = [array("f") for _ in requests]
-        unsent = iter(enumerate(requests))
+        unsent, pacer = iter(enumerate(requests)), Pacer()
 
         async def work() -> None:
             for index, request in unsent:
@@ -81,10 +89,12 @@ class EmbeddingWindow:
                     output = await run(request)
                 if output.embedding is None:
                     raise RequestAbortedError
-                vectors[index].frombytes(output.embedding)
+                vector = array("f", output.embedding)
+                vectors[index] = vector if dimensions is None else _normalized(vector[:dimensions])
+                await pacer.pause()
 
         await run_together(*(work() for _ in range(min(len(requests), self._size))))
-        return vectors if dimensions is None else [_normalized(vector[:dimensions]) for vector in vectors]
+        return vectors
 
 
 def _normalized(vector: "array[float]") -> "array[float]":

@@ -1,30 +1,50 @@
-"""Checks a caller's values against a struct's types, with an error that names the field."""
+"""Checks a caller's values against a struct's types and their bounds, with an error that names the field."""
 
+import functools
+import itertools
 import re
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
+from msgspec import inspect
 
+from ekiden_frontend.generation.bounds import TOTAL_CHARS, TOTAL_VALUES
 from ekiden_transport.errors import InvalidRequestError
 
 T = TypeVar("T")
 
 _PLACE = re.compile(r" - at (?:`key` in )?`\$\.((\w+).*)`$")
 _MISSING = re.compile(r"^Object missing required field `(\w+)`$")
+_TOO_LONG = re.compile(r"^Expected `(\w+)` of length <= (\d+)$")
+_MAX_QUOTED_CHARS = 200  # msgspec quotes a wrong value in full.
 
 
 def convert_fields(values: dict[str, Any], kind: type[T], str_keys: bool = False) -> T:
     """The values as a `kind`, where None means absent. With `str_keys`, integer keys are strings, as in JSON."""
-    given = {name: _plain(value) for name, value in values.items() if value is not None}
+    given = {}
+    for name, totals in _declared_fields(cast(type, kind)).items():  # So unknown ones cost nothing, however many.
+        if values.get(name) is None:
+            continue
+        given[name] = _plain(values[name])
+        if totals:
+            _check_totals(name, given[name], totals[TOTAL_VALUES], totals[TOTAL_CHARS])
     try:
         return msgspec.convert(given, kind, str_keys=str_keys)
     except msgspec.ValidationError as error:
-        message = str(error)
-    if place := _PLACE.search(message):
-        raise InvalidRequestError(f"{place[1]} is invalid: {message[: place.start()]}", place[2])
+        raise _reworded(str(error)) from None
+
+
+def _reworded(message: str) -> InvalidRequestError:
+    """One of msgspec's errors, with the field first."""
+    if place := _PLACE.search(message, max(0, message.rfind(" - at `"))):
+        problem = message[: min(place.start(), _MAX_QUOTED_CHARS)]
+        if too_long := _TOO_LONG.match(problem):
+            unit = "characters" if too_long[1] == "str" else "entries"
+            return InvalidRequestError(f"{place[1]} has more than {too_long[2]} {unit}", place[2])
+        return InvalidRequestError(f"{place[1]} is invalid: {problem}", place[2])
     if missing := _MISSING.search(message):
-        raise InvalidRequestError(f"{missing[1]} is required", missing[1])
-    raise InvalidRequestError(message)
+        return InvalidRequestError(f"{missing[1]} is required", missing[1])
+    return InvalidRequestError(message[:_MAX_QUOTED_CHARS])
 
 
 def _plain(value: Any) -> Any:
@@ -36,3 +56,32 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
     return value
+
+
+@functools.cache
+def _declared_fields(kind: type) -> dict[str, dict[str, int] | None]:
+    """The name of each field, with its totals if it has any."""
+    described = inspect.type_info(kind)
+    assert isinstance(described, inspect.StructType | inspect.TypedDictType)
+    return {field.encode_name: _totals_of(field.type) for field in described.fields}
+
+
+def _totals_of(kind: inspect.Type) -> dict[str, int] | None:
+    members = kind.types if isinstance(kind, inspect.UnionType) else [kind]
+    return next((each.extra_json_schema for each in members if isinstance(each, inspect.Metadata)), None)
+
+
+def _check_totals(name: str, value: Any, max_values: int, max_chars: int) -> None:
+    """Count one level of nesting at a time, and look into a level only once its size has passed."""
+    level = [value]
+    num_values = num_chars = 0
+    while level:
+        maps = [each for each in level if type(each) is dict]
+        lists = [each for each in level if type(each) is list]
+        num_values += sum(map(len, maps)) + sum(map(len, lists))
+        if num_values > max_values:
+            raise InvalidRequestError(f"{name} has more than {max_values} values in all", name)
+        num_chars += sum(len(each) for each in itertools.chain(level, *maps) if type(each) is str)
+        if num_chars > max_chars:
+            raise InvalidRequestError(f"{name} has more than {max_chars} characters in all", name)
+        level = [*itertools.chain.from_iterable(map(dict.values, maps)), *itertools.chain.from_iterable(lists)]

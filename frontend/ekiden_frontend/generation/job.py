@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from ekiden_frontend.fleet.failover import RoutedStream, Routing
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.generation.arrivals import Arrival
-from ekiden_frontend.generation.outputs import Output, TextStream, join_outputs
+from ekiden_frontend.generation.collected import CollectedChoice, charge_for_tokens
+from ekiden_frontend.generation.outputs import Output, TextStream
 from ekiden_frontend.generation.request import PreparedRequest
 from ekiden_frontend.monitoring.meter import RequestMeter
 from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.errors import InvalidRequestError, with_field_renamed
+from ekiden_transport.errors import EkidenError, InvalidRequestError, with_field_renamed
 from ekiden_transport.protocol.messages import Submit
 
 
@@ -68,9 +69,23 @@ class Job:
                 raise with_field_renamed(error, {"grammar": self._prepared.constraint_field}) from None
             raise
 
-    async def collect(self) -> list[Output]:
-        """Each choice whole, in order."""
-        return join_outputs([output async for output, _ in self.outputs()])
+    async def collect(self) -> list[CollectedChoice]:
+        """Each choice, in order, once all have ended. Raises if they outgrow the request's budget."""
+        choices = {}
+        async for output, is_first in self.outputs():
+            self.charge_for(output)
+            if is_first:
+                choices[output.index] = CollectedChoice(output)
+            choices[output.index].add(output)
+        return [choices[index] for index in sorted(choices)]
+
+    def charge_for(self, output: Output) -> None:
+        """Charge the request for a piece that is kept until its reply ends."""
+        try:
+            charge_for_tokens(len(output.token_ids), self._prepared.sampling)
+        except EkidenError:
+            self._meter.has_failed = True
+            raise
 
     def close(self) -> None:
         for stream in self.streams:

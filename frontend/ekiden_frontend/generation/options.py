@@ -4,10 +4,21 @@ An option that is left out, or is None, takes its default. `RequestBuilder` copi
 name in `SamplingParams`, `Submit` or `TextOptions`, so no route has to pass a new option along.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Any, TypedDict
+from typing import TypedDict
 
-from msgspec import Meta
+from ekiden_frontend.generation.bounds import (
+    AllowedTokenIds,
+    BadWords,
+    BadWordsTokenIds,
+    CacheSalt,
+    FreeForm,
+    JsonObject,
+    LogitBias,
+    Name,
+    StopString,
+    StopStrings,
+    StopTokenIds,
+)
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -21,16 +32,16 @@ class SamplingOptions(TypedDict, total=False):
     top_k: int
     min_p: float
     seed: int | None
-    logit_bias: dict[int, float]
-    allowed_token_ids: Sequence[int]
-    bad_words: Sequence[Annotated[str, Meta(min_length=1)]]
-    bad_words_token_ids: Sequence[Sequence[int]]
+    logit_bias: LogitBias
+    allowed_token_ids: AllowedTokenIds
+    bad_words: BadWords
+    bad_words_token_ids: BadWordsTokenIds
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
     prompt_logprobs: int | None
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
+    stop: StopString | StopStrings
+    stop_token_ids: StopTokenIds
     ignore_eos: bool
     include_stop_str_in_output: bool
     skip_special_tokens: bool
@@ -40,7 +51,7 @@ class Options(SamplingOptions, total=False):
     """Every option: the keywords of the client library. Dialects spell the last few in ways of their own."""
 
     logprobs: int | None
-    structured_outputs: dict[str, Any]
+    structured_outputs: FreeForm[JsonObject]
     priority: int
-    cache_salt: str | None
-    request_id: str
+    cache_salt: CacheSalt | None
+    request_id: Name

@@ -2,7 +2,7 @@
 
 import bisect
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 from msgspec import Struct
@@ -40,7 +40,7 @@ class Output(Struct, frozen=True, kw_only=True):
     token_ids: list[int]
     text: str
     text_offsets: list[int]  # Where each token starts, in the choice's whole text.
-    logprobs: list[TokenLogprobs] | None
+    logprobs: Sequence[TokenLogprobs] | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # The stop string or stop token id that matched; None for the model's own end.
     # These two are set in a choice's first piece. The prompt's first token has no logprobs.

@@ -1,6 +1,5 @@
 """Builds what engines are sent from what a caller asks for: for every generating route, and the client library."""
 
-import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +8,11 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from ekiden_frontend.generation.bounds import MAX_TOKENIZED_CHARS, StructuredOutputsField
 from ekiden_frontend.generation.fields import convert_fields
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import TextOptions
+from ekiden_frontend.generation.pacing import Pacer
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.structured.checker import GrammarChecker
 from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
@@ -19,11 +20,18 @@ from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Tokenizer, Truncation
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.protocol.messages import EngineInfo, Image, SamplingParams, Submit
-from ekiden_transport.protocol.validation import accept_request, fit_default_max_tokens
+from ekiden_transport.protocol.validation import (
+    accept_prompt,
+    accept_request,
+    check_all_but_prompt,
+    check_prompt_logprobs,
+    fit_default_max_tokens,
+)
 from ekiden_transport.support.nulls import without_nulls
 
-MAX_TOKENIZED_CHARS = 4 << 20
-MAX_PROMPT_LOGPROBS = 1_000_000
+# Each prompt takes a copy of the sampling to its engine. These bound all of a request's copies together.
+MAX_COPIED_TOKEN_IDS = 1 << 20
+MAX_COPIED_GRAMMAR_CHARS = 32 << 20
 
 
 class TokenPrompt(NamedTuple):
@@ -45,7 +53,9 @@ class RequestSpec:
     pins_prompt: bool = False
     follows_text: bool = True  # These two are as in `TextOptions`.
     shown_token_ids: frozenset[int] = frozenset()
-    prompt_field: str = "prompt"  # What the caller calls its prompt, for errors.
+    repeats_prompt_logprobs: bool = False  # Whether each choice of the reply has them, and not only the reply.
+    prompt_field: str = "prompt"  # What the caller calls these two, for errors.
+    prompt_logprobs_field: str = "prompt_logprobs"
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class PreparedRequest:
 class _StructuredOption(Struct):
     """Lets an error in `structured_outputs` name that field."""
 
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputsField | None = None
 
 
 class RequestBuilder:
@@ -102,6 +112,7 @@ class RequestBuilder:
 
     async def build(self, spec: RequestSpec) -> PreparedRequest:
         """Fill in the defaults, the grammar and a seed, and check every limit, or raise `InvalidRequestError`."""
+        pacer = Pacer()
         constraint = spec.constraint or _constraint_in(spec.options)
         text = self._text_options(spec, constraint)
         sampling = self._sampling_params(spec)
@@ -109,12 +120,16 @@ class RequestBuilder:
             sampling = replace(sampling, grammar=await self._grammar_for(constraint))
         fields = {"request_id": secrets.token_hex(8), **spec.options, "prompt_token_ids": []}
         shared = replace(convert_fields(fields, Submit), sampling=sampling, pin_prompt=spec.pins_prompt)
+        constraint_field = constraint.field if constraint else "grammar"
+        await pacer.pause()
+        check_all_but_prompt(shared, self.info)
+        _check_copies(sampling, len(spec.prompts), constraint_field)
+        _check_prompt_logprobs(spec, sampling)
         submits = []
         for prompt in spec.prompts:
+            await pacer.pause()
             submits.append(self._accept(shared, prompt, spec))
-            if len(spec.prompts) > 1:
-                await asyncio.sleep(0)  # A large batch must not hold up other streams.
-        return PreparedRequest(submits, sampling, text, constraint.field if constraint else "grammar")
+        return PreparedRequest(submits, sampling, text, constraint_field)
 
     async def check_forwarded(self, request: Submit, image_files: Sequence[tuple[bytes, bool]]) -> Submit:
         """Check a request that another server has built, and give it its pictures, as `ImageReader` takes them.
@@ -124,7 +139,6 @@ class RequestBuilder:
         """
         pictures = await self.images.read_all(image_files, "images")
         request = accept_request(replace(request, images=[picture.image for picture in pictures]), self.info)
-        check_prompt_logprobs([request], "prompt_logprobs")
         if request.sampling.grammar is None:
             return request
         constraint = Constraint("structured_outputs", StructuredOutputs(grammar=request.sampling.grammar))
@@ -160,21 +174,29 @@ class RequestBuilder:
             sampling = fit_default_max_tokens(sampling, len(prompt.token_ids), self.info)
         request = replace(shared, prompt_token_ids=prompt.token_ids, images=list(prompt.images), sampling=sampling)
         try:
-            return accept_request(request, self.info)
+            return accept_prompt(request, self.info)
         except InvalidRequestError as error:
             raise with_field_renamed(error, {"prompt": spec.prompt_field}) from None
 
 
-def check_prompt_logprobs(submits: Sequence[Submit], field: str) -> None:
-    """Bound the size of a reply in which each choice repeats its prompt's logprobs."""
-    count = sum(
-        len(each.prompt_token_ids) * each.sampling.n * (1 + each.sampling.prompt_logprobs)
-        for each in submits
-        if each.sampling.prompt_logprobs is not None
-    )
-    if count > MAX_PROMPT_LOGPROBS:
-        detail = f"prompt tokens * n * ({field} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
-        raise InvalidRequestError(f"{field} asks for too much: {detail}", field)
+def _check_copies(sampling: SamplingParams, num_prompts: int, constraint_field: str) -> None:
+    sizes = [
+        ("logit_bias", len(sampling.logit_bias), MAX_COPIED_TOKEN_IDS),
+        ("allowed_token_ids", len(sampling.allowed_token_ids or ()), MAX_COPIED_TOKEN_IDS),
+        ("bad_words", sum(map(len, sampling.bad_words_token_ids)), MAX_COPIED_TOKEN_IDS),
+        (constraint_field, len(sampling.grammar or ""), MAX_COPIED_GRAMMAR_CHARS),
+    ]
+    for name, size, limit in sizes:
+        if num_prompts * size > limit:
+            detail = f"prompts * its size is {num_prompts * size}, and the limit is {limit}"
+            raise InvalidRequestError(f"{name} is too large for {num_prompts} prompts: {detail}", name)
+
+
+def _check_prompt_logprobs(spec: RequestSpec, sampling: SamplingParams) -> None:
+    """Bound those of the whole reply. An engine bounds only each prompt's."""
+    num_tokens = sum(len(prompt.token_ids) for prompt in spec.prompts)
+    num_copies = sampling.n if spec.repeats_prompt_logprobs else 1
+    check_prompt_logprobs(spec.prompt_logprobs_field, num_tokens * num_copies, sampling)
 
 
 def _constraint_in(options: Options) -> Constraint | None:

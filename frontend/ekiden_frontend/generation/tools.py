@@ -7,13 +7,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from ekiden_frontend.generation.bounds import JsonObject
 from ekiden_frontend.generation.fields import convert_fields
 from ekiden_frontend.structured.constraint import Calls, Constraint, Function
 from ekiden_frontend.text.markup import ToolFormat
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.support.nulls import without_nulls
-
-MAX_TOOLS = 512
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
@@ -22,7 +21,7 @@ class _Function(Struct):
     """The part of a tool's description that matters for calling it."""
 
     name: Annotated[str, Meta(min_length=1, max_length=256)]
-    parameters: dict[str, Any] | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
 
 
@@ -36,7 +35,7 @@ class _Tool(Struct):
 class _Tools(Struct):
     """Lets an error in `tools` name that field."""
 
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)]
+    tools: list[_Tool]
 
 
 class ToolChoice(Struct):

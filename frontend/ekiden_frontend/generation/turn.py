@@ -1,6 +1,7 @@
 """One choice of a chat reply, as parts of reasoning, content and tool calls. Each API has its own names for them."""
 
 import bisect
+from array import array
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -43,7 +44,7 @@ class Turn:
         self.stop_reason: str | int | None = None
         self._layout = layout
         self._parser = ReplyParser(layout)
-        self._offsets: list[int] = []
+        self._offsets = array("q")
 
     @property
     def num_reasoning_tokens(self) -> int:
@@ -55,7 +56,7 @@ class Turn:
     def add(self, output: Output) -> list[Change]:
         """Take the choice's next piece, and return what it changes."""
         changes: list[Change] = []
-        self._offsets += output.text_offsets
+        self._offsets.extend(output.text_offsets)
         for kind, text in join_parts(self._parser.push(output.text, is_last=output.finish_reason is not None)):
             if kind == "call":
                 assert self._layout.tool_format is not None

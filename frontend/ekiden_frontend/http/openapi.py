@@ -9,9 +9,12 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.generation.bounds import Name
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.http.route import Route
 from ekiden_frontend.service import Service
+
+QUERY_PARAMETERS = {"/reset_prefix_cache": ("reset_running_requests",)}  # By the route's path.
 
 
 class ErrorDetail(msgspec.Struct):
@@ -30,7 +33,7 @@ class Error(msgspec.Struct):
 
 
 def openapi_route(routes: list[Route]) -> Route:
-    document = functools.cache(functools.partial(_describe, routes))
+    document = functools.cache(functools.partial(describe_routes, routes))
 
     async def handler(service: Service, request: Request) -> Response:
         return JsonResponse(document(service.config.key is not None))
@@ -38,7 +41,8 @@ def openapi_route(routes: list[Route]) -> Route:
     return Route("GET", "/openapi.json", handler)
 
 
-def _describe(routes: list[Route], has_key: bool) -> Json:
+def describe_routes(routes: list[Route], has_key: bool) -> Json:
+    """The OpenAPI document."""
     kinds = [Error, *dict.fromkeys(route.body for route in routes if route.body)]
     references, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": each}} for kind, each in zip(kinds, references, strict=True)}
@@ -49,8 +53,8 @@ def _describe(routes: list[Route], has_key: bool) -> Json:
             "operationId": re.sub(r"\W+", "_", f"{route.method.lower()}{path}").strip("_"),
             "summary": inspect.getdoc(route.handler) or "",
             "parameters": [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                for name in re.findall(r"{(\w+)}", path)
+                *(_parameter(name, "path") for name in re.findall(r"{(\w+)}", path)),
+                *(_parameter(name, "query") for name in QUERY_PARAMETERS.get(route.path, ())),
             ],
             "responses": {
                 "200": {"description": "Success"},
@@ -67,3 +71,7 @@ def _describe(routes: list[Route], has_key: bool) -> Json:
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
+
+
+def _parameter(name: str, place: str) -> Json:
+    return {"name": name, "in": place, "required": place == "path", "schema": msgspec.json.schema(Name)}

@@ -1,7 +1,7 @@
 """The limits on a request. Clients check them before sending, and the engine checks them again."""
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 
 from msgspec.structs import replace
 
@@ -9,10 +9,20 @@ from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError,
 from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
 
 MAX_LOGPROBS = 20
+MAX_PROMPT_LOGPROBS = 1_000_000
+MAX_PROMPT_TOKENS = 2 << 20  # In a request over HTTP. An engine's own bound is its context.
+MAX_LISTED_TOKEN_IDS = 1 << 19  # In `logit_bias` or `allowed_token_ids`: twice the largest vocabularies.
 MAX_STOP_TOKEN_IDS = 128
 MAX_CACHE_SALT_CHARS = 128
 MAX_BAD_WORDS = 128
+MAX_BAD_WORD_SPELLINGS = 2 * MAX_BAD_WORDS  # Each word is also banned after a space.
+MAX_BAD_WORD_TOKENS = 1024
 MAX_GRAMMAR_CHARS = 1 << 20
+MAX_COMPOSED_GRAMMAR_CHARS = 2 * MAX_GRAMMAR_CHARS  # A schema grows as it is quoted.
+MAX_REQUEST_ID_CHARS = 2048  # A caller's id, with the prefix and the serial numbers that it gains on its way.
+MAX_TICKET_CHARS = 4096
+MAX_IMAGE_DIGEST_BYTES = 64
+MAX_IMAGE_SOURCE_BYTES = 32 << 20
 
 _INT32_MAX = 2**31 - 1
 _RANGES: dict[str, tuple[float, float]] = {
@@ -36,6 +46,12 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
 
     The result always has a seed, so that any rerun gives the same tokens.
     """
+    check_all_but_prompt(request, info)
+    return accept_prompt(request, info)
+
+
+def check_all_but_prompt(request: Submit, info: EngineInfo) -> None:
+    """The first half of `accept_request`. Requests that differ only in their prompts need it only once."""
     sampling = request.sampling
     check_sampling(sampling, info.vocab_size)
     if (
@@ -51,10 +67,19 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
     check_range("n", sampling.n, 1, info.max_num_seqs)
     check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
     _check_cache_salt(request.cache_salt)
+    check_size("request_id", request.request_id, MAX_REQUEST_ID_CHARS)
+    check_size("kv_ticket", request.kv_ticket or "", MAX_TICKET_CHARS)
     check_text("request_id", request.request_id)
     check_text("cache_salt", request.cache_salt or "")
+
+
+def accept_prompt(request: Submit, info: EngineInfo) -> Submit:
+    """The second half of `accept_request`: all that depends on the prompt, and the seed."""
+    sampling = request.sampling
+    _check_min_tokens(sampling)
     _check_length(len(request.prompt_token_ids), sampling, info)
     check_token_ids("prompt", request.prompt_token_ids, info.vocab_size)
+    check_prompt_logprobs("prompt_logprobs", len(request.prompt_token_ids), sampling)
     _check_resumption(request, info)
     _check_images(request, info)
     if info.embedding_size and (sampling.max_tokens != 0 or sampling.n > 1 or sampling.prompt_logprobs is not None):
@@ -85,10 +110,10 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
         value = getattr(sampling, name)
         if value is not None:
             check_range(name, value, low, high)
-    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
-        raise InvalidRequestError(f"min_tokens is above max_tokens ({sampling.max_tokens})", "min_tokens")
-    if len(sampling.stop_token_ids) > MAX_STOP_TOKEN_IDS:
-        raise InvalidRequestError(f"stop_token_ids has more than {MAX_STOP_TOKEN_IDS} entries", "stop_token_ids")
+    check_size("stop_token_ids", sampling.stop_token_ids, MAX_STOP_TOKEN_IDS)
+    check_size("logit_bias", sampling.logit_bias, MAX_LISTED_TOKEN_IDS)
+    check_size("allowed_token_ids", sampling.allowed_token_ids or (), MAX_LISTED_TOKEN_IDS)
+    check_size("grammar", sampling.grammar or "", MAX_COMPOSED_GRAMMAR_CHARS)
     check_token_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", sampling.logit_bias, vocab_size)
     allowed = sampling.allowed_token_ids
@@ -98,14 +123,31 @@ def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
             raise InvalidRequestError("allowed_token_ids is empty", "allowed_token_ids")
         if sampling.grammar is not None:
             raise InvalidRequestError("allowed_token_ids cannot go with structured output", "allowed_token_ids")
-    if len(sampling.grammar or "") > 2 * MAX_GRAMMAR_CHARS:  # A schema grows as it is quoted.
-        raise InvalidRequestError(f"the grammar has more than {2 * MAX_GRAMMAR_CHARS} characters", "grammar")
-    if len(sampling.bad_words_token_ids) > 2 * MAX_BAD_WORDS or not all(sampling.bad_words_token_ids):
+    if len(sampling.bad_words_token_ids) > MAX_BAD_WORD_SPELLINGS or not all(sampling.bad_words_token_ids):
         raise InvalidRequestError(f"bad_words takes up to {MAX_BAD_WORDS} words, none of them empty", "bad_words")
     for word in sampling.bad_words_token_ids:
+        if len(word) > MAX_BAD_WORD_TOKENS:
+            raise InvalidRequestError(f"bad_words has a word of more than {MAX_BAD_WORD_TOKENS} tokens", "bad_words")
         check_token_ids("bad_words", word, vocab_size)
     for bias in sampling.logit_bias.values():
-        check_range("logit_bias", bias, -100, 100)
+        if not -100 <= bias <= 100:  # A call for each entry would cost several times as much.
+            check_range("logit_bias", bias, -100, 100)
+
+
+def check_prompt_logprobs(name: str, num_tokens: int, sampling: SamplingParams) -> None:
+    """Bound the logprobs of `num_tokens` prompt tokens, which are computed and sent in one piece."""
+    if sampling.prompt_logprobs is None:
+        return
+    count = num_tokens * (1 + sampling.prompt_logprobs)
+    if count > MAX_PROMPT_LOGPROBS:
+        detail = f"{num_tokens} prompt tokens * ({name} + 1) is {count}, and the limit is {MAX_PROMPT_LOGPROBS}"
+        raise InvalidRequestError(f"{name} asks for too much: {detail}", name)
+
+
+def check_size(name: str, value: Sized, limit: int, param: str | None = None) -> None:
+    if len(value) > limit:
+        unit = {str: "characters", bytes: "bytes"}.get(type(value), "entries")
+        raise InvalidRequestError(f"{name} has more than {limit} {unit}", param or name)
 
 
 def check_range(name: str, value: float, low: float, high: float) -> None:
@@ -154,6 +196,11 @@ def prompt_too_long(detail: str, param: str = "prompt") -> PromptTooLongError:
     return PromptTooLongError(f"prompt is too long (context_length_exceeded): {detail}", param)
 
 
+def _check_min_tokens(sampling: SamplingParams) -> None:
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequestError(f"min_tokens is above max_tokens ({sampling.max_tokens})", "min_tokens")
+
+
 def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -> None:
     if prompt_len == 0:
         raise InvalidRequestError("prompt has no tokens", "prompt")
@@ -196,6 +243,9 @@ def _check_images(request: Submit, info: EngineInfo) -> None:
     format = info.image_format
     if format is None:
         raise InvalidRequestError("this model takes only text, not images", "prompt")
+    for image in request.images:
+        check_size("an image's digest", image.digest, MAX_IMAGE_DIGEST_BYTES, "prompt")
+        check_size("an image's source", image.source, MAX_IMAGE_SOURCE_BYTES, "prompt")
     sizes = [len(tile) for image in request.images for tile in image.tiles]
     if set(sizes) != {3 * format.tile_size**2} or not all(image.tiles for image in request.images):
         raise InvalidRequestError(f"an image must be RGB tiles of {format.tile_size} pixels a side", "prompt")

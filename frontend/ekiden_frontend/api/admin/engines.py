@@ -13,6 +13,7 @@ from ekiden_frontend.fleet.attachments import Attachments
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.fleet.health import drain
 from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.generation.bounds import Name
 from ekiden_frontend.http.parsing import read_body
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.router.handle import Role
@@ -23,7 +24,7 @@ from ekiden_transport.errors import InvalidRequestError, NotFoundError
 class AttachBody(Struct):
     """The address of a running engine, and its role."""
 
-    address: str
+    address: Name
     role: Role = "both"
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.generation.bounds import List, Name
 from ekiden_frontend.http.parsing import read_body
 from ekiden_frontend.http.replies import JsonResponse
 from ekiden_frontend.service import Service
@@ -15,7 +16,7 @@ from ekiden_frontend.service import Service
 class AbortBody(Struct):
     """The ids of the requests to end."""
 
-    request_ids: str | list[str]
+    request_ids: Name | List[Name]
 
 
 async def health(service: Service, request: Request) -> Response:

@@ -11,8 +11,8 @@ from ekiden_frontend.api.anthropic.messages_input import UNSUPPORTED_IN_MESSAGES
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
+from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.job import Job
-from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import anthropic_error_body
 from ekiden_frontend.http.parsing import convert_body, read_object
@@ -63,8 +63,8 @@ class _MessageFormat:
         self._received = chat.received
         self._turn = Turn(chat.layout)
 
-    def whole(self, job: Job, outputs: list[Output]) -> Json:
-        self._turn.add(outputs[0])
+    def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
+        self._turn.add(choices[0].whole())
         if self._turn.finish_reason == "tool_calls":
             for call in self._turn.calls:
                 if _parse_input(call.text) is None:

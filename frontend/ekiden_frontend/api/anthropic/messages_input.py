@@ -1,9 +1,22 @@
 """A request to Anthropic's Messages API, and the same as a chat request."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
+from ekiden_frontend.generation.bounds import (
+    CONVERSATION_TOTALS,
+    FreeForm,
+    JsonObject,
+    List,
+    Name,
+    NonEmptyList,
+    ShortText,
+    StopStrings,
+    Text,
+    Tools,
+    Url,
+)
 from ekiden_frontend.generation.tools import chat_tool
 from ekiden_frontend.http.parsing import Unsupported
 from ekiden_frontend.http.replies import Json
@@ -17,37 +30,37 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 class ImageSource(Struct):
     """A picture, as base64 or by its URL."""
 
-    data: str | None = None
-    url: str | None = None
+    data: Url | None = None
+    url: Url | None = None
 
 
 class ContentBlock(Struct):
     """A text, a picture, a thought, a tool call or a call's result within a message."""
 
-    type: str
+    type: Name
     source: ImageSource | None = None
-    text: str | None = None
-    thinking: str | None = None
-    id: str | None = None
-    name: str | None = None
-    input: dict[str, Any] | None = None
-    tool_use_id: str | None = None
-    content: "str | list[ContentBlock] | None" = None
+    text: Text | None = None
+    thinking: Text | None = None
+    id: ShortText | None = None
+    name: Name | None = None
+    input: JsonObject | None = None
+    tool_use_id: ShortText | None = None
+    content: "Text | List[ContentBlock] | None" = None
 
 
 class InputMessage(Struct):
     """One turn of a conversation."""
 
     role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
+    content: Text | List[ContentBlock]
 
 
 class MessagesTool(Struct):
     """A tool that the model may call."""
 
-    name: str
-    input_schema: dict[str, Any]
-    description: str | None = None
+    name: Name
+    input_schema: JsonObject
+    description: Text | None = None
     strict: bool | None = None
 
 
@@ -55,35 +68,35 @@ class MessagesToolChoice(Struct):
     """Whether, and which, tools must be called."""
 
     type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
+    name: Name | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class Thinking(Struct):
     """Whether the model may think before it answers."""
 
-    type: str
+    type: Name
 
 
 class OutputConfig(Struct):
     """The form that the reply must have."""
 
-    format: dict[str, Any] | None = None
+    format: JsonObject | None = None
 
 
 class CountTokensBody(Struct, kw_only=True):
     """A conversation, with all that goes into its prompt."""
 
-    messages: Annotated[list[InputMessage], Meta(min_length=1)]
-    model: str | None = None
-    system: str | list[ContentBlock] | None = None
-    tools: list[MessagesTool] | None = None
+    messages: Annotated[NonEmptyList[InputMessage], CONVERSATION_TOTALS]
+    model: Name | None = None
+    system: Annotated[Text | List[ContentBlock] | None, CONVERSATION_TOTALS] = None
+    tools: Tools[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: Thinking | None = None
-    output_config: OutputConfig | None = None
-    output_format: dict[str, Any] | None = None
-    stop_sequences: list[str] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    output_config: FreeForm[OutputConfig | None] = None
+    output_format: FreeForm[JsonObject] | None = None
+    stop_sequences: StopStrings | None = None
+    chat_template_kwargs: FreeForm[JsonObject] | None = None
 
     def as_chat(self) -> Json:
         """The fields of the chat request that means the same."""
@@ -122,7 +135,8 @@ def _chat_messages(message: InputMessage) -> list[Json]:
     if isinstance(message.content, str):
         return [{"role": message.role, "content": message.content}]
     results: list[Json] = []
-    own: Json = {"role": message.role, "content": [], "reasoning": "", "tool_calls": []}
+    own: Json = {"role": message.role, "content": [], "tool_calls": []}
+    thoughts = []
     for block in message.content:
         if block.type == "tool_result":
             results.append(
@@ -131,9 +145,10 @@ def _chat_messages(message: InputMessage) -> list[Json]:
         elif block.type == "tool_use":
             own["tool_calls"].append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
         elif block.type in ("thinking", "redacted_thinking"):
-            own["reasoning"] += block.thinking or ""
+            thoughts.append(block.thinking or "")
         else:
             own["content"].append(_part(block))
+    own["reasoning"] = "".join(thoughts)
     return results if results and not (own["content"] or own["tool_calls"]) else [*results, own]
 
 

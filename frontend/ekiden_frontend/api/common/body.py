@@ -1,15 +1,29 @@
 """The body fields that the generating routes share."""
 
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-from msgspec import Struct, defstruct
+from msgspec import Meta, Struct, defstruct
 
 from ekiden_frontend.api.common.kv_transfer import KvTransferParams
+from ekiden_frontend.generation.bounds import (
+    CacheSalt,
+    FreeForm,
+    GrammarText,
+    JsonObject,
+    List,
+    Name,
+    Schema,
+    ShortText,
+    StructuredOutputsField,
+)
 from ekiden_frontend.generation.options import Options, SamplingOptions
 from ekiden_frontend.http.parsing import Unsupported
-from ekiden_frontend.structured.constraint import Constraint, Schema, StructuredOutputs
+from ekiden_frontend.http.request_ids import MAX_REQUEST_ID_CHARS
+from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.support.nulls import without_nulls
+
+RequestId = Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)]
 
 UNSUPPORTED: Unsupported = {
     "best_of": (1,),
@@ -46,9 +60,9 @@ class ResponseFormat(Struct):
 
     type: Literal["text", "json_object", "json_schema", "structural_tag"] | None = None
     schema: Schema | None = None
-    json_schema: dict[str, Any] | str | None = None
-    structures: list[dict[str, Any]] | None = None
-    triggers: list[str] | None = None
+    json_schema: JsonObject | GrammarText | None = None
+    structures: List[JsonObject] | None = None
+    triggers: List[ShortText] | None = None
 
     def structured_outputs(self) -> StructuredOutputs | None:
         if self.type in ("text", None):
@@ -77,7 +91,7 @@ else:
 class SamplingFields(_OptionFields, kw_only=True):
     """The fields for sampling, stops and structured output."""
 
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: FreeForm[StructuredOutputsField | None] = None
 
     def sampling_options(self) -> Options:
         """Those of `SamplingOptions` that the caller gave."""
@@ -87,21 +101,21 @@ class SamplingFields(_OptionFields, kw_only=True):
 class GenerationBody(SamplingFields, kw_only=True):
     """What every generating route takes beside its prompt."""
 
-    model: str | None = None
-    response_format: ResponseFormat | None = None
-    guided_json: Schema | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
+    model: Name | None = None
+    response_format: FreeForm[ResponseFormat | None] = None
+    guided_json: FreeForm[Schema | None] = None
+    guided_regex: GrammarText | None = None
+    guided_choice: FreeForm[List[GrammarText]] | None = None
+    guided_grammar: GrammarText | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    request_id: str | None = None
+    request_id: RequestId | None = None
     priority: int = 0
-    cache_salt: str | None = None
+    cache_salt: CacheSalt | None = None
     debug_config: DebugConfig | None = None
     kv_transfer_params: KvTransferParams | None = None
 

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 
+import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.common.body import StreamOptions
+from ekiden_frontend.api.common.large_json import json_blocks
 from ekiden_frontend.api.common.mlc_metrics import engine_totals, request_timings
 from ekiden_frontend.api.common.received import ReceivedRequest
 from ekiden_frontend.api.common.respond import run_and_respond
+from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.job import Job
 from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.request import PreparedRequest
@@ -31,7 +34,7 @@ class ChoicesFormat(ABC):
         self.tokenizer = None if received.body.return_tokens_as_token_ids else received.service.builder.tokenizer
 
     @abstractmethod
-    def reply_fields(self, outputs: list[Output]) -> Json:
+    def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         """A whole reply's `choices`, and any other field of the route's own."""
 
     @abstractmethod
@@ -53,17 +56,20 @@ class ChoicesFormat(ABC):
             return await self._report_engine_totals()
         return await run_and_respond(request, self.received, self.prepared, self)
 
-    def whole(self, job: Job, outputs: list[Output]) -> Json:
-        return self.envelope(is_chunk=False) | self.reply_fields(outputs) | {"usage": self._usage(job.usage)}
+    def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
+        return self.envelope(is_chunk=False) | self.reply_fields(choices) | {"usage": self._usage(job.usage)}
 
-    async def chunks(self, job: Job) -> AsyncIterator[Json]:
+    async def chunks(self, job: Job) -> AsyncIterator[Json | orjson.Fragment]:
         envelope = self.envelope(is_chunk=True)
         options = self.received.body.stream_options or StreamOptions()
         async for output, is_first in job.outputs():
             if options.include_usage:
                 envelope["usage"] = self._usage(job.usage) if options.continuous_usage_stats else None
             for fields in self.chunk_fields(output, is_first):
-                yield envelope | fields
+                if output.logprobs is None:
+                    yield envelope | fields
+                else:  # They can be many: a first chunk may have those of the whole prompt.
+                    yield orjson.Fragment(b"".join([block async for block in json_blocks(envelope | fields)]))
         if options.include_usage:
             yield envelope | {"choices": [], "usage": self._usage(job.usage)}
 

@@ -2,18 +2,20 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
 from ekiden_frontend.fleet.failover import RoutedStream
+from ekiden_frontend.generation.bounds import MAX_CHOICES, Ticket
 from ekiden_frontend.http.parsing import read_object
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.kv.tickets import check_ticket, open_ticket
 from ekiden_transport.protocol.messages import Submit
+from ekiden_transport.protocol.validation import MAX_TICKET_CHARS
 
 _FIELD = "kv_transfer_params"
 
@@ -23,7 +25,7 @@ class KvTransferParams(Struct):
 
     do_remote_decode: bool | None = None
     do_remote_prefill: bool | None = None
-    ekiden_tickets: list[str] | None = None
+    ekiden_tickets: Annotated[list[Ticket], Meta(max_length=MAX_CHOICES)] | None = None
 
 
 @contextlib.asynccontextmanager
@@ -38,11 +40,17 @@ async def read_object_with_tickets(service: Service, request: Request) -> AsyncI
     except Exception:
         match values:
             case {"kv_transfer_params": {"ekiden_tickets": list(tickets)}}:
-                for ticket in tickets[: service.info.max_num_queued_reqs]:
-                    with contextlib.suppress(InvalidRequestError):
-                        open_ticket(str(ticket), "lease", service.handoff_keys())
-                        service.fleet.members.release_kv(ticket)
+                for ticket in tickets[:MAX_CHOICES]:
+                    _release(service, ticket)
         raise
+
+
+def _release(service: Service, ticket: Any) -> None:
+    """Release the KV that a ticket leads to, unless it is no ticket of ours."""
+    if isinstance(ticket, str) and len(ticket) <= MAX_TICKET_CHARS:
+        with contextlib.suppress(InvalidRequestError):
+            open_ticket(ticket, "lease", service.handoff_keys())
+            service.fleet.members.release_kv(ticket)
 
 
 def with_kv_transfer(

@@ -1,7 +1,13 @@
-"""The ways in which the routes write logprobs. Without a tokenizer, a token is named by its id."""
+"""The ways in which the routes write logprobs. Without a tokenizer, a token is named by its id.
 
+Long lists are left as iterators, for `large_json` to write.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ekiden_frontend.api.common.large_json import map_lazily
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.protocol.messages import TokenLogprobs
 
@@ -9,29 +15,47 @@ _FLOOR = -9999.0  # JSON has no infinity.
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer | None, token_ids: list[int], logprobs: list[TokenLogprobs | None], offsets: list[int]
+    tokenizer: Tokenizer | None,
+    token_ids: list[int],
+    offsets: list[int],
+    echoed: Sequence[TokenLogprobs | None],
+    generated: Sequence[TokenLogprobs],
+    count: int,
 ) -> dict[str, Any]:
+    """Those of any echoed prompt and then of the output, each with `count` alternatives."""
+
+    def at(index: int) -> TokenLogprobs | None:
+        return echoed[index] if index < len(echoed) else generated[index - len(echoed)]
+
+    def logprob(index: int) -> float | None:
+        each = at(index)
+        return None if each is None else max(each.logprob, _FLOOR)
+
+    def alternatives(index: int) -> dict[str, float] | None:
+        each = at(index)
+        return None if each is None else _alternatives_by_text(tokenizer, each, count)
+
+    indexes = range(len(echoed) + len(generated))
     return {
-        "tokens": [_token_text(tokenizer, token_id) for token_id in token_ids],
-        "token_logprobs": [each and max(each.logprob, _FLOOR) for each in logprobs],
-        "top_logprobs": [each and _alternatives_by_text(tokenizer, each) for each in logprobs],
+        "tokens": map_lazily(lambda token_id: _token_text(tokenizer, token_id), token_ids),
+        "token_logprobs": map_lazily(logprob, indexes),
+        "top_logprobs": map_lazily(alternatives, indexes),
         "text_offset": offsets,
     }
 
 
-def chat_logprobs(tokenizer: Tokenizer | None, logprobs: list[TokenLogprobs]) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer | None, logprobs: Sequence[TokenLogprobs]) -> dict[str, Any]:
     def entry(token_id: int, logprob: float) -> dict[str, Any]:
         data = _token_bytes(tokenizer, token_id)
         return {"token": data.decode(errors="backslashreplace"), "logprob": max(logprob, _FLOOR), "bytes": list(data)}
 
-    content = [
-        entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
-        for each in logprobs
-    ]
-    return {"content": content, "refusal": None}
+    def position(each: TokenLogprobs) -> dict[str, Any]:
+        return entry(each.token_id, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
+
+    return {"content": map_lazily(position, logprobs), "refusal": None}
 
 
-def token_logprobs(logprobs: list[TokenLogprobs]) -> dict[str, Any]:
+def token_logprobs(logprobs: Sequence[TokenLogprobs]) -> dict[str, Any]:
     """The tokens API's, with the keys of vLLM's older and newer releases. The chosen token leads its alternatives."""
 
     def entry(token_id: int, logprob: float, rank: int) -> dict[str, Any]:
@@ -43,10 +67,10 @@ def token_logprobs(logprobs: list[TokenLogprobs]) -> dict[str, Any]:
         others = (entry(*other, rank) for rank, other in enumerate(each.top, 1) if other[0] != each.token_id)
         return chosen | {"top_logprobs": [chosen, *others]}
 
-    return {"content": list(map(position, logprobs))}
+    return {"content": map_lazily(position, logprobs)}
 
 
-def vllm_prompt_logprobs(tokenizer: Tokenizer | None, logprobs: list[TokenLogprobs], count: int) -> list[Any]:
+def vllm_prompt_logprobs(tokenizer: Tokenizer | None, logprobs: Sequence[TokenLogprobs], count: int) -> Iterable[Any]:
     """For each prompt token but the first, a map by token id of itself and its `count` alternatives."""
 
     def entry(token_id: int, logprob: float, rank: int) -> tuple[str, dict[str, Any]]:
@@ -57,13 +81,13 @@ def vllm_prompt_logprobs(tokenizer: Tokenizer | None, logprobs: list[TokenLogpro
         others = (entry(*other, rank) for rank, other in enumerate(each.top[:count], 1))
         return dict([entry(each.token_id, each.logprob, each.rank), *others])
 
-    return [None, *map(position, logprobs)]
+    return itertools.chain([None], map(position, logprobs))
 
 
-def _alternatives_by_text(tokenizer: Tokenizer | None, logprobs: TokenLogprobs) -> dict[str, float]:
+def _alternatives_by_text(tokenizer: Tokenizer | None, logprobs: TokenLogprobs, count: int) -> dict[str, float]:
     """Where two tokens read alike, the chosen one keeps the key, or else the likelier."""
     by_text: dict[str, float] = {}
-    for token_id, logprob in logprobs.top:
+    for token_id, logprob in logprobs.top[:count]:
         by_text.setdefault(_token_text(tokenizer, token_id), max(logprob, _FLOOR))
     return by_text | {_token_text(tokenizer, logprobs.token_id): max(logprobs.logprob, _FLOOR)}
 

@@ -54,14 +54,19 @@ class ReceivedRequest(Arrival):
         )
 
     def _truncation(self) -> Truncation | None:
-        count, limit = self.body.truncate_prompt_tokens, self.service.info.max_model_len
+        count, info = self.body.truncate_prompt_tokens, self.service.info
         if count is None:
             return None
         if count == -1:  # As much as leaves room for the output.
-            count = max(1, limit - max(1, self.options.get("max_tokens") or 1))
-        elif not 0 < count <= limit:
+            num_output = max(1, self.options.get("max_tokens") or 1)
+            # An output that only the pool is too small for ends early in any case, so it does not displace the prompt.
+            if info.max_sequence_len <= num_output < info.max_model_len:
+                count = min(info.max_model_len - num_output, info.max_sequence_len - 1)
+            else:
+                count = max(1, info.max_sequence_len - num_output)
+        elif not 0 < count <= info.max_model_len:
             name = "truncate_prompt_tokens"
-            raise InvalidRequestError(f"{name} must be -1, or between 1 and {limit}, not {count}", name)
+            raise InvalidRequestError(f"{name} must be -1, or between 1 and {info.max_model_len}, not {count}", name)
         return Truncation(count, self.body.truncation_side)
 
 

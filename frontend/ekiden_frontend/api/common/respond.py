@@ -1,33 +1,31 @@
 """Runs a prepared request, and sends its reply, whole or streamed, in the format of its route."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.common.kv_transfer import describe_exports, with_kv_transfer
+from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.common.received import ReceivedRequest
 from ekiden_frontend.fleet.failover import RoutedStream
+from ekiden_frontend.generation.collected import CollectedChoice, check_reply_fits
 from ekiden_frontend.generation.job import Job, start_streams
-from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.request import PreparedRequest
-from ekiden_frontend.http.replies import EventStream, Framing, Json, JsonResponse, unless_disconnected
-
-_INLINE_LOGPROBS = 256  # A reply with more is written in a thread, so that streams keep flowing.
+from ekiden_frontend.http.replies import EventStream, Framing, Json, unless_disconnected
 
 
 class ReplyFormat(Protocol):
     """How one route writes its replies."""
 
-    framing: Framing[Json]
+    framing: Framing[Any]
 
-    def whole(self, job: Job, outputs: list[Output]) -> Json:
-        """The body of a reply that is not streamed, from one output for each choice."""
+    def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
+        """The body of a reply that is not streamed. Its long lists are iterators, as `json_reply` takes them."""
 
-    def chunks(self, job: Job) -> AsyncIterator[Json]:
-        """The events of a streamed reply."""
+    def chunks(self, job: Job) -> AsyncIterator[Any]:
+        """The events of a streamed reply, as `framing` takes them."""
 
 
 async def run_and_respond(
@@ -35,6 +33,8 @@ async def run_and_respond(
 ) -> Response:
     """Start the request on the fleet, and reply with its outputs."""
     service, body = received.service, received.body
+    if not body.stream:
+        check_reply_fits(prepared, service.info.max_sequence_len)
     submits = with_kv_transfer(service, body.kv_transfer_params, prepared.submits, body.stream)
     routing = None if received.engine_id is None else service.fleet.routing_to(received.engine_id)
     return await respond(request, received, prepared, format, start_streams(service.fleet, received, submits, routing))
@@ -54,13 +54,8 @@ async def respond(
     if received.body.stream:
         return EventStream(format.chunks(job), format.framing, headers, job.close)
     try:
-        outputs = await unless_disconnected(request, job.collect())
+        choices = await unless_disconnected(request, job.collect())
     finally:
         job.close()
     exports = describe_exports(streams, request, received.reply_id)
-    num_logprobs = sum(len(each.logprobs or ()) + len(each.prompt_logprobs or ()) for each in outputs)
-    if num_logprobs > _INLINE_LOGPROBS:
-        reply = await asyncio.to_thread(format.whole, job, outputs)
-    else:
-        reply = format.whole(job, outputs)
-    return JsonResponse(reply | exports, headers=headers)
+    return await json_reply(format.whole(job, choices) | exports, headers)

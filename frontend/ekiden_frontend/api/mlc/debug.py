@@ -9,7 +9,9 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.common.mlc_metrics import engine_totals
+from ekiden_frontend.generation.bounds import Name
 from ekiden_frontend.http.parsing import read_body
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
@@ -19,8 +21,8 @@ from ekiden_transport.protocol.messages import Span
 class DebugBody(Struct):
     """What a debug route is asked about."""
 
-    model: str | None = None
-    request_id: str | None = None  # Limits a trace to the reply with this id.
+    model: Name | None = None
+    request_id: Name | None = None  # Limits a trace to the reply with this id.
 
 
 async def reset_engine(service: Service, request: Request) -> Response:
@@ -45,7 +47,7 @@ async def dump_event_trace(service: Service, request: Request) -> Response:
     sources = [("frontend", os.getpid(), list(service.monitor.spans))]
     for member, spans in await service.fleet.ask_all(lambda client: client.debug("read_trace")):
         sources.append((f"engine {member.id}", member.client.info.pid, spans))
-    return JsonResponse(await asyncio.to_thread(_chrome_events, sources, body.request_id))
+    return await json_reply(iter(await asyncio.to_thread(_chrome_events, sources, body.request_id)))
 
 
 async def start_profiler(service: Service, request: Request) -> Response:

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.common.body import DebugConfig
+from ekiden_frontend.api.common.body import DebugConfig, RequestId
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
 from ekiden_frontend.api.common.respond import respond
 from ekiden_frontend.api.openai.completions import CompletionBody, CompletionFormat, prepare_completion, read_completion
 from ekiden_frontend.fleet.verbs import ReservedRequest, send_kv
+from ekiden_frontend.generation.bounds import Ticket
 from ekiden_frontend.generation.request import PreparedRequest
 from ekiden_frontend.http.parsing import read_object
 from ekiden_frontend.http.replies import JsonResponse, unless_disconnected
@@ -28,7 +29,7 @@ _PRESENTATION = ("stream", "stream_options", "echo", "suffix", "return_token_ids
 class _VerbBody(CompletionBody, kw_only=True):
     """A completion, with the id that ties its three verbs together."""
 
-    user: str | None = None
+    user: RequestId | None = None
 
 
 class PrepRecvBody(_VerbBody, kw_only=True):
@@ -42,7 +43,7 @@ class RemoteSendBody(_VerbBody, kw_only=True):
 
     begin: int
     end: int
-    kv_addr_info: str
+    kv_addr_info: Ticket
 
 
 class StartGenerateBody(_VerbBody, kw_only=True):

@@ -7,6 +7,7 @@ from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import chat_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
+from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.turn import ReplyPart, Turn
 from ekiden_frontend.http.parsing import convert_body
@@ -35,9 +36,10 @@ class _ChatFormat(ChoicesFormat):
         self._is_plain = chat.layout == ReplyLayout()  # With no thought or call to look for, nothing is parsed.
         self._turns = [Turn(chat.layout) for _ in range(chat.prepared.sampling.n)]
 
-    def reply_fields(self, outputs: list[Output]) -> Json:
-        fields: Json = {"choices": [self._choice(each, "message", self._message(each)) for each in outputs]}
-        count, logprobs = self.prepared.sampling.prompt_logprobs, outputs[0].prompt_logprobs
+    def reply_fields(self, choices: list[CollectedChoice]) -> Json:
+        outputs = (choice.whole() for choice in choices)
+        fields: Json = {"choices": (self._choice(each, "message", self._message(each)) for each in outputs)}
+        count, logprobs = self.prepared.sampling.prompt_logprobs, choices[0].prompt_logprobs
         if count is not None and logprobs is not None:
             fields["prompt_logprobs"] = vllm_prompt_logprobs(self.tokenizer, logprobs, count)
         return fields | self._prompt_fields()

@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta
 from starlette.requests import Request
 
 from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.generation.bounds import CONVERSATION_TOTALS, FreeForm, JsonObject, List, Name, NonEmptyList, Tools
 from ekiden_frontend.generation.conversation import Conversation, Message
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
@@ -31,20 +31,20 @@ UNSUPPORTED_IN_CHAT = UNSUPPORTED | {
 class ChatBody(GenerationBody, kw_only=True):
     """A chat completion request: a conversation to reply to."""
 
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[NonEmptyList[Message], CONVERSATION_TOTALS]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] = []  # noqa: RUF012 (the template gets them exactly as they were written)
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tools: Tools[JsonObject] = []  # noqa: RUF012 (the template gets them exactly as they were written)
+    tool_choice: FreeForm[Literal["none", "auto", "required"] | ToolChoice] = "auto"
     parallel_tool_calls: bool = True
-    documents: list[dict[str, Any]] | None = None
-    reasoning_effort: str | None = None
+    documents: FreeForm[List[JsonObject]] | None = None
+    reasoning_effort: Name | None = None
     include_reasoning: bool = True
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: FreeForm[JsonObject] | None = None
 
     def options(self) -> Options:
         options = super().options()

@@ -1,6 +1,6 @@
 """POST /v1/completions: continuing a text."""
 
-import asyncio
+import dataclasses
 from typing import Any, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
@@ -12,9 +12,12 @@ from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import completion_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.generation.bounds import MAX_CHOICES, Prompts, ShortText
+from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
-from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt, check_prompt_logprobs
+from ekiden_frontend.generation.pacing import Pacer
+from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
 from ekiden_frontend.http.parsing import Unsupported, convert_body
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
@@ -22,10 +25,11 @@ from ekiden_frontend.text.detokenizer import Detokenizer
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import TokenLogprobs
-from ekiden_transport.protocol.validation import MAX_LOGPROBS, check_range
+from ekiden_transport.protocol.validation import MAX_LOGPROBS, MAX_PROMPT_TOKENS, check_range
 
-MAX_CHOICES = 2048
+MAX_REPEATED_TOKENS = 8 << 20  # Of the prompts, where each choice of the reply repeats its own.
 _DEFAULT_MAX_TOKENS = 16
+_ECHOED_AT_ONCE = 1024
 _UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],), "output_token_ids": ([],), "first_choice": (0,)}
 _NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and append it to the text.
 
@@ -33,11 +37,11 @@ _NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and ap
 class CompletionBody(GenerationBody, kw_only=True):
     """One prompt or several to continue."""
 
-    prompt: str | list[int | str | list[int]]
+    prompt: Prompts
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-    suffix: str = ""
+    suffix: ShortText = ""
 
     def options(self) -> Options:
         options = super().options()
@@ -78,22 +82,27 @@ def read_completion(values: Json, kind: type[B], unsupported: Unsupported = _NO_
 
 async def prepare_completion(received: ReceivedRequest, body: CompletionBody) -> PreparedRequest:
     service = received.service
+    pacer = Pacer()
     given = [] if body.debug.special_request else split_prompts(body.prompt)
     most = min(MAX_CHOICES // max(1, received.options.get("n", 1)), service.info.max_num_queued_reqs)
     if len(given) > max(1, most):
         raise InvalidRequestError(f"prompt has {len(given)} prompts; the limit is {most} with this n", "prompt")
-    prompts = []
+    prompts, num_tokens = [], 0
     for each in given:
+        await pacer.pause()
         prompts.append(TokenPrompt(await received.tokenize(each, body.add_special_tokens)))
-        if len(given) > 1:
-            await asyncio.sleep(0)  # A large batch must not hold up other streams.
+        num_tokens += len(prompts[-1].token_ids)
+        if len(given) > 1 and num_tokens > MAX_PROMPT_TOKENS:  # One prompt is told of the context instead.
+            raise InvalidRequestError(f"prompt has more than {MAX_PROMPT_TOKENS} tokens in all", "prompt")
     defaults = service.info.generation_defaults
     if not body.speaks_mlc:  # MLC's clients expect the rest of the context.
         defaults = replace(defaults, max_tokens=_DEFAULT_MAX_TOKENS)
-    prepared = await service.builder.build(received.spec(prompts, "prompt", defaults))
-    field = "prompt_logprobs" if "prompt_logprobs" in body.sampling_options() else "logprobs"
-    check_prompt_logprobs(prepared.submits, field)
-    return prepared
+    spec = dataclasses.replace(
+        received.spec(prompts, "prompt", defaults),
+        repeats_prompt_logprobs=True,
+        prompt_logprobs_field="prompt_logprobs" if "prompt_logprobs" in body.sampling_options() else "logprobs",
+    )
+    return await service.builder.build(spec)
 
 
 def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | list[int]]:
@@ -108,20 +117,32 @@ def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | 
     return list(prompt)
 
 
-async def _echo(tokenizer: Tokenizer | None, prompt: str | list[int], body: CompletionBody) -> _Echo:
+async def _echo(tokenizer: Tokenizer | None, prompt: str | list[int], body: CompletionBody, pacer: Pacer) -> _Echo:
     if not body.echo:
         return _Echo("", [])
     if tokenizer is None:
         return _Echo("", [0] * len(prompt))
-    await asyncio.sleep(0)
+    await pacer.pause()
     if isinstance(prompt, str):
         return _Echo(prompt, [] if body.logprobs is None else await tokenizer.offsets(prompt, body.add_special_tokens))
     detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
     offsets, pieces = [], []
-    for token_id in prompt:
+    for index, token_id in enumerate(prompt, 1):
         offsets.append(detokenizer.offset)
         pieces.append(detokenizer.push(token_id))
+        if index % _ECHOED_AT_ONCE == 0:
+            await pacer.pause()
     return _Echo("".join(pieces) + detokenizer.flush(), offsets)
+
+
+def _check_repeats(prepared: PreparedRequest, body: CompletionBody) -> None:
+    if not (body.echo or body.return_token_ids):
+        return
+    count = prepared.sampling.n * sum(len(each.prompt_token_ids) for each in prepared.submits)
+    if count > MAX_REPEATED_TOKENS:
+        name = "echo" if body.echo else "return_token_ids"
+        detail = f"prompt tokens * n is {count}, and the limit is {MAX_REPEATED_TOKENS}"
+        raise InvalidRequestError(f"{name} asks for too much: {detail}", name)
 
 
 class CompletionFormat(ChoicesFormat):
@@ -140,14 +161,15 @@ class CompletionFormat(ChoicesFormat):
 
     @classmethod
     async def create(cls, received: ReceivedRequest, prepared: PreparedRequest, body: CompletionBody) -> Self:
-        prompts = split_prompts(body.prompt)
+        _check_repeats(prepared, body)
+        pacer, prompts = Pacer(), split_prompts(body.prompt)
         if body.truncate_prompt_tokens is not None or body.debug.special_request:  # Echo what is really run.
             prompts = [each.prompt_token_ids for each in prepared.submits]
         tokenizer = received.service.builder.tokenizer
-        return cls(received, prepared, body, [await _echo(tokenizer, prompt, body) for prompt in prompts])
+        return cls(received, prepared, body, [await _echo(tokenizer, prompt, body, pacer) for prompt in prompts])
 
-    def reply_fields(self, outputs: list[Output]) -> Json:
-        return {"choices": [self._choice(output, is_first=True) for output in outputs]}
+    def reply_fields(self, choices: list[CollectedChoice]) -> Json:
+        return {"choices": (self._choice(choice.whole(), is_first=True) for choice in choices)}
 
     def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
         return [{"choices": [self._choice(output, is_first)]}]
@@ -172,10 +194,10 @@ class CompletionFormat(ChoicesFormat):
     def _logprobs(self, output: Output, prompt: list[int], echo: _Echo) -> Json:
         token_ids = output.token_ids
         offsets = [len(echo.text) + offset for offset in output.text_offsets]
-        logprobs: list[TokenLogprobs | None] = [*(output.logprobs or ())]
+        echoed: list[TokenLogprobs | None] = []
         if self._body.echo and output.prompt_logprobs is not None:
-            echoed = [replace(each, top=each.top[: self._body.logprobs]) for each in output.prompt_logprobs]
             token_ids = prompt + token_ids
             offsets = echo.offsets + offsets
-            logprobs = [None, *echoed, *logprobs]  # Nothing predicts the first token.
-        return completion_logprobs(self.tokenizer, token_ids, logprobs, offsets)
+            echoed = [None, *output.prompt_logprobs]  # Nothing predicts the first token.
+        count = self.prepared.sampling.logprobs or 0
+        return completion_logprobs(self.tokenizer, token_ids, offsets, echoed, output.logprobs or (), count)

@@ -38,7 +38,7 @@ def _cards(service: Service) -> list[dict[str, Any]]:
             "owned_by": "ekiden",
             "root": info.model,
             "parent": None,
-            "max_model_len": info.max_model_len,
+            "max_model_len": info.max_sequence_len,
             "ekiden_fingerprint": info.fingerprint,
         }
         for name, info in infos.items()

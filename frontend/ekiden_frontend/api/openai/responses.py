@@ -2,18 +2,20 @@
 
 import itertools
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
 from msgspec import to_builtins
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
+from ekiden_frontend.api.common.large_json import json_blocks
 from ekiden_frontend.api.common.logprobs import chat_logprobs
 from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
 from ekiden_frontend.api.openai.responses_input import UNSUPPORTED_IN_RESPONSES, ResponsesBody
+from ekiden_frontend.generation.collected import CollectedChoice, PackedLogprobs
 from ekiden_frontend.generation.job import Job
-from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import error_body
 from ekiden_frontend.http.parsing import convert_body
@@ -22,6 +24,7 @@ from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 
 _OWN_NAMES = {"messages": "input", "max_completion_tokens": "max_output_tokens", "response_format": "text"}
+_SHORT_EVENT_BYTES = 1024
 _STATUSES = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
 _TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
@@ -42,35 +45,53 @@ class _ResponseFormat:
     """Writes a response, in which each part of the reply is an output item."""
 
     def __init__(self, chat: PreparedChat, body: ResponsesBody) -> None:
-        self.framing = Framing(self._numbered_event, _error_event)
+        self.framing = Framing(bytes, lambda error: named_event(self._numbered(_error_event(error))))
         self._received = chat.received
         self._sampling = chat.prepared.sampling
         self._body = body
         self._turn = Turn(chat.layout)
-        self._logprobs: list[Json] = []
+        self._logprobs = PackedLogprobs()
         self._num_logprobs_sent = 0
         self._serials = itertools.count()
 
-    def whole(self, job: Job, outputs: list[Output]) -> Json:
-        self._add(outputs[0])
+    def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
+        self._logprobs = choices[0].logprobs
+        self._turn.add(choices[0].whole())
         return self._response(job)
 
-    async def chunks(self, job: Job) -> AsyncIterator[Json]:
+    async def chunks(self, job: Job) -> AsyncIterator[bytes]:
+        async for event in self._all_events(job):
+            if self._sampling.logprobs is None:
+                yield named_event(self._numbered(event))
+                continue
+            # The last events repeat every logprob, so they are written in blocks.
+            unsent = b"event: %b\ndata: " % event["type"].encode()
+            async for block in json_blocks(self._numbered(event)):
+                if len(unsent) > _SHORT_EVENT_BYTES:
+                    yield unsent
+                    unsent = b""
+                unsent += block
+            yield unsent + b"\n\n"
+
+    async def _all_events(self, job: Job) -> AsyncIterator[Json]:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response(job)}
         async for output, _ in job.outputs():
-            for change in self._add(output):
+            job.charge_for(output)
+            self._logprobs.extend(output.logprobs or ())
+            for change in self._turn.add(output):
                 for name, fields in self._events(change):
                     yield {"type": f"response.{name}", "output_index": change.part.index} | fields
         # OpenAI's client has no final response without this event, so a cut-off one says so in its status.
         yield {"type": "response.completed", "response": self._response(job)}
 
-    def _numbered_event(self, chunk: Json) -> bytes:
-        return named_event(chunk | {"sequence_number": next(self._serials)})
+    def _numbered(self, event: Json) -> Json:
+        return event | {"sequence_number": next(self._serials)}
 
-    def _add(self, output: Output) -> list[Change]:
-        self._logprobs += chat_logprobs(self._received.service.builder.tokenizer, output.logprobs or [])["content"]
-        return self._turn.add(output)
+    def _logprobs_from(self, start: int) -> Any:
+        if start >= len(self._logprobs):
+            return []
+        return chat_logprobs(self._received.service.builder.tokenizer, self._logprobs[start:])["content"]
 
     def _events(self, change: Change) -> Iterator[tuple[str, Json]]:
         part, is_call = change.part, change.part.kind == "call"
@@ -83,7 +104,7 @@ class _ResponseFormat:
             if not is_call:
                 yield "content_part.added", place | {"part": self._content(part) | {"text": "", "logprobs": []}}
         elif change.action == "extend":
-            logprobs = self._logprobs[self._num_logprobs_sent :]
+            logprobs = self._logprobs_from(self._num_logprobs_sent)
             self._num_logprobs_sent = len(self._logprobs)
             yield f"{_TEXT_TYPES[part.kind]}.delta", place | {"delta": change.text, "logprobs": logprobs}
         else:
@@ -98,9 +119,10 @@ class _ResponseFormat:
         return f"{prefix}_{self._received.base_id}_{part.index}"
 
     def _content(self, part: ReplyPart) -> Json:
-        logprobs = self._logprobs[self._turn.num_reasoning_tokens :]
         content: Json = {"type": _TEXT_TYPES[part.kind], "text": part.text}
-        return content | {"annotations": [], "logprobs": logprobs} if part.kind == "content" else content
+        if part.kind != "content":
+            return content
+        return content | {"annotations": [], "logprobs": self._logprobs_from(self._turn.num_reasoning_tokens)}
 
     def _item(self, part: ReplyPart) -> Json:
         is_cut = part is self._turn.parts[-1] and self._turn.finish_reason in ("length", "abort")

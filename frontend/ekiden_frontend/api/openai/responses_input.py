@@ -1,9 +1,21 @@
 """A request to the Responses API, and the same as a chat request."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from ekiden_frontend.generation.bounds import (
+    CONVERSATION_TOTALS,
+    MAX_ENTRIES,
+    FreeForm,
+    JsonObject,
+    List,
+    Name,
+    ShortText,
+    Text,
+    Tools,
+    Url,
+)
 from ekiden_frontend.generation.tools import chat_tool
 from ekiden_frontend.http.parsing import Unsupported
 from ekiden_frontend.http.replies import Json
@@ -25,11 +37,11 @@ UNSUPPORTED_IN_RESPONSES: Unsupported = {
 class Part(Struct):
     """A text or a picture within an item."""
 
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-    image_url: str | None = None
-    detail: str | None = None
+    type: Name
+    text: Text | None = None
+    refusal: Text | None = None
+    image_url: Url | None = None
+    detail: Name | None = None
 
 
 class Item(Struct):
@@ -37,52 +49,52 @@ class Item(Struct):
 
     type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[Part] | None = None
-    name: str | None = None
-    call_id: str | None = None
-    arguments: str | None = None
-    output: str | list[Part] | None = None
+    content: Text | List[Part] | None = None
+    name: Name | None = None
+    call_id: ShortText | None = None
+    arguments: Text | None = None
+    output: Text | List[Part] | None = None
 
 
 class Tool(Struct, omit_defaults=True):
     """A function that the model may call."""
 
     type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+    name: Name
+    description: Text | None = None
+    parameters: JsonObject | None = None
     strict: bool | None = None
 
 
-class Text(Struct):
+class TextConfig(Struct):
     """The form that the reply's text must have."""
 
-    format: dict[str, Any] | None = None
+    format: JsonObject | None = None
 
 
 class Reasoning(Struct):
     """How much the model should think."""
 
-    effort: str | None = None
+    effort: Name | None = None
 
 
 class ResponsesBody(Struct, kw_only=True):
     """A request to the Responses API. The chat route's sampling fields are honoured too."""
 
-    input: str | list[Item]
-    model: str | None = None
-    instructions: str | None = None
+    input: Annotated[Text | List[Item], CONVERSATION_TOTALS]
+    model: Name | None = None
+    instructions: Text | None = None
     max_output_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_logprobs: int | None = None
-    include: list[str] | None = None
-    tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    include: List[Name] | None = None
+    tools: Tools[Tool] | None = None
+    tool_choice: FreeForm[Literal["none", "auto", "required"] | Tool] = "auto"
     parallel_tool_calls: bool = True
-    text: Text | None = None
+    text: FreeForm[TextConfig | None] = None
     reasoning: Reasoning | None = None
-    metadata: dict[str, str] | None = None
+    metadata: FreeForm[Annotated[dict[Name, ShortText], Meta(max_length=MAX_ENTRIES)]] | None = None
     stream: bool = False
 
     def as_chat(self) -> Json:

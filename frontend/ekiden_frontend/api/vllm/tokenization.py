@@ -1,19 +1,29 @@
 """POST /tokenize, /detokenize and the two render routes, which turn an OpenAI request into one of the tokens API."""
 
 import asyncio
-from typing import Any
+from typing import Annotated
 
-from msgspec import Struct, to_builtins
+from msgspec import Meta, Struct, to_builtins
 from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, prepare_chat
 from ekiden_frontend.api.openai.completions import CompletionBody, prepare_completion, read_completion
+from ekiden_frontend.generation.bounds import (
+    CONVERSATION_TOTALS,
+    MAX_TOKENIZED_CHARS,
+    FreeForm,
+    JsonObject,
+    List,
+    Name,
+    TokenIds,
+    Tools,
+)
 from ekiden_frontend.generation.conversation import Message
 from ekiden_frontend.generation.outputs import TextOptions
-from ekiden_frontend.generation.request import MAX_TOKENIZED_CHARS
 from ekiden_frontend.http.parsing import convert_body, read_body, read_object
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
@@ -25,22 +35,22 @@ from ekiden_transport.protocol.validation import check_token_ids
 class TokenizeBody(Struct, kw_only=True):
     """A prompt, or else a conversation, to tokenize."""
 
-    model: str | None = None
-    prompt: str | None = None
-    messages: list[Message] | None = None
+    model: Name | None = None
+    prompt: Annotated[str, Meta(max_length=MAX_TOKENIZED_CHARS)] | None = None
+    messages: Annotated[List[Message], CONVERSATION_TOTALS] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    tools: list[dict[str, Any]] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    tools: Tools[JsonObject] | None = None
+    chat_template_kwargs: FreeForm[JsonObject] | None = None
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Struct):
     """Token ids to turn into text."""
 
-    tokens: list[int]
-    model: str | None = None
+    tokens: TokenIds
+    model: Name | None = None
 
 
 async def tokenize(service: Service, request: Request) -> Response:
@@ -58,18 +68,15 @@ async def tokenize(service: Service, request: Request) -> Response:
     token_ids = await service.builder.tokenize_any_length(text, adds_special_tokens)
     names = None
     if body.return_token_strs:
-        names = list(map(service.builder.tokenizer_for("prompt").backend.id_to_token, token_ids))
-    return JsonResponse(
-        {"count": len(token_ids), "max_model_len": service.info.max_model_len, "tokens": token_ids, "token_strs": names}
-    )
+        names = map(service.builder.tokenizer_for("prompt").backend.id_to_token, token_ids)
+    limit = service.info.max_sequence_len
+    return await json_reply({"count": len(token_ids), "max_model_len": limit, "tokens": token_ids, "token_strs": names})
 
 
 async def detokenize(service: Service, request: Request) -> Response:
     """Turn token ids into text."""
     body = await read_body(request, DetokenizeBody)
     service.check_model(body.model)
-    if len(body.tokens) > MAX_TOKENIZED_CHARS:
-        raise InvalidRequestError(f"tokens has more than {MAX_TOKENIZED_CHARS} entries", "tokens")
     check_token_ids("tokens", body.tokens, service.info.vocab_size)
     decode = service.builder.tokenizer_for("tokens").backend.decode_batch  # This form releases the GIL.
     return JsonResponse({"prompt": (await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False))[0]})
@@ -81,8 +88,8 @@ async def render_completion(service: Service, request: Request) -> Response:
     received = receive(service, request, body, "cmpl-")
     prepared = await prepare_completion(received, body)
     ids = [f"{received.reply_id}-{index}" for index in range(len(prepared.submits))]
-    return JsonResponse(
-        [_rendered(received, each, prepared.text, id) for id, each in zip(ids, prepared.submits, strict=True)]
+    return await json_reply(
+        _rendered(received, each, prepared.text, id) for id, each in zip(ids, prepared.submits, strict=True)
     )
 
 

@@ -1,17 +1,19 @@
 """POST /inference/v1/generate: vLLM's API of tokens in and tokens out."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody, SamplingFields, StreamOptions
+from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody, RequestId, SamplingFields, StreamOptions
 from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import KvTransferParams, read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import chat_logprobs, token_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.generation.bounds import CacheSalt, FreeForm, JsonObject, Name, TokenIds
+from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
@@ -31,20 +33,20 @@ class TokensSampling(SamplingFields, kw_only=True):
 
     logprobs: int | None = None
     detokenize: bool = True
-    extra_args: dict[str, Any] | None = None
+    extra_args: FreeForm[JsonObject] | None = None
 
 
 class TokensBody(Struct, kw_only=True):
     """Token ids to continue."""
 
-    token_ids: list[int]
+    token_ids: TokenIds
     sampling_params: TokensSampling
-    model: str | None = None
-    request_id: str | None = None
+    model: Name | None = None
+    request_id: RequestId | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     priority: int = 0
-    cache_salt: str | None = None
+    cache_salt: CacheSalt | None = None
     kv_transfer_params: KvTransferParams | None = None
     return_token_ids: bool = False
     output_mode: Literal["tokens", "text"] = "tokens"
@@ -98,11 +100,12 @@ class _TokensFormat(ChoicesFormat):
         whole = {"model": self.received.service.model_name, "created": int(self.received.arrived_s)}
         return head if is_chunk else head | whole | {"kv_transfer_params": None}
 
-    def reply_fields(self, outputs: list[Output]) -> Json:
-        count, scored = self.prepared.sampling.prompt_logprobs, outputs[0].prompt_logprobs
+    def reply_fields(self, choices: list[CollectedChoice]) -> Json:
+        count, scored = self.prepared.sampling.prompt_logprobs, choices[0].prompt_logprobs
         tokenizer = self.tokenizer if self._mode == "text" else None
         prompt_logprobs = None if count is None or scored is None else vllm_prompt_logprobs(tokenizer, scored, count)
-        return {"choices": list(map(self._choice, outputs)), "prompt_logprobs": prompt_logprobs} | self._prompt_once()
+        written = (self._choice(choice.whole()) for choice in choices)
+        return {"choices": written, "prompt_logprobs": prompt_logprobs} | self._prompt_once()
 
     def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
         return [{"choices": [self._choice(output)]} | self._prompt_once()]
