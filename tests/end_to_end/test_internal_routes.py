@@ -88,7 +88,7 @@ def test_choices_are_aborted_one_by_one(single):
         ({"prompt_token_ids": [10**6]}, "outside the vocabulary"),
         ({"sampling": SamplingParams(n=0)}, "n must be between"),
         ({"sampling": SamplingParams(grammar="start: missing")}, "cannot be compiled"),
-        ({"sampling": SamplingParams(allowed_token_ids=(5,) * 10**6)}, "length <= 524288"),
+        ({"sampling": SamplingParams(allowed_token_ids=(5,) * 10**6)}, "length <= 400000"),
         ({"images": [Image([b""], b"digest", b"file")]}, "takes only text"),
         ({"pin_prompt": True}, "needs --enable-debug"),
         ({"export_kv": True}, "cannot be forwarded"),

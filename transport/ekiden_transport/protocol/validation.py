@@ -11,7 +11,7 @@ from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submi
 MAX_LOGPROBS = 20
 MAX_PROMPT_LOGPROBS = 1_000_000
 MAX_PROMPT_TOKENS = 2 << 20  # In a request over HTTP. An engine's own bound is its context.
-MAX_LISTED_TOKEN_IDS = 1 << 19  # In `logit_bias` or `allowed_token_ids`: twice the largest vocabularies.
+MAX_LISTED_TOKEN_IDS = 400_000  # In `logit_bias` or `allowed_token_ids`. The largest vocabularies have 262,144.
 MAX_STOP_TOKEN_IDS = 128
 MAX_CACHE_SALT_CHARS = 128
 MAX_BAD_WORDS = 128
