@@ -72,6 +72,13 @@ class Account:
             self.num_bytes = held
             self._budget.num_bytes += num_bytes
 
+    def overdraw(self, num_bytes: int) -> None:
+        """Charge for memory that is already spent, where a refusal would lose a stream. Others then get less."""
+        with self._budget.lock:
+            if not self._is_closed:
+                self.num_bytes += num_bytes
+                self._budget.num_bytes += num_bytes
+
     def release(self, num_bytes: int) -> None:
         with self._budget.lock:
             num_bytes = min(num_bytes, self.num_bytes)

@@ -52,6 +52,10 @@ class Service:
         return self.fleet.info
 
     @property
+    def is_router(self) -> bool:
+        return self.keys is None
+
+    @property
     def fleets(self) -> list[Fleet]:
         """The model's fleet, and that of any embedding model beside it."""
         if self.embedder is None or self.embedder.fleet is self.fleet:

@@ -1,52 +1,64 @@
 """The HTTP server around a table of routes."""
 
-import asyncio
-import contextlib
-import logging
 import socket
-from collections.abc import Iterator
 
-import uvicorn
 from starlette import routing
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from ekiden_frontend.fleet.crash_blame import PoisonedRequestError
 from ekiden_frontend.http.access import Gate
 from ekiden_frontend.http.admission import Admission
 from ekiden_frontend.http.errors import anthropic_error_body, error_body
+from ekiden_frontend.http.listener import Listener, count_allowed_connections
 from ekiden_frontend.http.openapi import openapi_route
 from ekiden_frontend.http.replies import JsonResponse
 from ekiden_frontend.http.request_ids import is_valid_id
 from ekiden_frontend.http.route import Route
+from ekiden_frontend.http.server import Server
+from ekiden_frontend.monitoring.refusals import NO_ROUTE, Refusals
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import RequestAbortedError
 
-logger = logging.getLogger(__name__)
-
 _CLIENT_CLOSED_REQUEST = 499
-_SHUTDOWN_TIMEOUT_S = 3
-_KEEP_ALIVE_S = 75  # Longer than common clients and proxies keep theirs, so that they close first.
 
 
-def create_app(service: Service, routes: list[Route]) -> Starlette:
+async def serve_http(service: Service, routes: list[Route], listening: socket.socket) -> None:
+    """Serve until the fleet is closed, which also ends every open request with an error."""
+    refusals = service.monitor.metrics.refusals
+    # A router opens a connection to an endpoint for each request that it passes on.
+    max_connections = count_allowed_connections(descriptors_each=2 if service.is_router else 1)
+    listener = Listener(listening, max_connections, refusals)
+    try:
+        await Server(create_app(service, routes, listener), listener, refusals).serve_until(service.fleet.closed)
+    finally:
+        await service.builder.close()
+
+
+def create_app(service: Service, routes: list[Route], listener: Listener) -> Starlette:
     """An app that checks the key and the load before each handler, and turns its errors into replies."""
-    gate, admission = Gate(service.config), Admission(service.fleet)
+    gate, admission, refusals = Gate(service.config), Admission(service, listener), service.monitor.metrics.refusals
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return _error_response(request, error, refusals)
 
     def mount(route: Route) -> routing.Route:
         async def endpoint(request: Request) -> Response:
             try:
                 gate.check(request, route.access)
-                with admission.hold(request, route):
-                    response = await route.handler(service, request)
+                response = await admission.run(request, route)
             except ClientDisconnect:
                 response = Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:
-                response = await _error_response(request, error)
+                response = await refuse(request, error)
+                # Its frames may refer back to it, and would then keep the body until the next full collection.
+                error.__traceback__ = error.__context__ = None
             id = request.headers.get("x-request-id", "")
             if is_valid_id(id):
                 response.headers["x-request-id"] = id
@@ -54,56 +66,41 @@ def create_app(service: Service, routes: list[Route]) -> Starlette:
 
         return routing.Route(route.path, endpoint, methods=[route.method])
 
-    origins, exposed = service.config.origins, ["x-request-id", "retry-after"]
-    cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
-    return Starlette(
+    origins = service.config.origins
+    app = Starlette(
         routes=[*map(mount, routes), mount(openapi_route([route for route in routes if route.is_public]))],
-        middleware=[cors] if origins else [],
-        exception_handlers={HTTPException: _error_response},
+        middleware=[Middleware(_Cors, origins, refusals)] if origins else [],
+        exception_handlers={HTTPException: refuse},
     )
+    app.state.known_fields = {name for route in routes for name in route.fields}
+    return app
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+class _Cors(CORSMiddleware):
+    """Lets the allowed origins call any route, and counts the preflights of others."""
+
+    def __init__(self, app: ASGIApp, origins: list[str], refusals: Refusals) -> None:
+        exposed = ["x-request-id", "retry-after"]
+        super().__init__(app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+        self._refusals = refusals
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        response = super().preflight_response(request_headers)
+        if response.status_code >= 400:
+            self._refusals.count_request(NO_ROUTE, response.status_code)
+        return response
+
+
+def _error_response(request: Request, error: Exception, refusals: Refusals) -> Response:
     is_anthropic = request.scope["path"].startswith("/v1/messages")
     body = anthropic_error_body(error) if is_anthropic else error_body(error)
     status = body["error"]["code"]
+    route = request.scope.get("route")
+    refusals.count_request(NO_ROUTE if route is None else route.path_format, status)
     # A request that has started logs its own end, and a failing GET is usually a probe that will be repeated.
     if request.method == "POST" and not hasattr(request.state, "logs_own_end"):
-        logger.info(
-            "Request to %.100r refused with %d: %.200r", request.scope["path"], status, body["error"]["message"]
-        )
+        refusals.log_request(request.scope["path"], status, body["error"]["message"])
     headers = {"retry-after": "1"} if status == 503 else getattr(error, "headers", None)
     if isinstance(error, PoisonedRequestError | RequestAbortedError):  # Clients retry both statuses by default.
         headers = {"x-should-retry": "false"}
     return JsonResponse(body, status, headers)
-
-
-class _Server(uvicorn.Server):
-    """uvicorn's server without its signal handlers, since the launcher owns the signals."""
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-
-async def serve_http(service: Service, routes: list[Route], listener: socket.socket) -> None:
-    """Serve until the fleet is closed, which also ends every open request with an error."""
-    config = uvicorn.Config(
-        create_app(service, routes),
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        backlog=socket.SOMAXCONN,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
-    )
-    server = _Server(config)
-    closed = asyncio.create_task(service.fleet.closed.wait())
-    closed.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    try:
-        await server.serve([listener])
-    finally:
-        closed.cancel()
-        await service.builder.close()

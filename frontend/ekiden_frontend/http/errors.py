@@ -16,6 +16,7 @@ from ekiden_transport.errors import (
 
 logger = logging.getLogger(__name__)
 
+_MAX_MESSAGE_CHARS = 4096
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -54,6 +55,9 @@ def error_body(error: Exception) -> dict[str, Any]:
         case _:
             logger.error("A request failed", exc_info=error)
             status, message = 500, "internal error; the server's log has the details"
+    if len(message) > _MAX_MESSAGE_CHARS:  # It may quote what the client sent. Its two ends say what is wrong.
+        message = f"{message[: _MAX_MESSAGE_CHARS // 2]} ... {message[-_MAX_MESSAGE_CHARS // 2 :]}"
+    param = param and param[:_MAX_MESSAGE_CHARS]
     return {
         "error": {"message": message, "type": _TYPES.get(status, "BadRequestError"), "param": param, "code": status}
     }

@@ -1,8 +1,6 @@
 """JSON replies and event streams. Both notice a client that leaves without waiting for a write to fail."""
 
 import asyncio
-import contextlib
-import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -16,8 +14,6 @@ from ekiden_frontend.http.errors import error_body
 
 T = TypeVar("T")
 Json = dict[str, Any]
-
-_SEND_TIMEOUT_S = 300  # A client that reads nothing for this long gives up its place in the queue.
 
 
 class JsonResponse(Response):
@@ -55,44 +51,30 @@ class EventStream(EventSourceResponse):
         # No pings: they break common clients.
         super().__init__(self._events(chunks, framing), headers=headers, ping=0)
         self._on_close = on_close
-        self._sending_since_s: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None) as deadline:
-                    self._watch_sends(deadline)
-                    await super().__call__(scope, receive, send)
+            await super().__call__(scope, receive, send)
         finally:
-            self._timer.cancel()
             self._on_close()
-
-    def _watch_sends(self, deadline: asyncio.Timeout) -> None:
-        """End the stream if a write has waited too long. One timer does it, since one for each write is costly."""
-        waited_s = 0 if self._sending_since_s is None else time.monotonic() - self._sending_since_s
-        if waited_s >= _SEND_TIMEOUT_S:
-            deadline.reschedule(0)
-        else:
-            self._timer = asyncio.get_running_loop().call_later(_SEND_TIMEOUT_S - waited_s, self._watch_sends, deadline)
 
     async def _events(self, chunks: AsyncIterator[T], framing: Framing[T]) -> AsyncIterator[bytes]:
         """Write the events directly, and yield only the ending.
 
         The library opens a cancel scope for each event that is yielded to it, which adds half to its cost.
         """
-        ending = framing.ending
+        ending, is_sending = framing.ending, False
         try:
             async for chunk in chunks:
                 event = framing.event(chunk)
-                self._sending_since_s = time.monotonic()
+                is_sending = True
                 await self._send({"type": "http.response.body", "body": event, "more_body": True})
-                self._sending_since_s = None
+                is_sending = False
         except Exception as error:
-            if self._sending_since_s is not None:  # The write has failed, so nobody is there to tell.
+            if is_sending:  # The write has failed, so nobody is there to tell.
                 raise
             ending = framing.event(framing.error(error)) + ending
-        self._sending_since_s = time.monotonic()
         if ending:
             yield ending
 

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -18,6 +19,16 @@ class Route(NamedTuple):
     handler: Callable[[Service, Request], Awaitable[Response]]
     body: type | None = None
     access: Access = "client"
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether it must work under overload: a health check, an operator's call, or one that can end a request."""
+        return self.access != "client" or self.path.endswith(("/abort_requests", "/control"))
+
+    @property
+    def fields(self) -> list[str]:
+        """The names of its body's fields."""
+        return [] if self.body is None else [field.encode_name for field in msgspec.structs.fields(self.body)]
 
     @property
     def is_public(self) -> bool:

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.members import Members
+from ekiden_frontend.monitoring.refusals import Refusals
 from ekiden_transport.protocol.histograms import Histograms, bounds_of
 from ekiden_transport.protocol.messages import FinishReason, Histogram, Submit
 
@@ -109,6 +110,7 @@ class Metrics:
 
     def __init__(self, fleets: dict[str, Members]) -> None:
         """`fleets` has each model's members, by its name."""
+        self.refusals = Refusals(next(iter(fleets)))
         self._fleets = fleets
         self._series: defaultdict[int, RequestSeries] = defaultdict(RequestSeries)  # By engine id.
 
@@ -128,6 +130,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._about_requests()
         yield from self._about_engines()
+        yield from self.refusals.collect()
 
     @property
     def _members(self) -> dict[Member, tuple[str, str]]:
