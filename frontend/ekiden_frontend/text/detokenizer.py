@@ -1,8 +1,15 @@
 """Decodes tokens one at a time. The pieces join to exactly what the tokenizer gives for all of them at once."""
 
+import asyncio
 import codecs
+from typing import NamedTuple
 
 from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import InvalidRequestError
+
+MAX_DECODED_CHARS = 16 << 20
+_TOKENS_IN_A_TURN = 512
+_MAX_CHAR_TOKENS = 4  # A character has at most four bytes, and a token has at least one.
 
 
 class Detokenizer:
@@ -16,7 +23,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._skipped = skipped_ids
         self._follows_text = follows_text
-        self._pending: list[int] = []  # The tokens since the last character boundary that is certain.
+        self._pending: list[int] = []  # The tokens whose text may yet change.
         self._settled_chars = 0  # The length of the text before them.
         self._released_chars = 0  # How much of their own text has been returned.
         self._whole_chars = 0  # How many of their characters are complete.
@@ -49,6 +56,8 @@ class Detokenizer:
         if not text.endswith("\ufffd"):
             return self._settle(text)
         piece = text[self._released_chars : -1]
+        if len(self._pending) > 2 * _MAX_CHAR_TOKENS:
+            text = self._keep_last_tokens(text)
         self._released_chars = self._whole_chars = len(text) - 1
         return piece
 
@@ -61,6 +70,18 @@ class Detokenizer:
             return self._tokenizer.decode_continuation(self._pending)
         return self._tokenizer.decode(self._pending)
 
+    def _keep_last_tokens(self, text: str) -> str:
+        """Drop the pending tokens that cannot be part of the last character of `text`, and return the text of the rest.
+
+        Otherwise a run of tokens that each end within a character would be decoded again and again. The rest may start
+        within a character too, but that part of its text counts as returned already.
+        """
+        del self._pending[:-_MAX_CHAR_TOKENS]
+        self._follows_text = True
+        rest = self._decode()
+        self._settled_chars += len(text) - len(rest)
+        return rest
+
     def _settle(self, text: str) -> str:
         """Accept `text` as that of the pending tokens, and return the part of it that has not been returned yet."""
         piece = text[self._released_chars :]
@@ -69,3 +90,27 @@ class Detokenizer:
         self._released_chars = self._whole_chars = 0
         self._follows_text = True
         return piece
+
+
+class DecodedText(NamedTuple):
+    """The text of some tokens, with the character at which each of them starts."""
+
+    text: str
+    offsets: list[int]
+
+
+async def decode_all(tokenizer: Tokenizer, token_ids: list[int], field: str, with_offsets: bool = False) -> DecodedText:
+    """Decode a list of any length without holding up the event loop. `field` is blamed if the text is too long."""
+    detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
+    texts, offsets = [], []
+    for start in range(0, len(token_ids), _TOKENS_IN_A_TURN):
+        pieces = []
+        for token_id in token_ids[start : start + _TOKENS_IN_A_TURN]:
+            if with_offsets:
+                offsets.append(detokenizer.offset)
+            pieces.append(detokenizer.push(token_id))
+        texts.append("".join(pieces))
+        if detokenizer.offset > MAX_DECODED_CHARS:
+            raise InvalidRequestError(f"{field} decodes to more than {MAX_DECODED_CHARS} characters", field)
+        await asyncio.sleep(0)
+    return DecodedText("".join([*texts, detokenizer.flush()]), offsets)

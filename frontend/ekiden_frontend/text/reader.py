@@ -3,6 +3,8 @@
 A parser written with these therefore does the same, however the text is split.
 """
 
+import io
+import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -13,33 +15,54 @@ Waiting = Generator[None, None, T]
 Emit = Callable[[str], None]
 
 SPACE = " \t\r\n"
+ALPHANUMERIC = r"[^\W_]"
+_STRIDE_CHARS = 1024  # How much text is looked at in one go.
 
 
 class Reader:
     """A cursor in a growing text. Its methods are generators, which a parser calls with `yield from`.
 
-    The owner appends to `text`, sets `has_ended` after the last piece, and resumes the parser.
+    The owner calls `append`, sets `has_ended` after the last piece, and resumes the parser. A method's work is in
+    proportion to how far it reads, however long the text is.
     """
 
     def __init__(self) -> None:
-        self.text = ""
         self.has_ended = False
         self.position = 0  # A parser may set it back.
+        self._text = io.StringIO()  # A string would be copied whole for each piece.
+        self._length = 0
+
+    def append(self, piece: str) -> None:
+        self._text.seek(self._length)
+        self._length += self._text.write(piece)
+
+    def between(self, start: int, end: int) -> str:
+        """The text from `start` up to `end`, as far as it has come."""
+        self._text.seek(start)
+        return self._text.read(end - start)
+
+    def take_to(self, end: int) -> str:
+        """Consume the text up to `end`, which must have come, and return it."""
+        start, self.position = self.position, end
+        return self.between(start, end)
 
     def peek(self) -> Waiting[str]:
         """The next character, or an empty string at the end of the text."""
-        while self.position == len(self.text) and not self.has_ended:
+        while self.position == self._length and not self.has_ended:
             yield
-        return self.text[self.position : self.position + 1]
+        return self._ahead(1)
 
-    def take_while(self, is_wanted: Callable[[str], bool]) -> Waiting[str]:
+    def take_run(self, char_pattern: str) -> Waiting[str]:
+        """Consume the characters that each match a regular expression, and return them."""
         start = self.position
-        while (char := (yield from self.peek())) and is_wanted(char):
-            self.position += 1
-        return self.text[start : self.position]
+        while (yield from self.peek()) and (run := re.match(f"(?:{char_pattern})+", self._ahead(_STRIDE_CHARS))):
+            self.position += run.end()
+        return self.between(start, self.position)
 
-    def skip(self, chars: str = SPACE) -> Waiting[str]:
-        return self.take_while(chars.__contains__)
+    def skip(self, chars: str = SPACE) -> Waiting[None]:
+        while (char := (yield from self.peek())) and char in chars:
+            ahead = self._ahead(_STRIDE_CHARS)
+            self.position += len(ahead) - len(ahead.lstrip(chars))
 
     def accept(self, literal: str, after: str = SPACE) -> Waiting[bool]:
         """Consume `literal`, with any of the characters in `after` that precede it, and return True.
@@ -48,7 +71,7 @@ class Reader:
         """
         start = self.position
         yield from self.skip(after)
-        while (seen := self.text[self.position : self.position + len(literal)]) != literal:
+        while (seen := self._ahead(len(literal))) != literal:
             if self.has_ended or not literal.startswith(seen):
                 self.position = start
                 return False
@@ -61,18 +84,26 @@ class Reader:
 
         The mark and the white space before it are left unread. If there is no mark, all of the text is emitted.
         """
+        if not mark:
+            while (yield from self.peek()):
+                emit(self.take_to(self._length))
+            return False
+        searched = self.position  # From the cursor to here, there is only white space.
         while True:
-            rest = self.text[self.position :]
-            found = rest.find(mark) if mark else -1
-            length = len(rest)
-            if found >= 0 or (mark and not self.has_ended):
-                mark_start = found if found >= 0 else partial_match(rest, mark)
-                length = len(rest[:mark_start].rstrip(SPACE))
-            emit(rest[:length])
-            self.position += length
-            if found >= 0 or self.has_ended:
-                return found >= 0
-            yield
+            ahead = self.between(searched, searched + _STRIDE_CHARS)
+            is_all = searched + len(ahead) == self._length
+            found = ahead.find(mark)
+            if found < 0 and is_all and self.has_ended:
+                emit(self.take_to(self._length))
+                return False
+            mark_start = found if found >= 0 else partial_match(ahead, mark)
+            if certain := ahead[:mark_start].rstrip(SPACE):
+                emit(self.take_to(searched + len(certain)))
+            if found >= 0:
+                return True
+            searched += mark_start
+            if is_all:
+                yield
 
     def json_value(self, emit: Emit, closer: str = "") -> Waiting[bool]:
         """Emit one JSON value, of which only the brackets and quotes are checked. Return whether it was complete.
@@ -80,7 +111,7 @@ class Reader:
         A value that lacks its end stops before `closer`, where that cannot be a part of it.
         """
         if (yield from self.peek()) not in ("{", "[", '"'):
-            word = yield from self.take_while(lambda char: char.isalnum() or char in "+-.")
+            word = yield from self.take_run(f"{ALPHANUMERIC}|[-+.]")
             emit(word)
             return bool(word)
         depth = 0
@@ -91,7 +122,7 @@ class Reader:
             if closer and (yield from self.accept(mark, after="")):
                 self.position = start
                 return False
-            for char in self.text[start:]:
+            for char in self._ahead(_STRIDE_CHARS):
                 if closer and self.position > start and char == ("\n" if in_string else closer[0]):
                     break
                 self.position += 1
@@ -105,7 +136,10 @@ class Reader:
                     elif char in "}]":
                         depth -= 1
                 if depth == 0 and not in_string:
-                    emit(self.text[start : self.position])
+                    emit(self.between(start, self.position))
                     return True
-            emit(self.text[start : self.position])
+            emit(self.between(start, self.position))
         return False
+
+    def _ahead(self, num_chars: int) -> str:
+        return self.between(self.position, self.position + num_chars)

@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 import orjson
 
 from ekiden_frontend.text.markup import ARGUMENTS_MARK, CALL_ID_MARK, THOUGHT_END, THOUGHT_START, ToolFormat
-from ekiden_frontend.text.reader import SPACE, Emit, Reader, Waiting
+from ekiden_frontend.text.reader import ALPHANUMERIC, SPACE, Emit, Reader, Waiting
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Thinking = Literal["off", "possible", "started"]
+
+MAX_REREAD_CHARS = 32_768
 
 
 class Part(NamedTuple):
@@ -33,7 +35,9 @@ class ReplyLayout:
 class ReplyParser:
     """Parses one reply from the pieces of its text. The result does not depend on how the text is split.
 
-    Text that looks like a call is held until it has a name and arguments. If it never does, it is content.
+    Text that looks like a call is held until it has a name and arguments. If it never does, it is content, and is
+    read again for any calls within it. A reply gets `MAX_REREAD_CHARS` of that, or else one that opened call after call
+    and closed none would be read to its end for each.
     """
 
     def __init__(self, layout: ReplyLayout) -> None:
@@ -42,13 +46,15 @@ class ReplyParser:
         self._layout = layout
         self._reader = Reader()
         self._parts: list[Part] = []
+        self._num_reread_chars = 0
+        self._content_end = 0  # Text before this place is not read again.
         self._steps = self._parse()
 
     def push(self, text: str, is_last: bool) -> list[Part]:
         """Add a piece of the reply's text, and return the parts that have become certain."""
         if self._layout.thinking == "off" and self._layout.tool_format is None:
             return [Part("content", text)] if text else []
-        self._reader.text += text
+        self._reader.append(text)
         self._reader.has_ended = is_last
         next(self._steps, None)
         parts, self._parts = self._parts, []
@@ -73,14 +79,21 @@ class ReplyParser:
             yield from reader.skip()
         if format is not None and format.may_be_bare:
             yield from self._object_calls(is_marked=False)
-        while (yield from reader.until(format.opener if format else "", self._emitter("content"))):
+        while (yield from self._content_until(format.opener if format else "")):
             assert format is not None
             start = reader.position
             yield from reader.accept(format.opener)
             after_opener = reader.position
             if not (yield from self._marked_calls(format)):
                 reader.position = after_opener
-                self._emitter("content")(reader.text[start:after_opener])
+                self._emitter("content")(reader.between(start, after_opener))
+
+    def _content_until(self, opener: str) -> Waiting[bool]:
+        """Emit content up to the next opener that may start a call, and return whether there is one."""
+        emit = self._emitter("content")
+        if self._reader.position < self._content_end:
+            emit(self._reader.take_to(self._content_end))
+        return self._reader.until(opener, emit)
 
     def _marked_calls(self, format: ToolFormat) -> Waiting[bool]:
         """Parse the calls that follow an opener, and the closer. Return whether there were any."""
@@ -102,9 +115,9 @@ class ReplyParser:
         """Parse a call that is written as a name and then its arguments. Return whether there was one."""
         reader = self._reader
         yield from reader.skip()
-        name = yield from reader.take_while(lambda char: char.isalnum() or char in "_-.")
+        name = yield from reader.take_run(r"[\w.-]")
         if (yield from reader.accept(CALL_ID_MARK)):
-            yield from reader.take_while(str.isalnum)
+            yield from reader.take_run(ALPHANUMERIC)
         yield from reader.accept(ARGUMENTS_MARK)
         yield from reader.skip()
         if not (name and (format.is_list or format.names_first) and (yield from reader.peek()) == "{"):
@@ -122,6 +135,9 @@ class ReplyParser:
             separators = SPACE + ",;" if has_calls else SPACE
             is_call = (yield from reader.accept("{", separators)) and (yield from self._call(is_marked))
             if not is_call:
+                self._num_reread_chars += reader.position - start
+                if self._num_reread_chars > MAX_REREAD_CHARS:
+                    self._content_end = reader.position
                 reader.position = start
                 if has_calls:
                     yield from reader.skip()

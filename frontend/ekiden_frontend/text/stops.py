@@ -31,6 +31,8 @@ class StopMatcher:
         self._stops = stops
         self._keep_match = keep_match
         self._held = ""
+        # For each stop string, where in the held text it may have started. No place is ruled out more than once.
+        self._starts = [0] * len(stops)
 
     def push(self, piece: str, may_stop: bool = True) -> str:
         """Add a piece of text, and return the text that is safe to show. Without `may_stop`, nothing matches yet."""
@@ -39,28 +41,34 @@ class StopMatcher:
         text = self._held + piece
         found = []
         if may_stop:
-            for stop in self._stops:
-                start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # It must end in the new piece.
+            for stop, earliest in zip(self._stops, self._starts, strict=True):
+                start = text.find(stop, earliest)
                 if start >= 0:
                     found.append((start + len(stop), start))
         if found:
             end, start = min(found)
             self.match = text[start:end]
-            self._held = ""
+            self.flush()
             return text[: end if self._keep_match else start]
-        held_from = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+        starts = [partial_match(text, stop, start) for stop, start in zip(self._stops, self._starts, strict=True)]
+        held_from = min(starts)
+        self._starts = [start - held_from for start in starts]
         self._held = text[held_from:]
         return text[:held_from]
 
     def flush(self) -> str:
         """Return whatever is still held back, at the end of the sequence."""
         held, self._held = self._held, ""
+        self._starts = [0] * len(self._stops)
         return held
 
 
-def partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that more text could turn into `stop`. `len(text)` if none could."""
-    start = max(0, len(text) - len(stop) + 1)
+def partial_match(text: str, stop: str, earliest: int = 0) -> int:
+    """Where the longest ending of `text` starts that more text could turn into `stop`. `len(text)` if none could.
+
+    The search begins at `earliest`.
+    """
+    start = max(earliest, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:
         if stop.startswith(text[start:]):
             return start
