@@ -1,21 +1,17 @@
 """Renders a model's chat template in a sandbox, in the dialect of Jinja that transformers defines."""
 
 import functools
-import json
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ekiden_frontend.text.markup import THOUGHT_END, THOUGHT_START, detect_tool_format
+from ekiden_frontend.text.sandbox import Sandbox, render_within_limits
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.text.tokenizer_files import read_json
 
 _END_MARK = "\ue000ekiden-continue\ue000"
+_MAX_REASON_CHARS = 1000  # A template may quote a message in its error.
 
 
 class ChatTemplate:
@@ -40,7 +36,7 @@ class ChatTemplate:
         self._problem = "this model has no chat template; use /v1/completions"
         try:
             if self._source:
-                compile_once = functools.cache(_environment().from_string)  # The two sources are usually the same.
+                compile_once = functools.cache(Sandbox().from_string)  # The two sources are usually the same.
                 self._templates = [compile_once(self._source), compile_once(tool_source)]
         except jinja2.TemplateError as error:
             self._problem = f"this model's chat template does not compile: {error}"
@@ -68,11 +64,14 @@ class ChatTemplate:
             marked = [*content, {"type": "text", "text": mark}] if isinstance(content, list) else content + mark
             messages = [*messages[:-1], messages[-1] | {"content": marked}]
         context = {"tools": None, "documents": None} | self._special_tokens | (variables or {})
+        context |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            template = self._templates[1 if context["tools"] else 0]
-            text = template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
+            text = render_within_limits(self._templates[1 if context["tools"] else 0], context)
+        except InvalidRequestError:
+            raise
         except Exception as error:  # A template is a program, and can raise anything at the caller's data.
-            raise InvalidRequestError(f"the chat template refused these messages: {error}", "messages") from None
+            reason = str(error)[:_MAX_REASON_CHARS]
+            raise InvalidRequestError(f"the chat template refused these messages: {reason}", "messages") from None
         if not continue_final_message:
             return text
         text, mark, rest = text.rpartition(_END_MARK)
@@ -89,30 +88,3 @@ def _find_sources(files: dict[str, bytes], settings: dict[str, Any]) -> dict[str
     listed = source if isinstance(source, list) else [{"name": "default", "template": source}]
     named = {str(each.get("name")): each.get("template") for each in listed if isinstance(each, dict)}
     return {name: template for name, template in named.items() if isinstance(template, str)}
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts the `{% generation %}` tag, which marks text for training and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    # Jinja's own filter escapes HTML and sorts keys.
-    environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
-        value, ensure_ascii=ensure_ascii, **options
-    )
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment

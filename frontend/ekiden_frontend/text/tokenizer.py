@@ -3,15 +3,22 @@
 import asyncio
 import functools
 import itertools
-from typing import Any, Literal, NamedTuple
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple
 
+from ekiden_frontend import budget
+from ekiden_frontend.text.windows import Stretch, tokenize_in_windows
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.validation import MAX_BAD_WORDS, check_text, prompt_too_long
 from ekiden_transport.text.tokenizer_files import read_json
 from ekiden_transport.text.vocabulary import Vocabulary
 
+MAX_COUNTED_TOKENS = 2 << 20  # A text that is too long is tokenized this far, so that the error can say by how much.
+_BYTES_PER_ID = 8
 _MAX_WORD_CHARS = 128
 _INLINE_CHARS = 2000  # About a millisecond of work. Longer texts go to a thread, so that streams keep flowing.
+_THREADS = ThreadPoolExecutor(4, "tokenizer")  # Few, since each keeps the memory of its largest window.
 
 
 class Truncation(NamedTuple):
@@ -31,6 +38,11 @@ class Tokenizer(Vocabulary):
         super().__init__(files)
         self.files = files
         self.whole_text = functools.cache(self._whole_text)
+        self._num_inline_chars = 0
+        vocabulary = self.backend.get_vocab()
+        self._longest_token_chars = max(map(len, vocabulary))
+        # A post-processor names its tokens by id, and nothing holds those to the vocabulary.
+        self._id_objects = list(range(max([*vocabulary.values(), *self.backend.encode("").ids]) + 1))
 
     async def encode(
         self, text: str, add_special_tokens: bool, max_tokens: int, truncation: Truncation | None = None
@@ -39,18 +51,23 @@ class Tokenizer(Vocabulary):
 
         A text that cannot possibly fit `max_tokens` is refused, or cut, before it is tokenized.
         """
-        # The first test spares most texts the search for the longest token.
-        if len(text) > max_tokens and len(text) > max_tokens * self._longest_token_chars:
+        if len(text) > max_tokens * self._longest_token_chars:
             if truncation is None:
                 raise prompt_too_long(f"it has {len(text)} characters, and the maximum context length is {max_tokens}")
             max_chars = max_tokens * self._longest_token_chars
             text = text[-max_chars:] if truncation.side == "left" else text[:max_chars]
-        token_ids: list[int] = (await self._encode(text, add_special_tokens)).ids
-        return truncation.apply(token_ids) if truncation else token_ids
+        if len(text) <= _INLINE_CHARS:
+            token_ids = await self._encode_short(text, add_special_tokens)
+        else:
+            token_ids = await self._encode_long(text, add_special_tokens, max_tokens, truncation)
+        if truncation:
+            token_ids = truncation.apply(token_ids)
+        budget.charge(_BYTES_PER_ID * len(token_ids), "its tokens")
+        return token_ids
 
     def cut(self, text: str, max_tokens: int) -> str:
         """Shorten a text without tokenizing it, so that it keeps at least its first `max_tokens` tokens."""
-        return text if len(text) <= max_tokens else text[: max_tokens * self._longest_token_chars]
+        return text[: max_tokens * self._longest_token_chars]
 
     @functools.cached_property
     def closes_texts(self) -> bool:
@@ -65,8 +82,10 @@ class Tokenizer(Vocabulary):
 
     async def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """The character at which each token of `encode` starts."""
-        encoding = await self._encode(text, add_special_tokens)
-        return list(itertools.accumulate((start for start, _ in encoding.offsets), max))
+        offsets = [0]
+        async for stretch in self._stretches(text, add_special_tokens):
+            offsets[-1:] = itertools.accumulate(stretch.starts, max, initial=offsets[-1])
+        return offsets[1:]
 
     def spell_words(self, words: list[str]) -> list[tuple[int, ...]]:
         """The tokens of each bad word, at the start of a text and after a space."""
@@ -75,7 +94,8 @@ class Tokenizer(Vocabulary):
                 f"bad_words takes up to {MAX_BAD_WORDS} words, of up to {_MAX_WORD_CHARS} characters", "bad_words"
             )
         texts = {space + (word.lstrip(" ") or word) for word in words for space in ("", " ")}
-        return sorted({tuple(self.backend.encode(text, add_special_tokens=False).ids) for text in texts})
+        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return sorted({tuple(encoding.ids) for encoding in encodings})
 
     def _whole_text(self, token_id: int) -> str | None:
         """What a token adds after complete text, or None if that may depend on the tokens after it."""
@@ -84,13 +104,36 @@ class Tokenizer(Vocabulary):
         text = self.decode_continuation([token_id])
         return None if text.endswith("\ufffd") else text
 
-    async def _encode(self, text: str, add_special_tokens: bool) -> Any:
-        check_text("prompt", text)
-        if len(text) <= _INLINE_CHARS:
-            return self.backend.encode(text, add_special_tokens=add_special_tokens)
-        # Only the batch form releases the GIL.
-        return (await asyncio.to_thread(self.backend.encode_batch, [text], add_special_tokens=add_special_tokens))[0]
+    def _shared(self, token_ids: list[int]) -> list[int]:
+        """The same list with one object for each id, which takes a fifth of the memory."""
+        return list(map(self._id_objects.__getitem__, token_ids))
 
-    @functools.cached_property
-    def _longest_token_chars(self) -> int:
-        return max(map(len, self.backend.get_vocab()))
+    async def _stretches(self, text: str, add_special_tokens: bool) -> AsyncIterator[Stretch]:
+        """A text's tokens, a window at a time. Texts take turns on the threads, so a short one never waits long."""
+        stretches = tokenize_in_windows(self.backend, text, add_special_tokens)
+        loop = asyncio.get_running_loop()
+        while stretch := await loop.run_in_executor(_THREADS, next, stretches, None):
+            yield stretch
+
+    async def _encode_short(self, text: str, add_special_tokens: bool) -> list[int]:
+        check_text("prompt", text)
+        self._num_inline_chars += len(text)
+        if self._num_inline_chars > _INLINE_CHARS:  # A batch of short texts must not hold up streams either.
+            self._num_inline_chars = 0
+            await asyncio.sleep(0)
+        return self._shared(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    async def _encode_long(
+        self, text: str, add_special_tokens: bool, max_tokens: int, truncation: Truncation | None
+    ) -> list[int]:
+        limit = max(max_tokens, MAX_COUNTED_TOKENS)
+        token_ids: list[int] = []
+        async for stretch in self._stretches(text, add_special_tokens):
+            token_ids += self._shared(stretch.token_ids)
+            if truncation and len(token_ids) > 2 * truncation.num_tokens:
+                token_ids = truncation.apply(token_ids)
+                if truncation.side == "right":
+                    break
+            if len(token_ids) > limit:
+                raise prompt_too_long(f"it has more than {limit} tokens")
+        return token_ids

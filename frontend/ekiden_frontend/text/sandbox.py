@@ -1,0 +1,133 @@
+"""The Jinja that chat templates run in: transformers' dialect, with bounds on the time and the text of one render."""
+
+import json
+import time
+from collections.abc import Iterable
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.protocol.validation import prompt_too_long
+
+MAX_RENDERED_CHARS = 12_000_000
+MAX_RENDER_CPU_S = 10
+_LOOKUPS_PER_CHECK = 64
+_MANY_VALUES = 50_000  # The C encoder of JSON holds the GIL throughout, which for this many is some tens of ms.
+
+
+class _Render:
+    """What one render may still spend."""
+
+    def __init__(self, has_many_values: bool) -> None:
+        self.has_many_values = has_many_values
+        self._deadline_s = time.thread_time() + MAX_RENDER_CPU_S
+        self._num_lookups = 0
+
+    def count_lookup(self) -> None:
+        self._num_lookups += 1
+        if self._num_lookups % _LOOKUPS_PER_CHECK == 0 and time.thread_time() > self._deadline_s:
+            raise InvalidRequestError(f"the chat template takes more than {MAX_RENDER_CPU_S} s on messages", "messages")
+
+
+_current: ContextVar[_Render] = ContextVar("render")
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Compiles templates for `render_within_limits`.
+
+    A template cannot loop over messages without looking into them, so each look-up is a chance to check the time.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+        self.filters["tojson"] = _to_json  # Jinja's own filter escapes HTML and sorts keys.
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if render := _current.get(None):  # Jinja also looks into constants as it compiles.
+            render.count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if render := _current.get(None):
+            render.count_lookup()
+        return super().getitem(obj, argument)
+
+
+def render_within_limits(template: jinja2.Template, context: dict[str, Any]) -> str:
+    """Render a template of a `Sandbox`. Raise `InvalidRequestError` if that takes too long, or too much text."""
+    token = _current.set(_Render(has_many_values=_check_size(context) > _MANY_VALUES))
+    try:
+        return _join_within_limit(template.generate(context))
+    finally:
+        _current.reset(token)
+
+
+def _check_size(context: dict[str, Any]) -> int:
+    """Refuse a context that is too large to write, and return the number of values in it.
+
+    This comes first because one expression of a template may copy a text several times. Each value counts as its
+    characters, and one more for each level of depth, since templates indent their JSON.
+    """
+    num_values = num_chars = depth = 0
+    level: list[Any] = [context]
+    while level:
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                num_chars += len(value)
+            elif isinstance(value, dict):
+                below += value
+                below += value.values()
+            elif isinstance(value, list):
+                below += value
+        num_values += len(level)
+        num_chars += len(level) * depth
+        if num_chars > MAX_RENDERED_CHARS:
+            _refuse_length()
+        level, depth = below, depth + 1
+    return num_values
+
+
+def _join_within_limit(pieces: Iterable[str]) -> str:
+    kept, num_chars = [], 0
+    for piece in pieces:
+        num_chars += len(piece)
+        if num_chars > MAX_RENDERED_CHARS:
+            _refuse_length()
+        kept.append(piece)
+    return "".join(kept)
+
+
+def _refuse_length() -> NoReturn:
+    raise prompt_too_long(f"messages and tools come to more than {MAX_RENDERED_CHARS} characters", "messages")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    render = _current.get(None)
+    if render and render.has_many_values:
+        return _join_within_limit(encoder.iterencode(value))  # This form runs in Python, so other threads get turns.
+    return encoder.encode(value)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Accepts the `{% generation %}` tag, which marks text for training and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
