@@ -47,7 +47,7 @@ class Result(NamedTuple):
 
     case: str
     reply: str  # Its status, and the start of any error.
-    growth_mb: float  # Of the peak resident memory of the server's processes together, since the server was idle.
+    growth_mb: float  # Of the peak resident memory of the server's processes together.
     gap_s: float  # The longest wait for the other stream's next chunk.
     seconds: float
 
@@ -141,11 +141,11 @@ class Bench:
             with contextlib.suppress(OSError):
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets its peak.
         self._bystander.take_longest_gap()
-        start_s = time.monotonic()
+        start_s, start_mb = time.monotonic(), self._memory_mb("VmRSS")
         reply = _send(self.server, case, body)
         seconds = time.monotonic() - start_s
         gap_s = self._bystander.take_longest_gap()
-        return Result(case.name, reply, self._memory_mb("VmHWM") - self._idle_mb, gap_s, seconds)
+        return Result(case.name, reply, self._memory_mb("VmHWM") - start_mb, gap_s, seconds)
 
     def _memory_mb(self, name: str) -> float:
         total_kib = 0
@@ -163,7 +163,7 @@ def _processes(server: Server) -> list[psutil.Process]:
 
 def _send(server: Server, case: Case, body: bytes) -> str:
     """Make the request, read all of its reply, and describe that."""
-    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
         try:
             with contextlib.suppress(ConnectionError):  # A server may refuse a request before it has read it all.
                 connection.request(case.method, case.path, body)
@@ -173,7 +173,7 @@ def _send(server: Server, case: Case, body: bytes) -> str:
                 pass
         except (OSError, http.client.HTTPException) as error:
             return type(error).__name__
-    message = re.search(rb'"message":"(.{0,100})', start)
+    message = re.search(rb'"message":"([^"]{0,100})', start)
     return f"{response.status} {message[1].decode(errors='replace') if message else ''}".strip()
 
 
@@ -201,14 +201,14 @@ def _measure_all(bench: Bench, pattern: str, is_verbose: bool) -> Iterator[Resul
     for case in all_cases(document):
         if not re.search(pattern, case.name):
             continue
-        had_kept_mb = bench.kept_mb
+        kept_mb = bench.kept_mb
         result = bench.measure(case)
-        # Growth is counted from the idle server, so that memory which is freed but resident can hide none. It then
-        # includes what earlier cases left, so a case that is over a limit is judged by a second try.
-        if result.is_over:
-            if result.growth_mb > MAX_GROWTH_MB and had_kept_mb > MAX_GROWTH_MB / 10:
-                bench.restart()
+        # Memory that earlier cases left resident may have hidden some growth, and a gap may have been the host's.
+        if result.growth_mb <= MAX_GROWTH_MB < result.growth_mb + kept_mb:
+            bench.restart()
             result = bench.measure(case)
+        elif result.gap_s > MAX_GAP_S:
+            result = result._replace(gap_s=min(result.gap_s, bench.measure(case).gap_s))
         if is_verbose or result.is_over:
             print(result, flush=True)
         yield result

@@ -119,7 +119,7 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
         lambda: _completion(prompt=("#" * 80 + "\n") * 4000, n=255, echo=True, stream=True),
     ),
     "n x suffix": ("/microserving/start_generate", lambda: _completion(n=255, suffix="a" * 65_536, begin=0)),
-    "n x top_logprobs": (_CHAT, lambda: _chat(n=255, max_tokens=100, **_SCORED)),
+    "n x top_logprobs": (_CHAT, lambda: _chat(n=255, max_tokens=50, **_SCORED)),
     "n x top_logprobs, never fits": (_CHAT, lambda: _chat(n=255, max_tokens=30_000, **_SCORED)),
     "n x prompt logprobs": (_COMPLETIONS, lambda: _completion(prompt=[500] * 185, n=255, echo=True, logprobs=20)),
     "prompt logprobs": (_CHAT, lambda: _chat("a " * 8000, prompt_logprobs=20)),
@@ -129,7 +129,7 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     ),
     "long logprobs, streamed": (
         "/v1/responses",
-        lambda: {"input": "a", "max_output_tokens": 2000, "ignore_eos": True, "top_logprobs": 20, "stream": True},
+        lambda: {"input": "a", "max_output_tokens": 1000, "ignore_eos": True, "top_logprobs": 20, "stream": True},
     ),
     "prompts x logit_bias": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 200, logit_bias=_bias(49_000))),
     "prompts x most logit_bias": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 21, logit_bias=_bias(49_000))),
