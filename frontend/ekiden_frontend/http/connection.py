@@ -6,6 +6,7 @@ parser is fed a slice at a time, and a request lasts until the last byte of its 
 
 import asyncio
 import contextlib
+import select
 import socket
 import struct
 import time
@@ -317,6 +318,14 @@ class Connection(HttpToolsProtocol):
         else:
             self.transport.close()
         self._settle()
+
+    def has_request_waiting(self) -> bool:
+        """Whether it only seems idle, because a busy server has not yet read what has come."""
+        if self._state != "idle" or self.transport.is_closing():
+            return False
+        poll = select.poll()
+        poll.register(self.transport.get_extra_info("socket"), select.POLLIN)
+        return bool(poll.poll(0))
 
     def drop(self, reason: DropReason, why: str) -> None:
         """Close at once."""

@@ -24,11 +24,14 @@ _MAX_CONNECTIONS = 1 << 16
 _MAX_UNFINISHED_HEADS = 1024  # They belong to no request yet, so this bounds their memory.
 _MIN_SPARE_DESCRIPTORS = 64
 _ACCEPTS_PER_TURN = 16
-_GRACE_S = 0.1  # A new connection has at least this long to send its request before it must give way.
+_PAUSE_S = 0.02
+_GRACE_S = 0.25  # A new connection has at least this long to send its request before it must give way.
 
 
 class Droppable(Protocol):
     """What the listener needs of a connection."""
+
+    def has_request_waiting(self) -> bool: ...
 
     def drop(self, reason: DropReason, why: str) -> None: ...
 
@@ -117,7 +120,9 @@ class Listener:
             states = ("blocked",)
         oldest = [each for state in states for each in itertools.islice(self._since_s[state].items(), 1)]
         connection, since_s = min(oldest, key=lambda each: each[1], default=(None, 0.0))
-        return connection if time.monotonic() - since_s >= _GRACE_S else None
+        if connection is None or time.monotonic() - since_s < _GRACE_S or connection.has_request_waiting():
+            return None
+        return connection
 
     def _displace(self, connection: Droppable | None) -> None:
         if connection is not None:
@@ -127,7 +132,7 @@ class Listener:
     def _pause(self) -> None:
         """Leave new connections in the kernel's queue for a moment."""
         self._loop.remove_reader(self._socket)
-        self._loop.call_later(_GRACE_S / 4, self._resume)
+        self._loop.call_later(_PAUSE_S, self._resume)
 
     def _resume(self) -> None:
         if not self._is_closed:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 Unsupported = dict[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 << 20
+_CHUNK_BYTES = 128  # What a chunk takes beyond its bytes, which matters if each has only a few.
 _BODY_TIMEOUT_S = 15
 _SLOWEST_BYTES_PER_S = 10_000
 
@@ -53,18 +54,21 @@ async def _receive(request: Request, max_bytes: int) -> bytearray:
     too_large = f"the request body is larger than {limit}"
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise HTTPException(413, too_large)
-    body = bytearray()
+    # One growing buffer would be moved again and again, and leave holes in the heap that no account covers.
+    chunks, num_bytes = [], 0
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S) as deadline:
             start_s = deadline.when() or 0
             async for chunk in request.stream():
-                if len(body) + len(chunk) > max_bytes:
+                num_bytes += len(chunk)
+                if num_bytes > max_bytes:
                     raise HTTPException(413, too_large)
-                budget.charge(len(chunk), "its body")
-                body += chunk
-                deadline.reschedule(start_s + len(body) / _SLOWEST_BYTES_PER_S)
+                budget.charge(len(chunk) + _CHUNK_BYTES, "its body")
+                chunks.append(chunk)
+                deadline.reschedule(start_s + num_bytes / _SLOWEST_BYTES_PER_S)
     except TimeoutError:  # It would otherwise keep its place among the requests in progress.
         allowed = f"{_BODY_TIMEOUT_S} s, plus 1 s for each {_SLOWEST_BYTES_PER_S:,} bytes"
         message = f"the request body arrived too slowly; it may take {allowed}"
         raise HTTPException(408, message, {"connection": "close"}) from None
-    return body
+    budget.release(len(chunks) * _CHUNK_BYTES)
+    return bytearray().join(chunks)

@@ -83,10 +83,21 @@ class Running:
     async def serve(self):
         self.listener = listener.Listener(self.listening, MAX_CONNECTIONS, self.refusals)
         server = Server(create_app(self.service, ROUTES, self.listener), self.listener, self.refusals)
-        self.budget, stopping, loop = server.budget, asyncio.Event(), asyncio.get_running_loop()
-        self.stop = lambda: loop.call_soon_threadsafe(stopping.set)
+        self.budget, stopping, self.loop = server.budget, asyncio.Event(), asyncio.get_running_loop()
+        self.stop = lambda: self.loop.call_soon_threadsafe(stopping.set)
         self.started.set()
         await server.serve_until(stopping)
+
+    @contextlib.contextmanager
+    def paused(self):
+        """Hold the server's loop, as a long piece of work would."""
+        barrier = threading.Barrier(2)
+        self.loop.call_soon_threadsafe(lambda: (barrier.wait(), barrier.wait()))
+        barrier.wait()
+        try:
+            yield
+        finally:
+            barrier.wait()
 
     def send(self, data=b""):
         client = self.sockets.enter_context(socket.create_connection(self.listening.getsockname(), timeout=60))
@@ -276,6 +287,17 @@ def test_connections_without_a_request_give_way_oldest_first(running, caplog):
         client.sendall(rest)
         assert read_reply(client) == (200, {})
     assert "gave way to a new one" in caplog.text
+
+
+def test_a_request_that_is_sent_but_not_yet_read_does_not_give_way(running, monkeypatch):
+    monkeypatch.setattr(listener, "_GRACE_S", 0)
+    clients = [running.send() for _ in range(MAX_CONNECTIONS)]
+    wait_until(lambda: running.listener.num_connections == MAX_CONNECTIONS)
+    with running.paused():
+        running.send()
+        for client in clients[:8]:
+            client.sendall(HEALTH)
+    assert [read_reply(client) for client in clients[:8]] == [(200, {})] * 8
 
 
 def test_unfinished_heads_have_a_bound_of_their_own(running, monkeypatch):
