@@ -1,12 +1,12 @@
 """Grammars: compiled on threads of their own, and then followed token by token."""
 
-import functools
 import re
 import threading
 import time
+from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
@@ -24,98 +24,116 @@ _THREADS = 2
 _STACK_BYTES = 128 << 20  # llguidance recurses. This is far more than the check of a grammar gives it.
 
 
-class _EarlyMask(NamedTuple):
-    """A mask that is being computed on another thread, and the output that it follows."""
+@dataclass(frozen=True, eq=False)
+class CompiledGrammar:
+    """A grammar that is ready for any number of choices to follow."""
 
-    output: list[int]
-    mask: Future[Mask]
+    matcher: LLMatcher
+    first_mask: Mask
+    slow_masks: ThreadPoolExecutor
+    can_go_back: bool
+
+    def follow(self) -> "GrammarState":
+        """A choice's own place in it, at its start."""
+        return GrammarState(self)
 
 
 class GrammarState:
     """One choice's place in its grammar. It follows from the tokens alone, so there is nothing to save or hand off.
 
-    A mask is computed within its step, unless the last one was slow. The choice then sits out steps until it is ready.
+    A mask is computed within its step, unless the last one was slow or the step has no time left. The choice then sits
+    out steps until another thread has computed it.
+
+    `output` is always all that the choice has generated, so from call to call it only grows.
     """
 
-    def __init__(self, compiled: LLMatcher, pool: ThreadPoolExecutor, can_go_back: bool) -> None:
-        self._can_go_back = can_go_back
+    def __init__(self, grammar: CompiledGrammar) -> None:
         self.is_slow = False
-        self._compiled = compiled
-        self._pool = pool
+        self._grammar = grammar
         self._matcher: LLMatcher | None = None
-        self._consumed: list[int] = []
-        self._early: _EarlyMask | None = None
+        self._num_consumed = 0  # The matcher has had this much of the output,
+        self._consumed_drafts: Sequence[int] = ()  # and then these.
+        self._early_mask: Future[Mask] | None = None  # The last that another thread was given,
+        self._early_mask_at = -1  # and the length of the output that it follows.
 
     @property
     def can_look_ahead(self) -> bool:
         """Whether the choice may have drafts, each of which needs a mask, and may then have to be taken back."""
-        return self._can_go_back and not self.is_slow
+        return self._grammar.can_go_back and not self.is_slow
 
     def prepare(self, output: list[int]) -> bool:
-        """Start on the mask that follows these tokens, and return whether it is ready."""
-        if self._early is None:
-            self._early = _EarlyMask(output, self._pool.submit(self._compute, output))
-        return self._early.mask.done()
+        """Have another thread start on the mask that follows these tokens, and return whether it is ready."""
+        if self._early_mask is None or self._early_mask_at != len(output):
+            self._early_mask = self._grammar.slow_masks.submit(self._compute, output, ())
+            self._early_mask_at = len(output)
+        return self._early_mask.done()
 
-    def allowed_after(self, output: list[int]) -> Mask:
-        """The tokens that may follow `output`, all that the choice has generated, as a row of `Sampling.masks`.
+    def allowed_after(self, output: list[int], drafts: Sequence[int], has_time: bool) -> Mask | None:
+        """The tokens that may follow the output and the drafts, as a row of `Sampling.masks`.
 
+        None if that mask is not ready, and there is no time to compute it. The first never has to wait.
         Raises `InvalidRequestError` if the grammar is too complex at this place.
         """
-        early = self._early
-        self._early = None
-        if early is not None and early.mask.exception() is None and early.output == output:
-            return early.mask.result()
-        return self._compute(output)
+        if not (output or drafts):
+            return self._grammar.first_mask
+        if self._is_busy:
+            return None
+        if self._early_mask is not None and self._early_mask_at == len(output) and not drafts:
+            return self._early_mask.result()
+        if has_time:
+            return self._compute(output, drafts)
+        if not drafts:
+            self.is_slow = True
+            self.prepare(output)
+        return None
 
     def count_allowed(self, output: list[int], drafts: list[int]) -> int:
-        """How many of the leading drafts the grammar allows after `output`."""
-        return self._move_to(output).validate_tokens(drafts)
+        """How many of the leading drafts the grammar allows after `output`. None, while another thread is at work."""
+        return 0 if self._is_busy else self._move_to(output, ()).validate_tokens(drafts)
 
-    def _move_to(self, output: list[int]) -> LLMatcher:
-        matcher = self._matcher = self._matcher or self._compiled.deep_copy()
-        num_kept = len(self._consumed)
-        while self._consumed[:num_kept] != output[:num_kept]:
+    def close(self) -> None:
+        """Give up any place in the queue for masks, since the choice has ended."""
+        if self._early_mask is not None:
+            self._early_mask.cancel()
+
+    @property
+    def _is_busy(self) -> bool:
+        """Whether the matcher is another thread's."""
+        return self._early_mask is not None and not self._early_mask.done()
+
+    def _move_to(self, output: list[int], drafts: Sequence[int]) -> LLMatcher:
+        matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
+        ahead = [*output[self._num_consumed :], *drafts]
+        num_kept = len(self._consumed_drafts)
+        while list(self._consumed_drafts[:num_kept]) != ahead[:num_kept]:
             num_kept -= 1
-        if num_kept < len(self._consumed):
-            matcher.rollback(len(self._consumed) - num_kept)
+        ahead = ahead[num_kept:]
+        if num_kept < len(self._consumed_drafts):
+            matcher.rollback(len(self._consumed_drafts) - num_kept)
             if matcher.is_error():  # What happened on the way of a rejected draft must not touch the real one.
-                matcher = self._matcher = self._compiled.deep_copy()
-                num_kept = 0
-        matcher.consume_tokens(output[num_kept:])
-        self._consumed = output
+                matcher = self._matcher = self._grammar.matcher.deep_copy()
+                ahead = [*output, *drafts]
+        matcher.consume_tokens(ahead)
+        self._num_consumed, self._consumed_drafts = len(output), drafts
         return matcher
 
-    def _compute(self, output: list[int]) -> Mask:
-        matcher = self._move_to(output)
+    def _compute(self, output: list[int], drafts: Sequence[int]) -> Mask:
+        matcher = self._move_to(output, drafts)
         start_s = time.thread_time()
         mask = matcher.compute_bitmask()
-        self.is_slow = time.thread_time() - start_s > _SLOW_MASK_S
         if matcher.is_error():
             raise InvalidRequestError(f"grammar is too complex to follow: {describe_error(matcher)}", "grammar")
+        self.is_slow = time.thread_time() - start_s > _SLOW_MASK_S
         return np.frombuffer(mask, np.int32)
 
 
-@dataclass(frozen=True)
-class CompiledGrammar:
-    """A grammar that is ready for any number of choices to follow."""
-
-    matcher: LLMatcher
-    slow_masks: ThreadPoolExecutor
-    can_go_back: bool
-
-    def follow(self) -> GrammarState:
-        """A choice's own place in it, at its start."""
-        return GrammarState(self.matcher, self.slow_masks, self.can_go_back)
-
-
 class Grammars:
-    """Compiles grammars for one tokenizer, off the engine's thread. `compile` returns a future, and is cached."""
+    """Compiles grammars for one tokenizer, off the engine's thread, and remembers the latest."""
 
     def __init__(self, files: dict[str, bytes], vocab_size: int, eos_token_ids: tuple[int, ...]) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "ekiden-grammar")
         self._slow_masks = ThreadPoolExecutor(1, "ekiden-mask")
-        self.compile = functools.lru_cache(_CACHED_GRAMMARS)(self._start_compiling)
+        self._cache: OrderedDict[str, Future[CompiledGrammar]] = OrderedDict()
         threading.stack_size(_STACK_BYTES)
         self._compiler = self._pool.submit(GrammarCompiler, files, vocab_size, eos_token_ids)
 
@@ -123,9 +141,17 @@ class Grammars:
         """Wait for the vocabulary to be read. That holds the interpreter's lock, so no request may run meanwhile."""
         self._compiler.exception()
 
-    def _start_compiling(self, grammar: str) -> Future[CompiledGrammar]:
-        return self._pool.submit(self._compile, grammar)
+    def compile(self, grammar: str) -> Future[CompiledGrammar]:
+        """Requests with the same grammar get the same future. The last that waits for it may cancel it."""
+        future = self._cache.pop(grammar, None)
+        if future is None or future.cancelled():
+            future = self._pool.submit(self._compile, grammar)
+        self._cache[grammar] = future
+        if len(self._cache) > _CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
+        return future
 
     def _compile(self, grammar: str) -> CompiledGrammar:
         matcher = self._compiler.result().compile(grammar)
-        return CompiledGrammar(matcher, self._slow_masks, can_go_back=not _ONE_WAY.search(grammar))
+        first_mask = np.frombuffer(matcher.deep_copy().compute_bitmask(), np.int32)
+        return CompiledGrammar(matcher, first_mask, self._slow_masks, can_go_back=not _ONE_WAY.search(grammar))

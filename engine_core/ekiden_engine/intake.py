@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ekiden_engine.grammar import CompiledGrammar, Grammars
 from ekiden_engine.handoff.handoffs import Handoffs
+from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.requests import OpenRequest, RequestTable
 from ekiden_transport.errors import EkidenError, InvalidRequestError
 from ekiden_transport.protocol.messages import (
@@ -19,6 +20,7 @@ from ekiden_transport.protocol.messages import (
     RemoteSend,
     Submit,
     opened_request,
+    with_request,
 )
 from ekiden_transport.protocol.validation import accept_request, check_queue_room
 
@@ -59,7 +61,8 @@ class Intake:
         if request.request_id in self._requests:
             raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
         check_queue_room(len(self._requests), 1, self._info.max_num_queued_reqs)
-        opened = self._requests.open(request, client)
+        opened = self._requests.open(hold(request, self._info), client)
+        message = with_request(message, opened.request)
         try:
             self._wait_for_grammar(opened, message)
             if not opened.waits:
@@ -80,6 +83,10 @@ class Intake:
         for wait in [each for each in self._waits if each.grammar.done()]:
             opened = wait.opened
             self._forget(wait)
+            refusal = wait.grammar.exception()
+            if isinstance(refusal, Exception):  # It is cached, so a raise would keep this request in its traceback.
+                self._requests.end(opened, self._refusal(opened.request, refusal))
+                continue
             try:
                 opened.grammar = wait.grammar.result()
                 self._start(opened, wait.message)
@@ -117,6 +124,8 @@ class Intake:
 
     def _cancel(self, wait: _GrammarWait) -> None:
         self._forget(wait)
+        if not any(each.grammar is wait.grammar for each in self._waits):
+            wait.grammar.cancel()  # Or else aborted requests could queue any number of grammars.
         self._release_unused_ticket(wait.opened.request)
 
     def _forget(self, wait: _GrammarWait) -> None:

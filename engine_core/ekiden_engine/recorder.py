@@ -107,7 +107,7 @@ class Recorder:
         if timeline.scheduled_s is None:
             timeline.scheduled_s = max(start_s, timeline.queued_s)
             self._spans.append(Span(request_id, "queue", timeline.queued_s, timeline.scheduled_s))
-        if timeline.first_token_s is None and row.end == len(row.sequence.token_ids):
+        if timeline.first_token_s is None and row.end == row.sequence.num_tokens:
             timeline.first_token_s = end_s
 
     def _trace_step(self, plan: StepPlan, start_s: float, sampling_s: float, end_s: float) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections import defaultdict
 from typing import NoReturn, TypeVar
 
@@ -43,7 +44,10 @@ from ekiden_transport.protocol.messages import (
 
 logger = logging.getLogger(__name__)
 
-_MESSAGES_PER_STEP = 4096  # A flood of messages must not stop the running requests.
+# A flood of messages, or a few huge ones, must not stop the running requests. So reading gets this much CPU time in a
+# step, and in a long step as much again at each interval.
+_READING_S, _READING_INTERVAL_S = 0.05, 0.2
+_SIGN_OF_LIFE_INTERVAL_S = 0.1  # They pile up at a client that is not reading, so not every step sends one.
 
 Routed = TypeVar("Routed", TokenOutput, Failure, Reservation)
 
@@ -69,6 +73,9 @@ class EngineServer:
         self._tokenizer_files = TokenizerFiles(tokenizer_files)
         self._outboxes: defaultdict[str, Outputs] = defaultdict(Outputs)
         self._num_malformed = 0
+        self._reading_left_s = 0.0
+        self._next_reading_s = 0.0
+        self._next_sign_of_life_s = 0.0
         self._profiler = Profiler() if enable_debug else None
         self._publisher = publisher
         self._kv_events = engine.watch_cache() if publisher else []
@@ -82,7 +89,8 @@ class EngineServer:
         """Step the engine and serve the sockets in turn, for ever."""
         while True:
             has_work = self._engine.step()
-            self._flush(to_all=has_work)
+            self._flush(to_all=has_work and time.monotonic() >= self._next_sign_of_life_s)
+            self._next_reading_s = 0.0
             self._serve(0 if has_work else self._engine.tick_interval_s)
 
     def _serve(self, timeout_s: float = 0) -> None:
@@ -98,7 +106,11 @@ class EngineServer:
         self._flush(to_all=is_heartbeat_due)
 
     def _read_messages(self) -> None:
-        for _ in range(_MESSAGES_PER_STEP):
+        if time.monotonic() >= self._next_reading_s:
+            self._reading_left_s = _READING_S
+            self._next_reading_s = time.monotonic() + _READING_INTERVAL_S
+        while self._reading_left_s > 0:
+            start_s = time.thread_time()
             try:
                 identity, *frames = self._router.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
@@ -107,6 +119,7 @@ class EngineServer:
                 self._handle(identity.hex(), codec.decode_to_engine(frames))
             except codec.MalformedMessageError as error:
                 self._drop(identity.hex(), error)
+            self._reading_left_s -= time.thread_time() - start_s
 
     def _handle(self, client: str, message: ToEngine) -> None:
         match message:
@@ -186,6 +199,7 @@ class EngineServer:
         clients = set(self._outboxes)
         if to_all:
             clients.update(self._engine.clients)
+            self._next_sign_of_life_s = time.monotonic() + _SIGN_OF_LIFE_INTERVAL_S
         for client in clients:
             self._send(client, self._outboxes.pop(client, Outputs()))
 

@@ -157,7 +157,8 @@ class Batch:
 class Sampling:
     """How each of S choices samples.
 
-    Masked tokens are ruled out, and then edits applied: add `bias`, shrink by `repetition`, subtract `penalty`.
+    Masked tokens are ruled out, and then edits applied: add `bias`, shrink by `repetition`, subtract `penalty`. A
+    choice's edits come in `EDIT_PASSES` passes, one after the other. Each is a range, which choices may share.
     Then come temperature, min-p, top-k and top-p; tokens that tie at a cut-off are all kept.
     The winner is the token with the largest `log(p) - log(-log(1 - u))`, where `u` is in (0, 1) and hashes
     `noise_keys + token id * NOISE_STRIDE`.
@@ -167,13 +168,14 @@ class Sampling:
     settings: Tensor  # [S, 3] float32: temperature (0 is greedy), min_p, top_p.
     top_k: Tensor  # [S] int32: 0 is off.
     noise_keys: Tensor  # [S] int64
-    edit_starts: Tensor  # [S + 1] int32
-    edit_token_ids: Tensor  # [edits] int32, distinct within a choice.
+    edit_ranges: Tensor  # [S, EDIT_PASSES, 2] int32: start and end.
+    edit_token_ids: Tensor  # [edits] int32, distinct within a range.
     edits: Tensor  # [edits, 3] float32: bias, repetition, penalty.
     mask_rows: Tensor  # [S] int32: a row of `masks`, or -1 for none.
     masks: Tensor  # [masks, words] int32: bit i % 32 of word i // 32 allows token i.
 
 
+EDIT_PASSES = 4
 # The constants of the SplitMix64 generator. `u` is the top 52 bits of its output, plus a half, over 2**52.
 NOISE_STRIDE = 0x9E3779B97F4A7C15
 NOISE_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))  # (shift, multiplier)

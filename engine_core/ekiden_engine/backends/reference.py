@@ -163,11 +163,11 @@ def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
     if mask_row >= 0:
         vocabulary = torch.arange(len(logits))
         logits[(sampling.masks[mask_row, vocabulary // 32] >> vocabulary % 32) & 1 == 0] = -torch.inf
-    edited = slice(int(sampling.edit_starts[index]), int(sampling.edit_starts[index + 1]))
-    token_ids = sampling.edit_token_ids[edited]
-    bias, repetition, penalty = sampling.edits[edited].T
-    biased = logits[token_ids] + bias
-    logits[token_ids] = torch.where(biased > 0, biased / repetition, biased * repetition) - penalty
+    for start, end in sampling.edit_ranges[index].tolist():
+        token_ids = sampling.edit_token_ids[start:end]
+        bias, repetition, penalty = sampling.edits[start:end].T
+        biased = logits[token_ids] + bias
+        logits[token_ids] = torch.where(biased > 0, biased / repetition, biased * repetition) - penalty
     if not logits.max().isfinite():
         return -1
     temperature, min_p, top_p = sampling.settings[index].tolist()

@@ -54,12 +54,12 @@ class BlockPool:
         self._holders[block_id] = 1
         return block_id
 
-    def share(self, block_ids: Iterable[int]) -> None:
-        """Add a holder to blocks that are held or cached."""
+    def share(self, block_ids: Iterable[int], num_holders: int = 1) -> None:
+        """Add holders to blocks that are held or cached."""
         for block_id in block_ids:
             if self._holders[block_id] == 0:
                 del self._evictable[block_id]
-            self._holders[block_id] += 1
+            self._holders[block_id] += num_holders
 
     def release(self, block_ids: Sequence[int]) -> None:
         """Take a holder from each block. One that has none left becomes cached if it is published, or else blank."""

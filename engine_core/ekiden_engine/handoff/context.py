@@ -14,6 +14,8 @@ from ekiden_transport.kv.tickets import Kind, Peer, Ticket, check_ticket, open_t
 from ekiden_transport.protocol.cache_key import CacheKey
 from ekiden_transport.protocol.messages import EngineInfo, Submit
 
+_JUDGED_LINKS = 1024  # One that has been forgotten is just checked again.
+
 
 class OtherEnd(NamedTuple):
     """The other end of a handoff: its engine, and the id of its lease or reservation there."""
@@ -65,6 +67,12 @@ class Context:
             if source is not None and self.is_link_sound.get((link.name, source), True) and link.reaches(source):
                 return link
         return None
+
+    def judge_link(self, link: tuple[str, str], is_sound: bool) -> None:
+        """Enter a verdict in `is_link_sound`. Each start of a sender has new sources, so the oldest are forgotten."""
+        self.is_link_sound[link] = is_sound
+        if len(self.is_link_sound) > _JUDGED_LINKS:
+            del self.is_link_sound[next(iter(self.is_link_sound))]
 
     def issue_ticket(self, kind: Kind, id: str, request: Submit, begin: int, end: int) -> str:
         """A signed ticket to a lease or a reservation of this engine, for the request's positions [begin, end)."""

@@ -9,6 +9,7 @@ from ekiden_engine.handoff.context import Context, Counters, OtherEnd
 from ekiden_engine.handoff.lease import Lease
 from ekiden_engine.handoff.reservation import Reservation
 from ekiden_engine.handoff.states import Event
+from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.requests import OpenRequest
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.kv.tickets import Peer, open_ticket
@@ -59,12 +60,13 @@ class Handoffs:
             if begin > ticket.begin:
                 raise InvalidRequestError(f"begin is {begin}, but the reservation starts at {ticket.begin}", "begin")
             if ticket.begin < end:
-                opened.request = replace(
+                prefix = replace(
                     request,
                     prompt_token_ids=request.prompt_token_ids[:end],
                     output_token_ids=[],
                     sampling=SamplingParams(max_tokens=0, seed=0),
                 )
+                opened.request = hold(prefix, self._context.info)
                 self._lease(opened, range(ticket.begin, end), receiver)
                 return
         nothing_to_send = TokenOutput(opened.id, 0, [], finish_reason="length")
@@ -90,7 +92,7 @@ class Handoffs:
         """
         tickets = {}
         for choice, sequence in opened.sequences.items():
-            end = min(sequence.num_computed, len(sequence.token_ids) - 1)
+            end = min(sequence.num_computed, sequence.num_tokens - 1)
             if end > 0:
                 lease = Lease(self._context, opened, sequence, range(end), self._forget)
                 self._leases[lease.id] = lease

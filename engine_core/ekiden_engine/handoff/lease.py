@@ -1,6 +1,7 @@
 """The sending end of a handoff."""
 
 import secrets
+from array import array
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -70,7 +71,7 @@ class Lease:
         sequence.watcher = None
         self._opened.waits.remove(self)
         context.requests.keep_lease(self.request_id, self)
-        request = replace(sequence.request, output_token_ids=sequence.output_token_ids)
+        request = replace(sequence.request, output_token_ids=array("i", sequence.output_token_ids))  # As it is held.
         return context.issue_ticket("lease", self.id, request, 0, self._end)
 
     def cancel(self) -> None:

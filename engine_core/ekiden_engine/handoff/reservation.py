@@ -233,13 +233,12 @@ class Reservation:
         assert self._arrival is not None
         arrival = self._arrival
         self._arrival = None
-        is_link_sound = self._context.is_link_sound
-        if is_link_sound.get(arrival.link) is False:  # Another request's pull has shown that meanwhile.
+        if self._context.is_link_sound.get(arrival.link) is False:  # Another request's pull has shown that meanwhile.
             return False
         is_same = arrival.digest in (None, offer.digest)
         # The sender may still be writing to a block that is not full, so that one says nothing about the link.
         if arrival.digest is not None and arrival.has_full_block:
-            is_link_sound[arrival.link] = is_same
+            self._context.judge_link(arrival.link, is_same)
             if not is_same:
                 logger.error("The KV link %s changed the bytes that it carried, so the next is used", arrival.link[0])
         return is_same

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.runner.runner import Runner
+from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.plan import NO_POSITIONS, Row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import EngineInfo, Submit
@@ -37,8 +38,8 @@ def _decode_rows(rng: random.Random, size: int, num_blocks: int, info: EngineInf
     slots_per_block = min(info.block_size, longest)
     num_blocks = min(num_blocks, size + 2)
     slots = range(num_blocks * slots_per_block)
-    drawing, known = (Sequence(Submit("graph check", [0]), 0, 0, info) for _ in range(2))
-    known.token_ids = rng.choices(range(info.vocab_size), k=longest)
+    prompts: list[list[int]] = [[], rng.choices(range(info.vocab_size), k=longest)]
+    drawing, known = (Sequence(hold(Submit("graph check", each), info), 0, 0, info) for each in prompts)
     rows: list[Row] = []
     for slot in rng.sample(slots, min(size, len(slots))):
         block_id, offset = divmod(slot, slots_per_block)

@@ -53,7 +53,7 @@ class BatchInputs:
         row_starts = [0]
         for index, row in enumerate(rows):
             assert not row.drafts or row.end - row.start == 1, "a verification must be split first"
-            known = row.sequence.token_ids[row.start : row.end]
+            known = row.sequence.tokens(row.start, row.end)
             if known:
                 token_ids += known
             elif row.drafts:

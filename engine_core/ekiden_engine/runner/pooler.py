@@ -22,7 +22,7 @@ class Pooler:
         wanted: list[int] = []
         for row, start, end in zip(rows, row_starts, row_starts[1:], strict=False):
             own = _pooled_positions(pooling, start, end)
-            is_done = row.end == len(row.sequence.token_ids)
+            is_done = row.end == row.sequence.num_tokens
             self._spans.append(slice(len(wanted), len(wanted) + len(own)) if is_done else None)
             wanted += own
         taken = ops.take_rows(hidden, ops.upload(torch.tensor(wanted, dtype=torch.int32)))

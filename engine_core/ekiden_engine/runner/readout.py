@@ -56,15 +56,17 @@ class Readout:
         drawing: list[_Position] = []
         scored: list[_Position] = []
         for row, row_end, result in zip(rows, row_starts[1:], self._results, strict=False):
-            if row.sequence.is_finished:
+            if row.is_void:
                 continue
             if row.scored:
                 offset = row_end - row.end
-                scored += [_Position(offset + at, row, result, row.sequence.token_ids[at + 1]) for at in row.scored]
+                prompt = row.sequence.request.prompt_token_ids
+                scored += [_Position(offset + at, row, result, prompt[at + 1]) for at in row.scored]
             if row.choices:
                 drawing.append(_Position(row_end - 1, row, result))
         inputs.next_token_ids = {}
         self._num_drawn = 0
+        sampler.start_step()
         self._parts = [self._draw(logits, positions) for logits, positions in self._logits(hidden, drawing)]
         self._parts += [self._score_prompt(logits, positions) for logits, positions in self._logits(hidden, scored)]
         self._tensors, self._completion = ops.download([each for part in self._parts for each in part.tensors])
@@ -97,10 +99,12 @@ class Readout:
 
     def _draw(self, logits: Tensor, positions: list[_Position]) -> _Part:
         logit_rows = [index for index, each in enumerate(positions) for _ in each.row.choices]
-        draws = [Draw(each.row.sequence, choice, each.row.drafts) for each in positions for choice in each.row.choices]
-        sampling, errors = self._sampler.describe(draws, logit_rows, logits.shape[1])
-        for index, error in errors.items():
-            positions[logit_rows[index]].result.error = error
+        draws = [
+            Draw(each.row.sequence, choice, each.row.drafts, each.result)
+            for each in positions
+            for choice in each.row.choices
+        ]
+        sampling = self._sampler.describe(draws, logit_rows, logits.shape[1])
         token_ids = self._ops.sample(logits, sampling)
         if self._ops.runs_ahead:
             self._leave_for_next_step(draws, token_ids)

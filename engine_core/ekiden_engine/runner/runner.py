@@ -122,7 +122,7 @@ class Runner:
 
     def _run_one_by_one(self, rows: list[Row]) -> list[RowResult]:
         self._ops.check_device()
-        results = [RowResult() if row.sequence.is_finished else self._run_alone(row) for row in rows]
+        results = [RowResult() if row.is_void else self._run_alone(row) for row in rows]
         # The next step may be planned before this one is committed, and the device has only the last row's tokens.
         self.inputs.next_token_ids = {
             row.sequence: max(0, result.token_ids[0])

@@ -35,7 +35,7 @@ def join_verifications(plan: StepPlan, results: list[RowResult]) -> list[RowResu
         first, *after_drafts = itertools.islice(remaining, 1 + len(row.drafts))
         # An error after a draft is not the request's, since that draft may be wrong. The tokens end before it. If the
         # draft was right, the next step meets the error again, after a token of the sequence's own.
-        for result in itertools.takewhile(lambda each: each.error is None, after_drafts):
+        for result in itertools.takewhile(lambda each: each.is_usable, after_drafts):
             first.token_ids += result.token_ids
             first.logprobs += result.logprobs
         joined.append(first)

@@ -14,6 +14,7 @@ from ekiden_engine.runner.graph_check import find_wrong_graph
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.runner import Runner
+from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.image_tiles import ImageTile
 from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, StepPlan, no_pause
 from ekiden_engine.scheduling.sequence import Sequence
@@ -89,7 +90,7 @@ def _first_rows(info: EngineInfo) -> list[Row]:
     sampling = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1})
     rows = []
     for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
-        sequence = Sequence(Submit("warm-up", [0] * length, sampling), 0, 0, info)
+        sequence = Sequence(hold(Submit("warm-up", [0] * length, sampling), info), 0, 0, info)
         sequence.lead([])
         rows.append(Row(sequence, array("i", [0]), 0, length, False, NO_POSITIONS, (0,)))
     return rows

@@ -24,12 +24,14 @@ class Committer:
         errors: dict[OpenRequest, EkidenError] = {}
         for row, result in zip(plan.rows, results, strict=True):
             sequence = row.sequence
-            if sequence.is_finished:  # It was aborted, or it stopped in the step before, after this one was planned.
+            if row.is_void:
                 continue
             if errors and self._requests.owner_of(sequence) in errors:  # Another of its choices has just failed.
                 continue
             if result.error is not None:
                 errors[self._requests.owner_of(sequence)] = result.error
+            elif result.is_put_off:
+                self._scheduler.take_back(sequence)
             elif row.drafts:
                 outputs += self._commit_verification(row, result)
             elif row.is_decode:
@@ -47,7 +49,7 @@ class Committer:
         outputs = []
         for index, token_id in enumerate(result.token_ids):
             if index > 0:
-                if sequence.is_finished or sequence.token_ids[-1] != row.drafts[index - 1]:
+                if sequence.is_finished or sequence.output_token_ids[-1] != row.drafts[index - 1]:
                     break
                 self._scheduler.counters.count_accepted(index - 1)
             self._scheduler.advance(sequence, row.start + index + 1)
@@ -62,7 +64,7 @@ class Committer:
         sequence.notify("chunk computed")
         if sequence.prompt_logprobs is not None:
             sequence.prompt_logprobs += result.prompt_logprobs
-        if row.end < len(sequence.token_ids):
+        if row.end < sequence.num_tokens:
             return []
 
         outputs = []
@@ -77,7 +79,7 @@ class Committer:
         self, sequence: Sequence, token_ids: list[int], logprobs: list[TokenLogprobs], embedding: bytes | None = None
     ) -> TokenOutput:
         """Append the tokens, finish the sequence if it must end with them, and return the output that says so."""
-        sequence.token_ids += token_ids
+        sequence.extend(token_ids)
         self._scheduler.counters.generation_tokens += len(token_ids)
         output = TokenOutput(
             sequence.request.request_id,

@@ -1,5 +1,6 @@
 """Where the tiles of a request's pictures lie in its prompt."""
 
+import bisect
 from typing import NamedTuple
 
 from ekiden_transport.protocol.cache_key import tile_key
@@ -27,3 +28,10 @@ def place_image_tiles(request: Submit, format: ImageFormat | None) -> list[Image
                 return tiles
             tiles.append(ImageTile(tile_key(image, index), pixels, positions[first : first + format.tokens_per_tile]))
     return tiles
+
+
+def tiles_within(tiles: list[ImageTile], start: int, end: int) -> list[ImageTile]:
+    """Those of a prompt's tiles that reach into positions [start, end)."""
+    first = bisect.bisect_left(tiles, start, key=lambda tile: tile.positions[-1])
+    last = bisect.bisect_left(tiles, end, key=lambda tile: tile.positions[0])
+    return tiles[first:last]

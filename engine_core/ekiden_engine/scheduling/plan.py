@@ -37,6 +37,15 @@ class Row(Struct, frozen=True):
     # positions, some of them come before `start`.
     drafts: tuple[int, ...] = ()
 
+    @property
+    def is_void(self) -> bool:
+        """Whether it has come to nothing since it was planned. Ask once the step before it has been committed.
+
+        Its sequence may have been aborted, or that step may have ended it, or put off the token that this row needs.
+        """
+        sequence = self.sequence
+        return sequence.is_finished or self.start >= sequence.num_tokens + len(self.drafts)
+
 
 @dataclass(slots=True)
 class StepPlan:
@@ -63,6 +72,11 @@ class RowResult(Struct):
     prompt_logprobs: list[TokenLogprobs] = []  # One for each scored position.
     embedding: bytes | None = None
     error: EkidenError | None = None
+    is_put_off: bool = False  # The step had no time left for its grammar's mask, so its tokens mean nothing.
+
+    @property
+    def is_usable(self) -> bool:
+        return self.error is None and not self.is_put_off
 
 
 class StepRunner(Protocol):
@@ -95,7 +109,7 @@ def next_decode_row(sequence: Sequence) -> Row:
 def next_prefill_row(sequence: Sequence, budget: int) -> Row:
     """Plan the sequence's next chunk, of at most `budget` tokens."""
     start = sequence.num_planned
-    length = len(sequence.token_ids)
+    length = sequence.num_tokens
     end = min(length, start + budget)
     tiles = sequence.image_tiles_within(start, end)
     if len(tiles) > 1:  # An image tile costs as much as a chunk, so a row has just one.

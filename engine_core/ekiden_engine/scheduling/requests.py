@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ekiden_engine.grammar import CompiledGrammar
+from ekiden_engine.scheduling.held_request import HeldRequest
 from ekiden_engine.scheduling.plan import StepPlan
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.protocol.messages import Failure, Outputs, Submit, TokenOutput
+from ekiden_transport.protocol.messages import Failure, Outputs, TokenOutput
 
 
 class Cancellable(Protocol):
@@ -30,7 +31,7 @@ class Cancellable(Protocol):
 class OpenRequest:
     """A request, and how far it has come."""
 
-    request: Submit
+    request: HeldRequest
     client: str = ""
     # What its next output depends on, beside the scheduler. Each takes itself off the list when it is over.
     waits: list[Cancellable] = field(default_factory=list)
@@ -85,7 +86,7 @@ class RequestTable:
         """Those that have a request open."""
         return {opened.client for opened in self._open.values()}
 
-    def open(self, request: Submit, client: str) -> OpenRequest:
+    def open(self, request: HeldRequest, client: str) -> OpenRequest:
         """Enter a request, whose id must not be in use."""
         opened = self._open[request.request_id] = OpenRequest(request, client)
         return opened

@@ -18,10 +18,11 @@ from msgspec.structs import replace
 from ekiden_engine.cache.pool import BlockPool
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.counters import Counters
+from ekiden_engine.scheduling.held_request import HeldRequest
 from ekiden_engine.scheduling.plan import Row, StepPlan, next_decode_row, next_prefill_row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.protocol.messages import EngineInfo, EngineMetrics, Submit
+from ekiden_transport.protocol.messages import EngineInfo, EngineMetrics
 
 
 class Scheduler:
@@ -37,7 +38,7 @@ class Scheduler:
         self._in_flight: deque[StepPlan] = deque()
         self._without_row: set[Sequence] = set()  # Those that have had no row since they were admitted.
 
-    def add(self, request: Submit) -> list[Sequence]:
+    def add(self, request: HeldRequest) -> list[Sequence]:
         """Queue a request, and return a sequence for each choice. The first is the leader, and the rest its forks."""
         arrival = next(self._arrivals)
         leader, *forks = (Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n))
@@ -53,6 +54,8 @@ class Scheduler:
         `leader` is the first unfinished choice of its request.
         """
         sequence.is_finished = True
+        if sequence.grammar is not None:
+            sequence.grammar.close()
         if sequence in leader.forks:
             leader.forks.remove(sequence)
             return
@@ -66,9 +69,10 @@ class Scheduler:
         """Let the forks of a computed prompt run on their own, sharing its blocks, and return them."""
         forks = leader.forks
         leader.forks = []
+        if forks:
+            self.pool.share(leader.block_ids, len(forks))
         for fork in forks:
             fork.inherit(leader)
-            self.pool.share(fork.block_ids)
             bisect.insort(self.running, fork)
         return forks
 
@@ -95,6 +99,11 @@ class Scheduler:
         sequence.num_computed = end
         if sequence.num_planned < end:
             sequence.num_planned = end
+
+    def take_back(self, sequence: Sequence) -> None:
+        """After a row whose draw was put off, have the sequence's last position computed again, as a decode."""
+        self.advance(sequence, sequence.num_tokens - 1)
+        sequence.num_planned = sequence.num_computed
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take a sequence out of the queues, and release its blocks. `unpark` can put it back."""
@@ -167,7 +176,7 @@ class Scheduler:
 
     def make_room_for_drafts(self, sequence: Sequence, count: int) -> int:
         """Take blocks for up to `count` drafts, and return how many fit. Guesses are not worth a preemption."""
-        length = len(sequence.token_ids)
+        length = sequence.num_tokens
         size = self._info.block_size
         count = min(count, sequence.max_len - length - 1)
         while len(sequence.block_ids) * size < length + count and self.pool.num_free > len(self.running):
@@ -264,7 +273,7 @@ class Scheduler:
             prefilling.extend(each for each in self.running if each.is_prefilling)
 
         def fits(sequence: Sequence) -> bool:
-            smallest_chunk = len(sequence.token_ids) if self._info.needs_whole_prompts else 1
+            smallest_chunk = sequence.num_tokens if self._info.needs_whole_prompts else 1
             return smallest_chunk <= budget
 
         def add_chunk(sequence: Sequence) -> None:
@@ -296,14 +305,14 @@ class Scheduler:
         plan.rows += chunks
 
     def _num_blocks(self, sequence: Sequence) -> int:
-        return ceil_div(len(sequence.token_ids), self._info.block_size)
+        return ceil_div(sequence.num_tokens, self._info.block_size)
 
     def _num_reusable_blocks(self, sequence: Sequence) -> int:
         """How many leading blocks the cache may serve: those before the first position whose logits are needed."""
         if not self._info.enable_prefix_caching:
             return 0
         unscored = sequence.unscored_positions
-        first_needed = unscored.start if unscored else len(sequence.token_ids) - 1
+        first_needed = unscored.start if unscored else sequence.num_tokens - 1
         return first_needed // self._info.block_size
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:

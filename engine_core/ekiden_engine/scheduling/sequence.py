@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from ekiden_engine.cache.pool import short_hash
 from ekiden_engine.grammar import GrammarState
-from ekiden_engine.scheduling.image_tiles import ImageTile, place_image_tiles
+from ekiden_engine.scheduling.held_request import HeldRequest
+from ekiden_engine.scheduling.image_tiles import ImageTile, tiles_within
 from ekiden_transport.kv.events import BlockStored
-from ekiden_transport.protocol.cache_key import BlockHash, CacheKey
-from ekiden_transport.protocol.messages import EngineInfo, FinishReason, Submit, TokenLogprobs
-from ekiden_transport.protocol.validation import stop_token_ids
+from ekiden_transport.protocol.cache_key import BlockHash
+from ekiden_transport.protocol.messages import EngineInfo, FinishReason, TokenLogprobs
 
 Milestone = Literal["admitted", "chunk computed", "preempted"]
 
@@ -18,22 +18,23 @@ Milestone = Literal["admitted", "chunk computed", "preempted"]
 class Sequence:
     """What the scheduler schedules: one choice of a request, with its tokens and its KV blocks.
 
-    A request's choices share one prefill. One of them, the leader, computes the prompt. The others are its forks, and
-    have no tokens or blocks until it has.
+    A request's choices share one prompt and one prefill. One of them, the leader, computes it. The others are its
+    forks, and have no blocks until it has.
     """
 
-    def __init__(self, request: Submit, choice: int, arrival: int, info: EngineInfo) -> None:
+    def __init__(self, request: HeldRequest, choice: int, arrival: int, info: EngineInfo) -> None:
         sampling = request.sampling
         self.request = request
         self.choice = choice
         self.urgency = (request.priority, arrival, choice)  # Sorting by this puts the most urgent first.
         self.prompt_len = len(request.prompt_token_ids)
-        self.token_ids: list[int] = []  # Empty while this is a fork, so that n does not multiply a waiting prompt.
-        self.stop_token_ids = stop_token_ids(sampling, info)
+        self.output_token_ids = list(request.output_token_ids)
+        self.num_tokens = self.prompt_len + len(self.output_token_ids)
+        self.stop_token_ids = request.stop_token_ids
+        # Whether its logits are edited in a way that depends on its tokens. A bias does not.
         self.edits_logits = bool(
-            sampling.logit_bias
-            or sampling.min_tokens
-            or sampling.bad_words_token_ids
+            sampling.min_tokens
+            or request.rules.bad_words
             or sampling.presence_penalty
             or sampling.frequency_penalty
             or sampling.repetition_penalty != 1
@@ -43,8 +44,9 @@ class Sequence:
             self.max_len = min(self.max_len, self.prompt_len + sampling.max_tokens)
 
         self.grammar: GrammarState | None = None
-        self.image_tiles: list[ImageTile] = []
+        self.image_tiles = request.prompt.image_tiles
         self.draft_state: Any = None  # The drafter's own. It is dropped with the blocks.
+        self.penalty_state: Any = None  # The sampler's own.
 
         self.num_computed = 0  # How many positions have KV.
         self.num_planned = 0  # The same, with the steps in flight. Drafts do not count.
@@ -61,26 +63,24 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
 
         self._block_size = info.block_size
-        self._image_format = info.image_format
-        self._cache_key = CacheKey.of(request)
-        self._block_hashes: list[BlockHash] = []
+        self._later_block_hashes: list[BlockHash] = []  # Of the blocks after the prompt's full ones.
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.urgency < other.urgency
 
     @property
     def num_generated(self) -> int:
-        return max(0, len(self.token_ids) - self.prompt_len)
+        return len(self.output_token_ids)
 
     @property
-    def output_token_ids(self) -> list[int]:
-        """A copy of the tokens after the prompt."""
-        return self.token_ids[self.prompt_len :]
+    def token_ids(self) -> list[int]:
+        """A copy of all its tokens, which may be very many."""
+        return self.tokens(0, self.num_tokens)
 
     @property
     def is_decoding(self) -> bool:
         """Whether its next row is one generated token: its last, or one that a step in flight is about to draw."""
-        length = len(self.token_ids)
+        length = self.num_tokens
         if self.num_planned == length:  # The token is in flight.
             return not self.forks and length + 1 < self.max_len
         return length > self.prompt_len and self.num_planned == length - 1
@@ -88,7 +88,7 @@ class Sequence:
     @property
     def is_prefilling(self) -> bool:
         """Whether its next row is a chunk: of its prompt, or of what it had generated before it lost its blocks."""
-        return self.num_planned < len(self.token_ids) and not (self.is_decoding or self.is_parked)
+        return self.num_planned < self.num_tokens and not (self.is_decoding or self.is_parked)
 
     @property
     def unscored_positions(self) -> range:
@@ -100,22 +100,33 @@ class Sequence:
     @property
     def finish_reason(self) -> FinishReason | None:
         """Why it must end with the tokens that it has now, if it must."""
-        length = len(self.token_ids)
-        if length > self.prompt_len and self.token_ids[-1] in self.stop_token_ids:
+        if self.output_token_ids and self.output_token_ids[-1] in self.stop_token_ids:
             return "stop"
-        return "length" if length >= self.max_len else None
+        return "length" if self.num_tokens >= self.max_len else None
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        """Its tokens in positions [start, end), or as many of them as it has."""
+        prompt_len = self.prompt_len
+        if start >= prompt_len:
+            return self.output_token_ids[start - prompt_len : end - prompt_len]
+        return self.request.prompt.token_ids[start:end].tolist() + self.output_token_ids[: max(0, end - prompt_len)]
+
+    def extend(self, token_ids: list[int]) -> None:
+        """Append generated tokens."""
+        self.output_token_ids += token_ids
+        self.num_tokens += len(token_ids)
 
     def awaits_mask(self) -> bool:
         """Whether it must sit this step out, while a slow grammar's mask is computed on another thread."""
         if self.grammar is None or not self.grammar.is_slow:
             return False
-        if self.num_planned == len(self.token_ids):  # The mask follows a token that is still in flight.
+        if self.num_planned == self.num_tokens:  # The mask follows a token that is still in flight.
             return True
         return not self.grammar.prepare(self.output_token_ids)
 
     def image_tiles_within(self, start: int, end: int) -> list[ImageTile]:
         """The tiles that reach into positions [start, end)."""
-        return [tile for tile in self.image_tiles if start <= tile.positions[-1] and tile.positions[0] < end]
+        return tiles_within(self.image_tiles, start, end) if self.image_tiles else []
 
     def notify(self, milestone: Milestone) -> None:
         """Tell the handoff that is watching the sequence, if one is."""
@@ -124,40 +135,39 @@ class Sequence:
 
     def lead(self, forks: list["Sequence"]) -> None:
         """Become the choice that computes the prompt."""
-        self.token_ids = self.request.token_ids
-        self.image_tiles = place_image_tiles(self.request, self._image_format)
         self.forks = forks
         if self.request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
 
     def inherit(self, leader: "Sequence") -> None:
-        """Start from the tokens and blocks of the leader. The caller accounts for the blocks."""
-        self.token_ids = leader.token_ids.copy()
-        self.image_tiles = leader.image_tiles
+        """Start from the blocks of the leader. The caller accounts for them."""
         self.num_computed = self.num_planned = leader.num_computed
         self.block_ids = leader.block_ids[:]
-        self._block_hashes = leader._block_hashes.copy()
 
     def describe_block(self, index: int) -> BlockStored:
         """The KV event that announces a full block."""
         size = self._block_size
         is_first = index == 0
-        labels = list(self._cache_key.labels)
+        labels = list(self.request.prompt.cache_key.labels)
         return BlockStored(
             block_hashes=[short_hash(self.block_hash(index))],
             parent_block_hash=None if is_first else short_hash(self.block_hash(index - 1)),
-            token_ids=self.token_ids[index * size : (index + 1) * size],
+            token_ids=self.tokens(index * size, (index + 1) * size),
             block_size=size,
             extra_keys=[labels] if is_first and labels else None,
         )
 
     def block_hash(self, index: int) -> BlockHash:
         """The name of a full block in the prefix cache. It covers every token up to the block's end."""
-        hashes = self._block_hashes
-        while len(hashes) <= index:
-            start = len(hashes) * self._block_size
-            end = start + self._block_size
-            parent = hashes[-1] if hashes else None
-            tile_keys = [tile.key for tile in self.image_tiles_within(start, end)] if self.image_tiles else ()
-            hashes.append(self._cache_key.block_hash(parent, self.token_ids[start:end], tile_keys))
-        return hashes[index]
+        prompt, size = self.request.prompt, self._block_size
+        if index < len(prompt.block_hashes):
+            return prompt.block_hashes[index]
+        first, hashes = self.prompt_len // size, self._later_block_hashes
+        if index < first:
+            first, hashes = 0, prompt.block_hashes
+        for each in range(first + len(hashes), index + 1):
+            start, end = each * size, (each + 1) * size
+            parent = self.block_hash(each - 1) if each else None
+            tile_keys = [tile.key for tile in self.image_tiles_within(start, end)]
+            hashes.append(prompt.cache_key.block_hash(parent, self.tokens(start, end), tile_keys))
+        return hashes[index - first]

@@ -1,9 +1,12 @@
 """The two sources of drafts: the sequence's own earlier text, and a small model."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, RowResult, StepPlan, StepRunner, no_pause
+from ekiden_engine.scheduling.prompt import Prompt
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.cache_key import BlockHash
 from ekiden_transport.protocol.messages import EngineInfo
@@ -37,21 +40,31 @@ class Drafter(Protocol):
 class _Text:
     """The `draft_state` of `NgramDrafter`: a character for each token, so that `str` does the searching."""
 
-    chars: str = ""
+    prompt: str  # Shared by all that have this prompt.
+    own: str  # The output, after enough of the prompt for any match that reaches into the output.
+    own_start: int
     match_end: int = 0
+
+    def find_last(self, ending: str, end: int) -> int:
+        """Where `ending` last occurs before position `end`, or -1."""
+        start = self.own.rfind(ending, 0, max(0, end - self.own_start))
+        return self.own_start + start if start >= 0 else self.prompt.rfind(ending, 0, end)
 
 
 class NgramDrafter:
     """Guesses that the text goes on as it did after the last place where its ending occurred."""
 
+    def __init__(self) -> None:
+        self._prompts: WeakKeyDictionary[Prompt, str] = WeakKeyDictionary()
+
     def estimate(self, sequence: Sequence) -> DraftEstimate | None:
         """Find the longest ending that has occurred before. Its length is the draft's kind."""
-        text = sequence.draft_state = sequence.draft_state or _Text()
-        text.chars += "".join(map(chr, sequence.token_ids[len(text.chars) :]))
+        text = sequence.draft_state = sequence.draft_state or self._start_text(sequence)
+        text.own += _as_text(sequence.tokens(text.own_start + len(text.own), sequence.num_tokens))
         found = None
-        end = len(text.chars) - 1
+        end = sequence.num_tokens - 1
         for length in _MATCH_LENGTHS:
-            start = text.chars.rfind(text.chars[-length:], 0, end)
+            start = text.find_last(text.own[-length:], end)
             if start < 0:
                 break
             found = DraftEstimate(kind=length)
@@ -67,9 +80,19 @@ class NgramDrafter:
         drafts = {}
         for sequence, length in lengths.items():
             start = sequence.draft_state.match_end
-            following = sequence.token_ids[start : start + length]
+            following = sequence.tokens(start, start + length)
             drafts[sequence] = (following * length)[:length]  # If that is too short, the text is repeating itself.
         return drafts
+
+    def _start_text(self, sequence: Sequence) -> _Text:
+        prompt = sequence.request.prompt
+        if prompt not in self._prompts:
+            self._prompts[prompt] = _as_text(prompt.token_ids)
+        return _Text(self._prompts[prompt], "", own_start=max(0, sequence.prompt_len - max(_MATCH_LENGTHS)))
+
+
+def _as_text(token_ids: Iterable[int]) -> str:
+    return "".join(map(chr, token_ids))
 
 
 class _Progress(NamedTuple):
@@ -94,9 +117,11 @@ class ModelDrafter:
     def estimate(self, sequence: Sequence) -> DraftEstimate:
         """Work out how much of the sequence has KV: from drafts that were right, and in blocks that it shares."""
         size = self._info.block_size
-        length = len(sequence.token_ids)
+        length = sequence.num_tokens
         num_read, guesses = sequence.draft_state or _Progress()
-        for token_id, guess in zip(sequence.token_ids[num_read : length - 1], guesses, strict=False):
+        for token_id, guess in zip(
+            sequence.tokens(num_read, min(length - 1, num_read + len(guesses))), guesses, strict=False
+        ):
             if token_id != guess:
                 break
             num_read += 1
@@ -114,7 +139,7 @@ class ModelDrafter:
         for sequence in sequences:
             if budget and not _has_caught_up(sequence):
                 start = sequence.draft_state.num_read
-                end = min(len(sequence.token_ids) - 1, start + budget)
+                end = min(sequence.num_tokens - 1, start + budget)
                 rows.append(Row(sequence, sequence.block_ids, start, end, False, NO_POSITIONS, ()))
                 budget -= end - start
         self._run(rows)
@@ -129,7 +154,7 @@ class ModelDrafter:
             drafting = []
             for row, result in zip(rows, self._run(rows), strict=True):
                 sequence = row.sequence
-                if not row.choices or result.error is not None or result.token_ids[0] in sequence.stop_token_ids:
+                if not row.choices or not result.is_usable or result.token_ids[0] in sequence.stop_token_ids:
                     continue
                 drafts[sequence] += result.token_ids
                 if len(drafts[sequence]) < lengths[sequence]:
@@ -144,7 +169,7 @@ class ModelDrafter:
         self._runner.sample(step)
         size = self._info.block_size
         for row in rows:
-            num_own = min(row.end, len(row.sequence.token_ids))
+            num_own = min(row.end, row.sequence.num_tokens)
             row.sequence.draft_state = _Progress(num_own, row.drafts)
             for index in range(row.start // size, (row.end - 1) // size + 1):
                 is_whole = (index + 1) * size <= num_own
@@ -154,12 +179,12 @@ class ModelDrafter:
 
 def _has_caught_up(sequence: Sequence) -> bool:
     progress: _Progress = sequence.draft_state
-    return len(sequence.token_ids) - progress.num_read <= _READ_WHILE_DRAFTING
+    return sequence.num_tokens - progress.num_read <= _READ_WHILE_DRAFTING
 
 
 def _decode_rows(sequence: Sequence, guesses: tuple[int, ...]) -> list[Row]:
     """A row for each position that the draft model has yet to read. The last one draws the next guess."""
-    last = len(sequence.token_ids) + len(guesses) - 1
+    last = sequence.num_tokens + len(guesses) - 1
     first = last if guesses else sequence.draft_state.num_read
     rows = [Row(sequence, sequence.block_ids, at, at + 1, True, NO_POSITIONS, ()) for at in range(first, last)]
     return [*rows, Row(sequence, sequence.block_ids, last, last + 1, True, NO_POSITIONS, (sequence.choice,), guesses)]

@@ -64,7 +64,7 @@ class Speculator:
             return
         drafts = {each: _usable(each, token_ids) for each, token_ids in self._draft(lengths).items()}
         self._unverified = {
-            each: _Draft(estimates[each].kind, len(each.token_ids), token_ids) for each, token_ids in drafts.items()
+            each: _Draft(estimates[each].kind, each.num_tokens, token_ids) for each, token_ids in drafts.items()
         }
         scheduler.add_drafts(plan, drafts)
 
@@ -75,7 +75,7 @@ class Speculator:
             self._policy.add_probe_time(seconds)
             return
         for sequence, draft in self._unverified.items():
-            chosen = sequence.token_ids[draft.position :]
+            chosen = sequence.tokens(draft.position, sequence.num_tokens)
             matches = [token_id == guess for token_id, guess in zip(chosen, draft.token_ids, strict=False)]
             self._policy.learn(draft.kind, num_accepted=sum(matches), was_rejected=not all(matches))
         self._unverified = {}
@@ -99,7 +99,7 @@ class Speculator:
         for sequence, (kind, num_unread) in estimates.items():
             if kind not in by_kind:
                 continue
-            num_to_come = min(_LIKELY_OUTPUT_TOKENS, sequence.max_len - len(sequence.token_ids))
+            num_to_come = min(_LIKELY_OUTPUT_TOKENS, sequence.max_len - sequence.num_tokens)
             is_worth_catching_up = num_unread * read_token_s <= num_to_come * saved_s
             if is_worth_catching_up:
                 lengths[sequence] = by_kind[kind]
@@ -128,7 +128,7 @@ class Speculator:
 def _may_draft(row: Row) -> bool:
     """Whether the row decodes a token that is already known, under no grammar that forbids guessing."""
     grammar = row.sequence.grammar
-    return row.is_decode and row.end == len(row.sequence.token_ids) and (grammar is None or grammar.can_look_ahead)
+    return row.is_decode and row.end == row.sequence.num_tokens and (grammar is None or grammar.can_look_ahead)
 
 
 def _usable(sequence: Sequence, drafts: list[int]) -> list[int]:

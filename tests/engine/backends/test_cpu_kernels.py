@@ -113,7 +113,9 @@ def sampling(count, vocab_size, temperature, min_p, top_p, top_k, num_edits):
         settings=torch.tensor([[temperature, min_p, top_p]] * count, dtype=torch.float32),
         top_k=ints([top_k] * count),
         noise_keys=torch.randint(-(2**62), 2**62, (count,)),
-        edit_starts=ints([index * num_edits for index in range(count + 1)]),
+        edit_ranges=ints(
+            [[[index * num_edits, (index + 1) * num_edits], [0, 0], [0, num_edits], [0, 0]] for index in range(count)]
+        ),
         edit_token_ids=edited,
         edits=torch.rand(len(edited), 3) * 2 + 0.1,
         mask_rows=ints([0 if num_edits and index % 2 else -1 for index in range(count)]),

@@ -30,10 +30,10 @@ def run_with_failures(engine, *requests):
 def break_masks(monkeypatch, is_broken, error):
     compute = GrammarState._compute
 
-    def compute_or_raise(state, output):
-        if is_broken(output):
+    def compute_or_raise(state, output, drafts):
+        if is_broken([*output, *drafts]):
             raise error
-        mask = compute(state, output)
+        mask = compute(state, output, drafts)
         state.is_slow = False  # A slow grammar has no drafts.
         return mask
 

@@ -217,7 +217,7 @@ class CpuOps(Ops):
             sampling.settings.data_ptr(),
             sampling.top_k.data_ptr(),
             sampling.noise_keys.data_ptr(),
-            sampling.edit_starts.data_ptr(),
+            sampling.edit_ranges.data_ptr(),
             sampling.edit_token_ids.data_ptr(),
             sampling.edits.data_ptr(),
             sampling.mask_rows.data_ptr(),

@@ -20,7 +20,7 @@ from ekiden_engine.backends.cpu.vectors import (
     store,
     where_at_least,
 )
-from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE
+from ekiden_engine.backends.ops import EDIT_PASSES, NOISE_ROUNDS, NOISE_STRIDE
 
 _STRIDE = np.uint64(NOISE_STRIDE)
 _ROUNDS = tuple((np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in NOISE_ROUNDS)
@@ -37,7 +37,7 @@ class SampleArguments(NamedTuple):
     settings: Floats
     top_k: Ints
     noise_keys: Longs
-    edit_starts: Ints
+    edit_ranges: Ints
     edit_token_ids: Ints
     edits: Floats
     mask_rows: Ints
@@ -124,10 +124,13 @@ def sample(arguments: Any, choice: int, scratch: Floats) -> None:
         for token_id in range(a.vocab_size):
             if not mask[token_id >> 5] >> (token_id & 31) & 1:
                 scratch[token_id] = -math.inf
-    for edit in range(a.edit_starts[choice], a.edit_starts[choice + 1]):
-        token_id, repetition = a.edit_token_ids[edit], a.edits[3 * edit + 1]
-        biased = scratch[token_id] + a.edits[3 * edit]
-        scratch[token_id] = (biased / repetition if biased > 0 else biased * repetition) - a.edits[3 * edit + 2]
+    for each in range(EDIT_PASSES * choice, EDIT_PASSES * (choice + 1)):
+        for edit in range(a.edit_ranges[2 * each], a.edit_ranges[2 * each + 1]):
+            token_id, repetition = a.edit_token_ids[edit], a.edits[3 * edit + 1]
+            biased = scratch[token_id] + a.edits[3 * edit]
+            if repetition != 1:  # This branch can be predicted, unlike the one on the sign.
+                biased = biased / repetition if biased > 0 else biased * repetition
+            scratch[token_id] = biased - a.edits[3 * edit + 2]
     peak = largest(scratch, 0, size)
     temperature, min_p, top_p = a.settings[3 * choice], a.settings[3 * choice + 1], a.settings[3 * choice + 2]
     floor = min_p  # The least weight that is kept. The likeliest token's is 1.

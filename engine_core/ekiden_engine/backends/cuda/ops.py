@@ -20,6 +20,7 @@ from ekiden_engine.backends.cuda.pool import CudaPool
 from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
 from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
 from ekiden_engine.backends.ops import (
+    EDIT_PASSES,
     Batch,
     Experts,
     Heads,
@@ -226,8 +227,9 @@ class CudaOps(Ops):
         arguments = logits, sampling.logit_rows, sampling.mask_rows, sampling.masks, edited, vocab_size, _COPY_BLOCK
         self.launch(copy_masked, _row_grid(edited), *arguments)
         if sampling.edits.shape[0]:
-            edits = sampling.edit_starts, sampling.edit_token_ids, sampling.edits
-            self.launch(apply_edits, grid, edited, *edits, vocab_size, _COPY_BLOCK)
+            edits = sampling.edit_ranges, sampling.edit_token_ids, sampling.edits
+            for edit_pass in range(EDIT_PASSES):  # A launch for each, since two passes may edit the same token.
+                self.launch(apply_edits, grid, edited, *edits, edit_pass, vocab_size, _COPY_BLOCK)
         arguments = (
             edited,
             sampling.settings,

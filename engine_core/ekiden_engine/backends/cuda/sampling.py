@@ -10,6 +10,7 @@ from ekiden_engine.backends import ops
 
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 _NO_TOKEN = tl.constexpr(2**31 - 1)
+_EDIT_PASSES = tl.constexpr(ops.EDIT_PASSES)
 _STRIDE = tl.constexpr(ops.NOISE_STRIDE)
 (_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2), (_SHIFT_3, _) = (map(tl.constexpr, each) for each in ops.NOISE_ROUNDS)
 
@@ -34,19 +35,21 @@ def copy_masked(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["edit_pass"])
 def apply_edits(
     edited: tl.tensor,
-    edit_starts: tl.tensor,
+    edit_ranges: tl.tensor,
     edit_token_ids: tl.tensor,
     edits: tl.tensor,
+    edit_pass: tl.tensor,
     vocab_size: tl.tensor,
     block: tl.constexpr,
 ) -> None:
-    """Apply each choice's logit biases and penalties to its row of `edited`."""
+    """Apply one pass of each choice's edits to its row of `edited`."""
     choice = tl.program_id(0).to(tl.int64)
-    end = tl.load(edit_starts + choice + 1)
-    for start in range(tl.load(edit_starts + choice), end, block):
+    bounds = edit_ranges + 2 * (choice * _EDIT_PASSES + edit_pass)
+    end = tl.load(bounds + 1)
+    for start in range(tl.load(bounds), end, block):
         edit = start + tl.arange(0, block)
         inside = edit < end
         places = edited + choice * vocab_size + tl.load(edit_token_ids + edit, inside, 0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial, ints
-from ekiden_engine.backends.ops import Sampling
+from ekiden_engine.backends.ops import EDIT_PASSES, Sampling
 from ekiden_engine.rounding import ceil_div
 
 # (temperature, min_p, top_p, top_k)
@@ -25,12 +25,16 @@ def check_sample(trial: Trial, like: Tensor, _: Sampling) -> None:
     logits = trial.random(4, vocab_size, spread=2)
     logits[3, vocab_size // 2] = torch.nan
     edited_ids = [torch.randperm(vocab_size, generator=generator)[:num_edits] for _ in range(num_edited)]
+    edit_ranges = torch.zeros(count, EDIT_PASSES, 2, dtype=torch.int32)
+    for index in range(num_edited):  # Each has its own edits in one pass, and shares the first choice's in the next.
+        edit_ranges[index, index % EDIT_PASSES] = ints([index * num_edits, (index + 1) * num_edits])
+        edit_ranges[index, (index + 1) % EDIT_PASSES] = ints([0, num_edits])
     sampling = Sampling(
         logit_rows=ints([index % 3 for index in range(count - 1)] + [3]),
         settings=torch.tensor([each[:3] for each in settings], dtype=torch.float32),
         top_k=ints(each[3] for each in settings),
         noise_keys=torch.randint(-(2**63), 2**63 - 1, (count,), generator=generator),
-        edit_starts=ints(min(index, num_edited) * num_edits for index in range(count + 1)),
+        edit_ranges=edit_ranges,
         edit_token_ids=torch.cat(edited_ids).int(),
         edits=torch.rand(num_edited * num_edits, 3, generator=generator) * 2 + 0.1,
         mask_rows=ints(index % 2 if 1 < index < len(_SETTINGS) else -1 for index in range(count)),
