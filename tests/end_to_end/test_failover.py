@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import socket
 
 import psutil
 import pytest
 
-from tests.support.bodies import CHAT, COMPLETIONS, chat, completion, essence, joined_choices
+from tests.support.bodies import CHAT, COMPLETIONS, chat, completion, essence, fresh_prompt, joined_choices
+from tests.support.models import copy_tokenizer, save_random_model
 from tests.support.processes import serve, wait_until
 from tools.experiments import chaos
 
@@ -70,7 +72,7 @@ def test_a_client_that_stops_reading_pauses_its_request_and_loses_nothing(fleet,
 
 
 def test_the_excess_over_the_queues_limit_is_refused_with_retry_after(fleet):
-    many = completion(1, prompt=[[5]] * 40, max_tokens=30000)
+    many = completion(1, prompt=[[5]] * 3 * 40, max_tokens=30000)  # It fills the queues of all three engines.
     with contextlib.closing(fleet.send(COMPLETIONS, many)):
         wait_until(lambda: fleet.ok("/load")["server_load"])
         with contextlib.closing(fleet.send(COMPLETIONS, completion(5))) as connection:
@@ -109,3 +111,52 @@ def test_the_only_engine_is_replaced_and_its_stream_goes_on(tiny_chat_folder, si
         assert choices == joined_choices(single.events(COMPLETIONS, body))
         assert (server.engines("restarts"), engine.is_running()) == ([1], False)
         assert "made no progress for 1 s" in server.log
+
+
+def test_after_two_kills_sixty_streams_go_on_as_a_batch(tiny_chat_folder):
+    body = completion(1, prompt=[fresh_prompt(30) for _ in range(60)], max_tokens=150)
+    with serve(tiny_chat_folder, "--threads", 1, "--max-num-seqs", 16, "--max-model-len", 512) as server:
+        undisturbed = essence(server.ok(COMPLETIONS, body))
+        num_calm_steps = server.total("steps")
+        with contextlib.closing(server.send(COMPLETIONS, body)) as connection:
+            num_steps = -num_calm_steps
+            for num_restarts, first_step in enumerate([num_calm_steps, 0]):
+
+                def is_generating(num_restarts=num_restarts, first_step=first_step):
+                    (engine,) = server.ok("/admin/engines")["engines"]
+                    return engine["restarts"] == num_restarts and engine["steps"] > first_step + 5 and engine
+
+                engine = wait_until(is_generating)
+                psutil.Process(engine["pid"]).kill()
+                num_steps += engine["steps"]
+            assert essence(json.load(connection.getresponse())) == undisturbed
+        assert server.engines("restarts") == [2]
+        assert server.total("failovers") > 60
+        assert num_steps + server.total("steps") <= 1.5 * num_calm_steps
+
+
+def test_changed_weights_are_adopted_once_no_engine_has_the_old_ones(tiny_chat_folder, tmp_path):
+    def save(seed):
+        shutil.rmtree(folder := tmp_path / "model", ignore_errors=True)
+        return copy_tokenizer(tiny_chat_folder, save_random_model(folder, seed=seed, vocab_size=49152))
+
+    def weights():
+        return server.ok("/v1/models")["data"][0]["ekiden_fingerprint"]["weights"]
+
+    with serve(save(1), "--engines", 2, "--threads", 1) as server:
+        body = completion(5)
+        old_weights, old_answer = weights(), essence(server.ok(COMPLETIONS, body))
+        save(2)
+        first, second = map(psutil.Process, server.engines("pid"))
+        first.kill()
+        wait_until(lambda: "have changed since the server started, and engine 1 still has the old ones" in server.log)
+        assert essence(server.ok(COMPLETIONS, body)) == old_answer
+        second.suspend()
+        with contextlib.closing(server.send(COMPLETIONS, body)) as connection:
+            wait_until(lambda: server.ok("/load")["server_load"])
+            second.kill()
+            response = connection.getresponse()
+            assert (response.status, b"have changed" in response.read()) == (503, True)
+        wait_until(lambda: server.engines("state") == ["ready"] * 2)
+        assert weights() != old_weights
+        assert essence(server.ok(COMPLETIONS, body)) != old_answer

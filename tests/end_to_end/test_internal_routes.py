@@ -136,3 +136,14 @@ def test_a_router_refuses_a_server_that_lacks_them(single):
 
     with pytest.raises(StartupError, match="runs another release of Ekiden"):
         asyncio.run(connect())
+
+
+def test_a_request_for_another_fingerprint_is_refused(single):
+    own = single.ok("/v1/models")["data"][0]["ekiden_fingerprint"]
+    body = wire.encode_opening(submit([5], max_tokens=1))
+    for fingerprint, status in [(own, 200), (own | {"weights": "older"}, 412)]:
+        headers = {"if-match": wire.fingerprint_tag(fingerprint)}
+        with contextlib.closing(single.send(wire.OPEN_PATH, body, headers)) as connection:
+            response = connection.getresponse()
+            response.read()
+            assert response.status == status

@@ -13,7 +13,7 @@ import pytest
 
 from ekiden import Client, EngineUnavailableError
 from tests.support.bodies import COMPLETIONS, assert_answers_like, completion, essence
-from tests.support.processes import EKIDEN, failure_of, launch, wait_until
+from tests.support.processes import EKIDEN, failure_of, frozen, launch, wait_until
 
 
 @contextlib.contextmanager
@@ -41,6 +41,27 @@ def test_two_frontends_share_engines_that_join_and_leave(tiny_chat_folder, singl
             wait_until(lambda: ours.engines("running")[1] == ours.engines("held_blocks")[1] == 0)
         for address in (new.address, "nowhere"):
             assert ours.call("/admin/engines", {"address": address})[1]["error"]["param"] == "address"
+
+
+def test_a_fleet_settles_its_limits_by_its_smallest_engine_and_its_queue_by_all(tiny_chat_folder):
+    with contextlib.ExitStack() as stack:
+        engine = "engine", tiny_chat_folder, "--threads", 1, "--max-num-queued-reqs", 2, "--kv-tokens"
+        flags = (8192,), (256,), (8192, "--tokens-only")
+        large, small, bare = (stack.enter_context(launch(*engine, *each)) for each in flags)
+        front = stack.enter_context(launch("serve", "--port", 0, "--attach", large.address, small.address))
+        assert front.ok("/v1/models")["data"][0]["max_model_len"] == 256
+        with front.counting("generation_tokens") as growth:
+            choices = front.ok(COMPLETIONS, completion(1, prompt=[[5]] * 4, max_tokens=2000))["choices"]
+        assert growth["generation_tokens"] == [2 * 255] * 2
+        assert [each["token_ids"] for each in choices] == [choices[0]["token_ids"]] * 4
+        assert front.call(COMPLETIONS, completion(1, prompt=[[5]] * 5))[0] == 503
+        status, reply = front.call("/admin/engines", {"address": bare.address})
+        assert (status, "has no tokenizer" in reply["error"]["message"]) == (400, True)
+
+        with Client(bare.address, timeout_s=1) as client:
+            with frozen(bare.process.pid), pytest.raises(EngineUnavailableError, match="made no progress for 2 s"):
+                client.generate_batch([[5]], max_tokens=3)
+            assert client.generate_batch([[5]], max_tokens=3)[0].finish_reason == "length"
 
 
 @pytest.fixture

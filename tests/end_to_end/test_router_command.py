@@ -55,6 +55,9 @@ def test_it_launches_endpoints_with_mlcs_flags_and_they_go_with_it(single, tiny_
             psutil.Process(front.engines("pid")[1]).parent().kill()
             assert essence(json.load(connection.getresponse())) == essence(single.ok(COMPLETIONS, body))
         wait_until(lambda: front.engines("state") == ["ready"] * 2)
+        assert (front.engines("restarts"), front.engines("failovers")) == ([0, 1], [0, 1])
+        psutil.Process(front.engines("pid")[0]).kill()  # The endpoint replaces this itself.
+        wait_until(lambda: front.engines("restarts") == [1, 1])
         children = front.children
         front.process.kill()
         wait_until(lambda: all(map(is_gone, children)), 20)

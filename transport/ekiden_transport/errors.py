@@ -1,5 +1,9 @@
 """The errors that Ekiden reports to its callers."""
 
+from typing import Literal
+
+RequestState = Literal["unsent", "waiting", "running"]
+
 
 class EkidenError(Exception):
     """The base of every error that Ekiden raises on purpose. Its message is one line, written for the user."""
@@ -50,12 +54,13 @@ class RequestAbortedError(RequestFailedError):
 class EngineLostError(EngineUnavailableError):
     """The engine has died or stalled.
 
-    `num_affected` is how many requests it had open, or 0 if this request had not yet become one of them.
+    `request_state` is how far this request had got there: it was not yet sent, was waiting, or may have been in the
+    engine's last step.
     """
 
-    def __init__(self, message: str, num_affected: int = 0) -> None:
+    def __init__(self, message: str, request_state: RequestState = "unsent") -> None:
         super().__init__(message)
-        self.num_affected = num_affected
+        self.request_state = request_state
 
 
 class RequestMovedError(Exception):

@@ -3,12 +3,13 @@
 import time
 from collections.abc import AsyncIterator
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.api.internal_body import OpenBody
-from ekiden_frontend.fleet.failover import RoutedStream
 from ekiden_frontend.fleet.remote import wire
+from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.fleet.verbs import ReservedRequest, send_kv
 from ekiden_frontend.http.errors import error_body
 from ekiden_frontend.http.parsing import read_bytes
@@ -85,6 +86,8 @@ class EngineRoutes:
         arrived_s = time.time()
         body = wire.decode_body(await read_bytes(request), OpenBody)
         submit = await _check(service, body)
+        if request.headers.get("if-match") not in (None, wire.fingerprint_tag(service.info.fingerprint)):
+            raise HTTPException(wire.OTHER_FINGERPRINT, "this server's fingerprint is not the one in If-Match")
         id = submit.request_id
         if id in self._open:
             raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
+from ekiden_frontend.fleet.drain import drain
 from ekiden_frontend.fleet.fleet import Fleet
-from ekiden_frontend.fleet.health import drain, wait_until_lost
 from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.supervisor import EngineSource, supervise
 from ekiden_frontend.router.handle import Role
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.errors import EkidenError, InvalidRequestError, StartupError
@@ -15,7 +17,6 @@ from ekiden_transport.net.sockets import is_within_host
 logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 5
-_RETRY_S = 1
 
 
 def check_address(address: str, key: Key | None) -> None:
@@ -24,6 +25,18 @@ def check_address(address: str, key: Key | None) -> None:
         raise StartupError(f"{address!r} is not an engine's address; use ipc:///path or tcp://HOST:PORT")
     if key is None and not is_within_host(address):
         raise StartupError(f"{address} may be on another host, so it needs --cluster-key")
+
+
+class _AttachedEngine(EngineSource):
+    """Whichever engine listens at an address."""
+
+    def __init__(self, address: str, key: Key | None) -> None:
+        self.name = f"the engine at {address}"
+        self._address = address
+        self._key = key
+
+    async def connect(self, note_start: Callable[[int], None]) -> EngineConnection:
+        return await EngineConnection.connect(self._address, _CONNECT_TIMEOUT_S, self._key)
 
 
 class Attachments:
@@ -38,25 +51,26 @@ class Attachments:
 
     def keep(self, member: Member, address: str) -> None:
         """Whenever the engine is lost, wait for one at the same address."""
-        self._keepers[member] = address, asyncio.create_task(self._keep_connected(member, address))
+        keeping = supervise(member, self._fleet, _AttachedEngine(address, self._key), self._stall_timeout_s)
+        self._keepers[member] = address, asyncio.create_task(keeping)
 
     async def join(self, address: str, role: Role) -> Member:
         """Add the engine at this address, or raise `InvalidRequestError` with the reason why it cannot join."""
         try:
             check_address(address, self._key)
-            client = await self._connect(address)
+            client = await EngineConnection.connect(address, _CONNECT_TIMEOUT_S, self._key)
+            if any(address == known for known, _ in self._keepers.values()):
+                client.close()
+                raise StartupError(f"{address} is attached already")
+            member = self._fleet.add(role, client)
         except EkidenError as error:
             raise InvalidRequestError(str(error), "address") from None
-        if any(address == known for known, _ in self._keepers.values()):
-            client.close()
-            raise InvalidRequestError(f"{address} is attached already", "address")
-        member = self._fleet.add(role, client)
         self.keep(member, address)
         logger.info("Engine %d has joined, at %s", member.id, address)
         return member
 
     async def leave(self, member: Member) -> None:
-        """Drain an attached engine, and take it out of the fleet. Any request that could not move fails over."""
+        """Drain an attached engine, and take it out of the fleet. Any request that could not move is computed again."""
         if member not in self._keepers or set(self._fleet.members) - self._leaving == {member}:
             raise InvalidRequestError("only an attached engine can leave, and not the last one; drain it instead")
         self._keepers.pop(member)[1].cancel()
@@ -65,35 +79,9 @@ class Attachments:
             await drain(member, self._fleet.members, awaits_leases=False)
         finally:
             self._leaving.remove(member)
-            self._fleet.members.remove(member)
+            self._fleet.remove(member)
         logger.info("Engine %d has left", member.id)
 
     def close(self) -> None:
         for _, task in self._keepers.values():
             task.cancel()
-
-    async def _connect(self, address: str) -> EngineConnection:
-        client = await EngineConnection.connect(address, _CONNECT_TIMEOUT_S, self._key)
-        try:
-            self._fleet.check_can_join(client.info)
-        except StartupError:
-            client.close()
-            raise
-        return client
-
-    async def _keep_connected(self, member: Member, address: str) -> None:
-        while True:
-            has_stalled = await wait_until_lost(member.client, self._stall_timeout_s)
-            member.client.close(f"the engine at {address} has stalled")
-            logger.error("Engine %d at %s has %s", member.id, address, "stalled" if has_stalled else "gone")
-            logged_problem = ""
-            while not member.client.is_reachable:
-                await asyncio.sleep(_RETRY_S)
-                try:
-                    member.attach(await self._connect(address))
-                except EkidenError as error:
-                    if str(error) != logged_problem:
-                        logged_problem = str(error)
-                        logger.warning("Waiting for engine %d: %s", member.id, error)
-            member.incidents.restarts += 1
-            logger.info("Engine %d is back", member.id)

@@ -4,39 +4,43 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import time
+import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ekiden_frontend.fleet.failover import RoutedStream, Routing
+from ekiden_frontend.fleet import limits
+from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.members import Members
+from ekiden_frontend.fleet.remote.endpoint import Endpoint
+from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
 from ekiden_frontend.fleet.timeline import Timeline
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.handle import Role
-from ekiden_frontend.router.policies import CacheAwareRouter
+from ekiden_frontend.router.policies import MODES, CacheAwareRouter
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, StartupError
-from ekiden_transport.protocol.fingerprint import describe_difference
 from ekiden_transport.protocol.messages import EngineInfo, Submit, TokenOutput
 from ekiden_transport.protocol.validation import check_queue_room
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _METRICS_TIMEOUT_S = 5
 _CALL_TIMEOUT_S = 30
 _PAST_TIMELINES = 1024
-_LIMITS = ("max_model_len", "max_num_seqs", "max_num_queued_reqs", "kv_tokens")
 _SHUTTING_DOWN = "the server is shutting down"
 
 
 class Fleet:
     """Admits requests, routes them to engines that give the same answers, and keeps track of those that are open.
 
-    `info` has the limits within which every engine can serve. Fleets that share `ids` number their engines together.
+    `info` has the limits within which every engine can serve, and the sum of their queues. Fleets that share `ids`
+    number their engines together. Unless it `has_text`, no request has a grammar, so its engines need no tokenizer.
     """
 
     def __init__(
@@ -47,25 +51,48 @@ class Fleet:
         pd_balance_factor: float,
         engine_wait_timeout_s: float = 30,
         ids: Iterator[int] | None = None,
+        has_text: bool = True,
     ) -> None:
-        self.info = _common_info([client.info for client in clients])
-        self.members = Members(engine_wait_timeout_s)
+        self.info = limits.common_info([client.info for client in clients])
+        if not has_text:
+            self.info = replace(self.info, has_tokenizer=False)
+        self.members = Members()
         self.closed = asyncio.Event()
         self._ids = ids or itertools.count()
         for role, client in zip(roles, clients, strict=True):
             self.add(role, client)
+        self._dispatcher = Dispatcher(self.members, engine_wait_timeout_s)
         if self.info.embedding_size:  # An embedding has no decoding to keep apart from its prefill.
             router_type = CacheAwareRouter
         self._router = router_type(self.members.handles, pd_balance_factor)
+        self._routing = Routing(self.route, is_transparent=router_type in MODES.values())
         self._streams: set[RoutedStream] = set()
+        self._is_idle = asyncio.Event()
         self._serials = itertools.count()
         self._exported: set[RoutedStream] = set()  # Finished, but an abort can still release their KV.
         self._past_timelines: deque[Timeline] = deque(maxlen=_PAST_TIMELINES)
         self._refusal = ""
 
     def add(self, role: Role, client: EngineClient) -> Member:
-        """Give an engine the next id. One that comes after the start must have passed `check_can_join`."""
-        return self.members.add(next(self._ids), role, client)
+        """Give an engine the next id, or close the connection and raise `StartupError` if it cannot join."""
+        with _closing_on_error(client):
+            limits.check_can_join(self.info, client.info)
+        member = self.members.add(next(self._ids), role, client)
+        self._add_up_queues()
+        return member
+
+    def remove(self, member: Member) -> None:
+        self.members.remove(member)
+        self._add_up_queues()
+
+    def replace_engine(self, member: Member, client: EngineClient) -> None:
+        """Put an engine in the place of one that was lost, or close the connection and raise `StartupError`."""
+        with _closing_on_error(client):
+            if member.status.is_ours and limits.differs_only_in_weights(self.info, client.info):
+                self._adopt_weights(client.info)
+            limits.check_can_join(self.info, client.info)
+        member.attach(client)
+        self._add_up_queues()
 
     def check_ready(self) -> None:
         """Raise `EngineUnavailableError` unless the fleet is open and has a healthy engine."""
@@ -75,17 +102,7 @@ class Fleet:
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
         self.check_ready()
-        num_open = max(len(self._streams), len(self.members.open_attempts))
-        check_queue_room(num_open, num_requests, self.info.max_num_queued_reqs)
-
-    def check_can_join(self, info: EngineInfo) -> None:
-        """Raise `StartupError` unless a later engine could take over any request that the fleet may have accepted."""
-        if difference := describe_difference(self.info.fingerprint, info.fingerprint):
-            raise StartupError(f"the engine cannot pair with the others: {difference}")
-        needs = {name: getattr(self.info, name) for name in _LIMITS} | {"kv_tokens": self.info.max_sequence_len}
-        for name, needed in needs.items():
-            if getattr(info, name) < needed:
-                raise StartupError(f"the engine's --{name.replace('_', '-')} is {getattr(info, name)}, under {needed}")
+        check_queue_room(len(self._streams), num_requests, self.info.max_num_queued_reqs)
 
     def least_busy(self, role: Role) -> Member:
         """The engine for one side of a handoff that the router does not run."""
@@ -96,8 +113,9 @@ class Fleet:
 
         `routing` takes the router's place.
         """
+        request = limits.settle_length(request, self.info)
         unique = replace(request, request_id=f"{request.request_id}#{next(self._serials)}")
-        stream = RoutedStream(self.members, unique, routing or Routing(self.route), names, self._forget)
+        stream = RoutedStream(self._dispatcher, unique, routing or self._routing, names, self._forget)
         self._streams.add(stream)
         return stream
 
@@ -115,7 +133,13 @@ class Fleet:
             member = self.members.find(id)
             return member.generate(request) if member and member.state == "ready" else self.route(request)
 
-        return Routing(run)
+        return self.routing_by(run)
+
+    def routing_by(
+        self, run: Callable[[Submit], AsyncIterator[TokenOutput]], only_generates: Callable[[], bool] = lambda: True
+    ) -> Routing:
+        """The routing of a function that passes on the outputs of a member, or of `route`."""
+        return Routing(run, self._routing.is_transparent, only_generates)
 
     def abort(self, names: Iterable[str]) -> None:
         """End the requests that have any of these names, and release any KV that they exported."""
@@ -135,6 +159,9 @@ class Fleet:
         async def refresh(member: Member) -> None:
             with contextlib.suppress(TimeoutError, EkidenError):
                 member.metrics = await asyncio.wait_for(member.client.metrics(), _METRICS_TIMEOUT_S)
+            if isinstance(member.client, Endpoint):
+                member.incidents.add(member.client.take_incidents())
+                member.pid = member.client.engine_pid
             if not member.client.is_reachable:
                 member.metrics = replace(member.metrics, running=0, waiting=0, held_blocks=0, leases=0)
 
@@ -167,9 +194,11 @@ class Fleet:
     async def stop_admitting(self, timeout_s: float) -> None:
         """Refuse new requests, and return once the open ones have ended, or the time is up."""
         self._refusal = _SHUTTING_DOWN
-        deadline_s = time.monotonic() + timeout_s
-        while self._streams and time.monotonic() < deadline_s:  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while self._streams:
+                    self._is_idle.clear()
+                    await self._is_idle.wait()
 
     def close(self, reason: str = _SHUTTING_DOWN) -> None:
         """End the open requests with an error, and disconnect from the engines."""
@@ -180,19 +209,40 @@ class Fleet:
             member.client.close(reason)
         self.closed.set()
 
+    def _add_up_queues(self) -> None:
+        total = sum(member.client.info.max_num_queued_reqs for member in self.members)
+        self.info = replace(self.info, max_num_queued_reqs=total)
+
+    def _adopt_weights(self, info: EngineInfo) -> None:
+        """Serve the weights that a replacement has found in the model's files, unless an engine has the old ones."""
+        changed = f"the weights of {info.model} have changed since the server started"
+        if others := [str(each.id) for each in self.members if not each.client.closed.is_set()]:
+            raise StartupError(
+                f"{changed}, and engine {' and '.join(others)} still has the old ones; "
+                "put those back, or stop the other engines too, and all will then load the new ones"
+            )
+        logger.warning("From now on the answers are different: %s, and no engine has the old ones", changed)
+        for stream in self._streams.copy():
+            if not stream.ended.done():  # No reply may be begun with one set of weights, and ended with another.
+                stream.fail(EngineUnavailableError(f"{changed}; send the request again"))
+        self.info = replace(self.info, fingerprint=info.fingerprint)
+
     def _forget(self, stream: RoutedStream) -> None:
         if stream in self._streams:
             self._past_timelines.append(stream.timeline)
         self._streams.discard(stream)
+        if not self._streams:
+            self._is_idle.set()
         if stream.kv_ticket is not None:
             self._exported.add(stream)
             forget = functools.partial(self._exported.discard, stream)
             asyncio.get_running_loop().call_later(self.info.kv_lease_timeout_s, forget)
 
 
-def _common_info(infos: list[EngineInfo]) -> EngineInfo:
-    """The limits within which any of the engines can serve a request, and gives the same answer."""
-    for id, info in enumerate(infos):
-        if difference := describe_difference(infos[0].fingerprint, info.fingerprint):
-            raise StartupError(f"engines 0 and {id} cannot pair: {difference}; give them one model and the same flags")
-    return replace(infos[0], **{name: min(getattr(info, name) for info in infos) for name in _LIMITS})
+@contextlib.contextmanager
+def _closing_on_error(client: EngineClient) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        client.close()
+        raise

@@ -1,73 +1,77 @@
-"""Notices an engine that has stalled, and empties one that is draining."""
+"""The state of one engine, and when to look for another in its place. Events and the time go in; no clock is read here.
 
-import asyncio
-import contextlib
-import time
+It is the same for a child process, a Ray actor, an attached engine and an endpoint. `supervisor.py` reports the events.
+"""
 
-from ekiden_frontend.fleet.member import Member
-from ekiden_frontend.fleet.members import Members
-from ekiden_transport.client.streams import EngineClient, TokenStream
-from ekiden_transport.errors import EkidenError
+from typing import Literal
 
-_CHECKS_PER_TIMEOUT = 10
-_DRAIN_POLL_S = 0.01
-_DRAIN_WAIT_S = 30
+from ekiden_frontend.router.handle import State
 
-_drains: set[asyncio.Task[None]] = set()  # The event loop holds only weak references to tasks.
+Event = Literal["drain", "resume", "lose", "start", "fail", "connect"]
 
-
-async def wait_until_lost(client: EngineClient, stall_timeout_s: float) -> bool:
-    """Wait until the engine's connection closes or the engine stalls, and return whether it stalled.
-
-    The engine is asked for its metrics, which it gives even between the layers of a long prefill. Checks are counted
-    rather than seconds, so that a pause of this process is not held against the engine.
-    """
-    interval_s = stall_timeout_s / _CHECKS_PER_TIMEOUT
-    asking = None
-    try:
-        while not client.closed.is_set():
-            asking = asyncio.create_task(client.metrics())
-            for _ in range(_CHECKS_PER_TIMEOUT):
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(client.closed.wait(), interval_s)
-                if asking.done():
-                    break
-            else:
-                return not client.closed.is_set()
-            if not asking.exception() and asking.result().device_wait_seconds > stall_timeout_s:
-                return True
-        return False
-    finally:
-        if asking is not None and not asking.cancel():
-            asking.exception()  # An error that nobody has read would be logged.
+# An event that a state does not list leaves it as it is.
+_TRANSITIONS: dict[State, dict[Event, State]] = {
+    "ready": {"drain": "draining", "lose": "dead"},
+    "draining": {"resume": "ready", "lose": "dead"},
+    "dead": {"start": "starting", "connect": "ready"},
+    "starting": {"fail": "dead", "connect": "ready"},
+}
+_FIRST_DELAY_S = 0.25
+_LONGEST_DELAY_S = 8
+_LONGEST_DELAY_TO_RECONNECT_S = 1  # Asking again costs nothing, where starting again loads a model.
+_STABLE_AFTER_S = 10
+_FAILED_STARTS_TO_GIVE_UP = 5
 
 
-async def drain(member: Member, members: Members, awaits_leases: bool = True) -> bool:
-    """Give an engine no more requests, move those that it has, and return whether it is now empty.
+class Health:
+    """One engine's state. `is_ours` says whether this server starts its replacement, or can only wait for one."""
 
-    It returns False early if no other engine is ready to take them, or after 30 s. They still leave when they can.
-    With `awaits_leases`, the engine is empty only once it holds no KV for others either.
-    """
-    member.is_draining = True
-    moving = asyncio.create_task(_move_requests(member, members))
-    _drains.add(moving)
-    moving.add_done_callback(_drains.discard)
-    deadline_s = time.monotonic() + _DRAIN_WAIT_S
-    with contextlib.suppress(TimeoutError, EkidenError):
-        while member.health == "draining" and (members.routable() or not member.num_in_flight):
-            has_requests = member.num_in_flight > 0
-            metrics = await asyncio.wait_for(member.client.metrics(), deadline_s - time.monotonic())
-            if not (has_requests or (awaits_leases and metrics.leases)):
-                return True
-            await asyncio.sleep(_DRAIN_POLL_S)
-    return False
+    def __init__(self) -> None:
+        self.state: State = "ready"
+        self.is_ours = False
+        self.delay_s = 0.0  # To wait before the next try. It doubles while engines fail to start, or soon die.
+        self._num_failed_starts = 0
+        self._connected_s: float | None = None  # None for the first engine.
 
+    @property
+    def is_being_replaced(self) -> bool:
+        """Whether it is gone, and a replacement can be expected soon."""
+        return self.is_ours and self.state in ("dead", "starting") and not self._num_failed_starts
 
-async def _move_requests(member: Member, members: Members) -> None:
-    asked: set[TokenStream] = set()
-    while member.health == "draining" and member.generating:
-        if members.routable():
-            for stream in set(member.generating.values()) - asked:
-                stream.migrate()
-                asked.add(stream)
-        await asyncio.sleep(_DRAIN_POLL_S)
+    @property
+    def is_hopeless(self) -> bool:
+        return self._num_failed_starts >= _FAILED_STARTS_TO_GIVE_UP
+
+    def on_drain(self) -> None:
+        self._move("drain")
+
+    def on_resume(self) -> None:
+        self._move("resume")
+
+    def on_lost(self, now_s: float, was_on_trial: bool) -> None:
+        """It has died or stalled. A death in a trial is the suspects' doing, and no sign of an unwell host."""
+        self._move("lose")
+        if was_on_trial or self._connected_s is None or now_s > self._connected_s + _STABLE_AFTER_S:
+            self.delay_s = 0
+        else:
+            self._back_off()
+
+    def on_start(self) -> None:
+        self._move("start")
+
+    def on_failed_start(self) -> None:
+        self._move("fail")
+        self._num_failed_starts += 1
+        self._back_off()
+
+    def on_connected(self, now_s: float) -> None:
+        self._move("connect")
+        self._num_failed_starts = 0
+        self._connected_s = now_s
+
+    def _move(self, event: Event) -> None:
+        self.state = _TRANSITIONS[self.state].get(event, self.state)
+
+    def _back_off(self) -> None:
+        longest_s = _LONGEST_DELAY_S if self.is_ours else _LONGEST_DELAY_TO_RECONNECT_S
+        self.delay_s = min(longest_s, max(_FIRST_DELAY_S, 2 * self.delay_s))

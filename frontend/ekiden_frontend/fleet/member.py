@@ -1,16 +1,30 @@
 """One engine of a fleet: its role, the requests that are open on it, and what they say about its load and cache."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
+from ekiden_frontend.fleet.failover import EngineFullError
+from ekiden_frontend.fleet.health import Health
 from ekiden_frontend.fleet.prefixes import PrefixIndex
-from ekiden_frontend.fleet.timeline import Stage, Timeline
+from ekiden_frontend.fleet.timeline import Stage
 from ekiden_frontend.router.handle import Role, State
 from ekiden_transport.client.streams import EngineClient, TokenStream
 from ekiden_transport.errors import EngineLostError, NotFoundError, RequestFailedError
 from ekiden_transport.protocol.cache_key import CacheKey
-from ekiden_transport.protocol.messages import EngineMetrics, PrepRecv, RemoteSend, Reservation, Submit, TokenOutput
+from ekiden_transport.protocol.messages import (
+    EngineMetrics,
+    Opening,
+    PrepRecv,
+    RemoteSend,
+    Reservation,
+    Submit,
+    TokenOutput,
+    opened_request,
+)
 from ekiden_transport.protocol.validation import resolve_position
 
 
@@ -22,6 +36,25 @@ class Incidents:
     failovers: int = 0  # Requests that had to go on elsewhere after this engine was lost.
     migrations: int = 0  # Those that took their KV with them.
 
+    def add(self, counts: Mapping[str, int]) -> None:
+        for name, count in counts.items():
+            setattr(self, name, getattr(self, name) + count)
+
+
+class RunningAttempt(Protocol):
+    """What a member tells an attempt that a router has sent to it."""
+
+    is_on_trial: bool
+
+    def note_opened(self, member: "Member") -> None: ...
+
+    def note_stage(self, stage: Stage, member: "Member") -> None: ...
+
+    def note_reading(self, member: "Member", stream: TokenStream) -> None:
+        """The router has begun to read this stream's outputs."""
+
+    def note_lost(self, member: "Member", error: EngineLostError) -> None: ...
+
 
 class Member:
     """A place in the fleet, and the engine that now fills it. A replacement keeps the id, the role and the incidents.
@@ -30,43 +63,99 @@ class Member:
     that it shares with `EngineHandle` are described there.
     """
 
-    def __init__(self, id: int, role: Role, client: EngineClient, open_attempts: Mapping[str, Timeline]) -> None:
+    def __init__(
+        self,
+        id: int,
+        role: Role,
+        client: EngineClient,
+        attempts: Mapping[str, RunningAttempt],
+        on_change: Callable[[], None],
+    ) -> None:
         self.id = id
         self.role = role
         self.incidents = Incidents()
-        self.is_isolated = False  # It is kept for one request, which may be what kills engines.
+        self.status = Health()
         self.generating: dict[str, TokenStream] = {}
-        self._open_attempts = open_attempts
+        self._is_isolated = False
+        self._attempts = attempts
+        self._on_change = on_change
         # The prompt tokens still to compute, by request: for those that await a first output, and for sends of KV.
         self._prefills: dict[str, int] = {}
         self._sends: dict[str, int] = {}
-        self.attach(client)
+        self._use(client)
+
+    # Its health.
+
+    @property
+    def health(self) -> State:
+        """The state that operators see. An endpoint that is connected, but takes no requests for now, is dead too."""
+        state = self.status.state
+        return state if self.client.is_reachable or state == "starting" else "dead"
+
+    @property
+    def state(self) -> State:
+        """The state that routers see: an engine that is full or isolated is healthy, but must get no request."""
+        health = self.health
+        return "draining" if health == "ready" and (self._is_isolated or not self.room) else health
+
+    @property
+    def is_being_replaced(self) -> bool:
+        return self.status.is_being_replaced
+
+    @property
+    def is_isolated(self) -> bool:
+        """Whether it is kept for the trials of requests that may be what kills engines."""
+        return self._is_isolated
+
+    def set_isolated(self, is_isolated: bool) -> None:
+        self._is_isolated = is_isolated
+        self._on_change()
+
+    def start_draining(self) -> None:
+        self.status.on_drain()
+        self._on_change()
+
+    def stop_draining(self) -> None:
+        self.status.on_resume()
+        self._on_change()
+
+    def note_start(self, pid: int) -> None:
+        self.pid = pid
+        self.status.on_start()
+
+    def note_failed_start(self) -> None:
+        self.status.on_failed_start()
+        self._on_change()
 
     def attach(self, client: EngineClient) -> None:
-        """Put an engine in this place, and forget what was known of the one before."""
+        """Put an engine in the place of one that was lost."""
+        self._use(client)
+        self.incidents.restarts += 1
+        self.status.on_connected(asyncio.get_running_loop().time())
+        self._on_change()
+
+    def _use(self, client: EngineClient) -> None:
         self.client = client
         self.pid = client.info.pid  # While a replacement is starting, that of its process.
         self.prefixes = PrefixIndex(client.info)
         self.metrics = EngineMetrics()  # As of the fleet's last refresh.
-        self.is_starting = False
-        self.is_draining = False
+        client.on_change = self._note_client_change
 
-    @property
-    def health(self) -> State:
-        """The state that operators see."""
-        if not self.client.is_reachable:
-            return "starting" if self.is_starting else "dead"
-        return "draining" if self.is_draining else "ready"
+    def _note_client_change(self) -> None:
+        if self.client.closed.is_set():
+            self.status.on_lost(asyncio.get_running_loop().time(), self._is_isolated)
+        self._on_change()
 
-    @property
-    def state(self) -> State:
-        """The state that routers see: an isolated engine is healthy, but must get no other request."""
-        health = self.health
-        return "draining" if self.is_isolated and health == "ready" else health
+    # Its load.
 
     @property
     def num_in_flight(self) -> int:
         return len(self.generating) + len(self._sends)
+
+    @property
+    def room(self) -> int:
+        """How many more requests its queue takes."""
+        return max(0, self.client.info.max_num_queued_reqs - self.num_in_flight)
 
     @property
     def num_decoding(self) -> int:
@@ -79,14 +168,16 @@ class Member:
     def cached_tokens(self, request: Submit) -> int:
         return self.prefixes.match(request.prompt_token_ids[:-1], CacheKey.of(request))
 
+    # Its requests.
+
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
-        self._open(request, request, num_received=0)
-        self._record("prefill" if request.kv_ticket is None else "receive", request)
+        self._open_to_generate(request, num_received=0)
+        self._attempt_of(request).note_stage("prefill" if request.kv_ticket is None else "receive", self)
         return self.outputs(request)
 
     async def prep_recv(self, request: Submit, end: int) -> Reservation:
         end = resolve_position("end", end, request)
-        return await self._open(PrepRecv(request, end), request, num_received=end).reserved()
+        return await self._open_to_generate(PrepRecv(request, end), num_received=end).reserved()
 
     @contextlib.contextmanager
     def expecting_send(self, request: Submit, end: int) -> Iterator[None]:
@@ -95,49 +186,68 @@ class Member:
             yield
         finally:
             self._sends.pop(request.request_id, None)
+            self._on_change()
 
     async def remote_send(self, request: Submit, begin: int, end: int, ticket: str) -> None:
+        attempt = self._attempt_of(request)
         with (
+            contextlib.closing(self._open(RemoteSend(request, begin, end, ticket))) as stream,
             self.expecting_send(request, end),
-            contextlib.closing(self.client.open(RemoteSend(request, begin, end, ticket))) as stream,
         ):
             self.prefixes.add(request.prompt_token_ids[:end], CacheKey.of(request))
-            self._record("prefill", request)
+            attempt.note_stage("prefill", self)
             await stream.sent()
-            self._record("handoff", request)
+            attempt.note_stage("handoff", self)
 
     def start_generate(self, request: Submit, begin: int) -> None:
         """Run a request that `prep_recv` reserved here. The caller reads its `outputs`."""
         if request.request_id not in self.generating:
             raise NotFoundError(f"engine {self.id} has no reservation for this request; call prep_recv first")
         self.generating[request.request_id].start_generate(resolve_position("begin", begin, request))
-        self._record("prefill", request)
+        self._attempt_of(request).note_stage("prefill", self)
 
     async def outputs(self, request: Submit) -> AsyncIterator[TokenOutput]:
-        """The outputs of a request that is open here."""
-        async for output in self.generating[request.request_id]:
-            self._prefills.pop(request.request_id, None)
+        """The outputs of a request that is open here, unless its attempt takes them straight from the engine."""
+        attempt = self._attempt_of(request)
+        stream = self.generating[request.request_id]
+        attempt.note_reading(self, stream)
+        async for output in stream:
+            self.note_output(request.request_id)
             yield output
+
+    def note_output(self, request_id: str) -> None:
+        self._prefills.pop(request_id, None)
 
     def release(self, request_id: str) -> None:
         """Forget a request, and abort whatever the engine still has of it. An unknown one is ignored."""
         self._prefills.pop(request_id, None)
         if stream := self.generating.pop(request_id, None):
             stream.close()
+            self._on_change()
 
-    def _record(self, stage: Stage, request: Submit) -> None:
-        if timeline := self._open_attempts.get(request.request_id):
-            timeline.note(stage, self.id, len(request.output_token_ids))
-
-    def _open(self, message: Submit | PrepRecv, request: Submit, num_received: int) -> TokenStream:
-        """Send the message. The KV of the first `num_received` tokens will come from another engine."""
-        if request.request_id not in self._open_attempts:  # Nothing would ever release it.
+    def _attempt_of(self, request: Submit) -> RunningAttempt:
+        if request.request_id not in self._attempts:  # Nothing would ever release it.
             raise RequestFailedError("the router changed request_id, or went on after its request had ended")
-        if not self.client.is_reachable:
-            raise EngineLostError(f"engine {self.id} is {self.health}")
+        return self._attempts[request.request_id]
+
+    def _open_to_generate(self, message: Submit | PrepRecv, num_received: int) -> TokenStream:
+        """Send the message. The KV of the first `num_received` tokens will come from another engine."""
+        request = opened_request(message)
         self.release(request.request_id)  # A router's retry replaces its try before.
-        stream = self.generating[request.request_id] = self.client.open(message)
+        stream = self.generating[request.request_id] = self._open(message)
         num_spared = max(num_received, self.cached_tokens(request))
         self._prefills[request.request_id] = len(request.token_ids) - num_spared
         self.prefixes.add(request.prompt_token_ids, CacheKey.of(request))
+        self._on_change()  # A drain has to hear of a request that a slow router has brought.
+        return stream
+
+    def _open(self, message: Opening) -> TokenStream:
+        attempt = self._attempt_of(opened_request(message))
+        if not self.client.is_reachable:
+            raise EngineLostError(f"engine {self.id} is {self.health}")
+        if self.client.is_full or (self._is_isolated and not attempt.is_on_trial):
+            raise EngineFullError(f"engine {self.id} takes no more requests for now")
+        stream = self.client.open(message)
+        stream.on_lost = functools.partial(attempt.note_lost, self)
+        attempt.note_opened(self)
         return stream

@@ -1,48 +1,27 @@
-"""The engines of one fleet: who they are, and how a request waits for one or borrows one whole."""
+"""The engines of one fleet, and the news that one of them has changed."""
 
 import asyncio
-import contextlib
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Callable, Iterator
 
 from ekiden_frontend.fleet.handle import MemberHandle
-from ekiden_frontend.fleet.member import Member
-from ekiden_frontend.fleet.timeline import Timeline
+from ekiden_frontend.fleet.member import Member, RunningAttempt
 from ekiden_frontend.router.handle import EngineHandle, Role
 from ekiden_transport.client.streams import EngineClient
-from ekiden_transport.errors import EngineUnavailableError
-
-_POLL_S = 0.02
-
-
-class NoEngineError(EngineUnavailableError):
-    """A request has waited for an engine as long as it may."""
 
 
 class Members:
-    """A fleet's members, in order of id. A request that has lost its engine waits `engine_wait_timeout_s` for one."""
+    """A fleet's members, in order of id. A change is one of their number, of a state, or of the room on an engine."""
 
-    def __init__(self, engine_wait_timeout_s: float) -> None:
-        self.engine_wait_timeout_s = engine_wait_timeout_s
+    def __init__(self) -> None:
         self.handles: list[EngineHandle] = []  # The router's own list, so that it cannot disturb the fleet's.
-        self.open_attempts: dict[str, Timeline] = {}  # By request id. A member runs no other request.
+        # By request id, which is all that a router passes on. A member runs no other request.
+        self.running_attempts: dict[str, RunningAttempt] = {}
+        self.on_change: Callable[[], None] = lambda: None
         self._by_id: dict[int, Member] = {}
-        self._queue = asyncio.Lock()  # So that one waiter polls for all, and they go on in order.
-        self._isolation = asyncio.Lock()
+        self._changed = asyncio.Event()
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self._by_id.values())
-
-    def add(self, id: int, role: Role, client: EngineClient) -> Member:
-        member = self._by_id[id] = Member(id, role, client, self.open_attempts)
-        self.handles.append(MemberHandle(member))
-        return member
-
-    def remove(self, member: Member) -> None:
-        """Close the connection to it, so that any request that it still has fails over."""
-        member.client.close("the engine has left")
-        del self._by_id[member.id]
-        self.handles[:] = [handle for handle in self.handles if handle.id != member.id]
 
     def __getitem__(self, id: int) -> Member:
         return self._by_id[id]
@@ -50,33 +29,28 @@ class Members:
     def find(self, id: int) -> Member | None:
         return self._by_id.get(id)
 
-    def routable(self) -> list[Member]:
-        """Those that may be given a request now."""
-        return [member for member in self if member.state == "ready"]
+    @property
+    def has_routable(self) -> bool:
+        """Whether any may be given a request now."""
+        return any(member.state == "ready" for member in self)
 
-    async def wait_until_routable(self) -> None:
-        """Return once any member may be given a request, or raise `NoEngineError`."""
-        if self.routable():
-            return
-        deadline_s = time.monotonic() + self.engine_wait_timeout_s
-        async with self._queue:
-            while not self.routable():
-                if time.monotonic() > deadline_s:
-                    raise NoEngineError(f"no engine has been ready for {self.engine_wait_timeout_s:g} s")
-                await asyncio.sleep(_POLL_S)
+    def add(self, id: int, role: Role, client: EngineClient) -> Member:
+        member = self._by_id[id] = Member(id, role, client, self.running_attempts, self._note_change)
+        self.handles.append(MemberHandle(member))
+        self._note_change()
+        return member
 
-    @contextlib.asynccontextmanager
-    async def isolated_engine(self) -> AsyncIterator[Member]:
-        """Clear an engine for the caller alone. Its requests go on elsewhere, or wait. Callers take turns."""
-        async with self._isolation:
-            await self.wait_until_routable()
-            member = min(self.routable(), key=lambda each: each.num_in_flight)
-            member.is_isolated = True
-            try:
-                member.client.evict_all()
-                yield member
-            finally:
-                member.is_isolated = False
+    def remove(self, member: Member) -> None:
+        """Any request that it still has goes on elsewhere."""
+        member.client.evict_all()
+        member.client.close("the engine has left")
+        del self._by_id[member.id]
+        self.handles[:] = [handle for handle in self.handles if handle.id != member.id]
+        self._note_change()
+
+    async def next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     def release_kv(self, ticket: str | None) -> None:
         """Say that nobody will pull a ticket's KV. Any engine can pass that on to the one that holds it."""
@@ -86,3 +60,7 @@ class Members:
             if member.client.is_reachable:
                 member.client.release_kv(ticket)
                 return
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        self.on_change()

@@ -11,9 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ekiden_frontend.fleet.failover import Routing
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.routed_stream import Routing
 from ekiden_transport.errors import EngineLostError, NotFoundError, RequestAbortedError, RequestMovedError
 from ekiden_transport.protocol.messages import Reservation, Submit, TokenOutput
 
@@ -28,7 +28,7 @@ class ReservedRequest:
         self._reservation: asyncio.Future[Reservation] = asyncio.get_running_loop().create_future()
         self._place: tuple[Member, Submit] | None = None  # Its engine, and the request as that engine knows it.
         self._is_started = asyncio.Event()
-        self.stream = fleet.start(request, names, Routing(self._run, only_generates=self._is_started.is_set))
+        self.stream = fleet.start(request, names, fleet.routing_by(self._run, only_generates=self._is_started.is_set))
 
     @property
     def can_start(self) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from ekiden_frontend.fleet.failover import RoutedStream, Routing
 from ekiden_frontend.fleet.fleet import Fleet
+from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
 from ekiden_frontend.generation.arrivals import Arrival
 from ekiden_frontend.generation.collected import CollectedChoice, charge_for_tokens
 from ekiden_frontend.generation.outputs import Output, TextStream

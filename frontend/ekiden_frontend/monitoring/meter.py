@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Protocol
 
-from ekiden_frontend.fleet.failover import RoutedStream
+from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.monitoring.usage import ChoiceUsage, Usage
 from ekiden_transport.protocol.messages import FinishReason

@@ -42,7 +42,7 @@ def route(mode, roles, prompts, factor=0.0):
         streams = []
         for prompt in prompts:
             streams.append(fleet.start(request("r", prompt), []))
-            for _ in range(10):
+            for _ in range(12):
                 await asyncio.sleep(0)
         kinds = {Submit: lambda _: "local", PrepRecv: lambda each: ("receive", each.end), RemoteSend: lambda _: "send"}
         decisions = [[kinds[type(each)](each) for each in client.messages] for client in clients]

@@ -30,12 +30,14 @@ from ekiden_transport.protocol.validation import resolve_position, resolve_send_
 from ekiden_transport.support.tasks import run_together
 
 CONNECT_TIMEOUT_S = 60.0
+_LEAST_STALL_TIMEOUT_S = 2  # A timeout that is meant for a quick connection must not cut a slow step short.
 
 
 class AsyncClient:
     """Talks to one engine from asyncio code.
 
-    Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine.
+    Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine. Later, a call
+    raises `EngineUnavailableError` once the engine has given no sign of life for that long.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class AsyncClient:
 
     async def __aenter__(self) -> Self:
         self._connection = await EngineConnection.connect(self._address, self._timeout_s, self._key)
+        self._connection.time_out_after(max(self._timeout_s, _LEAST_STALL_TIMEOUT_S))
         try:
             files = await self._connection.tokenizer_files()
             self._tokenizer = Tokenizer(files) if "tokenizer.json" in files else None

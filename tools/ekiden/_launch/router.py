@@ -1,44 +1,35 @@
 """`ekiden router`: a frontend over separate HTTP endpoints. It starts those that are not running yet."""
 
-import asyncio
 import contextlib
-import functools
 import logging
 import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
-import aiohttp
-import msgspec
 from msgspec.structs import replace
 
 from ekiden._launch.child import Child, Launch, run_as_child, start_children
+from ekiden._launch.endpoints import EndpointSource, OwnEndpoint
 from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal
 from ekiden._launch.serve import Plan, serve_engines
-from ekiden._launch.supervisor import FAILED_STARTS_TO_GIVE_UP, BackOff
 from ekiden._launch.topology import Topology, plan_launches
-from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
+from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import choose_device
-from ekiden_engine.fingerprint import digest
 from ekiden_frontend.config import FrontendConfig
-from ekiden_frontend.fleet.remote.ekiden_endpoint import EkidenEndpoint
-from ekiden_frontend.fleet.remote.endpoint import Endpoint, describe_engines, open_session, read_fingerprint
-from ekiden_frontend.fleet.remote.mlc_endpoint import MlcEndpoint
+from ekiden_frontend.fleet.remote.endpoint import Endpoint, open_session
+from ekiden_frontend.fleet.supervisor import EngineSource, supervise
 from ekiden_frontend.router.base import Router
-from ekiden_transport.errors import EngineUnavailableError, StartupError
+from ekiden_transport.errors import StartupError
 from ekiden_transport.net.sockets import host_and_port
-from ekiden_transport.protocol.messages import EngineInfo
 from ekiden_transport.support.tasks import run_together
 
 logger = logging.getLogger("ekiden")
 
 _PROBE_TIMEOUT_S = 5
 _ENGINE_WAIT_TIMEOUT_S = 60
-_ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attempt waits 10 s.
 
 
 class Address(NamedTuple):
@@ -115,81 +106,36 @@ async def _run(
     listener: socket.socket,
 ) -> None:
     async with (
-        start_children(functools.partial(Child.start, __name__), list(launches.values())) as children,
+        start_children(_start_endpoint, list(launches.values())) as children,
         open_session(own.key) as session,
     ):
         worker = make_worker(own, config, read_tokenizer_files(folder), listener)
         model = read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
+        sources: list[EngineSource] = []
         endpoints: list[Endpoint] = []
         for index, address in enumerate(addresses):
+            rank = sum(each.num_gpus for each in addresses[:index])
             url = launched.get(index, address.url)
-            info = await _read_info(session, url, config, model)
-            if info.fingerprint:
-                endpoints.append(await EkidenEndpoint.connect(url, session, info))
+            source = EndpointSource(session, url, config, model, rank, worker.tokenizer)
+            endpoints.append(await source.wait_and_connect())
+            if index in launched:
+                place = list(launches).index(index)
+                sources.append(OwnEndpoint(source, children, place, launches[index], _start_endpoint))
             else:
-                rank = sum(each.num_gpus for each in addresses[:index])
-                endpoints.append(MlcEndpoint(url, session, info, rank, worker.tokenizer))
+                sources.append(source)
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
-        await worker.serve(
-            [topology.fleet(endpoints, _ENGINE_WAIT_TIMEOUT_S)],
-            None,
-            _keep_alive(children, launches, endpoints, own.stall_timeout),
-        )
+        fleet = topology.fleet(endpoints, _ENGINE_WAIT_TIMEOUT_S, has_text=worker.tokenizer is not None)
+
+        async def keep_all() -> None:
+            pairs = zip(fleet.members, sources, strict=True)
+            await run_together(*(supervise(member, fleet, source, own.stall_timeout) for member, source in pairs))
+
+        await worker.serve([fleet], None, keep_all())
 
 
-async def _keep_alive(
-    children: list[Child], launches: dict[int, Launch], endpoints: list[Endpoint], stall_s: float
-) -> None:
-    """Start again, on the same port, any endpoint that has died or frozen. Each replaces its own engine itself."""
-
-    async def keep(place: int, launch: Launch, endpoint: Endpoint) -> None:
-        back_off = BackOff()
-        url = urlsplit(endpoint.url)
-        num_failed_starts = 0
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(children[place].wait_for_exit(), stall_s / 10)
-            if children[place].is_running and endpoint.down_for_s < stall_s:
-                continue
-            children[place].kill()
-            logger.error("%s, and is being replaced", await children[place].describe_exit())
-            await back_off.wait()
-            children[place] = await Child.start(__name__, replace(launch, http_address=(url.hostname, url.port)))
-            try:
-                await children[place].wait_until_ready()
-            except StartupError as error:
-                logger.error("Could not replace %s: %s", children[place].name, error)
-                num_failed_starts += 1
-                if num_failed_starts >= FAILED_STARTS_TO_GIVE_UP and not any(each.is_reachable for each in endpoints):
-                    raise EngineUnavailableError(f"no endpoint is left, and none will start: {error}") from None
-            else:
-                back_off.note_ready()
-                endpoint.note_up()
-                num_failed_starts = 0
-
-    keeping = (keep(place, launch, endpoints[index]) for place, (index, launch) in enumerate(launches.items()))
-    await run_together(asyncio.Event().wait(), *keeping)
-
-
-async def _read_info(session: aiohttp.ClientSession, url: str, config: EngineConfig, model: ModelConfig) -> EngineInfo:
-    """Wait for an endpoint, and return its limits. Only an Ekiden server's have a fingerprint."""
-    for _ in range(_ATTACH_ATTEMPTS):
-        if await read_fingerprint(session, url) is not None:
-            break
-        await asyncio.sleep(0.1)
-    else:
-        raise StartupError(f"{url} is listening, but does not answer GET /v1/models; if it has a key, give --api-key")
-    engines = await describe_engines(session, url)
-    if not engines:  # MLC's, perhaps. It enforces its own limits.
-        return config.describe(model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0)
-    info = msgspec.convert(engines[0]["config"], EngineInfo, str_keys=True)
-    if info.fingerprint["model_config"] != digest(model):
-        problem = f"{url} serves {info.model}, which differs in model_config from {config.model}"
-        raise StartupError(f"{problem}; give the router and its endpoints one model")
-    if info.model != config.model:  # The router need not have the weights, so it cannot compare them.
-        logger.warning("%s serves %r; its answers will go out as those of %r", url, info.model, config.model)
-    return info
+async def _start_endpoint(launch: Launch) -> Child:
+    return await Child.start(__name__, launch)
 
 
 def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:

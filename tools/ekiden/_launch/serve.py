@@ -1,5 +1,6 @@
 """`ekiden serve`: starts engine processes, and serves HTTP in this one."""
 
+import asyncio
 import contextlib
 import dataclasses
 import itertools
@@ -17,7 +18,7 @@ from msgspec.structs import replace
 from ekiden._launch.child import Launch, Supervised, start_children
 from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal, split_options
 from ekiden._launch.probe import probe_links
-from ekiden._launch.supervisor import Supervisor, agree_on_fallbacks, connect, start_engine
+from ekiden._launch.supervisor import OwnEngine, agree_on_fallbacks, connect, start_engine
 from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
 from ekiden._process import configure_logging
 from ekiden_engine.checkpoint.config import read_model_config
@@ -26,6 +27,9 @@ from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import choose_device
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import check_address
+from ekiden_frontend.fleet.fleet import Fleet
+from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.supervisor import supervise
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.handle import Role
 from ekiden_transport.client.connection import EngineConnection
@@ -33,6 +37,7 @@ from ekiden_transport.errors import StartupError
 from ekiden_transport.net.keys import load_keyring
 from ekiden_transport.net.sockets import runtime_folder
 from ekiden_transport.support.extras import require_extra
+from ekiden_transport.support.tasks import run_together
 
 logger = logging.getLogger("ekiden")
 
@@ -174,12 +179,20 @@ async def serve_engines(
         # A replacement loads beside engines that are busy, and so takes longer.
         start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))
         ids, count = itertools.count(), len(topology.roles)
-        fleets = [topology.fleet(clients[:count], 2 * start_timeout_s, ids)]
+        fleets = [topology.fleet(clients[:count], 2 * start_timeout_s, ids, has_text=worker.tokenizer is not None)]
         fleets += [Topology(["both"], Router).fleet([client], 2 * start_timeout_s, ids) for client in clients[count:]]
         if not fleets[0].info.embedding_size:  # Attached engines are left alone, since a probe ends with a reset.
             await probe_links(clients[:num_started], topology.roles)
         members = [(member, fleet) for fleet in fleets for member in fleet.members]
         own = members[:num_started] + members[count:]
-        supervisor = Supervisor(own, children, plan.launches, plan.start, key, config.stall_timeout, start_timeout_s)
+
+        async def keep(place: int, member: Member, fleet: Fleet) -> None:
+            launch, info = plan.launches[place], member.client.info
+            source = OwnEngine(children, place, launch, info, plan.start, key, start_timeout_s)
+            await supervise(member, fleet, source, config.stall_timeout)
+
+        async def keep_all() -> None:
+            await run_together(asyncio.Event().wait(), *(keep(place, *each) for place, each in enumerate(own)))
+
         attached = list(zip(list(fleets[0].members)[num_started:], plan.addresses, strict=True))
-        await worker.serve(fleets, keys, supervisor.run(), on_ready, attached)
+        await worker.serve(fleets, keys, keep_all(), on_ready, attached)

@@ -1,46 +1,20 @@
-"""Replaces the processes of a fleet when they die or stall."""
+"""Starts the processes of a fleet's engines and connects to them, at first and whenever one has to be replaced."""
 
 import asyncio
 import logging
-import time
-from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from ekiden._launch.child import Child, Launch, Supervised
 from ekiden_engine.backends.cuda.fallbacks import format_fallbacks, parse_fallbacks
-from ekiden_frontend.fleet.fleet import Fleet
-from ekiden_frontend.fleet.health import wait_until_lost
-from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.supervisor import EngineSource
 from ekiden_transport.client.connection import EngineConnection
-from ekiden_transport.errors import EkidenError, EngineUnavailableError
+from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.net.keys import Key
-from ekiden_transport.support.tasks import run_together
+from ekiden_transport.protocol.messages import EngineInfo
 
 logger = logging.getLogger("ekiden")
 
 _CONNECT_TIMEOUT_S = 60
-FAILED_STARTS_TO_GIVE_UP = 5
-_FIRST_DELAY_S = 0.25
-_LONGEST_DELAY_S = 8
-_STABLE_AFTER_S = 10
-
-
-class BackOff:
-    """The delay before a replacement starts: none after a process that ran for a while, and then a doubling one."""
-
-    def __init__(self) -> None:
-        self._delay_s = 0.0
-        self._ready_s: float | None = None
-
-    def note_ready(self) -> None:
-        self._ready_s = time.monotonic()
-
-    async def wait(self) -> None:
-        if self._ready_s is not None and time.monotonic() > self._ready_s + _STABLE_AFTER_S:
-            self._delay_s = 0
-        await asyncio.sleep(self._delay_s)
-        self._delay_s = min(_LONGEST_DELAY_S, max(_FIRST_DELAY_S, 2 * self._delay_s))
-        self._ready_s = None
 
 
 async def start_engine(launch: Launch) -> Child:
@@ -87,83 +61,44 @@ async def agree_on_fallbacks(
             clients[place] = await connect(children[place], key)
 
 
-class Supervisor:
-    """Watches the engines that this server started, and starts a new one in the place of each that is lost.
+class OwnEngine(EngineSource):
+    """An engine that this server has started, here or on Ray. It keeps its `place` in `children` up to date."""
 
-    It keeps `children` up to date. They, their launches and `members` are in one order.
-    """
+    is_ours = True
 
     def __init__(
         self,
-        members: list[tuple[Member, Fleet]],
         children: list[Supervised],
-        launches: list[Launch],
+        place: int,
+        launch: Launch,
+        info: EngineInfo,
         start: Callable[[Launch], Awaitable[Supervised]],
         key: Key | None,
-        stall_timeout_s: float,
         start_timeout_s: float,
     ) -> None:
-        self._members = members
+        self.name = children[place].name
+        self._children = children
+        self._place = place
+        self._launch = launch.with_config(
+            # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
+            kv_tokens=info.kv_tokens,
+            # It can pair only if it does without the same variants, even those that would pass its own self-test.
+            gpu_fallbacks=info.fingerprint["gpu_fallbacks"],
+        )
         self._start = start
         self._key = key
-        self._children = children
-        self._launches = launches
-        self._stall_timeout_s = stall_timeout_s
         self._start_timeout_s = start_timeout_s
-        self._failed_starts = Counter[Member]()
 
-    async def run(self) -> None:
-        """Supervise for ever. Raises `EngineUnavailableError` once a fleet has no engine left, and none will start."""
-        await run_together(asyncio.Event().wait(), *map(self._keep_alive, range(len(self._children))))
-
-    async def _keep_alive(self, place: int) -> None:
-        member, _ = self._members[place]
-        back_off = BackOff()
-        while True:
-            child = self._children[place]
-            if await wait_until_lost(member.client, self._stall_timeout_s):
-                reason = f"{child.name} made no progress for {self._stall_timeout_s:g} s"
-                member.client.close(reason)
-                child.kill()
-                await child.stop()
-            else:
-                reason = await child.describe_exit()
-            logger.error("%s, and is being replaced", reason)
-            while not member.client.is_reachable:
-                await back_off.wait()
-                await self._try_to_replace(place)
-            back_off.note_ready()
-
-    async def _try_to_replace(self, place: int) -> None:
-        member, fleet = self._members[place]
-        launch = self._launches[place].with_config(
-            # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
-            kv_tokens=member.client.info.kv_tokens,
-            # It can pair only if it does without the same variants, even those that would pass its own self-test.
-            gpu_fallbacks=member.client.info.fingerprint["gpu_fallbacks"],
-        )
-        client = None
+    async def connect(self, note_start: Callable[[int], None]) -> EngineConnection:
+        child = self._children[self._place] = await self._start(self._launch)
+        note_start(child.pid)
         try:
-            child = self._children[place] = await self._start(launch)
-            member.is_starting, member.pid = True, child.pid
-            client = await asyncio.wait_for(connect(child, self._key), self._start_timeout_s)
-            fleet.check_can_join(client.info)
-        except (EkidenError, OSError) as error:
-            member.is_starting = False
-            if client is not None:
-                client.close()
-            await self._children[place].stop()
-            self._note_failed_start(place, str(error) or f"it was not ready within {self._start_timeout_s:.0f} s")
-        else:
-            member.attach(client)
-            member.incidents.restarts += 1
-            self._failed_starts[member] = 0
-            logger.info("Replaced %s", child.name)
+            return await asyncio.wait_for(connect(child, self._key), self._start_timeout_s)
+        except TimeoutError:
+            raise EngineUnavailableError(f"it was not ready within {self._start_timeout_s:.0f} s") from None
 
-    def _note_failed_start(self, place: int, reason: str) -> None:
-        member, fleet = self._members[place]
-        self._failed_starts[member] += 1
-        logger.error("Could not replace %s: %s", self._children[place].name, reason)
-        fewest = min(self._failed_starts[each] for each, own in self._members if own is fleet)
-        if fewest >= FAILED_STARTS_TO_GIVE_UP and not any(each.client.is_reachable for each in fleet.members):
-            raise EngineUnavailableError(f"no engine is left, and none will start: {reason}")
+    async def stop(self, has_stalled: bool) -> str:
+        child = self._children[self._place]
+        if has_stalled:
+            child.kill()
+        return await child.describe_exit()

@@ -65,9 +65,14 @@ class Topology:
         return cls(roles, router_type, factor)
 
     def fleet(
-        self, clients: Sequence[EngineClient], engine_wait_timeout_s: float, ids: Iterator[int] | None = None
+        self,
+        clients: Sequence[EngineClient],
+        engine_wait_timeout_s: float,
+        ids: Iterator[int] | None = None,
+        has_text: bool = True,
     ) -> Fleet:
-        return Fleet(clients, self.roles, self.router_type, self.pd_balance_factor, engine_wait_timeout_s, ids)
+        factor = self.pd_balance_factor
+        return Fleet(clients, self.roles, self.router_type, factor, engine_wait_timeout_s, ids, has_text)
 
 
 def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> Launch:

@@ -9,6 +9,7 @@ import zmq
 import zmq.asyncio
 
 from ekiden_transport.client.streams import EngineClient
+from ekiden_transport.client.watchdog import wait_until_stalled
 from ekiden_transport.errors import EngineLostError, EngineUnavailableError
 from ekiden_transport.net.keys import Key
 from ekiden_transport.net.sockets import authenticate
@@ -91,10 +92,24 @@ class EngineConnection(EngineClient):
         spans = await self._call(lambda call_id: Debug(call_id, name))
         return spans if isinstance(spans, list) else []
 
-    def _disconnect(self, reason: str) -> None:
+    def time_out_after(self, timeout_s: float) -> None:
+        """Fail the open requests and calls whenever the engine stalls for this long. It may yet recover."""
+
+        async def watch() -> None:
+            while await wait_until_stalled(self, timeout_s, is_needed=lambda: bool(self._streams or self._calls)):
+                reason = f"the engine at {self._address} made no progress for {timeout_s:g} s"
+                self._fail_streams(reason)
+                self._fail_calls(reason)
+
+        self._tasks.append(asyncio.create_task(watch()))
+
+    def _fail_calls(self, reason: str) -> None:
         for reply in self._calls.values():
             if not reply.done():
                 reply.set_exception(EngineLostError(reason))
+
+    def _disconnect(self, reason: str) -> None:
+        self._fail_calls(reason)
         for task in self._tasks:
             task.cancel()
         self._socket.disable_monitor()

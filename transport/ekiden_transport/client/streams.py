@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import itertools
-import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from msgspec.structs import replace
@@ -119,10 +118,13 @@ class TokenStream(OutputQueue):
 
     def __init__(self, client: "EngineClient", request: Submit, wire_id: str) -> None:
         super().__init__(request)
+        self.has_started = False  # Whether it has been in one of the engine's steps.
+        self.on_lost: Callable[[EngineLostError], None] | None = None  # Told at once, ahead of the reader.
         self._client = client
         self._wire_id = wire_id
         self._reservation: Reservation | None = None
         self._has_news = asyncio.Event()
+        self._take_output: Callable[[TokenOutput], None] | None = None
 
     @property
     def is_lost(self) -> bool:
@@ -140,10 +142,10 @@ class TokenStream(OutputQueue):
     async def sent(self) -> None:
         """Wait for the answer to `RemoteSend`. A silent sender is given up on, since the receiver can do the work."""
         timeout_s = self._client.info.silence_timeout_s
-        heard_s = time.monotonic()
+        heard_s = self._loop.time()
         while not self._has_news.is_set():
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(heard_s + timeout_s - time.monotonic()):
+                async with asyncio.timeout_at(heard_s + timeout_s):
                     await self._has_news.wait()
                 break
             if heard_s >= self._client._last_heard_s:
@@ -151,6 +153,13 @@ class TokenStream(OutputQueue):
             heard_s = self._client._last_heard_s
         if (await anext(self)).finish_reason == "abort":
             raise RequestAbortedError
+
+    def divert(self, take_output: Callable[[TokenOutput], None]) -> None:
+        """Pass each output to a function as it arrives. The reader then gets only an error, or the end."""
+        self._take_output = take_output
+        backlog, self._inbox, self._num_unread = self._inbox, deque(), 0
+        for news in backlog:
+            self._put(news)
 
     def start_generate(self, begin: int) -> None:
         self._client._send(StartGenerate(self._wire_id, begin))
@@ -174,8 +183,12 @@ class TokenStream(OutputQueue):
         self._has_news.set()
         if isinstance(news, Reservation):
             self._reservation = replace(news, request_id=self.request.request_id)
-        else:
+        elif self._take_output is None or isinstance(news, Exception):
             self._append(news)
+        elif news.choice in self._open_choices:
+            if news.finish_reason is not None:
+                super().drop_choice(news.choice)
+            self._take_output(news)
 
 
 class EngineClient(ABC):
@@ -185,6 +198,7 @@ class EngineClient(ABC):
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
+        self.on_change: Callable[[], None] = lambda: None  # Told whenever `is_reachable` may have changed.
         self._close_reason = ""
         self._last_heard_s = 0.0
         self._ids = itertools.count()
@@ -193,6 +207,10 @@ class EngineClient(ABC):
     @property
     def is_reachable(self) -> bool:
         return not self.closed.is_set()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._streams) >= self.info.max_num_queued_reqs
 
     def open(self, message: Opening) -> TokenStream:
         """Send a request that `accept_request` has passed. The caller must close the stream."""
@@ -228,6 +246,14 @@ class EngineClient(ABC):
             self._close_reason = reason
             self.closed.set()
             self._disconnect(reason)
+            self.on_change()
+
+    async def check_health(self) -> float:
+        """Return once the engine has answered, with how long it has now been waiting for one step on its GPU.
+
+        An engine answers even between the layers of a long prefill.
+        """
+        return (await self.metrics()).device_wait_seconds
 
     @abstractmethod
     async def metrics(self) -> EngineMetrics: ...
@@ -253,17 +279,23 @@ class EngineClient(ABC):
             raise EngineLostError(self._close_reason)
 
     def _fail_streams(self, reason: str) -> None:
-        affected = list(self._streams)
-        for wire_id in affected:
+        # An engine can die before its news of a first step has left it, so no news at all clears nobody.
+        has_news = any(stream.has_started for stream in self._streams.values())
+        for wire_id, stream in list(self._streams.items()):
             self._send(Abort(wire_id))
-            self._fail(wire_id, EngineLostError(reason, len(affected)))
+            self._fail(wire_id, EngineLostError(reason, "running" if stream.has_started or not has_news else "waiting"))
 
     def _fail(self, wire_id: str, error: Exception) -> None:
         if stream := self._streams.pop(wire_id, None):
             stream._put(error)
+            if isinstance(error, EngineLostError) and error.request_state != "unsent" and stream.on_lost:
+                stream.on_lost(error)
 
     def _deliver(self, outputs: Outputs) -> None:
-        self._last_heard_s = time.monotonic()
+        self._last_heard_s = asyncio.get_running_loop().time()
+        for wire_id in outputs.started:
+            if stream := self._streams.get(wire_id):
+                stream.has_started = True
         news: list[Reservation | TokenOutput] = [*outputs.reservations, *outputs.tokens]
         for each in news:
             if stream := self._streams.get(each.request_id):

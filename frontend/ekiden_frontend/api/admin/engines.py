@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ekiden_frontend.fleet.attachments import Attachments
+from ekiden_frontend.fleet.drain import drain
 from ekiden_frontend.fleet.fleet import Fleet
-from ekiden_frontend.fleet.health import drain
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.generation.bounds import Name
 from ekiden_frontend.http.parsing import read_body
@@ -72,7 +72,7 @@ async def detach_engine(service: Service, request: Request) -> Response:
 async def resume_engine(service: Service, request: Request) -> Response:
     """End a drain."""
     member, _ = _find_member(service, request)
-    member.is_draining = False
+    member.stop_draining()
     return JsonResponse(_summary(member))
 
 

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
-from ekiden_frontend.fleet.failover import RoutedStream
+from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Ticket
 from ekiden_frontend.http.parsing import read_object
 from ekiden_frontend.service import Service

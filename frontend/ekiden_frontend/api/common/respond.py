@@ -9,7 +9,7 @@ from starlette.responses import Response
 from ekiden_frontend.api.common.kv_transfer import describe_exports, with_kv_transfer
 from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.common.received import ReceivedRequest
-from ekiden_frontend.fleet.failover import RoutedStream
+from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.generation.collected import CollectedChoice, check_reply_fits
 from ekiden_frontend.generation.job import Job, start_streams
 from ekiden_frontend.generation.request import PreparedRequest

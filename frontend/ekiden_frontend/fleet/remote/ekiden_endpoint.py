@@ -43,6 +43,7 @@ class EkidenEndpoint(Endpoint):
     def __init__(self, url: str, session: aiohttp.ClientSession, info: EngineInfo) -> None:
         super().__init__(url, session, info)
         self._exchanges: dict[str, _Exchange] = {}
+        self._headers = {"content-type": wire.MEDIA_TYPE, "if-match": wire.fingerprint_tag(info.fingerprint)}
 
     @classmethod
     async def connect(cls, url: str, session: aiohttp.ClientSession, info: EngineInfo) -> Self:
@@ -50,6 +51,7 @@ class EkidenEndpoint(Endpoint):
         endpoint = cls(url, session, info)
         try:
             await endpoint._control(Abort(request_id=""))
+            await endpoint.metrics()  # Its incidents are counted from here on.
         except (EkidenError, *UNREACHABLE) as error:
             endpoint.close()
             if isinstance(error, NotFoundError):
@@ -89,7 +91,7 @@ class EkidenEndpoint(Endpoint):
         """Open the request on the server, and deliver its outputs until it has ended."""
         id = opened_request(message).request_id
         body = wire.encode_opening(renamed(message, exchange.remote_id))
-        async with self._post(wire.OPEN_PATH, body, wire.MEDIA_TYPE) as response:
+        async with self._post(wire.OPEN_PATH, body, self._headers) as response:
             try:
                 async for outputs in wire.read_frames(response.content.readexactly):
                     self._take(id, exchange, outputs)
@@ -111,5 +113,5 @@ class EkidenEndpoint(Endpoint):
         self._deliver(Outputs(tokens, reservations=reservations))
 
     async def _control(self, message: StartGenerate | Abort) -> None:
-        async with self._post(wire.CONTROL_PATH, wire.encode_control(message), wire.MEDIA_TYPE) as response:
+        async with self._post(wire.CONTROL_PATH, wire.encode_control(message), self._headers) as response:
             await response.read()

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -12,7 +12,8 @@ import aiohttp
 import msgspec
 import orjson
 
-from ekiden_transport.client.streams import EngineClient
+from ekiden_frontend.fleet.remote import wire
+from ekiden_transport.client.streams import EngineClient, TokenStream
 from ekiden_transport.errors import (
     EkidenError,
     EngineLostError,
@@ -20,9 +21,10 @@ from ekiden_transport.errors import (
     InvalidRequestError,
     NotFoundError,
     RequestFailedError,
+    RequestState,
 )
 from ekiden_transport.protocol.fingerprint import describe_difference
-from ekiden_transport.protocol.messages import DebugName, EngineInfo, EngineMetrics, Outputs, Span
+from ekiden_transport.protocol.messages import DebugName, EngineInfo, EngineMetrics, Opening, Outputs, Span
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +33,7 @@ Json = dict[str, Any]
 QUICK = aiohttp.ClientTimeout(total=10)
 UNREACHABLE = (aiohttp.ClientError, TimeoutError)
 _CONNECT_TIMEOUT_S = 5
-_CHECKS_PER_SILENCE = 10
-_DOWN = "it is down"
+_INCIDENTS = ("restarts", "failovers", "migrations")
 
 
 def open_session(api_key: str | None) -> aiohttp.ClientSession:
@@ -53,13 +54,15 @@ async def describe_engines(session: aiohttp.ClientSession, url: str) -> list[Jso
         raise EngineUnavailableError(f"cannot read the endpoint {url}: {error!r}") from None
 
 
-async def read_fingerprint(session: aiohttp.ClientSession, url: str) -> dict[str, str] | None:
+async def read_fingerprint(
+    session: aiohttp.ClientSession, url: str, limit: aiohttp.ClientTimeout = QUICK
+) -> dict[str, str] | None:
     """A server's fingerprint: None if it is down, and empty if it is not Ekiden.
 
     This is also the health check, since MLC has no /health.
     """
     with contextlib.suppress(*UNREACHABLE, ValueError):
-        async with session.get(f"{url}/v1/models", timeout=QUICK) as response:
+        async with session.get(f"{url}/v1/models", timeout=limit) as response:
             match orjson.loads(await response.read()) if response.ok else None:
                 case {"data": [{"ekiden_fingerprint": dict(fingerprint)}, *_]}:
                     return fingerprint
@@ -87,37 +90,59 @@ def read_error(status: int | None, body: bytes) -> EkidenError:
 class Endpoint(EngineClient):
     """A separate server, used as one engine. A subclass turns the engine's messages into its HTTP calls.
 
-    It is left out of routing while it is down, or has been replaced by a server with another fingerprint.
+    As with any engine, the connection closes for good once the server is down, or has another fingerprint. While it
+    only takes no new requests, it is left out of routing, and keeps those that it has.
     """
 
     def __init__(self, url: str, session: aiohttp.ClientSession, info: EngineInfo) -> None:
         super().__init__()
         self.info = info
         self.url = url
+        self.engine_pid = info.pid
         self._session = session
-        self._problem = ""
+        self._is_accepting = True
         self._tasks: set[asyncio.Task[None]] = set()
-        self.note_up()
-        self._spawn(self._watch_health())
+        self._incidents: Counter[str] | None = None  # The server's own counts, when they were last read.
+        self._new_incidents = Counter[str]()
 
     @property
     def is_reachable(self) -> bool:
-        return not self._problem and super().is_reachable
+        return self._is_accepting and super().is_reachable
 
-    @property
-    def down_for_s(self) -> float:
-        return time.monotonic() - self._answered_s if self._problem == _DOWN else 0
+    def open(self, message: Opening) -> TokenStream:
+        stream = super().open(message)
+        stream.has_started = True  # A server does not say which requests are in its steps.
+        return stream
 
-    def note_up(self) -> None:
-        """Count `down_for_s` from now."""
-        self._answered_s = time.monotonic()
+    async def check_health(self) -> float:
+        """A server watches its own engines' GPUs, so this waits only for its answer."""
+        fingerprint = await read_fingerprint(self._session, self.url, self._session.timeout)
+        problem = "it is down" if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
+        if problem:
+            self.close(f"the endpoint {self.url} is left out: {problem}")
+            return 0
+        self._deliver(Outputs())  # A sign of life, as an engine sends.
+        self._note_accepting(await self._ask_if_accepting())
+        return 0
 
     async def metrics(self) -> EngineMetrics:
         """The sums over the server's engines."""
+        self._check_open()
+        engines = await describe_engines(self._session, self.url)
+        incidents = Counter({name: sum(each.get(name, 0) for each in engines) for name in _INCIDENTS})
+        if self._incidents is not None:
+            self._new_incidents += incidents - self._incidents
+        self._incidents = incidents
+        self.engine_pid = engines[0]["pid"] if engines else 0
         total: Json = {}
-        for engine in await describe_engines(self._session, self.url):
+        for engine in engines:
             total = _summed(total, {name: engine[name] for name in EngineMetrics.__struct_fields__ if name in engine})
         return msgspec.convert(total, EngineMetrics, str_keys=True)
+
+    def take_incidents(self) -> Counter[str]:
+        """What `metrics` has found to have befallen the server's own engines since the last call."""
+        taken, self._new_incidents = self._new_incidents, Counter()
+        return taken
 
     async def reset(self) -> None:
         await self._operate("/debug/reset_engine")
@@ -158,11 +183,13 @@ class Endpoint(EngineClient):
         return task
 
     @contextlib.asynccontextmanager
-    async def _post(self, path: str, data: bytes, media_type: str) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _post(self, path: str, data: bytes, headers: dict[str, str]) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yield the reply if its status is 200, and raise its error otherwise."""
-        async with self._session.post(self.url + path, data=data, headers={"content-type": media_type}) as reply:
-            if reply.status == 503 and not await self._is_accepting():
-                raise self._lose("takes no new requests")
+        async with self._session.post(self.url + path, data=data, headers=headers) as reply:
+            if reply.status == 503 and not await self._ask_if_accepting():
+                raise self._lose("takes no new requests", "unsent")
+            if reply.status == wire.OTHER_FINGERPRINT:
+                raise self._lose("has another fingerprint now", "unsent")
             if reply.status != 200:
                 raise read_error(reply.status, await reply.read())
             yield reply
@@ -180,38 +207,27 @@ class Endpoint(EngineClient):
         if isinstance(error, EkidenError):
             return error
         if isinstance(error, UNREACHABLE):
-            return self._lose(f"is unreachable: {error!r}")
+            is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+            return self._lose(f"is unreachable: {error!r}", "unsent" if is_unsent else "running")
         return RequestFailedError(f"cannot read the reply of the endpoint {self.url}: {error!r}")
 
-    def _lose(self, problem: str) -> EngineLostError:
+    def _lose(self, problem: str, request_state: RequestState = "running") -> EngineLostError:
         """Leave the endpoint out until its next health check, and return the error for the request that found out."""
-        self._problem = self._problem or _DOWN
-        return EngineLostError(f"the endpoint {self.url} {problem}")
+        self._note_accepting(False)
+        return EngineLostError(f"the endpoint {self.url} {problem}", request_state)
 
-    async def _is_accepting(self) -> bool:
+    def _note_accepting(self, is_accepting: bool) -> None:
+        if is_accepting != self._is_accepting and not self.closed.is_set():
+            logger.warning("The endpoint %s %s", self.url, "is back" if is_accepting else "takes no new requests")
+            self._is_accepting = is_accepting
+            self.on_change()
+
+    async def _ask_if_accepting(self) -> bool:
         """Whether it takes new requests. An Ekiden server does not while it replaces its engine or shuts down."""
         with contextlib.suppress(*UNREACHABLE):
             async with self._session.get(f"{self.url}/health", timeout=QUICK) as response:
                 return response.status != 503
         return False
-
-    async def _watch_health(self) -> None:
-        while True:
-            await asyncio.sleep(self.info.silence_timeout_s / _CHECKS_PER_SILENCE)
-            fingerprint = await read_fingerprint(self._session, self.url)
-            if fingerprint is not None:
-                self.note_up()
-            problem = _DOWN if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
-            is_lost = bool(problem)
-            if not is_lost and not await self._is_accepting():
-                problem = "it takes no new requests"
-            if problem != self._problem:
-                logger.warning("The endpoint %s %s", self.url, f"is left out: {problem!r}" if problem else "is back")
-            self._problem = problem
-            if is_lost:
-                self._fail_streams(f"the endpoint {self.url} is left out: {problem}")
-            else:
-                self._deliver(Outputs())  # A sign of life, as an engine sends.
 
 
 def _summed(total: Any, more: Any) -> Any:

@@ -69,13 +69,13 @@ class MlcEndpoint(Endpoint):
                 self._exchanges[id] = _Exchange(message, {"input": message.prompt_token_ids})
                 self._run(id, self._embed(id))
             case Submit(id):
-                self._exchanges[id] = _Exchange(message, _completion_body(message))
+                self._exchanges[id] = _Exchange(message, _completion_body(message, self.info))
                 self._run(id, self._generate(id, "/v1/completions", {}))
             case PrepRecv(Submit(id) as request, end):
-                self._exchanges[id] = _Exchange(request, _completion_body(request), has_reservation=True)
+                self._exchanges[id] = _Exchange(request, _completion_body(request, self.info), has_reservation=True)
                 self._run(id, self._prep_recv(id, end))
             case RemoteSend(Submit(id) as request, begin, end, ticket):
-                self._exchanges[id] = _Exchange(request, _completion_body(request))
+                self._exchanges[id] = _Exchange(request, _completion_body(request, self.info))
                 self._run(id, self._remote_send(id, begin, end, ticket))
             case StartGenerate(id, begin) if id in self._exchanges:
                 self._run(id, self._generate(id, "/microserving/start_generate", {"begin": begin}))
@@ -107,7 +107,7 @@ class MlcEndpoint(Endpoint):
 
     def _call(self, id: str, path: str, fields: Json) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         data = orjson.dumps(self._exchanges[id].body | fields, option=orjson.OPT_NON_STR_KEYS)
-        return self._post(path, data, "application/json")
+        return self._post(path, data, {"content-type": "application/json"})
 
     async def _abort_by_name(self, user: str) -> None:
         with contextlib.suppress(*UNREACHABLE):
@@ -180,7 +180,7 @@ class MlcEndpoint(Endpoint):
         return msgspec.convert(fields | {"request_id": id}, TokenOutput)
 
 
-def _completion_body(request: Submit) -> Json:
+def _completion_body(request: Submit, info: EngineInfo) -> Json:
     """A request as a completion, with every value spelled out so that the server's own defaults never apply.
 
     The server cannot resume a choice, so the output so far becomes part of the prompt.
@@ -188,9 +188,11 @@ def _completion_body(request: Submit) -> Json:
     sampling, num_generated = request.sampling, len(request.output_token_ids)
     fields = asdict(sampling)
     del fields["grammar"]
+    room = info.max_sequence_len - len(request.prompt_token_ids)
+    max_tokens = room if sampling.max_tokens is None else sampling.max_tokens
     return fields | {
         "prompt": request.token_ids,
-        "max_tokens": -1 if sampling.max_tokens is None else max(0, sampling.max_tokens - num_generated),
+        "max_tokens": -1 if max_tokens >= room else max(0, max_tokens - num_generated),  # -1 leaves it to the server.
         "min_tokens": max(0, sampling.min_tokens - num_generated),
         "priority": request.priority,
         "cache_salt": request.cache_salt,

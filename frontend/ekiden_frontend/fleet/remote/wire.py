@@ -2,8 +2,12 @@
 
 A POST to `OPEN_PATH` opens a request, and its reply is a stream of `Outputs`. Hanging up aborts the request. A POST to
 `CONTROL_PATH` names a request that is open, to start it or to abort one of its choices.
+
+An opening names the fingerprint that it expects in `If-Match`. The server may have been replaced, or have adopted new
+weights, since the caller's last health check, and no stream must be begun with one model and ended with another.
 """
 
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -19,6 +23,7 @@ T = TypeVar("T")
 OPEN_PATH = "/internal/v1/open"
 CONTROL_PATH = "/internal/v1/control"
 MEDIA_TYPE = "application/msgpack"
+OTHER_FINGERPRINT = 412
 
 _LENGTH_BYTES = 4
 _encoder = msgspec.msgpack.Encoder()
@@ -43,6 +48,11 @@ class ControlBody(Struct, frozen=True):
     """A message about a request that is open."""
 
     message: StartGenerate | Abort
+
+
+def fingerprint_tag(fingerprint: dict[str, str]) -> str:
+    digest = hashlib.sha256(msgspec.json.encode(fingerprint, order="sorted")).hexdigest()
+    return f'"{digest}"'
 
 
 def encode_opening(message: Opening) -> bytes:

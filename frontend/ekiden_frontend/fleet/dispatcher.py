@@ -1,0 +1,71 @@
+"""The shell around `Placement`: whenever the queue or an engine has changed, it gets a plan and carries it out."""
+
+import asyncio
+from typing import Protocol
+
+from ekiden_frontend.fleet.failover import Attempt
+from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.members import Members
+from ekiden_frontend.fleet.placement import GiveUp, Placement, Route
+from ekiden_frontend.fleet.trials import Isolate, Rejoin, Try
+from ekiden_transport.errors import EngineUnavailableError
+
+
+class Owner(Protocol):
+    """The request that an attempt belongs to."""
+
+    def run(self, attempt: Attempt, member: Member | None) -> None:
+        """Run the attempt on this engine, or else where the router says."""
+
+    def fail(self, error: Exception) -> None: ...
+
+
+class Dispatcher:
+    """Holds attempts until an engine can take them. They wait up to `engine_wait_timeout_s` while none is ready."""
+
+    def __init__(self, members: Members, engine_wait_timeout_s: float) -> None:
+        self.members = members
+        self.engine_wait_timeout_s = engine_wait_timeout_s
+        self._placement = Placement[Member](engine_wait_timeout_s)
+        self._owners: dict[Attempt, Owner] = {}  # Of the attempts that wait.
+        self._next_plan: asyncio.Handle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        members.on_change = self._plan_soon
+
+    def add(self, attempt: Attempt, owner: Owner) -> None:
+        self._owners[attempt] = owner
+        self._placement.add(attempt)
+        self._plan_soon()
+
+    def discard(self, attempt: Attempt) -> None:
+        """Forget an attempt that has been stopped, or acquitted."""
+        self._owners.pop(attempt, None)
+        self._placement.discard(attempt)
+        self._plan_soon()
+
+    def _plan_soon(self) -> None:
+        """Not at once, so that one plan sees all the requests of an engine that has just died."""
+        if self._next_plan is None and not self._placement.is_idle:
+            self._next_plan = self._loop.call_soon(self._plan)
+
+    def _plan(self) -> None:
+        self._next_plan = None
+        for action in self._placement.plan(list(self.members), self._loop.time()):
+            match action:
+                case Route(attempt):
+                    self._owners.pop(attempt).run(attempt, None)
+                case Try(attempt, member):
+                    self._owners.pop(attempt).run(attempt, member)
+                case GiveUp(attempt) if attempt in self._owners:  # Failing a request stops all of its attempts.
+                    waited = f"no engine has been ready for {self.engine_wait_timeout_s:g} s"
+                    self._owners[attempt].fail(EngineUnavailableError(waited))
+                case Isolate(member):
+                    member.set_isolated(True)
+                    member.client.evict_all()
+                case Rejoin(member):
+                    member.set_isolated(False)
+        if self._timer is not None:
+            self._timer.cancel()
+        if (deadline_s := self._placement.deadline_s) is not None:
+            self._timer = self._loop.call_at(deadline_s, self._plan_soon)

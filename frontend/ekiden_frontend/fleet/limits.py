@@ -1,0 +1,54 @@
+"""What a fleet can promise, whichever of its engines a request meets. It is settled when the request is accepted."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ekiden_transport.errors import StartupError
+from ekiden_transport.protocol.fingerprint import describe_difference
+from ekiden_transport.protocol.messages import EngineInfo, Submit
+
+_LEAST_OF = ("max_model_len", "max_num_seqs", "kv_tokens")
+
+
+def common_info(infos: Sequence[EngineInfo]) -> EngineInfo:
+    """These engines as one: the limits within which each of them can serve, and the sum of their queues."""
+    for id, info in enumerate(infos):
+        if difference := describe_difference(infos[0].fingerprint, info.fingerprint):
+            raise StartupError(f"engines 0 and {id} cannot pair: {difference}; give them one model and the same flags")
+    return replace(
+        infos[0],
+        **{name: min(getattr(info, name) for info in infos) for name in _LEAST_OF},
+        max_num_queued_reqs=sum(info.max_num_queued_reqs for info in infos),
+        has_tokenizer=any(info.has_tokenizer for info in infos),
+    )
+
+
+def check_can_join(fleet: EngineInfo, engine: EngineInfo) -> None:
+    """Raise `StartupError` unless the engine could take over any request that the fleet may have accepted."""
+    if difference := describe_difference(fleet.fingerprint, engine.fingerprint):
+        raise StartupError(f"the engine cannot pair with the others: {difference}")
+    needs = {name: getattr(fleet, name) for name in _LEAST_OF} | {"kv_tokens": fleet.max_sequence_len}
+    for name, needed in needs.items():
+        if getattr(engine, name) < needed:
+            raise StartupError(f"the engine's --{name.replace('_', '-')} is {getattr(engine, name)}, under {needed}")
+    if fleet.has_tokenizer and not engine.has_tokenizer:
+        raise StartupError(
+            "the engine has no tokenizer, so it cannot follow grammars as the others do; "
+            "start it without --tokens-only, or give that flag to this server too"
+        )
+
+
+def differs_only_in_weights(fleet: EngineInfo, engine: EngineInfo) -> bool:
+    """Whether it has the same model, but for the values of its tensors."""
+    theirs = engine.fingerprint
+    return theirs != fleet.fingerprint and theirs == fleet.fingerprint | {"weights": theirs.get("weights")}
+
+
+def settle_length(request: Submit, fleet: EngineInfo) -> Submit:
+    """Fix the length at which the request ends, so that an engine with more room than another goes no further."""
+    sampling = request.sampling
+    room = fleet.max_sequence_len - len(request.prompt_token_ids)
+    if sampling.max_tokens is not None and sampling.max_tokens <= room:
+        return request
+    return replace(request, sampling=replace(sampling, max_tokens=room, min_tokens=min(sampling.min_tokens, room)))

@@ -1,0 +1,118 @@
+"""Where the endpoints of `ekiden router` come from: servers that run by themselves, and those that it starts."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+from msgspec.structs import replace
+
+from ekiden._launch.child import Child, Launch
+from ekiden_engine.checkpoint.config import ModelConfig
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.fingerprint import digest
+from ekiden_frontend.fleet.limits import common_info
+from ekiden_frontend.fleet.remote.ekiden_endpoint import EkidenEndpoint
+from ekiden_frontend.fleet.remote.endpoint import Endpoint, describe_engines, read_fingerprint
+from ekiden_frontend.fleet.remote.mlc_endpoint import MlcEndpoint
+from ekiden_frontend.fleet.supervisor import EngineSource
+from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_transport.errors import StartupError
+from ekiden_transport.protocol.messages import EngineInfo
+
+logger = logging.getLogger("ekiden")
+
+_ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attempt waits 10 s.
+
+
+class EndpointSource(EngineSource):
+    """Whichever server answers at a URL. `rank` and `tokenizer` are for `MlcEndpoint`."""
+
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        url: str,
+        config: EngineConfig,
+        model: ModelConfig,
+        rank: int,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.name = f"the endpoint {url}"
+        self.url = url
+        self._session = session
+        self._config = config
+        self._model = model
+        self._rank = rank
+        self._tokenizer = tokenizer
+
+    async def wait_and_connect(self) -> Endpoint:
+        """Connect for the first time, to a server that is listening but may still be loading."""
+        for _ in range(_ATTACH_ATTEMPTS):
+            if await read_fingerprint(self._session, self.url) is not None:
+                break
+            await asyncio.sleep(0.1)
+        else:
+            problem = f"{self.url} is listening, but does not answer GET /v1/models"
+            raise StartupError(f"{problem}; if it has a key, give --api-key")
+        endpoint = await self._connect()
+        if (
+            endpoint.info.model != self._config.model
+        ):  # The router need not have the weights, so it cannot compare them.
+            theirs, ours = endpoint.info.model, self._config.model
+            logger.warning("%s serves %r; its answers will go out as those of %r", self.url, theirs, ours)
+        return endpoint
+
+    async def connect(self, note_start: Callable[[int], None]) -> Endpoint:
+        if await read_fingerprint(self._session, self.url) is None:
+            raise StartupError("it does not answer GET /v1/models")
+        return await self._connect()
+
+    async def _connect(self) -> Endpoint:
+        config, model = self._config, self._model
+        engines = await describe_engines(self._session, self.url)
+        if not engines:  # MLC's, perhaps. It enforces its own limits.
+            info = config.describe(
+                model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0
+            )
+            return MlcEndpoint(self.url, self._session, info, self._rank, self._tokenizer)
+        infos = [msgspec.convert(each["config"], EngineInfo, str_keys=True) for each in engines]
+        own = [each for each in infos if each.fingerprint["model_config"] == digest(model)]
+        if infos[0] not in own:  # Any other is an embedding model beside it.
+            problem = f"{self.url} serves {infos[0].model}, which differs in model_config from {config.model}"
+            raise StartupError(f"{problem}; give the router and its endpoints one model")
+        return await EkidenEndpoint.connect(self.url, self._session, common_info(own))
+
+
+class OwnEndpoint(EngineSource):
+    """An endpoint that the router has started, and starts again on the same port. It replaces its own engine itself."""
+
+    is_ours = True
+
+    def __init__(
+        self,
+        endpoint: EndpointSource,
+        children: list[Child],
+        place: int,
+        launch: Launch,
+        start: Callable[[Launch], Awaitable[Child]],
+    ) -> None:
+        self.name = children[place].name
+        url = urlsplit(endpoint.url)
+        self._endpoint = endpoint
+        self._children = children
+        self._place = place
+        self._launch = replace(launch, http_address=(url.hostname, url.port))
+        self._start = start
+
+    async def connect(self, note_start: Callable[[int], None]) -> Endpoint:
+        child = self._children[self._place] = await self._start(self._launch)
+        note_start(child.pid)
+        await child.wait_until_ready()
+        return await self._endpoint.connect(note_start)
+
+    async def stop(self, has_stalled: bool) -> str:
+        child = self._children[self._place]
+        child.kill()
+        return await child.describe_exit()
