@@ -54,7 +54,7 @@ def test_a_fleet_settles_its_limits_by_its_smallest_engine_and_its_queue_by_all(
             choices = front.ok(COMPLETIONS, completion(1, prompt=[[5]] * 4, max_tokens=2000))["choices"]
         assert growth["generation_tokens"] == [2 * 255] * 2
         assert [each["token_ids"] for each in choices] == [choices[0]["token_ids"]] * 4
-        assert front.call(COMPLETIONS, completion(1, prompt=[[5]] * 5))[0] == 503
+        assert front.call(COMPLETIONS, completion(1, prompt=[[5]] * 5))[0] == 400
         status, reply = front.call("/admin/engines", {"address": bare.address})
         assert (status, "has no tokenizer" in reply["error"]["message"]) == (400, True)
 
