@@ -50,8 +50,8 @@ class Dispatcher:
             self._next_plan = self._loop.call_soon(self._plan)
 
     def _plan(self) -> None:
-        self._next_plan = None
-        for action in self._placement.plan(list(self.members), self._loop.time()):
+        actions = self._placement.plan(list(self.members), self._loop.time())
+        for action in actions:
             match action:
                 case Route(attempt):
                     self._owners.pop(attempt).run(attempt, None)
@@ -65,6 +65,10 @@ class Dispatcher:
                     member.client.evict_all()
                 case Rejoin(member):
                     member.set_isolated(False)
+        # Only now, so that the next plan comes after the routers' first turns, and sees the room that they have taken.
+        self._next_plan = None
+        if actions:
+            self._plan_soon()
         if self._timer is not None:
             self._timer.cancel()
         if (deadline_s := self._placement.deadline_s) is not None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from ekiden_frontend.fleet.failover import Attempt
-from ekiden_frontend.fleet.trials import E, Isolate, Rejoin, Trials, Try
+from ekiden_frontend.fleet.trials import E, Isolate, Rejoin, Trials, Try, next_to_send
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Placement(Generic[E]):
             del self._places[attempt]
 
     def plan(self, engines: Sequence[E], now_s: float) -> list[Route | GiveUp | Isolate[E] | Rejoin[E] | Try[E]]:
+        """What to do now. A plan sends only so much at once, so ask again soon after one that was not empty."""
         for attempt in self._trials.release_other_half():
             self.add(attempt)
         trials = self._trials.plan(engines)
@@ -67,7 +68,8 @@ class Placement(Generic[E]):
             return [*trials, *self._wait_for_engine(now_s)]
         self.deadline_s = None
         room = sum(each.room for each in ready if each is not self._trials.engine)
-        routed, self._queue[:room] = self._queue[:room], []
+        routed = next_to_send(self._queue, room)
+        del self._queue[: len(routed)]
         for attempt in routed:
             del self._places[attempt]
         return [*trials, *map(Route, routed)]

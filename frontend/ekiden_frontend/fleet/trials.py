@@ -5,12 +5,16 @@ further, they are acquitted, and the other half is tried. If the engine dies ins
 this half is halved in turn. So among 60 suspects the search takes about six deaths, and among 60 innocents none.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from ekiden_frontend.fleet.failover import Attempt
 from ekiden_frontend.router.handle import State
+
+# Hashing and encoding this many token ids takes some milliseconds, for which no stream moves.
+_TOKEN_IDS_AT_ONCE = 100_000
 
 
 class EngineView(Protocol):
@@ -99,7 +103,7 @@ class Trials(Generic[E]):
             actions += self._open_trial(engines)
         if self.engine is not None:
             # An engine that is about to be cleared has at least this much room, and is asked again when it has more.
-            for attempt in list(self._to_start)[: self.engine.room]:
+            for attempt in next_to_send(self._to_start, self.engine.room):
                 del self._to_start[attempt]
                 self._on_trial[attempt] = None
                 actions.append(Try(attempt, self.engine))
@@ -136,6 +140,18 @@ class Trials(Generic[E]):
             del self._undivided[attempt]
             half = self._to_start if attempt.stream_id in first_half else self._other_half
             half[attempt] = None
+
+
+def next_to_send(waiting: Iterable[Attempt], room: int) -> list[Attempt]:
+    """The first attempts, as many as there is room for, and as can be sent without holding up the event loop."""
+    chosen: list[Attempt] = []
+    num_token_ids = 0
+    for attempt in itertools.islice(waiting, room):
+        if num_token_ids > _TOKEN_IDS_AT_ONCE:
+            break
+        chosen.append(attempt)
+        num_token_ids += attempt.weight
+    return chosen
 
 
 def _most_failed_trials(attempts: dict[Attempt, None]) -> int:
