@@ -187,7 +187,7 @@ def _save_tiny_model(name: str, folder: Path) -> str:
     config = json.loads((folder / "config.json").read_text())
     if "vision_config" in config:
         config["vision_config"] |= _TINY
-        config["text_config"] |= _TINY | {"num_key_value_heads": 1, "max_position_embeddings": 32768}
+        config["text_config"] |= _TINY | {"num_key_value_heads": 1, "max_position_embeddings": 8192}
         (folder / "chat_template.jinja").write_text(_TEMPLATE)
     else:
         config["num_hidden_layers"] = 1

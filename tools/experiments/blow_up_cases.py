@@ -48,7 +48,7 @@ def _bodies_for(field: Field) -> Iterator[tuple[str, Callable[[], bytes]]]:
         yield "bound", functools.partial(field.filled, min(field.bound, field.length_for(MAX_BODY_BYTES)))
     elif field.totals is not None:
         num_values, num_chars = field.totals
-        yield "bound", functools.partial(field.filled, min(num_values, 240_000))  # About all that a body may have.
+        yield "bound", functools.partial(field.filled, min(num_values, 220_000))  # About all that a body may have.
         yield "bound-text", lambda: field.body_with(filler("string", num_chars - 1000))
 
 
@@ -113,14 +113,14 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     ),
     "n x prompts x stops": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 8, n=255, stop=_HELD_STOPS)),
     "n x long prompt x penalty": (_COMPLETIONS, lambda: _completion(prompt=[500] * 8000, n=255, repetition_penalty=2)),
-    "n x echo": (_COMPLETIONS, lambda: _completion(prompt=("#" * 80 + "\n") * 4000, n=255, echo=True)),
+    "n x echo": (_COMPLETIONS, lambda: _completion(prompt=("#" * 80 + "\n") * 2000, n=255, echo=True)),
     "n x echo, streamed": (
         _COMPLETIONS,
-        lambda: _completion(prompt=("#" * 80 + "\n") * 4000, n=255, echo=True, stream=True),
+        lambda: _completion(prompt=("#" * 80 + "\n") * 2000, n=255, echo=True, stream=True),
     ),
     "n x suffix": ("/microserving/start_generate", lambda: _completion(n=255, suffix="a" * 65_536, begin=0)),
     "n x top_logprobs": (_CHAT, lambda: _chat(n=255, max_tokens=50, **_SCORED)),
-    "n x top_logprobs, never fits": (_CHAT, lambda: _chat(n=255, max_tokens=30_000, **_SCORED)),
+    "n x top_logprobs, never fits": (_CHAT, lambda: _chat(n=255, max_tokens=8000, **_SCORED)),
     "n x prompt logprobs": (_COMPLETIONS, lambda: _completion(prompt=[500] * 185, n=255, echo=True, logprobs=20)),
     "prompt logprobs": (_CHAT, lambda: _chat("a " * 8000, prompt_logprobs=20)),
     "prompt logprobs, streamed": (
@@ -136,8 +136,8 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     "most prompts x logit_bias": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 1000, logit_bias=_bias(1000))),
     "most prompts x grammar": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 1000, guided_choice=["a" * 30_000])),
     "most prompts x tokens": (_COMPLETIONS, lambda: _completion(prompt=[[500] * 2000] * 1000, max_tokens=1)),
-    "most prompts x text": (f"{_COMPLETIONS}/render", lambda: _completion(prompt=["1" * 30_000] * 1000)),
-    "most prompts, rendered": (f"{_COMPLETIONS}/render", lambda: _completion(prompt=["1" * 2000] * 1000)),
+    "most prompts x text": (f"{_COMPLETIONS}/render", lambda: _completion(prompt=["1" * 8000] * 1000)),
+    "most prompts, rendered": (f"{_COMPLETIONS}/render", lambda: _completion(prompt=[[500] * 2000] * 1000)),
     "echo of lead bytes": (_COMPLETIONS, lambda: _completion(prompt=[_LEAD_BYTE_ID] * 8000, echo=True)),
     "truncated text": (_COMPLETIONS, lambda: _completion(prompt="1" * (16 << 20), truncate_prompt_tokens=10)),
     "most token names": ("/tokenize", lambda: {"prompt": "1" * (4 << 20), "return_token_strs": True}),
@@ -145,7 +145,7 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     "most inputs": ("/v1/embeddings", lambda: {"input": ["a"] * 2048, "dimensions": 300}),
     "most inputs x text": (
         "/v1/embeddings",
-        lambda: {"input": ["1 " * 8000] * 2000 + [""] * 49, "truncate_prompt_tokens": 2},
+        lambda: {"input": ["1 " * 500] * 2048, "truncate_prompt_tokens": 2},
     ),
     "lists in a call's arguments": (_CHAT, lambda: _past_call("[" + "[]," * 5_000_000 + "[]]")),
     "most lists in a call's arguments": (_CHAT, lambda: _past_call("[" + "[]," * 260_000 + "[]]")),

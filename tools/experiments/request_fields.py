@@ -151,7 +151,8 @@ class _Walk(NamedTuple):
         elif schema.get("type") == "array":
             items = schema.get("items", {})
             yield field("list", _TOOL if name == "tools" and "$ref" not in items else self.example(items))
-            yield from self.fields(items, f"{name}[]", lambda value: surround([value]), totals, titles)
+            if schema.get("maxItems") != 0:
+                yield from self.fields(items, f"{name}[]", lambda value: surround([value]), totals, titles)
         elif schema.get("type") == "object":
             values = schema.get("additionalProperties", {})
             others = _TOOL if name == "tools[]" else {}

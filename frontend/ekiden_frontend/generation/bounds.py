@@ -36,6 +36,7 @@ FREE_FORM_TOTALS = totals(1 << 18, 8 << 20)
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 ShortText = Annotated[str, Meta(max_length=1 << 16)]
+Description = Annotated[str, Meta(max_length=1 << 20)]
 Text = Annotated[str, Meta(max_length=16 << 20)]
 Url = Annotated[str, Meta(max_length=32_000_000)]  # A data: URL holds a whole picture.
 GrammarText = Annotated[str, Meta(max_length=validation.MAX_GRAMMAR_CHARS)]

@@ -1,8 +1,8 @@
 """Checks a caller's values against a struct's types and their bounds, with an error that names the field."""
 
 import functools
-import itertools
 import re
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -76,12 +76,20 @@ def _check_totals(name: str, value: Any, max_values: int, max_chars: int) -> Non
     level = [value]
     num_values = num_chars = 0
     while level:
-        maps = [each for each in level if type(each) is dict]
-        lists = [each for each in level if type(each) is list]
+        kinds = set(map(type, level))
+        maps, lists, strings = (_only(kind, level, kinds) for kind in (dict, list, str))
         num_values += sum(map(len, maps)) + sum(map(len, lists))
         if num_values > max_values:
             raise InvalidRequestError(f"{name} has more than {max_values} values in all", name)
-        num_chars += sum(len(each) for each in itertools.chain(level, *maps) if type(each) is str)
+        keys = list(chain.from_iterable(maps))
+        num_chars += sum(map(len, chain(strings, _only(str, keys, set(map(type, keys))))))
         if num_chars > max_chars:
             raise InvalidRequestError(f"{name} has more than {max_chars} characters in all", name)
-        level = [*itertools.chain.from_iterable(map(dict.values, maps)), *itertools.chain.from_iterable(lists)]
+        level = [*chain.from_iterable(map(dict.values, maps)), *chain.from_iterable(lists)]
+
+
+def _only(kind: type, values: list[Any], kinds: set[type]) -> list[Any]:
+    """The values of one kind. `kinds` are those of them all, which usually settles it without a look at each."""
+    if kind not in kinds:
+        return []
+    return values if len(kinds) == 1 else [each for each in values if type(each) is kind]

@@ -13,6 +13,7 @@ from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.job import Job
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import anthropic_error_body
 from ekiden_frontend.http.parsing import convert_body, read_object
@@ -34,7 +35,7 @@ async def create_message(service: Service, request: Request) -> Response:
     """Reply to a conversation, in the form of Anthropic's Messages API."""
     async with read_object_with_tickets(service, request) as values:
         try:
-            chat = await prepare_chat(service, request, _as_chat(values, MessagesBody), "msg_")
+            chat = await prepare_chat(service, request, await _as_chat(values, MessagesBody), "msg_")
         except InvalidRequestError as error:
             raise with_field_renamed(error, _OWN_NAMES) from None
         return await run_and_respond(request, chat.received, chat.prepared, _MessageFormat(chat))
@@ -42,16 +43,16 @@ async def create_message(service: Service, request: Request) -> Response:
 
 async def count_tokens(service: Service, request: Request) -> Response:
     """Count the tokens of a Messages request's prompt."""
-    chat = _as_chat(await read_object(request), CountTokensBody)
+    chat = await _as_chat(await read_object(request), CountTokensBody)
     service.check_model(chat.model)
     rendered = await service.chat.render(chat.conversation())
     token_ids = await service.builder.tokenize_any_length(rendered.text, chat.add_special_tokens)
     return JsonResponse({"input_tokens": len(token_ids)})
 
 
-def _as_chat(values: Json, kind: type[CountTokensBody]) -> ChatBody:
-    body = convert_body(values, kind, UNSUPPORTED_IN_MESSAGES)
-    return convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
+async def _as_chat(values: Json, kind: type[CountTokensBody]) -> ChatBody:
+    body = await paced(convert_body, values, kind, UNSUPPORTED_IN_MESSAGES)
+    return await paced(convert_body, values | await paced(body.as_chat), ChatBody, UNSUPPORTED_IN_CHAT)
 
 
 class _MessageFormat:

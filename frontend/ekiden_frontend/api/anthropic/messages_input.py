@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ekiden_frontend.generation.bounds import (
     CONVERSATION_TOTALS,
+    Description,
     FreeForm,
     JsonObject,
     List,
@@ -60,7 +61,7 @@ class MessagesTool(Struct):
 
     name: Name
     input_schema: JsonObject
-    description: Text | None = None
+    description: Description | None = None
     strict: bool | None = None
 
 

@@ -118,6 +118,7 @@ class GenerationBody(SamplingFields, kw_only=True):
     cache_salt: CacheSalt | None = None
     debug_config: DebugConfig | None = None
     kv_transfer_params: KvTransferParams | None = None
+    vllm_xargs: FreeForm[JsonObject] | None = None  # Older proxies put `kv_transfer_params` in here.
 
     @property
     def debug(self) -> DebugConfig:

@@ -15,6 +15,7 @@ from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.job import Job
 from ekiden_frontend.generation.outputs import Output
+from ekiden_frontend.generation.pacing import Pacer
 from ekiden_frontend.generation.request import PreparedRequest
 from ekiden_frontend.http.replies import DATA_EVENTS, EventStream, Json, JsonResponse
 from ekiden_frontend.monitoring.usage import Usage
@@ -62,6 +63,7 @@ class ChoicesFormat(ABC):
     async def chunks(self, job: Job) -> AsyncIterator[Json | orjson.Fragment]:
         envelope = self.envelope(is_chunk=True)
         options = self.received.body.stream_options or StreamOptions()
+        pacer = Pacer()
         async for output, is_first in job.outputs():
             if options.include_usage:
                 envelope["usage"] = self._usage(job.usage) if options.continuous_usage_stats else None
@@ -70,6 +72,8 @@ class ChoicesFormat(ABC):
                     yield envelope | fields
                 else:  # They can be many: a first chunk may have those of the whole prompt.
                     yield orjson.Fragment(b"".join([block async for block in json_blocks(envelope | fields)]))
+            if is_first and output.index > 0:  # Many choices start together, and each may repeat the prompt.
+                await pacer.pause()
         if options.include_usage:
             yield envelope | {"choices": [], "usage": self._usage(job.usage)}
 

@@ -1,5 +1,6 @@
 """POST /microserving/prep_recv, /remote_send and /start_generate: MLC's three verbs, tied together by `user`."""
 
+import contextlib
 import dataclasses
 import secrets
 from typing import NamedTuple, TypeVar
@@ -12,8 +13,10 @@ from ekiden_frontend.api.common.body import DebugConfig, RequestId
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
 from ekiden_frontend.api.common.respond import respond
 from ekiden_frontend.api.openai.completions import CompletionBody, CompletionFormat, prepare_completion, read_completion
+from ekiden_frontend.budget import Account
 from ekiden_frontend.fleet.verbs import ReservedRequest, send_kv
 from ekiden_frontend.generation.bounds import Ticket
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.request import PreparedRequest
 from ekiden_frontend.http.parsing import read_object
 from ekiden_frontend.http.replies import JsonResponse, unless_disconnected
@@ -62,6 +65,7 @@ class _Reserved(NamedTuple):
     received: ReceivedRequest
     prepared: PreparedRequest
     reservation: ReservedRequest
+    account: Account  # For all of these, which outlive the request that brought them.
 
 
 class HandoffRoutes:
@@ -80,7 +84,12 @@ class HandoffRoutes:
         end = resolve_position("end", body.end, submit)
         if replaced := self._reserved.pop(user, None):
             replaced.reservation.cancel()
-        reserved = _Reserved(body, received, prepared, ReservedRequest(service.fleet, submit, end, [user]))
+        with contextlib.ExitStack() as on_failure:
+            account = on_failure.enter_context(contextlib.closing(Account(request.state.account._budget)))
+            account.charge(request.state.account.num_bytes, "its reservation")
+            reservation = ReservedRequest(service.fleet, submit, end, [user])
+            on_failure.pop_all()
+        reserved = _Reserved(body, received, prepared, reservation, account)
         self._reserved[user] = reserved
         reserved.reservation.stream.ended.add_done_callback(lambda _: self._forget(user, reserved))
         try:
@@ -122,7 +131,8 @@ class HandoffRoutes:
         return await respond(request, received, reserved.prepared, format, [reserved.reservation.stream])
 
     def _forget(self, user: str, reserved: _Reserved) -> None:
-        """Let go of a reservation that has ended before anybody started it."""
+        """Let go of a reservation that has ended, whether or not anybody started it."""
+        reserved.account.close()
         if self._reserved.get(user) is reserved:
             del self._reserved[user]
             reserved.reservation.cancel()
@@ -130,7 +140,7 @@ class HandoffRoutes:
 
 async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, ReceivedRequest, PreparedRequest]:
     service.handoff_keys()
-    body = read_completion(await read_object(request), kind, {})
+    body = await paced(read_completion, await read_object(request), kind, {})
     # These routes always speak MLC's dialect, and take any name for the model.
     body = replace(body, debug_config=body.debug_config or DebugConfig(), model=None)
     user = check_id(body.user or f"cmpl-{secrets.token_hex(16)}", "user")

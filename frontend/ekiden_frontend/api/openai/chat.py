@@ -9,6 +9,7 @@ from ekiden_frontend.api.common.logprobs import chat_logprobs, vllm_prompt_logpr
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.outputs import Output
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import ReplyPart, Turn
 from ekiden_frontend.http.parsing import convert_body
 from ekiden_frontend.http.replies import Json
@@ -19,7 +20,7 @@ from ekiden_frontend.text.reply_parser import ReplyLayout
 async def create_chat_completion(service: Service, request: Request) -> Response:
     """Reply to a conversation."""
     async with read_object_with_tickets(service, request) as values:
-        body = convert_body(values, ChatBody, UNSUPPORTED_IN_CHAT)
+        body = await paced(convert_body, values, ChatBody, UNSUPPORTED_IN_CHAT)
         chat = await prepare_chat(service, request, body, "chatcmpl-")
         return await _ChatFormat(chat, body).respond(request)
 

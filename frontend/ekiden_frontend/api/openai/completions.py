@@ -16,7 +16,7 @@ from ekiden_frontend.generation.bounds import MAX_CHOICES, Prompts, ShortText
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
-from ekiden_frontend.generation.pacing import Pacer
+from ekiden_frontend.generation.pacing import Pacer, paced
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
 from ekiden_frontend.http.parsing import Unsupported, convert_body
 from ekiden_frontend.http.replies import Json
@@ -66,7 +66,7 @@ class _Echo(NamedTuple):
 async def create_completion(service: Service, request: Request) -> Response:
     """Continue one prompt or several."""
     async with read_object_with_tickets(service, request) as values:
-        body = read_completion(values, CompletionBody)
+        body = await paced(read_completion, values, CompletionBody)
         received = receive(service, request, body, "cmpl-")
         prepared = await prepare_completion(received, body)
         format = await CompletionFormat.create(received, prepared, body)

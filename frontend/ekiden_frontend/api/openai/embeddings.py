@@ -15,6 +15,7 @@ from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.openai.completions import split_prompts
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Name, Prompts
 from ekiden_frontend.generation.embedding import embedding_requests
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.http.parsing import Unsupported, read_body
 from ekiden_frontend.http.replies import unless_disconnected
 from ekiden_frontend.http.request_ids import choose_id
@@ -49,7 +50,7 @@ async def create_embeddings(service: Service, request: Request) -> Response:
         raise kind(f"model {body.model[:200]!r} gives no embeddings here; {embedder.name!r} does", "model")
     if body.input == []:
         raise InvalidRequestError("input is empty", "input")
-    inputs = split_prompts(body.input, "input")
+    inputs = await paced(split_prompts, body.input, "input")
     if len(inputs) > MAX_CHOICES:
         raise InvalidRequestError(f"input has more than {MAX_CHOICES} entries", "input")
     fleet, id = embedder.fleet, choose_id(request)

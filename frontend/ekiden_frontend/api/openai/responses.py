@@ -16,6 +16,7 @@ from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody,
 from ekiden_frontend.api.openai.responses_input import UNSUPPORTED_IN_RESPONSES, ResponsesBody
 from ekiden_frontend.generation.collected import CollectedChoice, PackedLogprobs
 from ekiden_frontend.generation.job import Job
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import error_body
 from ekiden_frontend.http.parsing import convert_body
@@ -32,9 +33,9 @@ _TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text", "call": 
 async def create_response(service: Service, request: Request) -> Response:
     """Reply to a conversation, in the form of OpenAI's Responses API."""
     async with read_object_with_tickets(service, request) as values:
-        body = convert_body(values, ResponsesBody, UNSUPPORTED_IN_RESPONSES)
+        body = await paced(convert_body, values, ResponsesBody, UNSUPPORTED_IN_RESPONSES)
         try:
-            as_chat = convert_body(values | body.as_chat(), ChatBody, UNSUPPORTED_IN_CHAT)
+            as_chat = await paced(convert_body, values | await paced(body.as_chat), ChatBody, UNSUPPORTED_IN_CHAT)
             chat = await prepare_chat(service, request, as_chat, "resp_")
         except InvalidRequestError as error:
             raise with_field_renamed(error, _OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from ekiden_frontend.generation.bounds import (
     CONVERSATION_TOTALS,
     MAX_ENTRIES,
+    Description,
     FreeForm,
     JsonObject,
     List,
@@ -61,7 +62,7 @@ class Tool(Struct, omit_defaults=True):
 
     type: Literal["function"]
     name: Name
-    description: Text | None = None
+    description: Description | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 

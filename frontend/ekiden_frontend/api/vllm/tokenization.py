@@ -24,6 +24,7 @@ from ekiden_frontend.generation.bounds import (
 )
 from ekiden_frontend.generation.conversation import Message
 from ekiden_frontend.generation.outputs import TextOptions
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.http.parsing import convert_body, read_body, read_object
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
@@ -56,12 +57,13 @@ class DetokenizeBody(Struct):
 async def tokenize(service: Service, request: Request) -> Response:
     """Tokenize a prompt, or a conversation with its chat template."""
     values = await read_object(request)
-    body = convert_body(values, TokenizeBody, {"chat_template": ()})
+    body = await paced(convert_body, values, TokenizeBody, {"chat_template": ()})
     service.check_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     if body.prompt is None:
-        text = (await service.chat.render(convert_body(values, ChatBody, {}).conversation())).text
+        chat = await paced(convert_body, values, ChatBody, {})
+        text = (await service.chat.render(chat.conversation())).text
     else:
         text = body.prompt
     adds_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
@@ -77,14 +79,14 @@ async def detokenize(service: Service, request: Request) -> Response:
     """Turn token ids into text."""
     body = await read_body(request, DetokenizeBody)
     service.check_model(body.model)
-    check_token_ids("tokens", body.tokens, service.info.vocab_size)
+    await paced(check_token_ids, "tokens", body.tokens, service.info.vocab_size)
     decode = service.builder.tokenizer_for("tokens").backend.decode_batch  # This form releases the GIL.
     return JsonResponse({"prompt": (await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False))[0]})
 
 
 async def render_completion(service: Service, request: Request) -> Response:
     """Translate a completion into a tokens request for each of its prompts."""
-    body = read_completion(await read_object(request), CompletionBody)
+    body = await paced(read_completion, await read_object(request), CompletionBody)
     received = receive(service, request, body, "cmpl-")
     prepared = await prepare_completion(received, body)
     ids = [f"{received.reply_id}-{index}" for index in range(len(prepared.submits))]
@@ -95,7 +97,7 @@ async def render_completion(service: Service, request: Request) -> Response:
 
 async def render_chat_completion(service: Service, request: Request) -> Response:
     """Translate a chat completion into a tokens request."""
-    body = await read_body(request, ChatBody, UNSUPPORTED_IN_CHAT)
+    body = await paced(convert_body, await read_object(request), ChatBody, UNSUPPORTED_IN_CHAT)
     received, prepared, _ = await prepare_chat(service, request, body, "chatcmpl-")
     if prepared.submits[0].images:
         raise InvalidRequestError("messages has images, which the tokens API cannot carry", "messages")

@@ -16,6 +16,7 @@ from ekiden_frontend.generation.bounds import CacheSalt, FreeForm, JsonObject, N
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
+from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
 from ekiden_frontend.http.parsing import Unsupported, convert_body
 from ekiden_frontend.http.replies import Json
@@ -65,8 +66,8 @@ async def generate(service: Service, request: Request) -> Response:
     """Generate token ids from token ids."""
     async with read_object_with_tickets(service, request) as values:
         if isinstance(given := values.get("sampling_params"), dict):  # Apart, so that an error names its own field.
-            values["sampling_params"] = convert_body(given, TokensSampling, UNSUPPORTED | _RETIRED)
-        body = convert_body(values, TokensBody, _UNSUPPORTED | _RETIRED)
+            values["sampling_params"] = await paced(convert_body, given, TokensSampling, UNSUPPORTED | _RETIRED)
+        body = await paced(convert_body, values, TokensBody, _UNSUPPORTED | _RETIRED)
         _check(service, body)
         fields = asdict(body) | asdict(body.sampling_params)
         flat = _FlatBody(**{name: value for name, value in fields.items() if name in _FlatBody.__struct_fields__})
