@@ -140,6 +140,7 @@ class Engine:
             self._commit()
         while self._migrating:
             self._end_as_moved(self._migrating.pop())
+        self._clear_the_way_despite_overtakers()
 
         plan = self._scheduler.plan()
         self._requests.report_started(plan)
@@ -220,7 +221,19 @@ class Engine:
 
     def _use_idle_time(self) -> bool:
         """Nothing can run. Clear what stands in the way, or get ready for KV, and return whether either was done."""
-        return self._scheduler.unpin_if_stuck() or self.handoffs.break_deadlock() or self.handoffs.prepare_memory()
+        return self._clear_the_way() or self.handoffs.prepare_memory()
+
+    def _clear_the_way_despite_overtakers(self) -> None:
+        """Clear the way as an idle engine would, if only sequences that have overtaken the queue keep this one busy."""
+        is_stuck = self._scheduler.admission.only_overtakers_can_run
+        if is_stuck():
+            self._commit()  # The step in flight may hold the blocks that are lacking.
+            while is_stuck() and self._clear_the_way():
+                pass
+
+    def _clear_the_way(self) -> bool:
+        """Give up the pins or one handoff, if they keep the queue from moving. Return whether any was given up."""
+        return self._scheduler.unpin_if_stuck() or self.handoffs.break_deadlock()
 
     def _commit(self) -> None:
         """Wait for the step in flight, if there is one, and apply its results."""

@@ -2,6 +2,7 @@
 
 Every decision follows one order, `Sequence.urgency`. A sequence is only ever preempted for a more urgent one, and no
 sequence outgrows the pool, so the most urgent one always advances, once any handoffs have let go of their blocks.
+`admission.py` says when a sequence may overtake one that does not fit.
 
 Sequences may be added, removed and unparked between `plan` and `end_step`. A second step may be planned before the
 first has ended, if `can_plan_ahead` says so.
@@ -16,7 +17,7 @@ from dataclasses import asdict
 from msgspec.structs import replace
 
 from ekiden_engine.cache.pool import BlockPool
-from ekiden_engine.rounding import ceil_div
+from ekiden_engine.scheduling.admission import Admission, count_choices
 from ekiden_engine.scheduling.counters import Counters
 from ekiden_engine.scheduling.held_request import HeldRequest
 from ekiden_engine.scheduling.plan import Row, StepPlan, next_decode_row, next_prefill_row
@@ -36,6 +37,7 @@ class Scheduler:
         self._info = info
         self._arrivals = itertools.count()
         self._in_flight: deque[StepPlan] = deque()
+        self.admission = Admission(info, self.pool, self.running, self.waiting, self._in_flight)
         self._without_row: set[Sequence] = set()  # Those that have had no row since they were admitted.
 
     def add(self, request: HeldRequest) -> list[Sequence]:
@@ -78,11 +80,9 @@ class Scheduler:
 
     def admit_parked(self) -> None:
         """Give blocks to the parked sequences at the head of the queue. They need no step, so any time will do."""
-        if any(plan.block_copies for plan in self._in_flight):
-            return  # A preemption may have freed a block that is still to be copied, and a link could overwrite it.
-        while self.waiting and self.waiting[0].is_parked:
-            cached = self._cached_blocks(self.waiting[0])
-            if not self._has_room(self.waiting[0], cached):
+        while self.waiting and self.waiting[0].is_parked and self._can_park():
+            cached = self.admission.cached_blocks(self.waiting[0])
+            if not self.admission.has_room(self.waiting[0], cached):
                 return
             self._admit(self.waiting.pop(0), cached)
 
@@ -122,8 +122,8 @@ class Scheduler:
         if not (self.pool.pinned and self.waiting):
             return False
         head = self.waiting[0]
-        in_the_way = self.pool.pinned.difference(self._cached_blocks(head))
-        if self._num_blocks(head) + len(in_the_way) <= self.pool.num_blocks:
+        in_the_way = self.pool.pinned.difference(self.admission.cached_blocks(head))
+        if self.admission.num_blocks(head) + len(in_the_way) <= self.pool.num_blocks:
             return False
         self.pool.unpin_all()
         return True
@@ -136,8 +136,8 @@ class Scheduler:
     def metrics(self) -> EngineMetrics:
         """The engine's metrics, with only the scheduler's own filled in."""
         return EngineMetrics(
-            running=_count_choices(self.running),
-            waiting=_count_choices(self.waiting),
+            running=count_choices(self.running),
+            waiting=count_choices(self.waiting),
             held_blocks=self.pool.num_held,
             pinned_blocks=len(self.pool.pinned),
             total_blocks=self.pool.num_blocks,
@@ -152,7 +152,7 @@ class Scheduler:
         """
         if any(plan.num_draft_tokens for plan in self._in_flight):
             return False
-        if self.waiting and self._is_blocked_by_lower_priority(self.waiting[0]):
+        if self.waiting and self.admission.must_preempt_for(self.waiting[0]):
             return False
         if self.pool.num_free >= len(self.running):
             return True
@@ -162,7 +162,7 @@ class Scheduler:
     def plan(self) -> StepPlan:
         """Choose the next step's rows. If there are any, the step is in flight until `end_step`."""
         plan = StepPlan()
-        self._yield_to_higher_priority()
+        self._preempt_for_first_in_queue()
         can_admit = self._plan_decodes(plan)
         if can_admit:
             self.admit_parked()
@@ -212,22 +212,20 @@ class Scheduler:
         if num_others + sequence.prompt_len // self._info.block_size > self.pool.num_blocks // 2:
             raise InvalidRequestError("pinned prompts may take only half of the KV pool", "debug_config")
 
-    def _yield_to_higher_priority(self) -> None:
-        """Preempt for the first waiting sequence, if that lets it in at the cost of lower priorities alone."""
-        if not self.waiting:
+    def _can_park(self) -> bool:
+        """A preemption may have freed a block that is still to be copied, and a link could overwrite it."""
+        return not any(plan.block_copies for plan in self._in_flight)
+
+    def _preempt_for_first_in_queue(self) -> None:
+        """If only less urgent sequences keep the first waiting one out, use up a step of their grace, or let it in."""
+        if not (self.waiting and self.admission.is_kept_out_by_less_urgent(self.waiting[0])):
             return
         head = self.waiting[0]
-        while self._is_blocked_by_lower_priority(head):
-            kept = [each for each in self.running if each.request.priority <= head.request.priority]
-            kept_blocks = {block_id for each in kept for block_id in each.block_ids}
-            num_needed = self._num_blocks(head) - len(kept_blocks.intersection(self._cached_blocks(head)))
-            if len(kept_blocks) + num_needed > self.pool.num_blocks or not self._has_slots([*kept, head]):
-                return
+        if not self.admission.must_preempt_for(head):
+            head.num_steps_kept_out += 1
+            return
+        while not self.admission.has_room(head, self.admission.cached_blocks(head)):
             self._preempt_least_urgent()
-
-    def _is_blocked_by_lower_priority(self, head: Sequence) -> bool:
-        has_lower_priority = bool(self.running) and self.running[-1].request.priority > head.request.priority
-        return has_lower_priority and not self._has_room(head, self._cached_blocks(head))
 
     def _needs_block(self, sequence: Sequence) -> bool:
         """Whether its next position lies beyond its blocks, or in one that it shares."""
@@ -266,8 +264,7 @@ class Scheduler:
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
         """Spend what the decodes have left of the step on running and waiting sequences alike, most urgent first."""
         budget = self._info.max_num_batched_tokens - len(plan.rows)
-        chunks: list[Row] = []
-        chunks_in_flight = [row for each in self._in_flight for row in each.rows if not row.is_decode]
+        chunks = [row for each in self._in_flight for row in each.rows if not row.is_decode]
         prefilling: deque[Sequence] = deque()
         if len(plan.rows) < len(self.running):
             prefilling.extend(each for each in self.running if each.is_prefilling)
@@ -281,67 +278,64 @@ class Scheduler:
             if fits(sequence):
                 row = next_prefill_row(sequence, budget)
                 chunks.append(row)
+                plan.rows.append(row)
                 budget -= row.end - row.start
 
-        admitted = []
-        candidates = self.waiting if can_admit else []
-        for sequence in candidates:
+        def can_start(sequence: Sequence) -> bool:
+            """Give the more urgent prefills their chunks, and say whether the step can still take this sequence."""
             while prefilling and prefilling[0] < sequence:
                 add_chunk(prefilling.popleft())
-            if sequence.is_parked or not fits(sequence):
-                break
-            cached = self._cached_blocks(sequence)
-            if self._awaits_prefix(sequence, len(cached), chunks_in_flight + chunks):
-                continue
-            if not self._has_room(sequence, cached):
-                break  # Nothing overtakes it, or a long prompt could starve.
+            return self._can_park() if sequence.is_parked else fits(sequence)
+
+        def start(sequence: Sequence, cached: list[int]) -> None:
             self._admit(sequence, cached)
             admitted.append(sequence)
-            add_chunk(sequence)
+            if not sequence.is_parked:
+                add_chunk(sequence)
+
+        admitted: list[Sequence] = []
+        blocked = None
+        queue = self.waiting if can_admit else []
+        for sequence in itertools.takewhile(can_start, queue):
+            cached = self.admission.cached_blocks(sequence)
+            if self._awaits_prefix(sequence, len(cached), chunks):
+                continue
+            if not self.admission.has_room(sequence, cached):
+                blocked = sequence
+                break
+            start(sequence, cached)
+        if blocked is not None:
+            for sequence, cached in self.admission.overtakers(blocked, is_idle=not (plan.rows or prefilling)):
+                if not can_start(sequence):
+                    break
+                if not self._awaits_prefix(sequence, len(cached), chunks):
+                    start(sequence, cached)
         for sequence in prefilling:
             add_chunk(sequence)
         for sequence in admitted:
             _discard(self.waiting, sequence)
-        plan.rows += chunks
-
-    def _num_blocks(self, sequence: Sequence) -> int:
-        return ceil_div(sequence.num_tokens, self._info.block_size)
-
-    def _num_reusable_blocks(self, sequence: Sequence) -> int:
-        """How many leading blocks the cache may serve: those before the first position whose logits are needed."""
-        if not self._info.enable_prefix_caching:
-            return 0
-        unscored = sequence.unscored_positions
-        first_needed = unscored.start if unscored else sequence.num_tokens - 1
-        return first_needed // self._info.block_size
-
-    def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        return self.pool.match(map(sequence.block_hash, range(self._num_reusable_blocks(sequence))))
 
     def _awaits_prefix(self, sequence: Sequence, index: int, prefills: list[Row]) -> bool:
-        """Whether one of these rows will publish the first block that the sequence lacks."""
-        return index < self._num_reusable_blocks(sequence) and any(
+        """Whether one of these rows will publish the first block that the sequence lacks, and would have to compute."""
+        if sequence.is_parked or index >= self.admission.num_reusable_blocks(sequence):
+            return False
+        return any(
             row.start < (index + 1) * self._info.block_size <= row.end
             and row.sequence.block_hash(index) == sequence.block_hash(index)
             for row in prefills
         )
 
-    def _has_slots(self, sequences: list[Sequence]) -> bool:
-        return _count_choices(sequences) <= self._info.max_num_seqs
-
-    def _has_room(self, sequence: Sequence, cached: list[int]) -> bool:
-        already_held = sum(self.pool.num_holders(block_id) > 0 for block_id in cached)
-        has_blocks = self._num_blocks(sequence) - already_held <= self.pool.num_free
-        return has_blocks and self._has_slots([*self.running, sequence])
-
     def _admit(self, sequence: Sequence, cached: list[int]) -> None:
-        """Take blocks for the tokens that the sequence has now, and none for those that it may generate."""
+        """Give the sequence its blocks, and enter it among the running ones."""
         self.pool.share(cached)
         sequence.block_ids = array("i", cached)
-        sequence.block_ids.extend(self.pool.allocate() for _ in range(self._num_blocks(sequence) - len(cached)))
+        sequence.block_ids.extend(
+            self.pool.allocate() for _ in range(self.admission.num_blocks(sequence) - len(cached))
+        )
         sequence.num_computed = sequence.num_planned = len(cached) * self._info.block_size
         bisect.insort(self.running, sequence)
         self._without_row.add(sequence)
+        sequence.num_steps_kept_out = 0
         if sequence.num_generated == 0 and sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
             if self._info.enable_prefix_caching:
@@ -366,10 +360,6 @@ class Scheduler:
         self._without_row.discard(sequence)
         sequence.draft_state = None
         sequence.num_computed = sequence.num_planned = 0
-
-
-def _count_choices(sequences: list[Sequence]) -> int:
-    return sum(1 + len(sequence.forks) for sequence in sequences)
 
 
 def _discard(ordered: list[Sequence], sequence: Sequence) -> None:

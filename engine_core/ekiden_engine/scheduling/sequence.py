@@ -53,6 +53,7 @@ class Sequence:
         self.block_ids = array("i")  # So that a step's tables are joined without a look at each id.
         self.forks: list[Sequence] = []
         self.is_finished = False
+        self.num_steps_kept_out = 0  # At the head of the queue, by sequences that are less urgent.
         # For handoffs. A parked sequence takes its turn for blocks, and then waits for their KV instead of running.
         self.is_parked = False
         self.is_silent = False  # It computes for another engine, so its end is not an output.

@@ -3,14 +3,17 @@ import random
 
 import pytest
 
+from ekiden_engine.scheduling import admission
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
 from tests.support.engines import Collector, request, run
+from tests.support.fairness import audit_admission
 from tests.support.fake_model import audit_blocks, count_drafts, expected_answer, fake_engine, random_request
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_simulation_keeps_blocks_counted_and_answers_right(seed):
+def test_simulation_keeps_blocks_counted_admission_fair_and_answers_right(seed, monkeypatch):
     rng = random.Random(seed)
+    monkeypatch.setattr(admission, "GRACE_STEPS", (0, 2, 64, 5, 1)[seed % 5])
     engine, runner = fake_engine(
         kv_tokens=4 * rng.choice([3, 14, 30, 200]),
         max_num_seqs=rng.choice([1, 4, 16]),
@@ -20,6 +23,7 @@ def test_simulation_keeps_blocks_counted_and_answers_right(seed):
         max_draft_len=(0, 2, 6)[seed % 3],
     )
     engine.on_outputs = collector = Collector()
+    audit_admission(engine)
     unsent = [random_request(rng, str(index), engine.info) for index in range(25)]
     sent, aborted, released = [], set(), set()
 
