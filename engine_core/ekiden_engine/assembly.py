@@ -21,7 +21,7 @@ from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.leader import Group, LeadingModel
 from ekiden_engine.handoff.links import open_links
-from ekiden_engine.host import available_cores, available_memory_bytes
+from ekiden_engine.host import available_cores, memory_for_pools_bytes
 from ekiden_engine.loading import Source, load_model
 from ekiden_engine.models.model import Model, Progress
 from ekiden_engine.models.vision import VisionTower
@@ -173,7 +173,8 @@ def _size_kv_pool(
     By default that is all that a GPU has left. On the host it is 4 GiB or one context, within half of a rank's share.
     """
     if device_bytes is None:
-        available = available_memory_bytes() // (engines_on_host * config.tensor_parallel_size) // block_bytes
+        num_processes = engines_on_host * config.tensor_parallel_size
+        available = memory_for_pools_bytes(num_processes) // num_processes // block_bytes
     else:
         available = device_bytes // block_bytes
     if config.kv_tokens is not None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -42,24 +43,58 @@ def pinnable_cores() -> list[int] | None:
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    """The memory that this process could still take, within both the host's and its cgroups' limits."""
-    available: int = psutil.virtual_memory().available
-    for folder in _cgroup_folders(root, "memory"):
-        if limit := _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
-            # The cgroup's own usage would count file caches, which give way.
-            available = min(available, limit[0] - psutil.Process().memory_info().rss)
-    return max(0, available)
+    """The memory that this process could still take, within the host's and its cgroups' limits, if it were alone."""
+    own_bytes = psutil.Process().memory_info().rss
+    return _least_room([limit - own_bytes for _, limit in _memory_limits(root)])
+
+
+def memory_for_pools_bytes(num_processes: int, root: Path = Path("/")) -> int:
+    """The memory that is left for the KV pools of that many processes, each of which loads what this one has.
+
+    The others may still be loading. A cgroup's own figure of usage would also count file caches, which give way, and
+    the pools themselves, which would leave a replacement less than its share.
+    """
+    loaded_bytes = num_processes * psutil.Process().memory_info().rss
+    return _least_room([limit - max(loaded_bytes, _private_bytes(folder)) for folder, limit in _memory_limits(root)])
 
 
 def cache_folder(*names: str) -> Path | None:
-    """Create a folder in the user's cache, for files that can be made again. None if it cannot be written to."""
+    """Create a folder in the user's cache, for files that can be made again. None if it is full or read-only."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
     folder = home.joinpath("ekiden", *names)
+    return folder if can_write_in(folder) else None
+
+
+def can_write_in(folder: Path) -> bool:
+    """Create the folder if need be, and try whether a file can be written there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(4096))
     except OSError:
-        return None
-    return folder if os.access(folder, os.W_OK) else None
+        return False
+    return True
+
+
+def _least_room(room_in_cgroups: list[int]) -> int:
+    on_host: int = psutil.virtual_memory().available
+    return max(0, min([on_host, *room_in_cgroups]))
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
+    """Each of this process's cgroups that has a limit, with that limit."""
+    for folder in _cgroup_folders(root, "memory"):
+        if limit := _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes"):
+            yield folder, limit[0]
+
+
+def _private_bytes(cgroup: Path) -> int:
+    """What a cgroup's processes hold that is neither a file nor shared. Loaded weights are in it, and pools are not."""
+    try:
+        figures = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return int(figures.get("anon") or figures.get("total_rss") or 0)
+    except (OSError, ValueError):
+        return 0
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Profiles an engine between two debug calls: its Python with cProfile, and its GPU with whatever tool is attached."""
 
+import contextlib
 import cProfile
 import logging
 import os
@@ -32,8 +33,11 @@ class Profiler:
         _switch_gpu_profiler("stop")
         if folder := cache_folder("profiles"):
             path = folder / f"engine-{os.getpid()}-{time.time_ns()}.prof"
-            profile.dump_stats(path)
-            logger.info("Wrote a profile to %s", path)
+            with contextlib.suppress(OSError):
+                profile.dump_stats(path)
+                logger.info("Wrote a profile to %s", path)
+                return
+        logger.warning("The profile is lost, since the cache folder is full or read-only")
 
 
 def _switch_gpu_profiler(action: str) -> None:

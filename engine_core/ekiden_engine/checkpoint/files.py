@@ -1,7 +1,10 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
+import errno
 import hashlib
 import logging
+import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -22,6 +25,7 @@ TOKENIZER_FILES = (
     "chat_template.json",
 )
 _HUB_TIMEOUT_S = 10
+_CACHE_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
@@ -84,7 +88,7 @@ def _from_hub(model: str, with_weights: bool) -> Path:
     cached = _cached_folder(model, with_weights)
     if cached is not None:
         mark = _completion_mark(cached)
-        if mark is not None and mark.exists():
+        if mark is not None and os.access(mark, os.F_OK):
             return cached
     try:
         folder = _download(model, with_weights)
@@ -95,7 +99,8 @@ def _from_hub(model: str, with_weights: bool) -> Path:
         return cached
     mark = _completion_mark(folder)
     if mark is not None:
-        mark.touch()
+        with contextlib.suppress(OSError):  # The Hub is then asked again at the next start.
+            mark.touch()
     return folder
 
 
@@ -104,6 +109,8 @@ def _cached_folder(model: str, with_weights: bool) -> Path | None:
 
     try:
         config = try_to_load_from_cache(model, "config.json")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(_describe_cache_error(model, error)) from None
     except ValueError:
         raise StartupError(f"{model!r} is neither a folder nor a Hub id such as owner/name") from None
     if not isinstance(config, str):
@@ -163,8 +170,19 @@ def _download(model: str, with_weights: bool) -> Path:
             f"{model} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"
         ) from None
     except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
+        if isinstance(error, OSError) and error.errno in _CACHE_ERRNOS:
+            raise _HubError(_describe_cache_error(model, error)) from None
         reason = first_line(error.__cause__ or error)
         raise _HubError(
             f"{model} is not a folder and cannot be downloaded; check the name and the network ({reason})"
         ) from None
     return folder
+
+
+def _describe_cache_error(model: str, error: Exception) -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return (
+        f"cannot keep {model} in the Hugging Face folder {HF_HUB_CACHE} ({first_line(error)}); "
+        "mend it or make room there, or set HF_HOME to another folder"
+    )

@@ -1,20 +1,13 @@
 """Compiles kernels to C functions, cached on disk, and packs their arguments."""
 
-import contextlib
-import fcntl
-import functools
-import hashlib
 import struct
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
 
 import numba
 from numba import types
 
-from ekiden_engine.backends.cpu.target import INSTRUCTION_SET
-from ekiden_engine.host import cache_folder
+from ekiden_engine.backends.cpu.kernel_cache import load_or_compile
 
 # The types of a kernel's arguments. A pointer is an address in Python, and can be indexed in a kernel.
 Int = Annotated[int, types.int64]
@@ -25,7 +18,6 @@ Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
 Weights = Annotated[Any, None]  # Its element type is chosen when the kernel is compiled.
 
-_LOCK_TIMEOUT_S = 10
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 # For functions that kernels call.
@@ -54,46 +46,5 @@ class Kernel:
 
 def compile_cached(function: Callable[..., Any], signature: Any) -> Any:
     """Compile `function` to a C function, or load it from the cache on disk."""
-    folder = _cache_folder()
-    original = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder)
-    try:
-        with _one_process_at_a_time(folder):
-            return numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = original
-
-
-@contextlib.contextmanager
-def _one_process_at_a_time(folder: Path | None) -> Iterator[None]:
-    """Hold a lock on the cache folder, so that engines that start together compile each kernel once.
-
-    After a timeout this goes on without the lock, in case the process that holds it is frozen.
-    """
-    with contextlib.ExitStack() as stack:
-        if folder is not None:
-            lock = stack.enter_context((folder / "lock").open("w"))
-            deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
-            while time.monotonic() < deadline_s:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    time.sleep(0.005)
-                    continue
-                except OSError:  # Some file systems have no locks.
-                    pass
-                break
-        yield
-
-
-@functools.cache
-def _cache_folder() -> Path | None:
-    """The folder for compiled kernels, or None if there can be none.
-
-    Its name hashes every source that goes into a kernel, because numba notices a change only in the kernel's own file.
-    """
-    engine = Path(__file__).parents[2]
-    shared = ["backends/ops.py", "cache/layout.py", "activations.py"]
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), *(engine / name for name in shared)]
-    sources = b"".join(path.read_bytes() for path in paths)
-    return cache_folder("kernels", f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}")
+    name = f"{function.__module__}.{function.__qualname__}{signature}"
+    return load_or_compile(name, lambda cache: numba.cfunc(signature, cache=cache, **_OPTIONS)(function))
