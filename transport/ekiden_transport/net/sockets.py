@@ -15,10 +15,11 @@ from typing import Any
 import zmq
 
 from ekiden_transport.errors import StartupError
-from ekiden_transport.net.keys import Key
+from ekiden_transport.net.keys import Key, ensure_host_key
 
 MAX_MESSAGE_BYTES = 256 << 20
 _PING_MS, _PING_TIMEOUT_MS = 5000, 30000  # These close connections to hosts that have vanished.
+_USUAL_PLACES = ["/tmp", "/dev/shm", "/var/tmp"]
 _SOCKET_NAME_CHARS = 32  # Room for "/engine-<pid>-<random>".
 
 
@@ -37,7 +38,7 @@ def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.So
         router.ipv6 = "[" in address
         router.linger = 500
         if key is not None:
-            router.heartbeat_ivl, router.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+            _use_heartbeats(router)
         umask = os.umask(0o077)
         try:
             router.bind(address)
@@ -80,7 +81,19 @@ def authenticate(dealer: zmq.Socket[Any], key: Key) -> None:
     public, secret = key.curve_pair()
     dealer.curve_publickey, dealer.curve_secretkey = public, secret
     dealer.curve_serverkey = public
-    dealer.heartbeat_ivl, dealer.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+    _use_heartbeats(dealer)
+
+
+def _use_heartbeats(zmq_socket: zmq.Socket[Any]) -> None:
+    """Have a socket close connections whose other end has vanished. Every socket with heartbeats gets them here."""
+    zmq_socket.heartbeat_ivl, zmq_socket.heartbeat_timeout = _PING_MS, _PING_TIMEOUT_MS
+    # At a receive limit, libzmq stops reading, misses the heartbeats, and later aborts the process. Without one, what
+    # waits unread is bounded by what this end has asked for, or has let the other end ask:
+    # - At a client or a frontend: the outputs of its open requests, which have a length, the replies to its calls, and
+    #   a few signs of life each second while it has any open.
+    # - At an engine: each client's requests, of which a client opens no more than the engine's queue takes.
+    # - Between engines: one pull for each reservation, and one message each beat until a handoff's deadline.
+    zmq_socket.rcvhwm = 0
 
 
 def is_within_host(address: str) -> bool:
@@ -104,20 +117,25 @@ def host_and_port(host: str, port: int) -> str:
 def runtime_folder() -> Path:
     """This user's private folder for sockets and the host's key, which is created if need be.
 
-    It is in the first usual place that is writable, private, and short enough for a socket's path.
+    It is in the first usual place that is private, short enough for a socket's path, and has room for one and the key.
     """
-    parents = [os.environ.get("XDG_RUNTIME_DIR"), tempfile.gettempdir(), "/tmp", "/dev/shm", "/var/tmp"]
+    parents = [os.environ.get("XDG_RUNTIME_DIR")]
+    with contextlib.suppress(OSError):  # It raises if all that it tries are full.
+        parents.append(tempfile.gettempdir())
+    parents += _USUAL_PLACES
     for parent in filter(None, parents):
         folder = Path(parent).absolute() / f"ekiden-{os.getuid()}"
         if len(os.fsencode(folder)) + _SOCKET_NAME_CHARS > zmq.IPC_PATH_MAX_LEN:
             continue
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, StartupError):
             folder.mkdir(mode=0o700, exist_ok=True)
             status = folder.lstat()
             is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
-            if is_ours and stat.S_IMODE(status.st_mode) == 0o700 and os.access(folder, os.W_OK):
+            if is_ours and stat.S_IMODE(status.st_mode) == 0o700:
+                tempfile.TemporaryFile(dir=folder).close()  # Like a socket, it takes an inode and no bytes.
+                ensure_host_key(folder)
                 return folder
-    raise StartupError("found no private folder for sockets; set XDG_RUNTIME_DIR to a short, writable path")
+    raise StartupError("found no private folder with room for sockets; set XDG_RUNTIME_DIR to a short, writable path")
 
 
 def _check_address(address: str) -> Path | None:
