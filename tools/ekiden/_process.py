@@ -1,25 +1,20 @@
 """What each command does for its own process: its log, its errors and its limit on open files."""
 
 import contextlib
-import logging
 import resource
 import sys
 from collections.abc import Iterator
 
 from ekiden_transport.errors import EkidenError
+from ekiden_transport.support.logs import LogOptions, log_options, report_last_error, start_logging
 
 
-def configure_logging(label: str = "") -> None:
-    """Log Ekiden's messages from INFO up, each with the time and `label`.
-
-    A program that has set up logging itself keeps its own handlers.
-    """
-    prefix = f"[{label}] ".replace("%", "%%") if label else ""
-    logging.basicConfig(format=f"%(asctime)s {prefix}%(message)s", datefmt="%H:%M:%S")
-    for package in ("ekiden", "ekiden_engine", "ekiden_frontend", "ekiden_transport"):
-        logger = logging.getLogger(package)
-        if logger.level == logging.NOTSET:
-            logger.setLevel(logging.INFO)
+def configure_logging(level: str | None = None, format: str | None = None) -> None:
+    """Log as `--log-level` and `--log-format` say, in any case. What is not given stays as it is."""
+    before = log_options()
+    level = before.level if level is None else str(level).lower()
+    format = before.format if format is None else str(format).lower()
+    start_logging(LogOptions(level, format, before.label))
 
 
 @contextlib.contextmanager
@@ -28,7 +23,7 @@ def one_line_errors() -> Iterator[None]:
     try:
         yield
     except EkidenError as error:
-        print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        report_last_error(" ".join(str(error).splitlines()))
         sys.exit(1)
 
 

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from pathlib import Path
 
 import torch
@@ -32,6 +31,9 @@ from ekiden_engine.group.messages import (
 from ekiden_engine.group.rank_kv import RankKv
 from ekiden_engine.loading import load_model, open_backend, open_source
 from ekiden_transport.errors import StartupError
+from ekiden_transport.support.logs import start_logging
+
+logger = logging.getLogger(__name__)
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -104,7 +106,7 @@ def _move_kv(transfers: Pipe, own: RankKv, device: torch.device) -> None:
     except (EOFError, ConnectionError):
         pass
     except Exception:
-        traceback.print_exc()
+        logger.exception("A transfer of KV failed")
     finally:
         os._exit(1)
 
@@ -119,7 +121,9 @@ def main() -> None:
     steps, transfers = map(Pipe, descriptors)
     try:
         setup: Setup = steps.receive(Setup)
-        logging.basicConfig(format=f"[rank {setup.rank}] %(message)s")
+        start_logging(setup.log)
+        if setup.log.level in (None, "info"):  # Rank 0 says the same.
+            logging.getLogger("ekiden_engine").setLevel(logging.WARNING)
         Follower(setup, open_backend(setup.config, setup.rank), steps, transfers).follow()
     except (EOFError, ConnectionError):
         os._exit(0)

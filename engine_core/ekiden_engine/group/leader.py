@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.group.messages import (
@@ -27,6 +29,7 @@ from ekiden_engine.group.messages import (
     Verdict,
 )
 from ekiden_transport.errors import StartupError
+from ekiden_transport.support.logs import child_log, log_options
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,16 +57,19 @@ class Group:
         for rank in range(1, self.size):
             steps, their_steps = socket.socketpair()
             transfers, their_transfers = socket.socketpair()
-            with their_steps, their_transfers:
+            log = replace(log_options(), label=f"{log_options().label} rank {rank}".lstrip())
+            with their_steps, their_transfers, child_log(log.label) as stderr:
                 theirs = their_steps.fileno(), their_transfers.fileno()
                 arguments = map(str, (os.getpid(), *theirs))
                 command = [sys.executable, "-P", "-m", "ekiden_engine.group.follower", *arguments]
-                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=theirs, start_new_session=True)
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stderr=stderr, pass_fds=theirs, start_new_session=True
+                )
             threading.Thread(target=_end_with, args=(process, rank), daemon=True).start()
             self.pids.append(process.pid)
             self._steps.append(Pipe(steps.detach()))
             self._transfers.append(Pipe(transfers.detach()))
-            self._steps[-1].send(Setup(config, str(folder), rank, self._store_path))
+            self._steps[-1].send(Setup(config, str(folder), rank, self._store_path, log))
 
     def join(self) -> "Collectives":
         """Wait for the other ranks, and return rank 0's connection to them."""

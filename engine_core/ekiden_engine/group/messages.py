@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ekiden_engine.config import EngineConfig
+from ekiden_transport.support.logs import LogOptions
 
 
 class Setup(Struct):
@@ -16,6 +17,7 @@ class Setup(Struct):
     folder: str
     rank: int
     store_path: str
+    log: LogOptions
 
 
 class SelfTest(Struct, tag=True):

@@ -16,7 +16,7 @@ def serve_with(tmp_path, monkeypatch):
 
     def run(content, *flags):
         given = {}
-        monkeypatch.setattr("ekiden._cli.flags.configure_logging", lambda: None)
+        monkeypatch.setattr("ekiden._cli.flags.configure_logging", lambda *_: None)
         monkeypatch.setattr("ekiden._launch.serve.serve", lambda model, **options: given.update(options, model=model))
         (path := tmp_path / "ekiden.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
         result = CliRunner().invoke(app, ["serve", *flags, "--config", str(path)])

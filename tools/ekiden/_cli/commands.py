@@ -1,6 +1,7 @@
 """The `ekiden` command."""
 
 import importlib.metadata
+import itertools
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,7 +11,7 @@ from typer import Argument, Option
 from ekiden._bench.command import bench
 from ekiden._cli.flags import FRONTEND_FLAGS, with_flags
 from ekiden._cli.help import SectionedCommand
-from ekiden._process import one_line_errors
+from ekiden._process import configure_logging, one_line_errors
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_transport.errors import EkidenError, StartupError
@@ -48,7 +49,17 @@ def _main(
     pass
 
 
-class _SpacedLists(SectionedCommand):
+class _ServingCommand(SectionedCommand):
+    """A command that logs. With `--log-format json`, even an error in its other flags is reported as JSON."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled = [arg.lower() for arg in args]
+        if "--log-format=json" in spelled or ("--log-format", "json") in itertools.pairwise(spelled):
+            configure_logging(format="json")
+        return super().parse_args(ctx, args)
+
+
+class _SpacedLists(_ServingCommand):
     """A command whose list flags take several values in a row.
 
     MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value.
@@ -105,7 +116,7 @@ def serve(
     )
 
 
-@app.command(cls=SectionedCommand)
+@app.command(cls=_ServingCommand)
 @with_flags(*FRONTEND_FLAGS)
 def engine(
     model: Model,

@@ -52,30 +52,43 @@ FRONTEND_FLAGS = {
     "stall_timeout": "Seconds without progress after which an engine is replaced.",
     "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
 }
+_SECRETS = "api_key", "cluster_key"  # `--help` would show what `--config` gives them, as their defaults.
+_LOG_FLAGS = [
+    inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[str, Option(help=text)]
+    )
+    for name, default, text in [
+        ("log_level", "info", "debug, info, warning, error or critical."),
+        ("log_format", "text", "text, or json for one object on each line of standard error."),
+    ]
+]
 
 Command = Callable[..., None]
 
 
 def with_flags(*left_out: str) -> Callable[[Command], Command]:
-    """A decorator that gives a command `--config`, and the frontend's and engine's flags other than `left_out`.
+    """Gives a command `--config`, the log's flags, and the frontend's and engine's flags other than `left_out`.
 
     The command receives those flags in its `**options`. It runs with logging set up, and its errors become one line.
     """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(config: Path | None, **arguments: Any) -> None:
+        def run(config: Path | None, log_level: str, log_format: str, **arguments: Any) -> None:
             with one_line_errors():
-                configure_logging()
+                configure_logging(log_level, log_format)
                 command(**arguments)
 
         *own, _ = inspect.signature(command).parameters.values()
         fields = {**inspect.signature(FrontendConfig).parameters, **inspect.signature(EngineConfig).parameters}
         flags = [
-            fields[name].replace(annotation=Annotated[fields[name].annotation, Option(help=text)])
+            fields[name].replace(
+                annotation=Annotated[fields[name].annotation, Option(help=text, show_default=name not in _SECRETS)]
+            )
             for name, text in (FRONTEND_FLAGS | _ENGINE_FLAGS).items()
             if name not in left_out
         ]
+        flags += _LOG_FLAGS
         flags.append(_config_flag([*own, *flags]))
         run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
         run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}

@@ -14,6 +14,7 @@ _SECTIONS = {
     "Hardware": "device* gpu_* threads reproducible *tensor_parallel*",
     "Batching and cache": "max_num_* kv_tokens enable_prefix_cach* kv_events_config",
     "KV handoff": "kv_* cluster_key",
+    "Log": "log_*",
 }
 _FLAG_COLUMN_WIDTH = 32
 

@@ -17,6 +17,7 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
 }
+_CREDENTIALS = re.compile(r"^(\w+://)?[^/]*@")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,6 +30,7 @@ class Remote:
     """A blocking HTTP client of one Ekiden server. Each failure becomes an `EkidenError` that says what to do."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
+        url = _CREDENTIALS.sub(r"\1", url)  # They are not used, and errors quote the address.
         # OpenAI's clients take the address with /v1, so that is what people paste.
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:

@@ -7,6 +7,7 @@ standard input closes, which also happens if the launcher is killed outright.
 import asyncio
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import signal
@@ -14,17 +15,18 @@ import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 from typing import NoReturn, Protocol, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from ekiden._process import configure_logging
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError, format_fallbacks
 from ekiden_engine.config import EngineConfig
 from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.net.sockets import remove_leftovers, runtime_folder
+from ekiden_transport.support.logs import LogOptions, child_log, log_options, start_logging
 
 logger = logging.getLogger("ekiden")
 
@@ -44,6 +46,11 @@ class Launch(msgspec.Struct):
     address: str | None = None
     http_address: tuple[str, int] | None = None  # These two are for an endpoint.
     frontend: FrontendConfig | None = None
+    log: LogOptions = msgspec.field(default_factory=log_options)  # The launcher's own.
+
+    def start_logging(self) -> None:
+        """Have this process log as the launcher does, under the launch's label."""
+        start_logging(replace(self.log, label=self.label))
 
     def with_config(self, **changes: object) -> Self:
         """The same launch, with some of the engine's options changed."""
@@ -144,17 +151,27 @@ class Child:
         self.kill()
         code = await self._process.wait()
         if code != 0:
-            remove_leftovers(runtime_folder())
+            remove_leftovers(_children_folder())
         return code
 
 
+@functools.cache
+def _children_folder() -> Path:
+    """The runtime folder of every child. A replacement must have the others' key, even if a full folder has emptied."""
+    return runtime_folder()
+
+
 async def _spawn(module: str, launch: Launch) -> asyncio.subprocess.Process:
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", module),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
-    )
+    environment = os.environ | {"XDG_RUNTIME_DIR": str(_children_folder().parent)}
+    with child_log(launch.label) as log:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", module),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=log,
+            env=environment,
+            start_new_session=True,  # Ctrl-C goes to the launcher alone, which then stops things in order.
+        )
     assert process.stdin is not None
     if not process.stdin.is_closing():
         process.stdin.write(msgspec.json.encode(launch) + b"\n")
@@ -180,7 +197,7 @@ def run_as_child(run: Callable[[Launch, Callable[[str], None]], None]) -> NoRetu
     if not line:  # The launcher has already gone.
         sys.exit(1)
     launch = msgspec.json.decode(line, type=Launch)
-    configure_logging(launch.label)
+    launch.start_logging()
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGCONT)  # A stopped child would never see its input end.
     if launch.cores is not None:
         os.sched_setaffinity(0, launch.cores)  # Before any thread starts, so that all of them inherit it.

@@ -15,7 +15,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ekiden._launch.child import Child, Launch, Supervised
 from ekiden._launch.supervisor import start_engine
-from ekiden._process import configure_logging
 from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.checkpoint.files import locate_model
 from ekiden_engine.config import EngineConfig
@@ -40,7 +39,7 @@ class _EngineHost:
         """Return the engine's address, or else why it has none."""
         try:
             launch = msgspec.json.decode(encoded, type=Launch)
-            configure_logging(launch.label)
+            launch.start_logging()
             config = choose_device(replace(launch.config, cluster_key=_unnamed_file(key_text)))
             if config.device == "cuda":
                 config = replace(config, device_ids=_own_device_ids())

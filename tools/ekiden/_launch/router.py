@@ -141,7 +141,7 @@ async def _start_endpoint(launch: Launch) -> Child:
 def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
     assert launch.http_address is not None
     for name in ("ekiden_frontend.api", "ekiden_frontend.monitoring"):  # The router logs each request.
-        logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger(name).setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
     with bind(*launch.http_address, "--endpoint-ports") as listener:
         config = launch.frontend or FrontendConfig()
         run_until_signal(

@@ -70,13 +70,15 @@ def serve(
     attach: str | Sequence[str] = (),
     cluster: Literal["ray"] | None = None,
     ray_address: str | None = None,
+    log_level: str | None = None,
+    log_format: str | None = None,
     **options: Any,
 ) -> None:
     """Serve a model over HTTP until SIGINT or SIGTERM. The keywords are the flags of `ekiden serve`.
 
     Raises `StartupError` if it cannot start, and `EngineUnavailableError` if its engines die and cannot be replaced.
     """
-    configure_logging()
+    configure_logging(log_level, log_format)
     if router_mode and router_type:
         raise StartupError("give either router_mode or router_type")
     if cluster not in ("ray", None) or (ray_address and not cluster):
