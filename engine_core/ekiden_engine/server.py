@@ -13,6 +13,7 @@ from ekiden_engine.engine import Engine
 from ekiden_engine.profiler import Profiler
 from ekiden_transport.kv.events import KvEventPublisher
 from ekiden_transport.kv.peers import PeerSockets
+from ekiden_transport.net.sockets import send_barrier
 from ekiden_transport.protocol import codec
 from ekiden_transport.protocol.messages import (
     Abort,
@@ -87,11 +88,12 @@ class EngineServer:
 
     def run(self) -> NoReturn:
         """Step the engine and serve the sockets in turn, for ever."""
-        while True:
-            has_work = self._engine.step()
-            self._flush(to_all=has_work and time.monotonic() >= self._next_sign_of_life_s)
-            self._next_reading_s = 0.0
-            self._serve(0 if has_work else self._engine.tick_interval_s)
+        with send_barrier(self._router.context) as self._wait_until_sent:
+            while True:
+                has_work = self._engine.step()
+                self._flush(to_all=has_work and time.monotonic() >= self._next_sign_of_life_s)
+                self._next_reading_s = 0.0
+                self._serve(0 if has_work else self._engine.tick_interval_s)
 
     def _serve(self, timeout_s: float = 0) -> None:
         """Handle whatever has arrived, or does within the timeout, and send whatever that gives rise to."""
@@ -181,6 +183,7 @@ class EngineServer:
             by_client[client].started.append(request_id)
         for client, outputs in by_client.items():
             self._try_to_send(client, outputs)  # If the client has gone, the next flush aborts its requests.
+        self._wait_until_sent()
 
     def _route(self, output: Routed) -> tuple[Outputs, Routed]:
         """The outbox of the output's client, and the output under the id that this client knows."""

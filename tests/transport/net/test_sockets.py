@@ -1,8 +1,11 @@
 import socket
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import zmq
 
 from ekiden_transport.errors import StartupError
 from ekiden_transport.net.sockets import listen, runtime_folder
@@ -38,3 +41,27 @@ def test_only_an_abandoned_socket_is_replaced(tmp_path_factory):
             with pytest.raises(StartupError, match="in use"), listen(f"ipc://{folder}/{name}"):
                 pass
     assert (folder / "notes").read_text() == "mine"
+
+
+LAST_WORDS = """
+import os, sys, zmq
+from ekiden_transport.net.sockets import send_barrier
+
+# ZeroMQ's thread then runs only while this one waits.
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+with zmq.Context() as context, context.socket(zmq.DEALER) as dealer, send_barrier(context) as wait_until_sent:
+    dealer.connect(sys.argv[1])
+    dealer.send(b"hello")
+    dealer.recv()
+    dealer.send(b"last words")
+    wait_until_sent()
+    os._exit(0)
+"""
+
+
+def test_what_is_sent_before_a_barrier_survives_a_crash():
+    with listen(None) as (router, address), subprocess.Popen([sys.executable, "-c", LAST_WORDS, address]):
+        router.set(zmq.RCVTIMEO, 30_000)
+        router.send_multipart(router.recv_multipart())
+        assert router.recv_multipart()[1] == b"last words"

@@ -7,7 +7,7 @@ import secrets
 import socket
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,9 +27,7 @@ _SOCKET_NAME_CHARS = 32  # Room for "/engine-<pid>-<random>".
 def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.Socket[bytes], str]]:
     """Bind a ROUTER socket, and yield it with the address that it really has. Only a key opens it to other hosts."""
     if address is None:
-        folder = runtime_folder()
-        remove_leftovers(folder)
-        address = f"ipc://{folder}/engine-{os.getpid()}-{secrets.token_hex(4)}"
+        address = f"ipc://{_new_socket_path()}"
     path = None if key else _check_address(address)
     with zmq.Context() as context, context.socket(zmq.ROUTER) as router, _admitting_only(key, router):
         router.router_mandatory = True  # A send to a client that has gone must fail, not vanish.
@@ -53,6 +51,36 @@ def listen(address: str | None, key: Key | None = None) -> Iterator[tuple[zmq.So
         finally:
             if path is not None:
                 path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def send_barrier(context: zmq.Context[Any]) -> Iterator[Callable[[], None]]:
+    """Yield a function that waits until what the context's sockets have sent would survive a crash of this process.
+
+    A send only queues its message for ZeroMQ's thread, which has no call to flush it. But that thread works in order,
+    so once it has carried a later message from this process to itself, it has written the earlier ones.
+    """
+    with context.socket(zmq.PAIR) as sender, context.socket(zmq.PAIR) as receiver:
+        sender.linger = 0
+
+        def wait() -> None:
+            sender.send(b"")
+            receiver.recv()
+
+        path = _new_socket_path()
+        try:
+            receiver.bind(f"ipc://{path}")
+            sender.connect(f"ipc://{path}")
+            wait()
+        finally:
+            path.unlink(missing_ok=True)
+        yield wait
+
+
+def _new_socket_path() -> Path:
+    folder = runtime_folder()
+    remove_leftovers(folder)
+    return folder / f"engine-{os.getpid()}-{secrets.token_hex(4)}"
 
 
 @contextlib.contextmanager
