@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 
@@ -11,16 +12,16 @@ def test_a_config_files_log_flags_reach_an_endpoint_its_engine_and_that_ones_ran
     (tmp_path / "router.toml").write_text('log-level = "WARNING"\nlog-format = "json"\n')
     flags = "--config", tmp_path / "router.toml", "--router-port", 0, "--endpoint-ports", 0, "--endpoint-num-gpus", 2
     flags += "--router-mode", "round-robin", "--tokens-only", "--load-format", "dummy", "--kv-tokens", 256
-    with launch("router", tiny_folder, *flags) as router:
+    with launch("router", tiny_folder, *flags, env=os.environ | {"PYTHONFAULTHANDLER": "1"}) as router:
         assert router.address
         (rank,) = [each for each in router.children if "ekiden_engine.group.follower" in each.cmdline()]
-        rank.send_signal(signal.SIGINT)
+        rank.send_signal(signal.SIGABRT)
         wait_until(lambda: "Rank 1 exited" in router.log)
         records = [json.loads(line) for line in router.log.splitlines()]
     assert "info" not in {each["level"] for each in records}
     said = [(each["process"], each["message"]) for each in records]
     assert ("endpoint 0", "The weights are random, so the answers mean nothing") in said
-    assert ("endpoint 0 rank 1", "Crashed") in said
+    assert ("endpoint 0 rank 1", "Fatal Python error: Aborted") in said
 
 
 @pytest.mark.parametrize(

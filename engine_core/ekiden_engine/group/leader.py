@@ -29,7 +29,7 @@ from ekiden_engine.group.messages import (
     Verdict,
 )
 from ekiden_transport.errors import StartupError
-from ekiden_transport.support.logs import child_log, log_options
+from ekiden_transport.support.logs import child_log, finish_child_log, log_options
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,7 +65,7 @@ class Group:
                 process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stderr=stderr, pass_fds=theirs, start_new_session=True
                 )
-            threading.Thread(target=_end_with, args=(process, rank), daemon=True).start()
+            threading.Thread(target=_end_with, args=(process, rank, log.label), daemon=True).start()
             self.pids.append(process.pid)
             self._steps.append(Pipe(steps.detach()))
             self._transfers.append(Pipe(transfers.detach()))
@@ -167,6 +167,8 @@ def fatal_errors() -> Iterator[None]:
         os._exit(1)
 
 
-def _end_with(process: "subprocess.Popen[bytes]", rank: int) -> None:
-    logger.error("Rank %d exited with status %d", rank, process.wait())
+def _end_with(process: "subprocess.Popen[bytes]", rank: int, label: str) -> None:
+    status = process.wait()
+    finish_child_log(label)
+    logger.error("Rank %d exited with status %d", rank, status)
     os._exit(1)

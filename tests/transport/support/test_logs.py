@@ -8,10 +8,10 @@ import pytest
 
 KEY = "ekiden-key-1:" + "5a" * 32
 NOISY = f"""
-import logging, subprocess, sys, threading, warnings
+import logging, subprocess, sys, warnings
 from ekiden._process import configure_logging, one_line_errors
 from ekiden_transport.errors import StartupError
-from ekiden_transport.support.logs import child_log
+from ekiden_transport.support.logs import child_log, finish_child_log
 
 configure_logging(*sys.argv[1:3])
 logger = logging.getLogger("ekiden_engine.part")
@@ -22,9 +22,8 @@ logger.error("it broke", exc_info=KeyError("{KEY}"))
 warnings.warn("deprecated")
 print("a library's print", file=sys.stderr)
 with child_log("child") as log:
-    subprocess.run([sys.executable, "-c", "import os; os.write(2, b'native \\\\xff\\n')"], stderr=log)
-for thread in set(threading.enumerate()) - {{threading.current_thread()}}:
-    thread.join()
+    subprocess.run([sys.executable, "-c", "import os; os.write(2, b'native \\\\xff' + bytes([10]))"], stderr=log)
+finish_child_log("child")
 with one_line_errors():
     raise eval(sys.argv[3])("no folder {KEY}")
 """

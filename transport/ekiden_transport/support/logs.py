@@ -27,6 +27,7 @@ _LEVELS = {
     "critical": logging.CRITICAL,
     "fatal": logging.CRITICAL,
 }
+_LAST_LINES_TIMEOUT_S = 2
 _PACKAGES = "ekiden", "ekiden_engine", "ekiden_frontend", "ekiden_transport"
 _CLUSTER_KEY = re.compile(r"(?<=ekiden-key-1:)[0-9a-f]+")
 _JSON_RECORD = re.compile(r'\{"time": ".*\}$')  # Ray puts the name of its actor first.
@@ -104,11 +105,18 @@ def child_log(label: str) -> Iterator[int | None]:
             for line in lines:
                 _relay_line(line, label)
 
-    threading.Thread(target=relay, name="ekiden-log", daemon=True).start()
+    threading.Thread(target=relay, name=f"log of {label}", daemon=True).start()
     try:
         yield writing
     finally:
         os.close(writing)
+
+
+def finish_child_log(label: str) -> None:
+    """Wait for the last lines of a child that has exited. Call it before this process ends because of that."""
+    for thread in threading.enumerate():
+        if thread.name == f"log of {label}":
+            thread.join(_LAST_LINES_TIMEOUT_S)
 
 
 class _TextFormatter(logging.Formatter):
