@@ -67,7 +67,7 @@ class LocalClient(EngineClient):
     def _forward_unless_poisoned(self, plan, pause):
         self._simulation.steps.append([row.sequence.request.request_id.partition("#")[0] for row in plan.rows])
         for row in plan.rows:
-            prompt = row.sequence.request.prompt_token_ids
+            prompt = list(row.sequence.token_ids[:9])
             if prompt[:8] == [_POISON] * 8 and row.sequence.num_generated >= prompt[8]:
                 raise CrashError
         return self._forward(plan, pause)
