@@ -1,24 +1,27 @@
 """Reads a request's pictures, within limits, without holding up the event loop."""
 
 import asyncio
-import base64
-import gc
-import weakref
-from collections.abc import Sequence
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-from urllib.parse import unquote_to_bytes
 
-from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
+import msgspec
+from msgspec.structs import replace
+
+from ekiden_frontend import budget
+from ekiden_frontend.helpers.pool import NUM_HELPERS, CrashError, HelperPool, OutOfTimeError
+from ekiden_frontend.images.jobs import DECODE_CPU_S, Job, Outcome
+from ekiden_frontend.images.sources import read_url
+from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import EngineInfo, Image, ImageFormat
 from ekiden_transport.protocol.validation import prompt_too_long
 from ekiden_transport.support.extras import install_command
 
 IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
-MAX_FILE_BYTES = 24 << 20
-MAX_REQUEST_BYTES = 200 << 20
-MAX_HELD_BYTES = 2 << 30  # A file of a few bytes becomes megabytes of tiles.
-_FETCH_TIMEOUT_S = 10
-_DECODED_AT_ONCE = 2
+MAX_IMAGES_BYTES = 128 << 20  # Of one request's files and tiles. They are copied once more as they go to an engine.
+_ROOM_BYTES = budget.MAX_REQUEST_BYTES - (8 << 20)  # The rest is for the request's text.
+_LARGE_DECODE_BYTES = 100 << 20  # These go one at a time, since two would leave little of the server's budget.
 
 
 class Picture(NamedTuple):
@@ -29,7 +32,7 @@ class Picture(NamedTuple):
 
 
 class ImageReader:
-    """Fetches and decodes the images of requests, and bounds the memory that open requests hold in them.
+    """Fetches the images of requests, has helper processes decode them, and charges each request for what that takes.
 
     `allowed_hosts` lists the hosts that may be fetched from, separated by commas.
     """
@@ -37,8 +40,13 @@ class ImageReader:
     def __init__(self, info: EngineInfo, allowed_hosts: str | None = None) -> None:
         self._info = info
         self._hosts = {host.strip().lower().strip("[]") for host in (allowed_hosts or "").split(",")} - {""}
-        self._decoders = asyncio.Semaphore(_DECODED_AT_ONCE)
-        self._held = weakref.WeakValueDictionary[int, Image]()
+        self._workers = HelperPool("ekiden_frontend.images.worker")
+        self._decodes = asyncio.Semaphore(NUM_HELPERS)
+        self._large_decode = asyncio.Lock()
+
+    def close(self) -> None:
+        """Stop the helper processes now, rather than when this object goes."""
+        self._workers.close()
 
     async def read_all(self, sources: Sequence[tuple[str | bytes, bool]], field: str) -> list[Picture]:
         """Read a request's images in order. `field` is the request's field to blame in an error.
@@ -50,85 +58,74 @@ class ImageReader:
         format = self._info.image_format
         if format is None:
             raise InvalidRequestError(f"{field} has an image, and this model takes only text", field)
-        limit = self._info.max_model_len
+        if importlib.util.find_spec("PIL") is None:
+            raise InvalidRequestError(f"{field}: {pillow_advice()}", field)
+        num_tiles, num_file_bytes = len(sources), 0  # Each image has one tile at least.
+        self._check_totals(format, num_tiles, num_file_bytes, field)
+
+        files = []
+        for number, (source, _) in enumerate(sources, 1):
+            with _blamed_on(number, field):
+                files.append(await read_url(source, self._hosts) if isinstance(source, str) else source)
+            num_file_bytes += len(files[-1])
+            self._check_totals(format, num_tiles, num_file_bytes, field)
+
+        # The room decides a large JPEG's resolution, so it depends on the files alone, and not on how they came. They
+        # are counted as they are held at worst: as themselves, and as base64.
+        room_bytes = _ROOM_BYTES - num_file_bytes - num_file_bytes * 4 // 3
         pictures = []
-        num_tokens = num_bytes = 0
-        for number, (source, splits) in enumerate(sources, 1):
-            try:
-                picture = await self._read(source, format, splits)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(f"{field}: cannot use image {number}: {error}", field) from None
-            pictures.append(picture)
-            num_tokens += len(picture.image.tiles) * format.tokens_per_tile
-            num_bytes += _size_of(picture.image)
-            if num_tokens >= limit:
-                raise prompt_too_long(f"{number} images take {num_tokens} tokens, and the context is {limit}", field)
-            if num_bytes > MAX_REQUEST_BYTES:
-                raise InvalidRequestError(
-                    f"{field}: the images take more than {MAX_REQUEST_BYTES >> 20} MiB as tiles", field
-                )
+        for number, (file, (_, splits)) in enumerate(zip(files, sources, strict=True), 1):
+            with _blamed_on(number, field):
+                pictures.append(await self._decode(file, Job(format, splits, max(0, room_bytes))))
+            tiles = pictures[-1].image.tiles
+            room_bytes -= sum(map(len, tiles))
+            num_tiles += len(tiles) - 1
+            self._check_totals(format, num_tiles, num_file_bytes, field)
         return pictures
 
-    async def _read(self, source: str | bytes, format: ImageFormat, splits: bool) -> Picture:
+    def _check_totals(self, format: ImageFormat, num_tiles: int, num_file_bytes: int, field: str) -> None:
+        num_tokens, limit = num_tiles * format.tokens_per_tile, self._info.max_model_len
+        if num_tokens >= limit:
+            raise prompt_too_long(f"its images take at least {num_tokens} tokens, and the context is {limit}", field)
+        if num_file_bytes + num_tiles * 3 * format.tile_size**2 > MAX_IMAGES_BYTES:
+            raise InvalidRequestError(
+                f"{field}: the images take more than {MAX_IMAGES_BYTES >> 20} MiB as files and tiles", field
+            )
+
+    async def _decode(self, file: bytes, job: Job) -> Picture:
+        measured, _ = await self._ask(replace(job, only_measures=True), file)
+        is_large = measured.num_bytes > _LARGE_DECODE_BYTES
+        async with self._large_decode if is_large else contextlib.nullcontext(), self._decodes:
+            with budget.charged(measured.num_bytes, "decoding an image"):
+                outcome, tiles = await self._ask(job, file)
+        budget.charge(sum(map(len, tiles)), "its images")
+        text = _placeholder_text(len(tiles) - 1, outcome.num_columns, job.format)
+        return Picture(Image(tiles, outcome.digest, file), text)
+
+    async def _ask(self, job: Job, file: bytes) -> tuple[Outcome, list[bytes]]:
         try:
-            from ekiden_frontend.images.tiling import cut_into_tiles
-        except ImportError:
-            raise InvalidRequestError(pillow_advice()) from None
-        if isinstance(source, str):
-            source = _decode_data_url(source) if source[:5].lower() == "data:" else await self._fetch(source)
-        async with self._decoders:
-            self._check_room()
-            image, num_columns = await asyncio.to_thread(cut_into_tiles, source, format, splits)
-            self._held[id(image)] = image
-        return Picture(image, _placeholder_text(len(image.tiles) - 1, num_columns, format))
+            answer, *tiles = await self._workers.ask(msgspec.msgpack.encode(job), file)
+        except OutOfTimeError:
+            raise InvalidRequestError(f"decoding it takes more than {DECODE_CPU_S} s") from None
+        except CrashError:
+            raise InvalidRequestError("it is broken: its decoder crashed") from None
+        outcome = msgspec.msgpack.decode(answer, type=Outcome)
+        if outcome.problem:
+            raise InvalidRequestError(outcome.problem)
+        return outcome, tiles
 
-    def _check_room(self) -> None:
-        def is_full() -> bool:
-            return sum(map(_size_of, self._held.values())) > MAX_HELD_BYTES
 
-        if is_full():
-            gc.collect()  # A finished request may still be in a cycle.
-            if is_full():
-                raise EngineUnavailableError(f"open requests hold more than {MAX_HELD_BYTES >> 20} MiB of images")
-
-    async def _fetch(self, address: str) -> bytes:
-        import aiohttp
-        from yarl import URL
-
-        try:
-            url = URL(address)  # The same parse is checked and then used.
-            if url.scheme not in ("http", "https") or url.host not in self._hosts:
-                raise InvalidRequestError("its URL is neither data: nor on a host in --allowed-media-domains")
-            timeout = aiohttp.ClientTimeout(total=_FETCH_TIMEOUT_S)
-            data = bytearray()
-            async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
-                if response.status != 200:
-                    raise InvalidRequestError(f"its host answered {response.status}, and redirects are not followed")
-                async for piece in response.content.iter_any():
-                    data += piece
-                    if len(data) > MAX_FILE_BYTES:
-                        raise InvalidRequestError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-            return bytes(data)
-        except InvalidRequestError:
-            raise
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise InvalidRequestError(f"it could not be fetched ({type(error).__name__})") from None
+@contextlib.contextmanager
+def _blamed_on(number: int, field: str) -> Iterator[None]:
+    """Make an error say which image it is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise type(error)(f"{field}: cannot use image {number}: {error}", field) from None
 
 
 def pillow_advice() -> str:
     return f"images need Pillow, from the vision extra; run `{install_command('vision')}`"
-
-
-def _size_of(image: Image) -> int:
-    return sum(map(len, image.tiles)) + len(image.source)
-
-
-def _decode_data_url(url: str) -> bytes:
-    head, _, data = url.partition(",")
-    try:
-        return base64.b64decode(unquote_to_bytes(data) + b"==") if head.endswith(";base64") else unquote_to_bytes(data)
-    except ValueError:
-        raise InvalidRequestError("its data is not base64") from None
 
 
 def _placeholder_text(num_parts: int, num_columns: int, format: ImageFormat) -> str:
@@ -149,7 +146,8 @@ def expand_marks(text: str, pictures: list[Picture], field: str) -> str:
     """Replace each `IMAGE_MARK` in a prompt with the text of the next picture."""
     if not pictures:
         return text
-    pieces = text.split(IMAGE_MARK)
-    if len(pieces) != len(pictures) + 1:
-        raise InvalidRequestError(f"{field} has {len(pictures)} images, but {len(pieces) - 1} of {IMAGE_MARK}", field)
-    return pieces[0] + "".join(picture.text + piece for picture, piece in zip(pictures, pieces[1:], strict=True))
+    num_marks = text.count(IMAGE_MARK)
+    if num_marks != len(pictures):
+        raise InvalidRequestError(f"{field} has {len(pictures)} images, but {num_marks} of {IMAGE_MARK}", field)
+    first, *pieces = text.split(IMAGE_MARK)
+    return first + "".join(picture.text + piece for picture, piece in zip(pictures, pieces, strict=True))

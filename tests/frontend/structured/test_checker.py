@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import subprocess
 
 import pytest
 import tokenizers
@@ -20,13 +21,13 @@ def test_a_schema_is_tried_again_after_a_worker_failed_to_start(monkeypatch):
     checker = GrammarChecker(files, make_info(vocab_size=len(tokens), eos_token_ids=(0,)))
     constraint = Constraint("response_format", StructuredOutputs(regex="a+b"))
 
-    async def run_out_of_files(*arguments, **options):
+    def run_out_of_files(*arguments, **options):
         raise OSError(errno.EMFILE, "Too many open files")
 
     async def ask_twice():
         try:
             with monkeypatch.context() as patch:
-                patch.setattr(asyncio, "create_subprocess_exec", run_out_of_files)
+                patch.setattr(subprocess, "Popen", run_out_of_files)
                 with pytest.raises(OSError, match="Too many open files"):
                     await checker.grammar_for(constraint)
             return await checker.grammar_for(constraint)
