@@ -18,13 +18,12 @@ from ekiden import Client
 from ekiden._client.prompts import read_prompt
 from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
 from ekiden_frontend.generation.request import RequestBuilder, RequestSpec
-from ekiden_frontend.images import reader
 from ekiden_frontend.images.tiling import cut_into_tiles
 from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.protocol.messages import ImageFormat
 from tests.support.bodies import CHAT, joined_choices
-from tests.support.engines import make_engine, make_info, run
+from tests.support.engines import make_engine, run
+from tests.support.kills import call_through_a_kill
 from tests.support.manual import examples
 from tests.support.models import TINY, edit_json, save_randomized
 from tests.support.processes import launch, serve
@@ -179,19 +178,10 @@ def test_ordinary_photos_are_upright_and_in_rgb():
         assert (tile(data) - tile(file_of(grey))).abs().max() < 6
 
 
-def test_the_images_of_open_requests_are_bounded(monkeypatch):
-    monkeypatch.setattr(reader, "MAX_HELD_BYTES", 1)
-    images = reader.ImageReader(make_info(image_format=ImageFormat(0, 1, 16, 32, False)))
-
-    def read():
-        return asyncio.run(images.read_all([(file_of(picture("red")), True)], "messages"))
-
-    held = read()
-    with pytest.raises(EngineUnavailableError, match="open requests hold"):
-        read()
-    held.append(held)
-    del held
-    assert len(read()) == 1
+def test_a_request_with_a_picture_survives_the_kill_of_its_engine(fleet):
+    body = ask(file_of(picture("orange")), file_of(picture("blue", (170, 400))), n=2, temperature=1, seed=5)
+    expected = fleet.ok(CHAT, body | {"cache_salt": "undisturbed"})["choices"]
+    assert call_through_a_kill(fleet, 1, CHAT, body)["choices"] == expected
 
 
 def test_only_listed_hosts_are_fetched_from(fleet, tmp_path):
