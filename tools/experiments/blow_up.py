@@ -125,6 +125,7 @@ class Bench:
         self._stack.callback(setattr, self._bystander, "is_stopping", True)
         self._bystander.start()
         self._bystander.take_longest_gap()
+        self._processes = _processes(self.server)
         self._idle_mb = self._memory_mb("VmRSS")
 
     def close(self) -> None:
@@ -137,7 +138,7 @@ class Bench:
 
     def measure(self, case: Case) -> Result:
         body = case.make_body()
-        for process in _processes(self.server):
+        for process in self._processes:
             with contextlib.suppress(OSError):
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets its peak.
         self._bystander.take_longest_gap()
@@ -145,11 +146,12 @@ class Bench:
         reply = _send(self.server, case, body)
         seconds = time.monotonic() - start_s
         gap_s = self._bystander.take_longest_gap()
+        self._processes = _processes(self.server)
         return Result(case.name, reply, self._memory_mb("VmHWM") - start_mb, gap_s, seconds)
 
     def _memory_mb(self, name: str) -> float:
         total_kib = 0
-        for process in _processes(self.server):
+        for process in self._processes:
             with contextlib.suppress(OSError):  # A grammar's helper may have just ended.
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 total_kib += sum(map(int, re.findall(rf"{name}:\s+(\d+)", status)))

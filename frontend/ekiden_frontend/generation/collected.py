@@ -86,7 +86,7 @@ class CollectedChoice:
 
 def charge_for_tokens(num_tokens: int, sampling: SamplingParams) -> None:
     """Charge the current request for holding that many more tokens of its reply."""
-    budget.charge(num_tokens * _bytes_per_token(sampling), _WHAT)
+    budget.charge(num_tokens * bytes_per_token(sampling), _WHAT)
 
 
 def check_reply_fits(prepared: PreparedRequest, max_sequence_len: int) -> None:
@@ -101,11 +101,12 @@ def check_reply_fits(prepared: PreparedRequest, max_sequence_len: int) -> None:
         room = max_sequence_len - len(submit.prompt_token_ids)
         length = sampling.min_tokens if may_stop else submit.sampling.max_tokens
         num_tokens += sampling.n * (room if length is None else min(length, room))
-    with budget.charged(num_tokens * _bytes_per_token(sampling), _WHAT):
+    with budget.charged(num_tokens * bytes_per_token(sampling), _WHAT):
         pass
 
 
-def _bytes_per_token(sampling: SamplingParams) -> int:
+def bytes_per_token(sampling: SamplingParams) -> int:
+    """The memory that each token of a reply takes while it is held."""
     if sampling.logprobs is None:
         return _TOKEN_BYTES
     return _TOKEN_BYTES + _LOGPROB_BYTES + sampling.logprobs * _ALTERNATIVE_BYTES

@@ -23,14 +23,15 @@ from ekiden_transport.protocol.messages import Image
 _INLINE_BYTES = 8192  # Larger conversations are rendered in a thread, so that streams keep flowing.
 
 
-class ImageUrl(Struct):
+# A long conversation has very many of these, and no cycles, so the garbage collector is spared them.
+class ImageUrl(Struct, gc=False):
     """Where a picture is. With `detail` low, it is not cut into tiles."""
 
     url: Url
     detail: Name | None = None
 
 
-class ContentPart(Struct):
+class ContentPart(Struct, gc=False):
     """A text or a picture within a message."""
 
     type: Name
@@ -39,21 +40,21 @@ class ContentPart(Struct):
     refusal: Text | None = None
 
 
-class CalledFunction(Struct):
+class CalledFunction(Struct, gc=False):
     """The tool that a past call named, and its arguments."""
 
     name: Name
     arguments: Text | JsonObject | None = None
 
 
-class ToolCall(Struct):
+class ToolCall(Struct, gc=False):
     """A call that the assistant made earlier in the conversation."""
 
     function: CalledFunction
     id: ShortText | None = None
 
 
-class Message(Struct, omit_defaults=True):
+class Message(Struct, omit_defaults=True, gc=False):
     """One turn of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -72,20 +72,16 @@ class Job:
     async def collect(self) -> list[CollectedChoice]:
         """Each choice, in order, once all have ended. Raises if they outgrow the request's budget."""
         choices = {}
-        async for output, is_first in self.outputs():
-            self.charge_for(output)
-            if is_first:
-                choices[output.index] = CollectedChoice(output)
-            choices[output.index].add(output)
-        return [choices[index] for index in sorted(choices)]
-
-    def charge_for(self, output: Output) -> None:
-        """Charge the request for a piece that is kept until its reply ends."""
         try:
-            charge_for_tokens(len(output.token_ids), self._prepared.sampling)
+            async for output, is_first in self.outputs():
+                charge_for_tokens(len(output.token_ids), self._prepared.sampling)
+                if is_first:
+                    choices[output.index] = CollectedChoice(output)
+                choices[output.index].add(output)
         except EkidenError:
             self._meter.has_failed = True
             raise
+        return [choices[index] for index in sorted(choices)]
 
     def close(self) -> None:
         for stream in self.streams:

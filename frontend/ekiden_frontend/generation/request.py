@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from ekiden_frontend import budget
 from ekiden_frontend.generation.bounds import MAX_TOKENIZED_CHARS, StructuredOutputsField
 from ekiden_frontend.generation.fields import convert_fields
 from ekiden_frontend.generation.options import Options
@@ -32,6 +33,7 @@ from ekiden_transport.support.nulls import without_nulls
 # Each prompt takes a copy of the sampling to its engine. These bound all of a request's copies together.
 MAX_COPIED_TOKEN_IDS = 1 << 20
 MAX_COPIED_GRAMMAR_CHARS = 32 << 20
+_PROMPT_LOGPROB_BYTES = 128
 
 
 class TokenPrompt(NamedTuple):
@@ -139,6 +141,7 @@ class RequestBuilder:
         """
         pictures = await self.images.read_all(image_files, "images")
         request = accept_request(replace(request, images=[picture.image for picture in pictures]), self.info)
+        _charge_for_prompt_logprobs(len(request.prompt_token_ids), request.sampling)
         if request.sampling.grammar is None:
             return request
         constraint = Constraint("structured_outputs", StructuredOutputs(grammar=request.sampling.grammar))
@@ -193,10 +196,16 @@ def _check_copies(sampling: SamplingParams, num_prompts: int, constraint_field: 
 
 
 def _check_prompt_logprobs(spec: RequestSpec, sampling: SamplingParams) -> None:
-    """Bound those of the whole reply. An engine bounds only each prompt's."""
+    """Bound those of the whole reply, and charge for them. An engine bounds only each prompt's."""
     num_tokens = sum(len(prompt.token_ids) for prompt in spec.prompts)
     num_copies = sampling.n if spec.repeats_prompt_logprobs else 1
     check_prompt_logprobs(spec.prompt_logprobs_field, num_tokens * num_copies, sampling)
+    _charge_for_prompt_logprobs(num_tokens, sampling)
+
+
+def _charge_for_prompt_logprobs(num_tokens: int, sampling: SamplingParams) -> None:
+    if sampling.prompt_logprobs is not None:
+        budget.charge(num_tokens * (1 + sampling.prompt_logprobs) * _PROMPT_LOGPROB_BYTES, "its prompt logprobs")
 
 
 def _constraint_in(options: Options) -> Constraint | None:

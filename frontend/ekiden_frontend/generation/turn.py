@@ -18,12 +18,12 @@ class ReplyPart:
     index: int
     name: str = ""  # These two are a call's.
     call_id: str = ""
-    pieces: list[str] = field(default_factory=list)
+    utf8: bytearray = field(default_factory=bytearray)  # A list of its pieces would take ten times the memory.
 
     @property
     def text(self) -> str:
         """Its text so far, which for a call is its arguments."""
-        return "".join(self.pieces)
+        return self.utf8.decode()
 
 
 class Change(NamedTuple):
@@ -65,7 +65,7 @@ class Turn:
                 continue
             if kind != "arguments" and (not self.parts or self.parts[-1].kind != kind):
                 changes += self._open(ReplyPart(kind, len(self.parts)))
-            self.parts[-1].pieces.append(text)
+            self.parts[-1].utf8 += text.encode()
             changes.append(Change("extend", self.parts[-1], text))
         if output.finish_reason is not None:
             has_called = self.calls and output.finish_reason == "stop" and not isinstance(output.stop_reason, str)

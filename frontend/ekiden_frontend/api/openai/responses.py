@@ -14,7 +14,8 @@ from ekiden_frontend.api.common.logprobs import chat_logprobs
 from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
 from ekiden_frontend.api.openai.responses_input import UNSUPPORTED_IN_RESPONSES, ResponsesBody
-from ekiden_frontend.generation.collected import CollectedChoice, PackedLogprobs
+from ekiden_frontend.budget import Account
+from ekiden_frontend.generation.collected import CollectedChoice, PackedLogprobs, bytes_per_token
 from ekiden_frontend.generation.job import Job
 from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
@@ -39,17 +40,19 @@ async def create_response(service: Service, request: Request) -> Response:
             chat = await prepare_chat(service, request, as_chat, "resp_")
         except InvalidRequestError as error:
             raise with_field_renamed(error, _OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
-        return await run_and_respond(request, chat.received, chat.prepared, _ResponseFormat(chat, body))
+        format = _ResponseFormat(chat, body, request.state.account)
+        return await run_and_respond(request, chat.received, chat.prepared, format)
 
 
 class _ResponseFormat:
     """Writes a response, in which each part of the reply is an output item."""
 
-    def __init__(self, chat: PreparedChat, body: ResponsesBody) -> None:
+    def __init__(self, chat: PreparedChat, body: ResponsesBody, account: Account) -> None:
         self.framing = Framing(bytes, lambda error: named_event(self._numbered(_error_event(error))))
         self._received = chat.received
         self._sampling = chat.prepared.sampling
         self._body = body
+        self._account = account
         self._turn = Turn(chat.layout)
         self._logprobs = PackedLogprobs()
         self._num_logprobs_sent = 0
@@ -78,7 +81,8 @@ class _ResponseFormat:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response(job)}
         async for output, _ in job.outputs():
-            job.charge_for(output)
+            # The last events repeat the whole reply, so it is held. A stream that has begun is not refused for that.
+            self._account.overdraw(len(output.token_ids) * bytes_per_token(self._sampling))
             self._logprobs.extend(output.logprobs or ())
             for change in self._turn.add(output):
                 for name, fields in self._events(change):
