@@ -35,9 +35,9 @@ def test_the_server_publishes_the_bounds_that_are_tried_here(small_pool):
 def test_one_past_each_bound_is_refused_by_name(small_pool):
     tried = set()
     for field in PUBLIC_FIELDS:
-        # Routes share their types, so a field of megabytes is tried in only one of the places that have it.
+        # Routes share their types, so a large field is tried in only one of the places that have it.
         kind = *field.name.split(".")[-2:], field.bound
-        if field.bound is None or (field.bound > 2**16 and kind in tried):
+        if field.bound is None or (field.bound >= 2**16 and kind in tried):
             continue
         tried.add(kind)
         body = field.body_with(filler(field.kind, field.bound + 1, b"0" if field.kind != "key" else b'""'))

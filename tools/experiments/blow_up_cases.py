@@ -12,6 +12,7 @@ import msgspec
 from PIL import Image
 
 from ekiden_frontend.fleet.remote.wire import OPEN_PATH
+from ekiden_frontend.http.connection import MAX_URL_BYTES
 from ekiden_frontend.http.parsing import MAX_BODY_BYTES
 
 from .request_fields import Field, Json, body_fields, filler, unknown_fields
@@ -53,11 +54,12 @@ def _bodies_for(field: Field) -> Iterator[tuple[str, Callable[[], bytes]]]:
 
 
 def _parameter_cases(document: Json) -> Iterator[Case]:
+    longest = MAX_URL_BYTES - 100
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             for parameter in operation["parameters"]:
                 name, bound = parameter["name"], parameter["schema"]["maxLength"]
-                for size, length in (_SIZES | {"bound": bound}).items():
+                for size, length in {"largest": longest, "tenth": longest // 10, "bound": bound}.items():
                     template = path if parameter["in"] == "path" else f"{path}?{name}={{{name}}}"
                     target = template.replace(f"{{{name}}}", "a" * length)
                     yield Case(f"{path} {name} parameter {size}", target, bytes, method.upper())
