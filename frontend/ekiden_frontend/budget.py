@@ -14,6 +14,7 @@ and in `asyncio.to_thread`. Where there is no request, as in the client library,
 """
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -21,10 +22,10 @@ from contextvars import ContextVar
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
 
 MAX_REQUEST_BYTES = 256 << 20
-# A request that holds up to the first figure may fill the budget up to the second. So whatever the larger requests
-# hold, there is room left for smaller ones.
-_CEILINGS = ((64 << 10, 896 << 20), (1 << 20, 768 << 20), (MAX_REQUEST_BYTES, 512 << 20))
-_URGENT_RESERVE_BYTES = 128 << 20  # What health checks, aborts and operators may use beyond that.
+# A request that holds up to the first figure may fill that share of the budget. So whatever the larger requests hold,
+# there is room left for smaller ones.
+_SHARES = ((64 << 10, 7 / 8), (1 << 20, 6 / 8), (math.inf, 4 / 8))
+_URGENT_SHARE = 1 / 8  # What health checks, aborts and operators may use beyond that.
 
 
 class BudgetSpentError(EngineUnavailableError):
@@ -38,7 +39,8 @@ class RequestTooLargeError(InvalidRequestError):
 class Budget:
     """The bytes that all of a server's requests hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = 1 << 30) -> None:
+        self.max_bytes = max_bytes
         self.num_bytes = 0
         self.lock = threading.Lock()  # Requests are also prepared in threads.
 
@@ -52,6 +54,11 @@ class Account:
         self._budget = budget
         self._is_closed = False
 
+    @property
+    def is_tight(self) -> bool:
+        """Whether it should do without what it need not hold, to leave room for what it or others must."""
+        return self.num_bytes > MAX_REQUEST_BYTES // 4 or self._budget.num_bytes > self._ceiling(self.num_bytes)
+
     def charge(self, num_bytes: int, what: str) -> None:
         """Add to what the request holds, or raise and add nothing."""
         with self._budget.lock:
@@ -61,13 +68,11 @@ class Account:
             if held > MAX_REQUEST_BYTES:
                 limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
                 raise RequestTooLargeError(f"with {what}, the request needs more than the {limit} that one may hold")
-            ceiling = next(ceiling for size, ceiling in _CEILINGS if held <= size)
-            if self.is_urgent:
-                ceiling += _URGENT_RESERVE_BYTES
+            ceiling = self._ceiling(held)
             if self._budget.num_bytes + num_bytes > ceiling:
                 raise BudgetSpentError(
                     f"requests in progress hold too much of their {ceiling >> 20} MiB to make room for this one, "
-                    f"with {what}; retry later"
+                    f"with {what}; retry later, or raise --request-memory-gib"
                 )
             self.num_bytes = held
             self._budget.num_bytes += num_bytes
@@ -101,8 +106,17 @@ class Account:
         finally:
             _current.reset(token)
 
+    def _ceiling(self, held: int) -> int:
+        share = next(share for size, share in _SHARES if held <= size)
+        return int(self._budget.max_bytes * (share + _URGENT_SHARE if self.is_urgent else share))
+
 
 _current: ContextVar[Account | None] = ContextVar("account", default=None)
+
+
+def current_account() -> Account | None:
+    """The current request's account, for code that will have to charge it from outside the request's tasks."""
+    return _current.get()
 
 
 def charge(num_bytes: int, what: str) -> None:

@@ -18,12 +18,15 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     allowed_media_domains: str | None = None
     stall_timeout: float = 30.0
     shutdown_timeout: float = 30.0
+    request_memory_gib: float = 1.0
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.stall_timeout <= 86400:
             raise StartupError(f"--stall-timeout must be from 0.1 to 86400 seconds, not {self.stall_timeout}")
         if not 0 <= self.shutdown_timeout <= 86400:
             raise StartupError(f"--shutdown-timeout must be from 0 to 86400 seconds, not {self.shutdown_timeout}")
+        if not 1 <= self.request_memory_gib <= 4096:
+            raise StartupError(f"--request-memory-gib must be from 1 to 4096, not {self.request_memory_gib}")
         if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
             raise StartupError("--api-key must be printable ASCII, and not empty")
         for origin in self.origins:

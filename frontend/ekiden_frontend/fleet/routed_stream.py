@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from ekiden_frontend.fleet.backlog import Backlog
 from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.failover import Action, Attempt, Fail, Failover, ReleaseTicket, Start, Stop
 from ekiden_frontend.fleet.member import Member
@@ -16,10 +17,6 @@ from ekiden_transport.client.streams import OutputQueue, TokenStream
 from ekiden_transport.errors import EngineLostError, RequestFailedError, RequestMovedError
 from ekiden_transport.protocol.cache_key import CacheKey
 from ekiden_transport.protocol.messages import Submit, TokenOutput
-
-# Generation pauses while its reader is this far behind: in tokens and logprobs, or in steps if that is more.
-_MAX_UNREAD = 8192
-_MAX_UNREAD_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,6 @@ class RoutedStream(OutputQueue):
         on_close: Callable[["RoutedStream"], None],
     ) -> None:
         super().__init__(request)
-        sampling = request.sampling
         self.names = names
         self.timeline = Timeline(names)
         self.member: Member | None = None  # The engine of its latest output.
@@ -57,7 +53,7 @@ class RoutedStream(OutputQueue):
         self._members = dispatcher.members
         self._routing = routing
         self._on_close = on_close
-        self._max_unread = max(_MAX_UNREAD // (1 + (sampling.logprobs or 0)), _MAX_UNREAD_STEPS * sampling.n)
+        self._backlog = Backlog(request.sampling)
         self._runs: dict[Attempt, _Run] = {}
         self._failover = Failover(request, dispatcher.engine_wait_timeout_s, routing.only_generates)
         self._perform(self._failover.begin())
@@ -86,6 +82,7 @@ class RoutedStream(OutputQueue):
     def close(self) -> None:
         self._perform(self._failover.end())
         super().close()
+        self._backlog.clear()
         self._on_close(self)
 
     def run(self, attempt: Attempt, member: Member | None) -> None:
@@ -95,6 +92,7 @@ class RoutedStream(OutputQueue):
         self._runs[attempt] = self._members.running_attempts[attempt.request.request_id] = _Run(self, attempt, routing)
 
     def _note_caught_up(self) -> None:
+        self._backlog.clear()
         if self._failover.is_reader_behind:
             self._perform(self._failover.on_reader_caught_up())
 
@@ -142,7 +140,7 @@ class RoutedStream(OutputQueue):
         if run.is_on_trial and not attempt.blame.is_suspect:
             run.is_on_trial = False
             self._dispatcher.discard(attempt)
-        if self._num_unread > self._max_unread:
+        if self._num_unread > self._backlog.num_covered and not self._backlog.grow(self._num_unread):
             run.note_move()
             self._perform(self._failover.on_reader_behind(attempt))
 

@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from ekiden_frontend.budget import Budget
 from ekiden_frontend.fleet.crash_blame import PoisonedRequestError
 from ekiden_frontend.http.access import Gate
 from ekiden_frontend.http.admission import Admission
@@ -35,8 +36,11 @@ async def serve_http(service: Service, routes: list[Route], listening: socket.so
     # A router opens a connection to an endpoint for each request that it passes on.
     max_connections = count_allowed_connections(descriptors_each=2 if service.is_router else 1)
     listener = Listener(listening, max_connections, refusals)
+    budget = Budget(int(service.config.request_memory_gib * 2**30))
     try:
-        await Server(create_app(service, routes, listener), listener, refusals).serve_until(service.fleet.closed)
+        await Server(create_app(service, routes, listener), listener, refusals, budget).serve_until(
+            service.fleet.closed
+        )
     finally:
         await service.builder.close()
 

@@ -19,7 +19,7 @@ _SHUTDOWN_TIMEOUT_S = 3
 class Server(uvicorn.Server):
     """uvicorn's server on our own listener, and without its signal handlers, since the launcher owns the signals."""
 
-    def __init__(self, app: ASGIApp, listener: Listener, refusals: Refusals) -> None:
+    def __init__(self, app: ASGIApp, listener: Listener, refusals: Refusals, budget: Budget) -> None:
         config = uvicorn.Config(
             app,
             http="httptools",
@@ -30,7 +30,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
         )
         super().__init__(config)
-        self.budget = Budget()
+        self.budget = budget
         self._listener = listener
         self._refusals = refusals
         refusals.count_held_bytes = lambda: self.budget.num_bytes

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from ekiden_frontend.budget import Account, Budget
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.router.base import Router
 from ekiden_transport.client.streams import EngineClient
@@ -71,3 +72,20 @@ def test_a_paused_request_takes_one_place_in_the_queue_however_many_choices_it_h
         return choices
 
     assert asyncio.run(main()) == [list(range(1000))] * 8
+
+
+@pytest.mark.parametrize(("others_bytes", "num_steps"), [(0, 390), (1 << 30, 8)])
+def test_unread_outputs_are_charged_and_pause_sooner_when_memory_is_short(others_bytes, num_steps):
+    async def main():
+        client, shared = CountingClient(), Budget()
+        Account(shared).overdraw(others_bytes)
+        with (account := Account(shared)).as_current():
+            stream = Fleet([client], ["both"], Router, 0).start(Submit("a", [1], SamplingParams(logprobs=20)), [])
+        while client.counting or not client.starts:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        assert 2000 * num_steps < account.num_bytes < 4000 * num_steps
+        assert [token_id async for output in stream for token_id in output.token_ids] == list(range(1000))
+        stream.close()
+        assert (client.starts[1], account.num_bytes) == (num_steps + 1, 0)
+
+    asyncio.run(main())

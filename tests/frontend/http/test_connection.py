@@ -82,7 +82,7 @@ class Running:
 
     async def serve(self):
         self.listener = listener.Listener(self.listening, MAX_CONNECTIONS, self.refusals)
-        server = Server(create_app(self.service, ROUTES, self.listener), self.listener, self.refusals)
+        server = Server(create_app(self.service, ROUTES, self.listener), self.listener, self.refusals, budget.Budget())
         self.budget, stopping, self.loop = server.budget, asyncio.Event(), asyncio.get_running_loop()
         self.stop = lambda: self.loop.call_soon_threadsafe(stopping.set)
         self.started.set()
@@ -232,7 +232,7 @@ def test_a_refused_body_is_not_drained_without_bound(running, monkeypatch):
 
 
 def test_unfinished_bodies_are_charged_as_they_arrive_and_leave_room_for_small_requests(running, monkeypatch):
-    monkeypatch.setattr(budget, "_CEILINGS", ((64 << 10, 5 * MIB), (budget.MAX_REQUEST_BYTES, 4 * MIB)))
+    monkeypatch.setattr(budget, "_SHARES", ((64 << 10, 5 / 1024), (budget.MAX_REQUEST_BYTES, 4 / 1024)))
     unfinished = CHUNKED + b"%x\r\n" % (9 * MIB) + bytes(3 * MIB)
     holder = running.send(unfinished)
     wait_until(lambda: running.budget.num_bytes >= 3 * MIB)
@@ -244,7 +244,7 @@ def test_unfinished_bodies_are_charged_as_they_arrive_and_leave_room_for_small_r
 
 
 def test_a_whole_reply_is_charged_until_it_is_read(running, monkeypatch):
-    monkeypatch.setattr(budget, "_CEILINGS", ((budget.MAX_REQUEST_BYTES, 40 * MIB),))
+    monkeypatch.setattr(budget, "_SHARES", ((budget.MAX_REQUEST_BYTES, 40 / 1024),))
     request = b"GET /text/%d HTTP/1.1\r\n\r\n" % (30 * MIB)
     client = running.send(request)
     wait_until(lambda: running.budget.num_bytes > 30 * MIB)

@@ -50,6 +50,7 @@ FRONTEND_FLAGS = {
     "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
     "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
     "stall_timeout": "Seconds without progress after which an engine is replaced.",
+    "request_memory_gib": "Memory that all requests in progress may hold in the frontend, in GiB.",
     "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
 }
 _SECRETS = "api_key", "cluster_key"  # `--help` would show what `--config` gives them, as their defaults.

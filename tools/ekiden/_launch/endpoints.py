@@ -28,7 +28,10 @@ _ATTACH_ATTEMPTS = 30  # An endpoint holds a call while it loads, and each attem
 
 
 class EndpointSource(EngineSource):
-    """Whichever server answers at a URL. `rank` and `tokenizer` are for `MlcEndpoint`."""
+    """Whichever server answers at a URL. `rank` and `tokenizer` are for `MlcEndpoint`.
+
+    Each request there takes a connection, so it is given at most `max_requests`, however long its own queue is.
+    """
 
     def __init__(
         self,
@@ -38,6 +41,7 @@ class EndpointSource(EngineSource):
         model: ModelConfig,
         rank: int,
         tokenizer: Tokenizer | None,
+        max_requests: int,
     ) -> None:
         self.name = f"the endpoint {url}"
         self.url = url
@@ -46,6 +50,7 @@ class EndpointSource(EngineSource):
         self._model = model
         self._rank = rank
         self._tokenizer = tokenizer
+        self._max_requests = max_requests
 
     async def wait_and_connect(self) -> Endpoint:
         """Connect for the first time, to a server that is listening but may still be loading."""
@@ -76,13 +81,16 @@ class EndpointSource(EngineSource):
             info = config.describe(
                 model, 0, backend="", threads=0, kv_tokens=model.max_positions, fingerprint={}, pid=0
             )
-            return MlcEndpoint(self.url, self._session, info, self._rank, self._tokenizer)
+            return MlcEndpoint(self.url, self._session, self._within_descriptors(info), self._rank, self._tokenizer)
         infos = [msgspec.convert(each["config"], EngineInfo, str_keys=True) for each in engines]
         own = [each for each in infos if each.fingerprint["model_config"] == digest(model)]
         if infos[0] not in own:  # Any other is an embedding model beside it.
             problem = f"{self.url} serves {infos[0].model}, which differs in model_config from {config.model}"
             raise StartupError(f"{problem}; give the router and its endpoints one model")
-        return await EkidenEndpoint.connect(self.url, self._session, common_info(own))
+        return await EkidenEndpoint.connect(self.url, self._session, self._within_descriptors(common_info(own)))
+
+    def _within_descriptors(self, info: EngineInfo) -> EngineInfo:
+        return replace(info, max_num_queued_reqs=min(info.max_num_queued_reqs, self._max_requests))
 
 
 class OwnEndpoint(EngineSource):

@@ -21,6 +21,7 @@ from ekiden_engine.devices import choose_device
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.remote.endpoint import Endpoint, open_session
 from ekiden_frontend.fleet.supervisor import EngineSource, supervise
+from ekiden_frontend.http.listener import count_allowed_connections
 from ekiden_frontend.router.base import Router
 from ekiden_transport.errors import StartupError
 from ekiden_transport.net.sockets import host_and_port
@@ -112,12 +113,13 @@ async def _run(
         worker = make_worker(own, config, read_tokenizer_files(folder), listener)
         model = read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
+        max_requests = max(1, count_allowed_connections(descriptors_each=2) // len(addresses))
         sources: list[EngineSource] = []
         endpoints: list[Endpoint] = []
         for index, address in enumerate(addresses):
             rank = sum(each.num_gpus for each in addresses[:index])
             url = launched.get(index, address.url)
-            source = EndpointSource(session, url, config, model, rank, worker.tokenizer)
+            source = EndpointSource(session, url, config, model, rank, worker.tokenizer, max_requests)
             endpoints.append(await source.wait_and_connect())
             if index in launched:
                 place = list(launches).index(index)

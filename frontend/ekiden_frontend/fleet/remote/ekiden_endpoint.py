@@ -9,7 +9,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from ekiden_frontend.fleet.remote import wire
-from ekiden_frontend.fleet.remote.endpoint import UNREACHABLE, Endpoint
+from ekiden_frontend.fleet.remote.endpoint import UNREACHABLE, Endpoint, describe
 from ekiden_transport.errors import EkidenError, NotFoundError, RequestMovedError, StartupError
 from ekiden_transport.protocol.messages import (
     Abort,
@@ -56,7 +56,7 @@ class EkidenEndpoint(Endpoint):
             endpoint.close()
             if isinstance(error, NotFoundError):
                 raise StartupError(f"{url} runs another release of Ekiden; give it that of the router") from None
-            raise StartupError(f"cannot use the endpoint {url}: {error!r}") from None
+            raise StartupError(f"cannot use the endpoint {url}: {describe(error)}") from None
         return endpoint
 
     def _send(self, message: ToEngine) -> None:

@@ -45,13 +45,18 @@ def open_session(api_key: str | None) -> aiohttp.ClientSession:
     )
 
 
+def describe(error: BaseException) -> str:
+    """An error of a call, for a message. Its `repr` may have the call's headers, and so the API key."""
+    return f"{type(error).__name__} {str(error)[:500]!r}"
+
+
 async def describe_engines(session: aiohttp.ClientSession, url: str) -> list[Json]:
     """The entries of a server's `/admin/engines`. One that is not Ekiden has none."""
     try:
         async with session.get(f"{url}/admin/engines", timeout=QUICK) as response:
             return list((await response.json())["engines"]) if response.ok else []
     except (*UNREACHABLE, KeyError, ValueError) as error:
-        raise EngineUnavailableError(f"cannot read the endpoint {url}: {error!r}") from None
+        raise EngineUnavailableError(f"cannot read the endpoint {url}: {describe(error)}") from None
 
 
 async def read_fingerprint(
@@ -208,8 +213,8 @@ class Endpoint(EngineClient):
             return error
         if isinstance(error, UNREACHABLE):
             is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-            return self._lose(f"is unreachable: {error!r}", "unsent" if is_unsent else "running")
-        return RequestFailedError(f"cannot read the reply of the endpoint {self.url}: {error!r}")
+            return self._lose(f"is unreachable: {describe(error)}", "unsent" if is_unsent else "running")
+        return RequestFailedError(f"cannot read the reply of the endpoint {self.url}: {describe(error)}")
 
     def _lose(self, problem: str, request_state: RequestState = "running") -> EngineLostError:
         """Leave the endpoint out until its next health check, and return the error for the request that found out."""
