@@ -23,7 +23,7 @@ class Route(NamedTuple):
     @property
     def is_urgent(self) -> bool:
         """Whether it must work under overload: a health check, an operator's call, or one that can end a request."""
-        return self.access != "client" or self.path.endswith(("/abort_requests", "/control"))
+        return self.access != "client" or self.path.endswith(("/v1/models", "/abort_requests", "/control"))
 
     @property
     def fields(self) -> list[str]:

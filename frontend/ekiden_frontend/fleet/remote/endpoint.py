@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 from abc import abstractmethod
 from collections import Counter
@@ -33,6 +34,7 @@ Json = dict[str, Any]
 QUICK = aiohttp.ClientTimeout(total=10)
 UNREACHABLE = (aiohttp.ClientError, TimeoutError)
 _CONNECT_TIMEOUT_S = 5
+_RETRY_S = 0.25
 _INCIDENTS = ("restarts", "failovers", "migrations")
 
 
@@ -59,15 +61,21 @@ async def describe_engines(session: aiohttp.ClientSession, url: str) -> list[Jso
         raise EngineUnavailableError(f"cannot read the endpoint {url}: {describe(error)}") from None
 
 
-async def read_fingerprint(
-    session: aiohttp.ClientSession, url: str, limit: aiohttp.ClientTimeout = QUICK
+async def is_serving(session: aiohttp.ClientSession, url: str) -> bool:
+    with contextlib.suppress(*UNREACHABLE):
+        return await _read_fingerprint(session, url, QUICK) is not None
+    return False
+
+
+async def _read_fingerprint(
+    session: aiohttp.ClientSession, url: str, limit: aiohttp.ClientTimeout
 ) -> dict[str, str] | None:
-    """A server's fingerprint: None if it is down, and empty if it is not Ekiden.
+    """A server's fingerprint: None if it answers with an error, and empty if it is not Ekiden.
 
     This is also the health check, since MLC has no /health.
     """
-    with contextlib.suppress(*UNREACHABLE, ValueError):
-        async with session.get(f"{url}/v1/models", timeout=limit) as response:
+    async with session.get(f"{url}/v1/models", timeout=limit) as response:
+        with contextlib.suppress(ValueError):
             match orjson.loads(await response.read()) if response.ok else None:
                 case {"data": [{"ekiden_fingerprint": dict(fingerprint)}, *_]}:
                     return fingerprint
@@ -120,14 +128,23 @@ class Endpoint(EngineClient):
         return stream
 
     async def check_health(self) -> float:
-        """A server watches its own engines' GPUs, so this waits only for its answer."""
-        fingerprint = await read_fingerprint(self._session, self.url, self._session.timeout)
-        problem = "it is down" if fingerprint is None else describe_difference(self.info.fingerprint, fingerprint)
-        if problem:
-            self.close(f"the endpoint {self.url} is left out: {problem}")
-            return 0
-        self._deliver(Outputs())  # A sign of life, as an engine sends.
-        self._note_accepting(await self._ask_if_accepting())
+        """Wait for any answer, since even a refusal is a sign of life. A server watches its own engines' GPUs."""
+        while not self.closed.is_set():
+            try:
+                fingerprint = await _read_fingerprint(self._session, self.url, self._session.timeout)
+            except UNREACHABLE as error:
+                if isinstance(error, OSError) and error.errno == errno.ECONNREFUSED:
+                    self._leave_out("nothing listens there")
+                else:  # A busy server may drop a connection. If it drops them all, that is a stall.
+                    self._note_accepting(False)
+                    await asyncio.sleep(_RETRY_S)
+                continue
+            if fingerprint is not None and (difference := describe_difference(self.info.fingerprint, fingerprint)):
+                self._leave_out(difference)
+            else:
+                self._deliver(Outputs())  # As an engine would, to say that it is there.
+                self._note_accepting(fingerprint is not None and await self._ask_if_accepting())
+            break
         return 0
 
     async def metrics(self) -> EngineMetrics:
@@ -215,6 +232,10 @@ class Endpoint(EngineClient):
             is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             return self._lose(f"is unreachable: {describe(error)}", "unsent" if is_unsent else "running")
         return RequestFailedError(f"cannot read the reply of the endpoint {self.url}: {describe(error)}")
+
+    def _leave_out(self, problem: str) -> None:
+        logger.warning("The endpoint %s is left out: %s", self.url, problem)
+        self.close(f"the endpoint {self.url} is left out: {problem}")
 
     def _lose(self, problem: str, request_state: RequestState = "running") -> EngineLostError:
         """Leave the endpoint out until its next health check, and return the error for the request that found out."""
