@@ -14,8 +14,8 @@ from ekiden_transport.errors import EngineUnavailableError
 class Owner(Protocol):
     """The request that an attempt belongs to."""
 
-    def run(self, attempt: Attempt, member: Member | None) -> None:
-        """Run the attempt on this engine, or else where the router says."""
+    def run(self, attempt: Attempt, trial_engine: Member | None) -> None:
+        """Run the attempt on the engine of its trial, or else where the router says."""
 
     def fail(self, error: Exception) -> None: ...
 

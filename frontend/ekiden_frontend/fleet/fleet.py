@@ -124,14 +124,14 @@ class Fleet:
         if not request.export_kv and request.kv_ticket is None:
             return self._router.translate_request(request, request.request_id)
         # A proxy is running this handoff, or the request is migrating.
-        return self.least_busy("prefill" if request.export_kv else "decode").generate(request)
+        return Router.least_busy(self._router, "prefill" if request.export_kv else "decode").generate(request)
 
     def routing_to(self, id: int) -> Routing:
         """The routing of a request that asks for one engine. While that one is not ready, the router chooses."""
 
         def run(request: Submit) -> AsyncIterator[TokenOutput]:
-            member = self.members.find(id)
-            return member.generate(request) if member and member.state == "ready" else self.route(request)
+            engine = next((each for each in self.members.handles if each.id == id and each.state == "ready"), None)
+            return engine.generate(request) if engine else self.route(request)
 
         return self.routing_by(run)
 

@@ -1,18 +1,24 @@
 """What a router is given in place of each `Member`."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.router.handle import EngineHandle, Role, State
 from ekiden_transport.protocol.messages import Reservation, Submit, TokenOutput
+from ekiden_transport.protocol.validation import resolve_position
 
 
 class MemberHandle(EngineHandle):
-    """Shows only the public names, so that a router can keep attributes of its own on it and disturb nothing."""
+    """Shows only the public names, so that a router can keep attributes of its own on it and disturb nothing.
 
-    def __init__(self, member: Member) -> None:
+    A suspect goes through its router like any request, since a router may change it. But whichever engines that
+    chooses, all of it runs on the engine of its trial.
+    """
+
+    def __init__(self, member: Member, fleet_has_routable: Callable[[], bool]) -> None:
         self._member = member
+        self._fleet_has_routable = fleet_has_routable
 
     @property
     def id(self) -> int:
@@ -24,6 +30,8 @@ class MemberHandle(EngineHandle):
 
     @property
     def state(self) -> State:
+        if self._member.is_isolated and not self._fleet_has_routable():  # A suspect's router needs one to choose.
+            return self._member.health
         return self._member.state
 
     @property
@@ -46,17 +54,23 @@ class MemberHandle(EngineHandle):
         return self._member.cached_tokens(request)
 
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
-        return self._member.generate(request)
+        return (self._member.trial_engine_of(request) or self._member).generate(request)
 
     async def prep_recv(self, request: Submit, end: int) -> Reservation:
+        if engine := self._member.trial_engine_of(request):
+            engine.generate(request)  # `start_generate` reads the outputs.
+            return Reservation(request.request_id, "", resolve_position("end", end, request))
         return await self._member.prep_recv(request, end)
 
     def expecting_send(self, request: Submit, end: int) -> AbstractContextManager[None]:
         return self._member.expecting_send(request, end)
 
     async def remote_send(self, request: Submit, begin: int, end: int, ticket: str) -> None:
-        await self._member.remote_send(request, begin, end, ticket)
+        if not self._member.trial_engine_of(request):
+            await self._member.remote_send(request, begin, end, ticket)
 
     def start_generate(self, request: Submit, begin: int) -> AsyncIterator[TokenOutput]:
+        if engine := self._member.trial_engine_of(request):
+            return engine.outputs(request)
         self._member.start_generate(request, begin)
         return self._member.outputs(request)

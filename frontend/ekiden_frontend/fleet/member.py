@@ -44,7 +44,7 @@ class Incidents:
 class RunningAttempt(Protocol):
     """What a member tells an attempt that a router has sent to it."""
 
-    is_on_trial: bool
+    trial_engine: "Member | None"  # Where it has to run, while it is a suspect.
 
     def note_opened(self, member: "Member") -> None: ...
 
@@ -170,6 +170,9 @@ class Member:
 
     # Its requests.
 
+    def trial_engine_of(self, request: Submit) -> "Member | None":
+        return self._attempt_of(request).trial_engine
+
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         self._open_to_generate(request, num_received=0)
         self._attempt_of(request).note_stage("prefill" if request.kv_ticket is None else "receive", self)
@@ -245,7 +248,7 @@ class Member:
         attempt = self._attempt_of(opened_request(message))
         if not self.client.is_reachable:
             raise EngineLostError(f"engine {self.id} is {self.health}")
-        if self.client.is_full or (self._is_isolated and not attempt.is_on_trial):
+        if self.client.is_full or (self._is_isolated and attempt.trial_engine is not self):
             raise EngineFullError(f"engine {self.id} takes no more requests for now")
         stream = self.client.open(message)
         stream.on_lost = functools.partial(attempt.note_lost, self)

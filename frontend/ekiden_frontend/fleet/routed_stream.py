@@ -85,11 +85,11 @@ class RoutedStream(OutputQueue):
         self._backlog.clear()
         self._on_close(self)
 
-    def run(self, attempt: Attempt, member: Member | None) -> None:
-        """Run an attempt that has left the fleet's queue: on the engine of its trial, or else by way of the router."""
+    def run(self, attempt: Attempt, trial_engine: Member | None) -> None:
+        """Give the router an attempt that has left the fleet's queue."""
         attempt.started_s = self._loop.time()
-        routing = self._routing if member is None else Routing(member.generate)
-        self._runs[attempt] = self._members.running_attempts[attempt.request.request_id] = _Run(self, attempt, routing)
+        run = _Run(self, attempt, self._routing, trial_engine)
+        self._runs[attempt] = self._members.running_attempts[attempt.request.request_id] = run
 
     def _note_caught_up(self) -> None:
         self._backlog.clear()
@@ -137,8 +137,8 @@ class RoutedStream(OutputQueue):
             return
         self.kv_ticket = self.kv_ticket or taken.kv_ticket
         self._append(taken)
-        if run.is_on_trial and not attempt.blame.is_suspect:
-            run.is_on_trial = False
+        if run.trial_engine and not attempt.blame.is_suspect:
+            run.trial_engine = None
             self._dispatcher.discard(attempt)
         if self._num_unread > self._backlog.num_covered and not self._backlog.grow(self._num_unread):
             run.note_move()
@@ -164,9 +164,9 @@ class RoutedStream(OutputQueue):
 class _Run:
     """An attempt while it runs: its router's task, and the engines that it has touched. Once stopped, it is silent."""
 
-    def __init__(self, owner: RoutedStream, attempt: Attempt, routing: Routing) -> None:
+    def __init__(self, owner: RoutedStream, attempt: Attempt, routing: Routing, trial_engine: Member | None) -> None:
         self.attempt = attempt
-        self.is_on_trial = attempt.blame.is_suspect
+        self.trial_engine = trial_engine
         self.member: Member | None = None  # The engine that its outputs come from, and their stream there.
         self.stream: TokenStream | None = None
         self._owner = owner

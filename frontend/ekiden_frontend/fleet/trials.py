@@ -125,10 +125,8 @@ class Trials(Generic[E]):
         is_alone = len({attempt.stream_id for attempt in self._to_start}) == 1
         for attempt in self._to_start:
             attempt.is_tried_alone = is_alone
-        # Those that have just been acquitted may stay, unless a death would be held against one request.
-        must_clear = is_alone or engine is not self.engine
         self.engine = engine
-        return [Isolate(engine)] if must_clear else []
+        return [Isolate(engine)]  # Even those that have just been acquitted leave, or this half might wait for them.
 
     def _halve(self) -> None:
         """Divide the suspects that the search has come closest to. One request's attempts stay together."""

@@ -140,7 +140,7 @@ def test_after_two_deaths_a_backlog_goes_on_as_a_batch(length, max_num_seqs):
 def test_only_what_was_in_the_fatal_steps_is_tried_and_in_two_halves():
     simulation = Simulation([("both", {"max_num_batched_tokens": 128})])
     simulation.run(innocents(30), kill_after(3, 3))
-    assert [sorted(step) for step in simulation.steps[6:11]] == [list("0123")] * 4 + [list("01234567")]
+    assert [sorted(step) for step in simulation.steps[6:11]] == [list("0123")] * 4 + [list("4567")]
 
 
 @pytest.mark.parametrize("mode", EVERY_MODE)
@@ -168,6 +168,21 @@ def test_the_search_costs_one_engine_of_a_fleet_and_spares_the_others():
     simulation = Simulation([("both", {"max_num_seqs": 32, "kv_tokens": 4000})] * 2)
     simulation.run([*innocents(15, max_tokens=150), killer(2)])
     assert min(member.incidents.restarts for member in simulation.fleet.members) <= 2 < simulation.num_deaths - 3
+
+
+@pytest.mark.parametrize("engines", [ONE, THREE])
+def test_a_suspect_still_goes_through_a_router_that_changes_requests(engines):
+    def forbid_tokens(each):
+        return replace(each, sampling=replace(each.sampling, allowed_token_ids=tuple(range(5, 15))))
+
+    class Forbidding(OwnRouter):
+        def translate_request(self, request, request_id):
+            return super().translate_request(forbid_tokens(request), request_id)
+
+    simulation, bystanders = Simulation(engines, Forbidding), innocents(12)
+    error, *results = simulation.run([killer(2), *bystanders])
+    assert isinstance(error, PoisonedRequestError)
+    assert results == [expected(forbid_tokens(each), simulation.fleet.info) for each in bystanders]
 
 
 def test_a_request_that_kills_only_after_a_while_is_found_too():
