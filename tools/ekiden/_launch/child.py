@@ -26,6 +26,7 @@ from ekiden_engine.config import EngineConfig
 from ekiden_frontend.config import FrontendConfig
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.net.sockets import remove_leftovers, runtime_folder
+from ekiden_transport.protocol.messages import EngineInfo
 from ekiden_transport.support.logs import LogOptions, child_log, log_options, start_logging
 
 logger = logging.getLogger("ekiden")
@@ -55,6 +56,15 @@ class Launch(msgspec.Struct):
     def with_config(self, **changes: object) -> Self:
         """The same launch, with some of the engine's options changed."""
         return replace(self, config=replace(self.config, **changes))
+
+    def to_replace(self, info: EngineInfo) -> Self:
+        """The launch of an engine that can take the place of the one described."""
+        return self.with_config(
+            # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
+            kv_tokens=info.kv_tokens,
+            # It can pair only if it does without the same variants, even those that would pass its own self-test.
+            gpu_fallbacks=info.fingerprint["gpu_fallbacks"],
+        )
 
 
 class _Report(msgspec.Struct):

@@ -15,7 +15,7 @@ from ekiden_engine.config import EngineConfig
 from ekiden_engine.fingerprint import digest
 from ekiden_frontend.fleet.limits import common_info
 from ekiden_frontend.fleet.remote.ekiden_endpoint import EkidenEndpoint
-from ekiden_frontend.fleet.remote.endpoint import Endpoint, describe_engines, read_fingerprint
+from ekiden_frontend.fleet.remote.endpoint import Endpoint, describe_engines, is_serving
 from ekiden_frontend.fleet.remote.mlc_endpoint import MlcEndpoint
 from ekiden_frontend.fleet.supervisor import EngineSource
 from ekiden_frontend.text.tokenizer import Tokenizer
@@ -55,22 +55,20 @@ class EndpointSource(EngineSource):
     async def wait_and_connect(self) -> Endpoint:
         """Connect for the first time, to a server that is listening but may still be loading."""
         for _ in range(_ATTACH_ATTEMPTS):
-            if await read_fingerprint(self._session, self.url) is not None:
+            if await is_serving(self._session, self.url):
                 break
             await asyncio.sleep(0.1)
         else:
             problem = f"{self.url} is listening, but does not answer GET /v1/models"
             raise StartupError(f"{problem}; if it has a key, give --api-key")
         endpoint = await self._connect()
-        if (
-            endpoint.info.model != self._config.model
-        ):  # The router need not have the weights, so it cannot compare them.
-            theirs, ours = endpoint.info.model, self._config.model
+        theirs, ours = endpoint.info.model, self._config.model
+        if theirs != ours:  # The router need not have the weights, so it cannot compare them.
             logger.warning("%s serves %r; its answers will go out as those of %r", self.url, theirs, ours)
         return endpoint
 
     async def connect(self, note_start: Callable[[int], None]) -> Endpoint:
-        if await read_fingerprint(self._session, self.url) is None:
+        if not await is_serving(self._session, self.url):
             raise StartupError("it does not answer GET /v1/models")
         return await self._connect()
 
@@ -105,6 +103,7 @@ class OwnEndpoint(EngineSource):
         place: int,
         launch: Launch,
         start: Callable[[Launch], Awaitable[Child]],
+        start_timeout_s: float,
     ) -> None:
         self.name = children[place].name
         url = urlsplit(endpoint.url)
@@ -113,11 +112,15 @@ class OwnEndpoint(EngineSource):
         self._place = place
         self._launch = replace(launch, http_address=(url.hostname, url.port))
         self._start = start
+        self._start_timeout_s = start_timeout_s
 
     async def connect(self, note_start: Callable[[int], None]) -> Endpoint:
         child = self._children[self._place] = await self._start(self._launch)
         note_start(child.pid)
-        await child.wait_until_ready()
+        try:
+            await asyncio.wait_for(child.wait_until_ready(), self._start_timeout_s)
+        except TimeoutError:
+            raise StartupError(f"it was not ready within {self._start_timeout_s:.0f} s") from None
         return await self._endpoint.connect(note_start)
 
     async def stop(self, has_stalled: bool) -> str:

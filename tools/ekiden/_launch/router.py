@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ekiden._launch.child import Child, Launch, run_as_child, start_children
 from ekiden._launch.endpoints import EndpointSource, OwnEndpoint
 from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal
 from ekiden._launch.serve import Plan, serve_engines
+from ekiden._launch.supervisor import time_allowed_to_replace
 from ekiden._launch.topology import Topology, plan_launches
 from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
@@ -106,6 +108,7 @@ async def _run(
     topology: Topology,
     listener: socket.socket,
 ) -> None:
+    start_s = time.monotonic()
     async with (
         start_children(_start_endpoint, list(launches.values())) as children,
         open_session(own.key) as session,
@@ -113,6 +116,7 @@ async def _run(
         worker = make_worker(own, config, read_tokenizer_files(folder), listener)
         model = read_model_config(folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
+        start_timeout_s = time_allowed_to_replace(time.monotonic() - start_s)
         max_requests = max(1, count_allowed_connections(descriptors_each=2) // len(addresses))
         sources: list[EngineSource] = []
         endpoints: list[Endpoint] = []
@@ -122,8 +126,8 @@ async def _run(
             source = EndpointSource(session, url, config, model, rank, worker.tokenizer, max_requests)
             endpoints.append(await source.wait_and_connect())
             if index in launched:
-                place = list(launches).index(index)
-                sources.append(OwnEndpoint(source, children, place, launches[index], _start_endpoint))
+                place, launch = list(launches).index(index), launches[index].to_replace(endpoints[-1].info)
+                sources.append(OwnEndpoint(source, children, place, launch, _start_endpoint, start_timeout_s))
             else:
                 sources.append(source)
             logger.info("Endpoint %d: %s %s", index, "started" if index in launched else "attached to", url)
@@ -146,9 +150,9 @@ def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
         logging.getLogger(name).setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
     with bind(*launch.http_address, "--endpoint-ports") as listener:
         config = launch.frontend or FrontendConfig()
-        run_until_signal(
-            serve_engines(Plan(launch.config, Topology(["both"], Router), [launch]), config, listener, on_ready)
-        )
+        engine = replace(launch, label=f"{launch.label}'s engine")
+        plan = Plan(launch.config, Topology(["both"], Router), [engine])
+        run_until_signal(serve_engines(plan, config, listener, on_ready))
 
 
 if __name__ == "__main__":

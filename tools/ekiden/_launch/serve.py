@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from ekiden._launch.child import Launch, Supervised, start_children
 from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal, split_options
 from ekiden._launch.probe import probe_links
-from ekiden._launch.supervisor import OwnEngine, agree_on_fallbacks, connect, start_engine
+from ekiden._launch.supervisor import OwnEngine, agree_on_fallbacks, connect, start_engine, time_allowed_to_replace
 from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
 from ekiden._process import configure_logging
 from ekiden_engine.checkpoint.config import read_model_config
@@ -41,7 +41,6 @@ from ekiden_transport.support.tasks import run_together
 
 logger = logging.getLogger("ekiden")
 
-_LEAST_START_TIMEOUT_S = 60
 _ATTACH_TIMEOUT_S = 600
 
 
@@ -178,8 +177,7 @@ async def serve_engines(
             worker.read_embedding_tokenizer(read_tokenizer_files(Path(plan.launches[-1].folder)))
             clients.append(await connect(child, key))
 
-        # A replacement loads beside engines that are busy, and so takes longer.
-        start_timeout_s = max(_LEAST_START_TIMEOUT_S, 10 * (time.monotonic() - start_s))
+        start_timeout_s = time_allowed_to_replace(time.monotonic() - start_s)
         ids, count = itertools.count(), len(topology.roles)
         fleets = [topology.fleet(clients[:count], 2 * start_timeout_s, ids, has_text=worker.tokenizer is not None)]
         fleets += [Topology(["both"], Router).fleet([client], 2 * start_timeout_s, ids) for client in clients[count:]]
@@ -189,8 +187,8 @@ async def serve_engines(
         own = members[:num_started] + members[count:]
 
         async def keep(place: int, member: Member, fleet: Fleet) -> None:
-            launch, info = plan.launches[place], member.client.info
-            source = OwnEngine(children, place, launch, info, plan.start, key, start_timeout_s)
+            launch = plan.launches[place].to_replace(member.client.info)
+            source = OwnEngine(children, place, launch, plan.start, key, start_timeout_s)
             await supervise(member, fleet, source, config.stall_timeout)
 
         async def keep_all() -> None:

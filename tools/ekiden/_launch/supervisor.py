@@ -10,11 +10,16 @@ from ekiden_frontend.fleet.supervisor import EngineSource
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.errors import EngineUnavailableError
 from ekiden_transport.net.keys import Key
-from ekiden_transport.protocol.messages import EngineInfo
 
 logger = logging.getLogger("ekiden")
 
 _CONNECT_TIMEOUT_S = 60
+_LEAST_START_TIMEOUT_S = 60
+
+
+def time_allowed_to_replace(first_start_s: float) -> float:
+    """A replacement loads beside engines that are busy, and so takes longer than they did."""
+    return max(_LEAST_START_TIMEOUT_S, 10 * first_start_s)
 
 
 async def start_engine(launch: Launch) -> Child:
@@ -71,7 +76,6 @@ class OwnEngine(EngineSource):
         children: list[Supervised],
         place: int,
         launch: Launch,
-        info: EngineInfo,
         start: Callable[[Launch], Awaitable[Supervised]],
         key: Key | None,
         start_timeout_s: float,
@@ -79,12 +83,7 @@ class OwnEngine(EngineSource):
         self.name = children[place].name
         self._children = children
         self._place = place
-        self._launch = launch.with_config(
-            # With less free memory it would choose a smaller pool, which might not hold the requests that are waiting.
-            kv_tokens=info.kv_tokens,
-            # It can pair only if it does without the same variants, even those that would pass its own self-test.
-            gpu_fallbacks=info.fingerprint["gpu_fallbacks"],
-        )
+        self._launch = launch
         self._start = start
         self._key = key
         self._start_timeout_s = start_timeout_s
