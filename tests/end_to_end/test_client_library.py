@@ -167,7 +167,10 @@ def test_the_engine_drops_and_counts_malformed_messages_and_validates_the_rest(e
 def test_a_missing_engine_and_a_dying_one_are_errors(tiny_folder, tmp_path):
     with pytest.raises(EngineUnavailableError, match="no engine answered"):
         Client(f"ipc://{tmp_path}/none", timeout_s=0.05)
-    with launch("engine", tiny_folder, "--address", "tcp://127.0.0.1:0") as engine, Client(engine.address) as client:
+    with (
+        launch("engine", tiny_folder, "--address", "tcp://127.0.0.1:0") as engine,
+        Client(engine.address, timeout_s=None) as client,
+    ):
         stream = client.generate([5], n=256, ignore_eos=True)
         next(stream)
         engine.process.send_signal(signal.SIGKILL)

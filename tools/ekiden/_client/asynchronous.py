@@ -37,11 +37,15 @@ class AsyncClient:
     """Talks to one engine from asyncio code.
 
     Use it as `async with AsyncClient(address) as client`, which waits up to `timeout_s` for the engine. Later, a call
-    raises `EngineUnavailableError` once the engine has given no sign of life for that long.
+    raises `EngineUnavailableError` once the engine has given no sign of life for that long. None waits for ever.
     """
 
     def __init__(
-        self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S, cluster_key: str | os.PathLike[str] | None = None
+        self,
+        address: str,
+        *,
+        timeout_s: float | None = CONNECT_TIMEOUT_S,
+        cluster_key: str | os.PathLike[str] | None = None,
     ) -> None:
         self._key = None if cluster_key is None else read_key(cluster_key)
         self._address = address
@@ -54,8 +58,9 @@ class AsyncClient:
 
     async def __aenter__(self) -> Self:
         self._connection = await EngineConnection.connect(self._address, self._timeout_s, self._key)
-        self._connection.time_out_after(max(self._timeout_s, _LEAST_STALL_TIMEOUT_S))
         try:
+            if self._timeout_s is not None:
+                self._connection.time_out_after(max(self._timeout_s, _LEAST_STALL_TIMEOUT_S))
             files = await self._connection.tokenizer_files()
             self._tokenizer = Tokenizer(files) if "tokenizer.json" in files else None
             self._builder = RequestBuilder(self.info, self._tokenizer, "the engine has no tokenizer.json")

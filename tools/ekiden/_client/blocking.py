@@ -27,7 +27,11 @@ class Client:
     """`AsyncClient` for code with no event loop. It connects at once, and several threads may share it."""
 
     def __init__(
-        self, address: str, *, timeout_s: float = CONNECT_TIMEOUT_S, cluster_key: str | os.PathLike[str] | None = None
+        self,
+        address: str,
+        *,
+        timeout_s: float | None = CONNECT_TIMEOUT_S,
+        cluster_key: str | os.PathLike[str] | None = None,
     ) -> None:
         self._client = AsyncClient(address, timeout_s=timeout_s, cluster_key=cluster_key)
         self._loop = asyncio.new_event_loop()

@@ -53,7 +53,7 @@ class EngineConnection(EngineClient):
         self._tasks = [asyncio.create_task(self._receive()), asyncio.create_task(self._watch_for_disconnect())]
 
     @classmethod
-    async def connect(cls, address: str, timeout_s: float, key: Key | None = None) -> Self:
+    async def connect(cls, address: str, timeout_s: float | None, key: Key | None = None) -> Self:
         """Wait for an engine to answer at the address. The key is used only over TCP."""
         connection = cls(address)
         try:
