@@ -72,7 +72,7 @@ def test_a_client_that_stops_reading_pauses_its_request_and_loses_nothing(fleet,
 
 
 def test_the_excess_over_the_queues_limit_is_refused_with_retry_after(fleet):
-    many = completion(1, prompt=[[5]] * 3 * 40, max_tokens=30000)  # It fills the queues of all three engines.
+    many = completion(1, prompt=[[5]] * 3 * 40, max_tokens=30000, stream=True)  # It fills all three queues.
     with contextlib.closing(fleet.send(COMPLETIONS, many)):
         wait_until(lambda: fleet.ok("/load")["server_load"])
         with contextlib.closing(fleet.send(COMPLETIONS, completion(5))) as connection:
