@@ -1,6 +1,5 @@
 """How a process opens its backend and loads a model onto it. Rank 0 and the other ranks all do so here."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +9,12 @@ from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
 from ekiden_engine.checkpoint.dummy import open_checkpoint
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.host import available_cores, can_write_in
+from ekiden_engine.host import available_cores
 from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.models.decoder_loader import DecoderLoader
 from ekiden_engine.models.encoder import Bert
 from ekiden_engine.models.model import Model, Progress
 from ekiden_engine.models.ranks import Ranks
-from ekiden_transport.net.sockets import runtime_folder
 
 
 class Source(NamedTuple):
@@ -34,24 +32,17 @@ def open_source(config: EngineConfig, folder: Path) -> Source:
 def open_backend(config: EngineConfig, rank: int = 0) -> Ops:
     """The backend for one rank's GPU, or its share of the cores. Only that backend's compiler is imported."""
     if config.device == "cuda":
-        _find_room_for_triton()
         from ekiden_engine.backends.cuda.gpu import Gpu
+        from ekiden_engine.backends.cuda.kernel_cache import prepare_cache
         from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 
+        prepare_cache()
         index = int((config.device_ids or "0").split(",")[rank])
         fallbacks = parse_fallbacks(config.gpu_fallbacks)
         return SelfTestingOps(Gpu(index), config.reproducible, config.gpu_memory_utilization, fallbacks)
     from ekiden_engine.backends.cpu.ops import CpuOps
 
     return CpuOps(max(1, (config.threads or available_cores()) // config.tensor_parallel_size))
-
-
-def _find_room_for_triton() -> None:
-    """Triton cannot work without a cache folder. If its own is full or read-only, it gets one beside the sockets."""
-    from triton import knobs
-
-    if not can_write_in(Path(knobs.cache.dir)):
-        os.environ["TRITON_CACHE_DIR"] = str(runtime_folder() / "triton")
 
 
 def load_model(

@@ -14,8 +14,8 @@ from numba.core.caching import IndexDataCacheFile
 from ekiden_engine import host
 from ekiden_engine.backends.cpu import kernel_cache
 from ekiden_engine.backends.cpu.compiler import compile_cached
+from ekiden_engine.backends.cuda.kernel_cache import prepare_cache
 from ekiden_engine.checkpoint.files import locate_model
-from ekiden_engine.loading import _find_room_for_triton
 from ekiden_engine.profiler import Profiler
 from ekiden_transport.errors import StartupError
 
@@ -78,8 +78,9 @@ def test_a_full_folder_is_no_cache(tmp_path, monkeypatch, caplog):
     assert (is_from_cache(), is_from_cache()) == (False, False)
     assert not list(tmp_path.rglob("*.nb?"))
 
-    _find_room_for_triton()
-    assert os.environ["TRITON_CACHE_DIR"] != str(tmp_path)
+    with mock.patch.dict(os.environ):
+        prepare_cache()
+        assert os.environ["TRITON_CACHE_DIR"] != str(tmp_path)
     profiler = Profiler()
     profiler.start()
     profiler.stop()
