@@ -90,6 +90,12 @@ class Account:
             self.num_bytes -= num_bytes
             self._budget.num_bytes -= num_bytes
 
+    def duplicate(self, what: str) -> "Account":
+        """A second account with the same charge, for what will outlive the request. The caller must close it."""
+        account = Account(self._budget)
+        account.charge(self.num_bytes, what)
+        return account
+
     def close(self) -> None:
         """Release everything, and ignore any later charge."""
         with self._budget.lock:

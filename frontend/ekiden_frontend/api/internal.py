@@ -12,7 +12,7 @@ from ekiden_frontend.fleet.remote import wire
 from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.fleet.verbs import ReservedRequest, send_kv
 from ekiden_frontend.http.errors import error_body
-from ekiden_frontend.http.parsing import read_bytes
+from ekiden_frontend.http.parsing import read_msgpack
 from ekiden_frontend.http.replies import EventStream, Framing, unless_disconnected
 from ekiden_frontend.http.request_ids import check_id
 from ekiden_frontend.monitoring.meter import RequestMeter
@@ -84,7 +84,7 @@ class EngineRoutes:
     async def open(self, service: Service, request: Request) -> Response:
         """Open a request. One that is refused, or whose handoff verb fails, gets an HTTP error instead of a stream."""
         arrived_s = time.time()
-        body = wire.decode_body(await read_bytes(request), OpenBody)
+        body = wire.decode_body(await read_msgpack(request), OpenBody)
         submit = await _check(service, body)
         if request.headers.get("if-match") not in (None, wire.fingerprint_tag(service.info.fingerprint)):
             raise HTTPException(wire.OTHER_FINGERPRINT, "this server's fingerprint is not the one in If-Match")
@@ -110,7 +110,7 @@ class EngineRoutes:
 
     async def control(self, service: Service, request: Request) -> Response:
         """Start a request that is reserved, or abort one. An abort of an unknown request is ignored."""
-        message = wire.decode_body(await read_bytes(request, _MAX_CONTROL_BYTES), wire.ControlBody).message
+        message = wire.decode_body(await read_msgpack(request, _MAX_CONTROL_BYTES), wire.ControlBody).message
         relay = self._open.get(message.request_id)
         match message:
             case StartGenerate(_, begin) if relay and relay.reserved:

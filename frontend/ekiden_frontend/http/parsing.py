@@ -41,7 +41,7 @@ def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported
     return convert_fields(values, kind, str_keys=True)
 
 
-async def read_bytes(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:
+async def read_msgpack(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:
     """A msgpack body for the caller to decode, with its values already bounded and charged."""
     body = await _receive(request, max_bytes)
     budget.charge(await weigh_msgpack(body), "the values in its body")

@@ -85,8 +85,8 @@ class HandoffRoutes:
         if replaced := self._reserved.pop(user, None):
             replaced.reservation.cancel()
         with contextlib.ExitStack() as on_failure:
-            account = on_failure.enter_context(contextlib.closing(Account(request.state.account._budget)))
-            account.charge(request.state.account.num_bytes, "its reservation")
+            account: Account = request.state.account.duplicate("its reservation")
+            on_failure.callback(account.close)
             reservation = ReservedRequest(service.fleet, submit, end, [user])
             on_failure.pop_all()
         reserved = _Reserved(body, received, prepared, reservation, account)
