@@ -27,6 +27,7 @@ from ekiden_transport.protocol.messages import (
     Migrate,
     Outputs,
     PrepRecv,
+    PromptScores,
     RemoteSend,
     Reply,
     RequestMessage,
@@ -50,7 +51,7 @@ logger = logging.getLogger(__name__)
 _READING_S, _READING_INTERVAL_S = 0.05, 0.2
 _SIGN_OF_LIFE_INTERVAL_S = 0.1  # They pile up at a client that is not reading, so not every step sends one.
 
-Routed = TypeVar("Routed", TokenOutput, Failure, Reservation)
+Routed = TypeVar("Routed", TokenOutput, Failure, Reservation, PromptScores)
 
 
 class EngineServer:
@@ -174,6 +175,9 @@ class EngineServer:
         for reservation in outputs.reservations:
             outbox, reservation = self._route(reservation)
             outbox.reservations.append(reservation)
+        for scores in outputs.scores:
+            outbox, scores = self._route(scores)
+            outbox.scores.append(scores)
 
     def _send_started(self, request_ids: list[str]) -> None:
         """These cannot wait in the outboxes, since the engine may not survive their step."""

@@ -19,7 +19,7 @@ from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.kv.peers import PeerSockets
 from ekiden_transport.net.sockets import listen
 from ekiden_transport.protocol import codec
-from ekiden_transport.protocol.messages import Outputs
+from ekiden_transport.protocol.messages import Outputs, PromptScores
 from tests.support.engines import Collector, request
 from tests.support.fake_model import fake_engine
 from tests.support.network import KEYS
@@ -139,3 +139,16 @@ def test_signs_of_life_do_not_come_with_every_step():
     engine, runner = fake_engine(max_num_batched_tokens=1)
     received = serve_until(engine, lambda: len(runner.plans) == 90, request("r", [1] * 90, max_tokens=1))
     assert received.count(Outputs()) <= 2
+
+
+def test_prompt_logprobs_come_a_step_at_a_time_to_a_client_that_asks():
+    def serve(splits):
+        engine, runner = fake_engine(max_num_batched_tokens=8)
+        submit = replace(request("r", range(30), max_tokens=1, prompt_logprobs=1), splits_prompt_logprobs=splits)
+        received = serve_until(engine, lambda: len(runner.plans) == 4, submit)
+        [output] = [each for outputs in received for each in outputs.tokens]
+        return [each for outputs in received for each in outputs.scores], output.prompt_logprobs
+
+    no_parts, whole = serve(splits=False)
+    assert (no_parts, len(whole)) == ([], 29)
+    assert serve(splits=True) == ([PromptScores("r", start, whole[start : start + 8]) for start in (0, 8, 16, 24)], [])

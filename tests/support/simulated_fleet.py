@@ -73,7 +73,7 @@ class LocalClient(EngineClient):
         return self._forward(plan, pause)
 
     def _deliver_singly(self, outputs):
-        self._deliver(Outputs(started=outputs.started, reservations=outputs.reservations))
+        self._deliver(Outputs(started=outputs.started, reservations=outputs.reservations, scores=outputs.scores))
         for output in outputs.tokens:
             if self.dies_after_outputs == 0:
                 raise CrashError

@@ -7,7 +7,7 @@ from ekiden_engine.scheduling.requests import OpenRequest, RequestTable
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import EkidenError
-from ekiden_transport.protocol.messages import Outputs, TokenLogprobs, TokenOutput
+from ekiden_transport.protocol.messages import Outputs, PromptScores, TokenLogprobs, TokenOutput
 
 
 class Committer:
@@ -21,6 +21,7 @@ class Committer:
         """Report the step's tokens, and then end each request that had a row with an error."""
         self._scheduler.end_step()
         outputs: list[TokenOutput] = []
+        scores: list[PromptScores] = []
         errors: dict[OpenRequest, EkidenError] = {}
         for row, result in zip(plan.rows, results, strict=True):
             sequence = row.sequence
@@ -38,8 +39,9 @@ class Committer:
                 self._scheduler.advance(sequence, row.end)
                 outputs.append(self._extend(sequence, result.token_ids, result.logprobs))
             else:
+                scores += _commit_scores(sequence, result.prompt_logprobs)
                 outputs += self._commit_prefill(row, result)
-        self._requests.report(Outputs(outputs))
+        self._requests.report(Outputs(outputs, scores=scores))
         for opened, error in errors.items():
             self._requests.fail(opened, error)
 
@@ -62,8 +64,6 @@ class Committer:
         self._scheduler.counters.prefill_tokens += row.end - row.start
         self._scheduler.advance(sequence, row.end)
         sequence.notify("chunk computed")
-        if sequence.prompt_logprobs is not None:
-            sequence.prompt_logprobs += result.prompt_logprobs
         if row.end < sequence.num_tokens:
             return []
 
@@ -96,3 +96,15 @@ class Committer:
         if output.finish_reason is not None:
             self._requests.finish(sequence)
         return output
+
+
+def _commit_scores(sequence: Sequence, logprobs: list[TokenLogprobs]) -> list[PromptScores]:
+    """Keep a chunk's prompt logprobs for the first output, or return them if the client takes them in parts."""
+    if sequence.prompt_logprobs is None or not logprobs:
+        return []
+    start = sequence.num_scored
+    sequence.num_scored += len(logprobs)
+    if sequence.request.splits_prompt_logprobs and not sequence.is_silent:
+        return [PromptScores(sequence.request.request_id, start, logprobs)]
+    sequence.prompt_logprobs += logprobs
+    return []

@@ -62,6 +62,7 @@ class Sequence:
         self.kv_ticket: str | None = None
         self.num_cached_tokens: int | None = None
         self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.num_scored = 0  # How many of those it has computed, with any that were reported early.
 
         self._block_size = info.block_size
         self._later_block_hashes: list[BlockHash] = []  # Of the blocks after the prompt's full ones.
@@ -96,7 +97,7 @@ class Sequence:
         """The prompt positions whose logits are still needed, each to score the token after it."""
         if self.prompt_logprobs is None:
             return range(0)
-        return range(len(self.prompt_logprobs), self.prompt_len - 1)
+        return range(self.num_scored, self.prompt_len - 1)
 
     @property
     def finish_reason(self) -> FinishReason | None:

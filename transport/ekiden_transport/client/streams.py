@@ -19,15 +19,17 @@ from ekiden_transport.protocol.messages import (
     Migrate,
     Opening,
     Outputs,
+    PromptScores,
     ReleaseKv,
     Reservation,
     Span,
     StartGenerate,
     Submit,
     ToEngine,
+    TokenLogprobs,
     TokenOutput,
     opened_request,
-    renamed,
+    with_request,
 )
 from ekiden_transport.protocol.validation import check_queue_room
 
@@ -123,6 +125,7 @@ class TokenStream(OutputQueue):
         self._client = client
         self._wire_id = wire_id
         self._reservation: Reservation | None = None
+        self._prompt_logprobs: list[TokenLogprobs] = []  # Those that have come ahead of the first output.
         self._has_news = asyncio.Event()
         self._take_output: Callable[[TokenOutput], None] | None = None
 
@@ -179,8 +182,18 @@ class TokenStream(OutputQueue):
             self._client._send(Abort(self._wire_id))
         super().close()
 
+    def _add_scores(self, scores: PromptScores) -> None:
+        self._prompt_logprobs[scores.start :] = scores.logprobs
+
+    def _with_scores(self, output: TokenOutput) -> TokenOutput:
+        """The first output, with the prompt logprobs that came ahead of it."""
+        logprobs, self._prompt_logprobs = self._prompt_logprobs, []
+        return replace(output, prompt_logprobs=logprobs)
+
     def _put(self, news: Reservation | TokenOutput | Exception) -> None:
         self._has_news.set()
+        if self._prompt_logprobs and isinstance(news, TokenOutput) and news.prompt_logprobs is not None:
+            news = self._with_scores(news)
         if isinstance(news, Reservation):
             self._reservation = replace(news, request_id=self.request.request_id)
         elif self._take_output is None or isinstance(news, Exception):
@@ -219,7 +232,9 @@ class EngineClient(ABC):
         request = opened_request(message)
         # Callers may reuse an id while late outputs of its last use are still on their way.
         wire_id = f"{request.request_id}#{next(self._ids)}"
-        self._send(renamed(message, wire_id))
+        # A long prompt's logprobs in one message would hold up the other streams while it is decoded.
+        is_scored = request.sampling.prompt_logprobs is not None
+        self._send(with_request(message, replace(request, request_id=wire_id, splits_prompt_logprobs=is_scored)))
         stream = self._streams[wire_id] = TokenStream(self, request, wire_id)
         return stream
 
@@ -296,6 +311,9 @@ class EngineClient(ABC):
         for wire_id in outputs.started:
             if stream := self._streams.get(wire_id):
                 stream.has_started = True
+        for scores in outputs.scores:
+            if stream := self._streams.get(scores.request_id):
+                stream._add_scores(scores)
         news: list[Reservation | TokenOutput] = [*outputs.reservations, *outputs.tokens]
         for each in news:
             if stream := self._streams.get(each.request_id):

@@ -52,7 +52,7 @@ class SamplingParams(_Value, frozen=True):
     grammar: str | None = None  # llguidance's Lark, or its JSON list of grammars.
 
 
-class TokenLogprobs(_Value, frozen=True):
+class TokenLogprobs(_Value, frozen=True, gc=False):
     """The model's own distribution at one position, before temperature, bias and penalties."""
 
     token_id: int
@@ -95,6 +95,8 @@ class Submit(_Message, frozen=True):
     first_choice: int = 0
     output_token_ids: list[int] = []
     images: list[Image] = []
+    # Send them as `PromptScores`, a step's worth at a time. The first output's own list is then empty.
+    splits_prompt_logprobs: bool = False
 
     @property
     def token_ids(self) -> list[int]:
@@ -197,6 +199,14 @@ class TokenOutput(_Value, frozen=True):
     embedding: bytes | None = None  # An embedding model's only output: little-endian float32.
 
 
+class PromptScores(_Value, frozen=True):
+    """The part of a request's prompt logprobs from index `start`. It replaces any that came before from there on."""
+
+    request_id: str
+    start: int
+    logprobs: list[TokenLogprobs]
+
+
 class Reservation(_Value, frozen=True):
     """Room on a decode engine. The KV of the first `prefix_matched_length` positions is already there."""
 
@@ -240,7 +250,7 @@ class Failure(_Value, frozen=True):
 
 
 class Outputs(_Message, frozen=True):
-    """One client's share of a step. Reservations come before the tokens, and failures after."""
+    """One client's share of a step. Reservations and scores come before the tokens, and failures after."""
 
     tokens: list[TokenOutput] = []
     failures: list[Failure] = []
@@ -248,6 +258,7 @@ class Outputs(_Message, frozen=True):
     # The requests that are about to be computed for the first time. It is sent ahead of their step, so that a client
     # whose engine dies can tell them from those that only waited.
     started: list[str] = []
+    scores: list[PromptScores] = []
 
 
 class EngineInfo(_Message, frozen=True):
