@@ -99,6 +99,14 @@ def test_a_product_past_its_bound_is_refused_by_name(single, route, body, patter
     assert re.fullmatch(f"{pattern}.{{,40}}", refusal(single, route, body))
 
 
+def test_tokens_that_decode_to_too_much_are_refused_by_name(single):
+    longest = single.ok("/tokenize", {"prompt": "#" * 80})["tokens"]
+    too_many = refusal(single, "/detokenize", {"tokens": longest * 210_000})
+    assert too_many == "tokens decodes to more than 16777216 characters"
+    too_many = refusal(single, COMPLETIONS, {"prompt": [longest * 10_000] * 21, "echo": True})
+    assert too_many == "prompt decodes to more than 16777216 characters"
+
+
 def test_a_whole_reply_that_could_never_fit_is_not_retryable(single):
     status, reply = single.call(CHAT, chat(1, n=256, max_tokens=3000, top_logprobs=20))
     assert (status, "256 MiB" in reply["error"]["message"]) == (413, True)

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Awaitable, Callable
 
 from ekiden_frontend.generation.pacing import Pacer
-from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_frontend.text.tokenizer import Tokenizer, Truncation
 from ekiden_transport.errors import InvalidRequestError, PromptTooLongError, RequestAbortedError, UnknownTokenError
 from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit, TokenOutput
 from ekiden_transport.protocol.validation import accept_request, check_range, check_text
@@ -41,7 +41,7 @@ async def embedding_requests(
     num_tokens = 0
     for index, each in enumerate(inputs):
         try:
-            token_ids = await _tokenize(each, tokenizer, info, limit is not None) if isinstance(each, str) else each
+            token_ids = await _tokenize(each, tokenizer, info, limit) if isinstance(each, str) else each
             if limit is not None and len(token_ids) > limit:
                 ending = token_ids[-1:] if tokenizer and token_ids[-1] in tokenizer.special_ids else []
                 token_ids = token_ids[: limit - len(ending)] + ending
@@ -55,13 +55,17 @@ async def embedding_requests(
     return requests
 
 
-async def _tokenize(text: str, tokenizer: Tokenizer | None, info: EngineInfo, may_cut: bool) -> list[int]:
+async def _tokenize(text: str, tokenizer: Tokenizer | None, info: EngineInfo, limit: int | None) -> list[int]:
+    """A text's tokens, with its closing one. Little more of it is tokenized than it takes to pass `limit`."""
     if tokenizer is None:
         raise InvalidRequestError("text needs a tokenizer, and this model has none")
     check_text("input", text)
     bound = max(info.max_model_len, _LEAST_TEXT_BOUND)
-    token_ids = await tokenizer.encode(tokenizer.cut(text, bound) if may_cut else text, True, bound)
-    if tokenizer.closes_texts or not info.eos_token_ids:
+    truncation = None if limit is None else Truncation(limit + 1, "right")
+    token_ids = await tokenizer.encode(text, True, bound, truncation)
+    if tokenizer.closing_id is not None:
+        return [*token_ids[:-1], tokenizer.closing_id]  # Truncation may have cut it off.
+    if not info.eos_token_ids:
         return token_ids
     return [*token_ids, info.eos_token_ids[0] if tokenizer.eos_id is None else tokenizer.eos_id]
 

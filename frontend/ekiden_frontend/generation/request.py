@@ -1,5 +1,6 @@
 """Builds what engines are sent from what a caller asks for: for every generating route, and the client library."""
 
+import asyncio
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -93,8 +94,9 @@ class RequestBuilder:
         self._why_no_tokenizer = why_no_tokenizer
 
     async def close(self) -> None:
-        """Stop the processes that check grammars."""
+        """Stop the processes that check grammars and decode images."""
         await self._grammars.close()
+        await asyncio.to_thread(self.images.close)
 
     def tokenizer_for(self, field: str) -> Tokenizer:
         """The tokenizer, or else an error that names the field that needed it."""

@@ -2,8 +2,11 @@
 
 import asyncio
 import codecs
+import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from ekiden_frontend import budget
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 
@@ -99,18 +102,29 @@ class DecodedText(NamedTuple):
     offsets: list[int]
 
 
-async def decode_all(tokenizer: Tokenizer, token_ids: list[int], field: str, with_offsets: bool = False) -> DecodedText:
-    """Decode a list of any length without holding up the event loop. `field` is blamed if the text is too long."""
-    detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
-    texts, offsets = [], []
-    for start in range(0, len(token_ids), _TOKENS_IN_A_TURN):
-        pieces = []
-        for token_id in token_ids[start : start + _TOKENS_IN_A_TURN]:
-            if with_offsets:
-                offsets.append(detokenizer.offset)
-            pieces.append(detokenizer.push(token_id))
-        texts.append("".join(pieces))
-        if detokenizer.offset > MAX_DECODED_CHARS:
-            raise InvalidRequestError(f"{field} decodes to more than {MAX_DECODED_CHARS} characters", field)
-        await asyncio.sleep(0)
-    return DecodedText("".join([*texts, detokenizer.flush()]), offsets)
+async def decode_all(
+    tokenizer: Tokenizer, token_lists: Iterable[list[int]], field: str, with_offsets: bool = False
+) -> list[DecodedText]:
+    """Decode a request's lists of tokens without holding up the event loop, and charge it for their texts.
+
+    `field` is blamed if the texts together are too long.
+    """
+    decoded, chars_left = [], MAX_DECODED_CHARS
+    for token_ids in token_lists:
+        detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
+        texts, offsets = [], []
+        for start in range(0, len(token_ids), _TOKENS_IN_A_TURN):
+            pieces = []
+            for token_id in token_ids[start : start + _TOKENS_IN_A_TURN]:
+                if with_offsets:
+                    offsets.append(detokenizer.offset)
+                pieces.append(detokenizer.push(token_id))
+            texts.append("".join(pieces))
+            if detokenizer.offset > chars_left:
+                raise InvalidRequestError(f"{field} decodes to more than {MAX_DECODED_CHARS} characters", field)
+            await asyncio.sleep(0)
+        text = "".join([*texts, detokenizer.flush()])
+        budget.charge(sys.getsizeof(text), f"the text of {field}")
+        chars_left -= len(text)
+        decoded.append(DecodedText(text, offsets))
+    return decoded

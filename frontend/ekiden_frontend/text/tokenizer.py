@@ -65,14 +65,11 @@ class Tokenizer(Vocabulary):
         budget.charge(_BYTES_PER_ID * len(token_ids), "its tokens")
         return token_ids
 
-    def cut(self, text: str, max_tokens: int) -> str:
-        """Shorten a text without tokenizing it, so that it keeps at least its first `max_tokens` tokens."""
-        return text[: max_tokens * self._longest_token_chars]
-
     @functools.cached_property
-    def closes_texts(self) -> bool:
-        """Whether encoding adds a special token at the end of a text."""
-        return bool(self.backend.encode("a").special_tokens_mask[-1])
+    def closing_id(self) -> int | None:
+        """The special token that encoding adds at the end of a text, if it adds one."""
+        encoding = self.backend.encode("a")
+        return int(encoding.ids[-1]) if encoding.special_tokens_mask[-1] else None
 
     @functools.cached_property
     def eos_id(self) -> int | None:

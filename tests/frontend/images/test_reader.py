@@ -8,10 +8,12 @@ import struct
 import zlib
 from urllib.parse import quote_from_bytes
 
+import psutil
 import pytest
 from PIL import Image
 
 from ekiden_frontend import budget
+from ekiden_frontend.generation.request import RequestBuilder
 from ekiden_frontend.images import reader, sources
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import ImageFormat
@@ -93,6 +95,15 @@ def test_files_and_tiles_are_charged_until_the_request_ends_and_pixels_only_mean
             budget.Account(shared).charge(budget.MAX_REQUEST_BYTES - (1 << 20), "others")
         with pytest.raises(budget.BudgetSpentError, match="decoding an image"):
             read(SMALL_URL)
+
+
+def test_closing_a_builder_ends_its_helpers():
+    before = set(psutil.Process().children())
+    builder = RequestBuilder(make_info(image_format=ImageFormat(0, 1, 16, 32, True)), None, "there is none")
+    asyncio.run(builder.images.read_all([(SMALL, True)], "messages"))
+    (helper,) = set(psutil.Process().children()) - before
+    asyncio.run(builder.close())
+    assert not helper.is_running()
 
 
 def test_a_request_holds_only_so_many_tiles(read, monkeypatch):

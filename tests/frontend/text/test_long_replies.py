@@ -42,7 +42,7 @@ def test_broken_characters_decode_as_if_every_token_were_kept(tokenizer, monkeyp
             patch.setattr(detokenizer_module, "_MAX_CHAR_TOKENS", len(token_ids))
             steps, rest = trace(tokenizer, token_ids)
         assert trace(tokenizer, token_ids) == (steps, rest)
-        decoded = asyncio.run(decode_all(tokenizer, token_ids, "tokens", with_offsets=True))
+        (decoded,) = asyncio.run(decode_all(tokenizer, [token_ids], "tokens", with_offsets=True))
         assert decoded == (tokenizer.decode(token_ids), [offset for offset, _ in steps])
 
 
@@ -51,14 +51,17 @@ def test_a_run_of_broken_characters_is_not_decoded_over_and_over(tokenizer, piec
     lengths, decode = [], tokenizer.decode
     token_ids = ids_of(tokenizer, piece) * 2000
     monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
-    assert asyncio.run(decode_all(tokenizer, token_ids, "tokens")).text == "\ufffd" * 2000
+    assert asyncio.run(decode_all(tokenizer, [token_ids], "tokens"))[0].text == "\ufffd" * 2000
     assert sum(lengths) < 12 * 2000
 
 
 def test_tokens_that_decode_to_too_much_are_refused(tokenizer, monkeypatch):
     monkeypatch.setattr(detokenizer_module, "MAX_DECODED_CHARS", 1000)
-    with pytest.raises(InvalidRequestError, match="tokens decodes to more than 1000 characters"):
-        asyncio.run(decode_all(tokenizer, tokenizer.backend.encode("the " * 300).ids, "tokens"))
+    token_ids = tokenizer.backend.encode("the " * 100).ids
+    assert len(asyncio.run(decode_all(tokenizer, [token_ids] * 2, "tokens"))) == 2
+    for token_lists in ([token_ids * 3], [token_ids] * 3):
+        with pytest.raises(InvalidRequestError, match="tokens decodes to more than 1000 characters"):
+            asyncio.run(decode_all(tokenizer, token_lists, "tokens"))
 
 
 def test_exactly_the_longest_start_of_a_stop_string_is_held():

@@ -1,7 +1,7 @@
 """POST /v1/completions: continuing a text."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 from starlette.requests import Request
@@ -21,7 +21,7 @@ from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
 from ekiden_frontend.http.parsing import Unsupported, convert_body
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
-from ekiden_frontend.text.detokenizer import Detokenizer
+from ekiden_frontend.text.detokenizer import DecodedText, decode_all
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import TokenLogprobs
@@ -29,7 +29,6 @@ from ekiden_transport.protocol.validation import MAX_LOGPROBS, MAX_PROMPT_TOKENS
 
 MAX_REPEATED_TOKENS = 8 << 20  # Of the prompts, where each choice of the reply repeats its own.
 _DEFAULT_MAX_TOKENS = 16
-_ECHOED_AT_ONCE = 1024
 _UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],), "output_token_ids": ([],), "first_choice": (0,)}
 _NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and append it to the text.
 
@@ -54,13 +53,6 @@ class CompletionBody(GenerationBody, kw_only=True):
 
 
 B = TypeVar("B", bound=CompletionBody)
-
-
-class _Echo(NamedTuple):
-    """A prompt as the reply repeats it, with the character at which each of its tokens starts."""
-
-    text: str
-    offsets: list[int]
 
 
 async def create_completion(service: Service, request: Request) -> Response:
@@ -117,22 +109,21 @@ def split_prompts(prompt: str | list[Any], field: str = "prompt") -> list[str | 
     return list(prompt)
 
 
-async def _echo(tokenizer: Tokenizer | None, prompt: str | list[int], body: CompletionBody, pacer: Pacer) -> _Echo:
+async def _echoes(tokenizer: Tokenizer | None, prepared: PreparedRequest, body: CompletionBody) -> list[DecodedText]:
+    """Each prompt as the reply repeats it. Only logprobs need the offsets."""
+    token_lists = [each.prompt_token_ids for each in prepared.submits]
     if not body.echo:
-        return _Echo("", [])
+        return [DecodedText("", [])] * len(token_lists)
     if tokenizer is None:
-        return _Echo("", [0] * len(prompt))
-    await pacer.pause()
-    if isinstance(prompt, str):
-        return _Echo(prompt, [] if body.logprobs is None else await tokenizer.offsets(prompt, body.add_special_tokens))
-    detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
-    offsets, pieces = [], []
-    for index, token_id in enumerate(prompt, 1):
-        offsets.append(detokenizer.offset)
-        pieces.append(detokenizer.push(token_id))
-        if index % _ECHOED_AT_ONCE == 0:
-            await pacer.pause()
-    return _Echo("".join(pieces) + detokenizer.flush(), offsets)
+        return [DecodedText("", [0] * len(each)) for each in token_lists]
+    with_offsets = body.logprobs is not None
+    texts = [each for each in split_prompts(body.prompt) if isinstance(each, str)]
+    if not texts or body.truncate_prompt_tokens is not None or body.debug.special_request:  # Echo what is really run.
+        return await decode_all(tokenizer, token_lists, "prompt", with_offsets)
+    return [
+        DecodedText(text, await tokenizer.offsets(text, body.add_special_tokens) if with_offsets else [])
+        for text in texts
+    ]
 
 
 def _check_repeats(prepared: PreparedRequest, body: CompletionBody) -> None:
@@ -151,7 +142,7 @@ class CompletionFormat(ChoicesFormat):
     reply_object = chunk_object = "text_completion"
 
     def __init__(
-        self, received: ReceivedRequest, prepared: PreparedRequest, body: CompletionBody, echoes: list[_Echo]
+        self, received: ReceivedRequest, prepared: PreparedRequest, body: CompletionBody, echoes: list[DecodedText]
     ) -> None:
         super().__init__(received, prepared)
         self._body = body
@@ -162,11 +153,7 @@ class CompletionFormat(ChoicesFormat):
     @classmethod
     async def create(cls, received: ReceivedRequest, prepared: PreparedRequest, body: CompletionBody) -> Self:
         _check_repeats(prepared, body)
-        pacer, prompts = Pacer(), split_prompts(body.prompt)
-        if body.truncate_prompt_tokens is not None or body.debug.special_request:  # Echo what is really run.
-            prompts = [each.prompt_token_ids for each in prepared.submits]
-        tokenizer = received.service.builder.tokenizer
-        return cls(received, prepared, body, [await _echo(tokenizer, prompt, body, pacer) for prompt in prompts])
+        return cls(received, prepared, body, await _echoes(received.service.builder.tokenizer, prepared, body))
 
     def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         return {"choices": (self._choice(choice.whole(), is_first=True) for choice in choices)}
@@ -191,7 +178,7 @@ class CompletionFormat(ChoicesFormat):
             choice |= {"token_ids": output.token_ids, "prompt_token_ids": prompt if is_first else None}
         return choice
 
-    def _logprobs(self, output: Output, prompt: list[int], echo: _Echo) -> Json:
+    def _logprobs(self, output: Output, prompt: list[int], echo: DecodedText) -> Json:
         token_ids = output.token_ids
         offsets = [len(echo.text) + offset for offset in output.text_offsets]
         echoed: list[TokenLogprobs | None] = []

@@ -1,6 +1,5 @@
 """POST /tokenize, /detokenize and the two render routes, which turn an OpenAI request into one of the tokens API."""
 
-import asyncio
 from typing import Annotated
 
 from msgspec import Meta, Struct, to_builtins
@@ -28,6 +27,7 @@ from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.http.parsing import convert_body, read_body, read_object
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
+from ekiden_frontend.text.detokenizer import decode_all
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Submit
 from ekiden_transport.protocol.validation import check_token_ids
@@ -80,8 +80,8 @@ async def detokenize(service: Service, request: Request) -> Response:
     body = await read_body(request, DetokenizeBody)
     service.check_model(body.model)
     await paced(check_token_ids, "tokens", body.tokens, service.info.vocab_size)
-    decode = service.builder.tokenizer_for("tokens").backend.decode_batch  # This form releases the GIL.
-    return JsonResponse({"prompt": (await asyncio.to_thread(decode, [body.tokens], skip_special_tokens=False))[0]})
+    (decoded,) = await decode_all(service.builder.tokenizer_for("tokens"), [body.tokens], "tokens")
+    return await json_reply({"prompt": decoded.text})
 
 
 async def render_completion(service: Service, request: Request) -> Response:
