@@ -123,6 +123,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             embedding_size=model.hidden_size if model.pooling else 0,
             needs_whole_prompts=needs_whole_prompts,
             image_format=model.vision.image_format if model.vision else None,
+            takes_tile_frames=True,
             max_draft_len=(self.num_speculative_tokens or _MAX_DRAFT_LEN) if self.speculative else 0,
             **measured,
         )

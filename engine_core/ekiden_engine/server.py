@@ -115,7 +115,7 @@ class EngineServer:
         while self._reading_left_s > 0:
             start_s = time.thread_time()
             try:
-                identity, *frames = self._router.recv_multipart(zmq.NOBLOCK)
+                identity, *frames = (frame.buffer for frame in self._router.recv_multipart(zmq.NOBLOCK, copy=False))
             except zmq.Again:
                 return
             try:

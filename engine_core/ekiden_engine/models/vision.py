@@ -1,9 +1,11 @@
 """Idefics3's vision tower and connector: from one tile of a picture to the embeddings of its tokens."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Batch, Heads, Ops
@@ -34,7 +36,7 @@ class VisionTower:
             weight, checkpoint.vector(f"{_BODY}.embeddings.patch_embedding.bias", hidden)
         )
         positions = checkpoint.read(f"{_BODY}.embeddings.position_embedding.weight", num_patches, hidden)
-        self._positions = positions[self._by_token(_position_ids(config.side)[..., None])[:, 0]].float()
+        self._positions = positions[self._by_token(_position_ids(config.side).numpy())[:, 0]].float()
 
         sizes = hidden, config.intermediate_size
         loader = EncoderLoader(
@@ -57,17 +59,18 @@ class VisionTower:
         side, patch = config.side, config.patch_size
         pixels = np.frombuffer(tile, np.uint8).reshape(config.image_size, -1, 3)[: side * patch, : side * patch]
         pixels = ((pixels * config.rescale_factor - config.image_mean) / config.image_std).astype(np.float32)
-        patches = torch.from_numpy(pixels).view(side, patch, side, patch, 3).permute(0, 2, 4, 1, 3).flatten(2)
-        update = ops.linear(ops.matrix(self._by_token(patches)), self._patches)
+        # This stays in NumPy: glibc fails to reuse torch's aligned blocks, and the heap would grow with every tile.
+        patches = self._by_token(pixels.reshape(side, patch, side, patch, 3).transpose(0, 2, 4, 1, 3))
+        update = ops.linear(ops.matrix(torch.from_numpy(patches)), self._patches)
         x = self._stack.run(
             ops.matrix(self._positions, is_residual=True), update, self._batch, self._kv.tensor, after_layer
         )
         return ops.linear(ops.matrix(x.reshape(-1, self._connector.num_inputs)), self._connector)
 
-    def _by_token(self, grid: Tensor) -> Tensor:
-        """[side, side, width] to [patches, width]."""
+    def _by_token(self, grid: NDArray[Any]) -> NDArray[Any]:
+        """[side, side, ...] to [patches, width]."""
         scale, side = self._config.scale_factor, self._config.side
-        return grid.reshape(side // scale, scale, side // scale, scale, -1).transpose(1, 2).flatten(0, 3)
+        return grid.reshape(side // scale, scale, side // scale, scale, -1).swapaxes(1, 2).reshape(side * side, -1)
 
 
 def _one_row(ops: Ops, length: int) -> Batch:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ekiden_transport.protocol import codec
-from ekiden_transport.protocol.messages import Abort, Outputs, TokenLogprobs, TokenOutput
+from ekiden_transport.protocol.messages import Abort, Image, Outputs, PrepRecv, TokenLogprobs, TokenOutput
 from tests.support.engines import request
 
 SUBMIT = request("r", [1, 2], priority=-3, cache_salt="s", seed=2**64 - 1, logit_bias={5: 0.1}, stop_token_ids=(4,))
@@ -24,6 +24,18 @@ def test_the_wire_form_is_named_fields_and_unknown_ones_are_ignored():
     assert codec.decode_to_engine([b"ekiden/1", body]) == Abort("r")
     with pytest.raises(codec.VersionMismatchError, match="ekiden/2"):
         codec.decode_to_engine([b"ekiden/2", body])
+
+
+def test_tiles_in_frames_of_their_own_arrive_in_order_and_are_not_copied():
+    images = [Image([b"a", b"b"], b"1"), Image([b"c"], b"2")]
+    submit = msgspec.structs.replace(SUBMIT, images=images)
+    for message in (PrepRecv(submit, 1), submit):
+        frames = list(map(memoryview, codec.encode_with_tile_frames(message)))
+        assert codec.decode_to_engine(frames) == codec.decode_to_engine(codec.encode(message)) == message
+    assert codec.decode_to_engine(frames).images[1].tiles[0].obj is images[1].tiles[0]
+    for wrong in (frames[:-1], [*frames, b"d"], [*codec.encode(Abort("r")), b"a"]):
+        with pytest.raises(codec.MalformedMessageError):
+            codec.decode_to_engine(wrong)
 
 
 @settings(max_examples=500)

@@ -23,12 +23,14 @@ from ekiden_transport.protocol.messages import (
     GetInfo,
     GetMetrics,
     GetTokenizer,
+    Opening,
     Reply,
     Reset,
     ResetPrefixCache,
     Span,
     ToEngine,
     TokenizerFiles,
+    opened_request,
 )
 
 _BEHIND_FOR_S = 0.1
@@ -117,7 +119,11 @@ class EngineConnection(EngineClient):
         self._socket.close()
 
     def _send(self, message: ToEngine) -> None:
-        if not self.closed.is_set():
+        if self.closed.is_set():
+            return
+        if isinstance(message, Opening) and opened_request(message).images and self.info.takes_tile_frames:
+            self._socket.send_multipart(codec.encode_with_tile_frames(message), copy=False)
+        else:
             self._socket.send_multipart(codec.encode(message))
 
     async def _call(self, kind: Callable[[int], Call]) -> object:

@@ -1,14 +1,16 @@
 """Encodes messages as ZeroMQ frames, and decodes them.
 
-A message on the wire is two frames: the protocol version, then the message as msgpack. KV bytes take a third.
+A message on the wire is two frames: the protocol version, then the message as msgpack. KV bytes take a third, and
+the tiles of a request's pictures may take one each, so that neither end has to copy them.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+from msgspec.structs import replace
 
-from ekiden_transport.protocol.messages import FromEngine, ToEngine
+from ekiden_transport.protocol.messages import FromEngine, Image, Opening, ToEngine, opened_request, with_request
 from ekiden_transport.protocol.peer_messages import Blocks, PeerMessage
 
 VERSION_FRAME = b"ekiden/1"
@@ -47,9 +49,26 @@ def encode(message: ToEngine | FromEngine) -> list[bytes]:
     return [VERSION_FRAME, _encoder.encode(message)]
 
 
-def decode_to_engine(frames: Sequence[bytes]) -> ToEngine:
-    message: ToEngine = _decode(frames, _to_engine)
-    return message
+def encode_with_tile_frames(message: Opening) -> list[bytes]:
+    """Leave each tile empty in the message, and send it as a further frame. An engine has no use for the files."""
+    request = opened_request(message)
+    hollow = [Image([b""] * len(image.tiles), image.digest) for image in request.images]
+    tiles = [tile for image in request.images for tile in image.tiles]
+    return [*encode(with_request(message, replace(request, images=hollow))), *tiles]
+
+
+def decode_to_engine(frames: Sequence[bytes | memoryview]) -> ToEngine:
+    message: ToEngine = _decode([bytes(frame) for frame in frames[:2]], _to_engine)
+    if len(frames) == 2:
+        return message
+    if not isinstance(message, Opening):
+        raise MalformedMessageError("only a request's tiles take further frames")
+    request = opened_request(message)
+    if len(frames) - 2 != sum(len(image.tiles) for image in request.images):
+        raise MalformedMessageError("each tile must have a frame, or none", request.request_id)
+    tiles = iter(cast(Sequence[bytes], frames[2:]))  # A view reads as bytes do.
+    images = [replace(image, tiles=[next(tiles) for _ in image.tiles]) for image in request.images]
+    return with_request(message, replace(request, images=images))
 
 
 def decode_from_engine(frames: Sequence[bytes]) -> FromEngine:

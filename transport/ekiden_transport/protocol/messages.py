@@ -71,7 +71,7 @@ class ImageFormat(_Value, frozen=True):
     splits: bool  # Whether it is then cut into tiles, beside the one that shows all of it.
 
 
-class Image(_Value, frozen=True, weakref=True):
+class Image(_Value, frozen=True):
     """A picture, cut into tiles that stand for the prompt's image tokens, in order."""
 
     tiles: list[bytes]  # RGB, row after row.
@@ -286,6 +286,7 @@ class EngineInfo(_Message, frozen=True):
     max_draft_len: int = 0
     rank_pids: tuple[int, ...] = ()  # With tensor parallelism.
     has_tokenizer: bool = True  # Without one it cannot follow a grammar.
+    takes_tile_frames: bool = False  # See `codec`. The first release's engines would drop such a message.
 
     @property
     def max_rows(self) -> int:
