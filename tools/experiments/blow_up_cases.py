@@ -15,6 +15,7 @@ from ekiden_frontend.fleet.remote.wire import OPEN_PATH
 from ekiden_frontend.http.connection import MAX_URL_BYTES
 from ekiden_frontend.http.parsing import MAX_BODY_BYTES
 
+from .blow_up_images import IMAGE_CHATS
 from .request_fields import Field, Json, body_fields, filler, unknown_fields
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
@@ -40,6 +41,8 @@ def all_cases(document: Json) -> Iterator[Case]:
     yield from _parameter_cases(document)
     for name, (path, make_fields) in _PRODUCTS.items():
         yield Case(f"{path} product: {name}", path, functools.partial(_encoded, path, make_fields))
+    for name, make_fields in IMAGE_CHATS.items():
+        yield Case(f"{_CHAT} images: {name}", _CHAT, functools.partial(_encoded, _CHAT, make_fields))
 
 
 def _bodies_for(field: Field) -> Iterator[tuple[str, Callable[[], bytes]]]:

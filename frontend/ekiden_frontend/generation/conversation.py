@@ -122,7 +122,7 @@ class ChatRenderer:
             ]
             return template.render(turns, adds_prompt, continues, {"tools": tools or None} | variables)
 
-        is_small = len(msgspec.msgpack.encode(conversation)) <= _INLINE_BYTES
+        is_small = not pictures and len(msgspec.msgpack.encode(conversation)) <= _INLINE_BYTES
         text = render() if is_small else await asyncio.to_thread(render)
         return RenderedChat(expand_marks(text, pictures, "messages"), [picture.image for picture in pictures])
 

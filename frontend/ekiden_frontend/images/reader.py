@@ -19,7 +19,7 @@ from ekiden_transport.protocol.validation import prompt_too_long
 from ekiden_transport.support.extras import install_command
 
 IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
-MAX_IMAGES_BYTES = 128 << 20  # Of one request's files and tiles. They are copied once more as they go to an engine.
+MAX_IMAGES_BYTES = 112 << 20  # Of one request's files and tiles. An engine holds another copy of the tiles.
 _ROOM_BYTES = budget.MAX_REQUEST_BYTES - (8 << 20)  # The rest is for the request's text.
 _LARGE_DECODE_BYTES = 100 << 20  # These go one at a time, since two would leave little of the server's budget.
 
