@@ -1,12 +1,14 @@
 """Grammars: compiled on threads of their own, and then followed token by token."""
 
 import re
+import sys
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 from llguidance import LLMatcher
@@ -20,6 +22,10 @@ Mask = NDArray[np.int32]
 _ONE_WAY = re.compile(r"\b(stop|max_tokens)\s*=")  # llguidance cannot roll these options of Lark back.
 _SLOW_MASK_S = 0.005
 _CACHED_GRAMMARS = 64
+_CACHED_BYTES = 256 << 20
+# llguidance does not say what a grammar holds, and the heap is shared with the steps. The text is no guide either: 20
+# characters can make 180 MB. But whatever it holds had to be built, and this is about the fastest that it builds.
+_BUILT_BYTES_PER_S = 250e6
 _THREADS = 2
 _STACK_BYTES = 128 << 20  # llguidance recurses. This is far more than the check of a grammar gives it.
 
@@ -32,6 +38,7 @@ class CompiledGrammar:
     first_mask: Mask
     slow_masks: ThreadPoolExecutor
     can_go_back: bool
+    num_bytes: int  # An estimate of its memory.
 
     def follow(self) -> "GrammarState":
         """A choice's own place in it, at its start."""
@@ -134,6 +141,7 @@ class Grammars:
         self._pool = ThreadPoolExecutor(_THREADS, "ekiden-grammar")
         self._slow_masks = ThreadPoolExecutor(1, "ekiden-mask")
         self._cache: OrderedDict[str, Future[CompiledGrammar]] = OrderedDict()
+        self._in_use = WeakValueDictionary[str, CompiledGrammar]()  # Those too that the cache has no room for.
         threading.stack_size(_STACK_BYTES)
         self._compiler = self._pool.submit(GrammarCompiler, files, vocab_size, eos_token_ids)
 
@@ -147,11 +155,29 @@ class Grammars:
         if future is None or future.cancelled():
             future = self._pool.submit(self._compile, grammar)
         self._cache[grammar] = future
-        if len(self._cache) > _CACHED_GRAMMARS:
-            self._cache.popitem(last=False)
+        self._trim_cache()
         return future
 
+    def _trim_cache(self) -> None:
+        """Forget the oldest grammars that do not fit. The latest stays whatever its size."""
+        sizes = [sys.getsizeof(grammar) + _count_compiled_bytes(future) for grammar, future in self._cache.items()]
+        while len(sizes) > _CACHED_GRAMMARS or (len(sizes) > 1 and sum(sizes) > _CACHED_BYTES):
+            self._cache.popitem(last=False)
+            del sizes[0]
+
     def _compile(self, grammar: str) -> CompiledGrammar:
-        matcher = self._compiler.result().compile(grammar)
+        if compiled := self._in_use.get(grammar):
+            return compiled
+        compiler, start_s = self._compiler.result(), time.thread_time()
+        matcher = compiler.compile(grammar)
+        num_bytes = int((time.thread_time() - start_s) * _BUILT_BYTES_PER_S)
         first_mask = np.frombuffer(matcher.deep_copy().compute_bitmask(), np.int32)
-        return CompiledGrammar(matcher, first_mask, self._slow_masks, can_go_back=not _ONE_WAY.search(grammar))
+        can_go_back = not _ONE_WAY.search(grammar)
+        compiled = CompiledGrammar(matcher, first_mask, self._slow_masks, can_go_back, num_bytes)
+        self._in_use[grammar] = compiled
+        return compiled
+
+
+def _count_compiled_bytes(future: Future[CompiledGrammar]) -> int:
+    is_compiled = future.done() and not future.cancelled() and future.exception() is None
+    return future.result().num_bytes if is_compiled else 0

@@ -11,6 +11,7 @@ import pytest
 import zmq
 from msgspec.structs import replace
 
+from ekiden_engine import grammar as grammar_module
 from ekiden_engine import server
 from ekiden_engine.checkpoint.files import read_tokenizer_files
 from ekiden_engine.grammar import Grammars
@@ -73,8 +74,22 @@ def test_nothing_is_kept_of_a_request_whose_grammar_is_refused():
     assert (collector.failures["r"].message, opened()) == ("no such rule", None)
 
 
-def test_a_grammar_that_nobody_waits_for_any_more_is_not_compiled(tiny_chat_folder):
-    grammars = Grammars(read_tokenizer_files(tiny_chat_folder), 49152, (0,))
+@pytest.fixture(scope="module")
+def grammars(tiny_chat_folder):
+    return Grammars(read_tokenizer_files(tiny_chat_folder), 49152, (0,))
+
+
+def test_large_grammars_leave_the_cache_but_are_shared_while_they_are_in_use(grammars, monkeypatch):
+    monkeypatch.setattr(grammar_module, "_BUILT_BYTES_PER_S", 1e18)
+    in_use = grammars.compile('start: "x"').result()
+    grammars.compile('start: "y"').result()
+    grammars.compile('start: "z"').result()
+    assert list(grammars._cache) == ['start: "z"']
+    assert grammars.compile('start: "x"').result() is in_use
+    grammars._cache.clear()
+
+
+def test_a_grammar_that_nobody_waits_for_any_more_is_not_compiled(grammars):
     engine, _ = fake_engine(grammars=grammars)
     is_free = threading.Event()
     for _ in range(2):

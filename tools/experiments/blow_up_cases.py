@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import hashlib
 import io
 import json
 import re
@@ -84,6 +85,11 @@ def _bias(count: int) -> Json:
     return {str(token_id): 0.5 for token_id in range(count)}
 
 
+def _labels(count: int) -> list[str]:
+    """Strings that share next to nothing, so that a grammar of them is as large as it can be."""
+    return [hashlib.sha256(b"%d" % index).hexdigest()[:28] for index in range(count)]
+
+
 def _picture(mode: str, side: int) -> Json:
     file = io.BytesIO()
     Image.new(mode, (side, side)).save(file, "PNG")
@@ -140,6 +146,14 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     "prompts x most logit_bias": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 21, logit_bias=_bias(49_000))),
     "most prompts x logit_bias": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 1000, logit_bias=_bias(1000))),
     "most prompts x grammar": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 1000, guided_choice=["a" * 30_000])),
+    "prompts x longest forced text": (
+        _COMPLETIONS,
+        lambda: _completion(prompt=["a"] * 600, max_tokens=2, guided_choice=["a" * 23_000]),
+    ),
+    "n x largest grammar": (_COMPLETIONS, lambda: _completion(n=255, guided_choice=_labels(30_000))),
+    "n x large grammar": (_COMPLETIONS, lambda: _completion(n=255, guided_choice=_labels(10_000))),
+    "n x short grammar, large copies": (_COMPLETIONS, lambda: _completion(n=255, guided_grammar='start: "a"~50000')),
+    "short grammar, large when compiled": (_COMPLETIONS, lambda: _completion(guided_regex="(a{1000}){200}")),
     "most prompts x tokens": (_COMPLETIONS, lambda: _completion(prompt=[[500] * 2000] * 1000, max_tokens=1)),
     "most prompts x text": (f"{_COMPLETIONS}/render", lambda: _completion(prompt=["1" * 8000] * 1000)),
     "most prompts, rendered": (f"{_COMPLETIONS}/render", lambda: _completion(prompt=[[500] * 2000] * 1000)),

@@ -121,7 +121,7 @@ class RequestBuilder:
         text = self._text_options(spec, constraint)
         sampling = self._sampling_params(spec)
         if constraint is not None:
-            sampling = replace(sampling, grammar=await self._grammar_for(constraint))
+            sampling = await self._with_grammar(sampling, constraint, len(spec.prompts))
         fields = {"request_id": secrets.token_hex(8), **spec.options, "prompt_token_ids": []}
         shared = replace(convert_fields(fields, Submit), sampling=sampling, pin_prompt=spec.pins_prompt)
         constraint_field = constraint.field if constraint else "grammar"
@@ -147,7 +147,7 @@ class RequestBuilder:
         if request.sampling.grammar is None:
             return request
         constraint = Constraint("structured_outputs", StructuredOutputs(grammar=request.sampling.grammar))
-        return replace(request, sampling=replace(request.sampling, grammar=await self._grammar_for(constraint)))
+        return replace(request, sampling=await self._with_grammar(request.sampling, constraint, num_prompts=1))
 
     def _text_options(self, spec: RequestSpec, constraint: Constraint | None) -> TextOptions:
         stop = check_stop_strings(spec.options.get("stop"))
@@ -169,9 +169,9 @@ class RequestBuilder:
             sampling = replace(sampling, bad_words_token_ids=(*spelled, *sampling.bad_words_token_ids))
         return sampling
 
-    async def _grammar_for(self, constraint: Constraint) -> str:
+    async def _with_grammar(self, sampling: SamplingParams, constraint: Constraint, num_prompts: int) -> SamplingParams:
         self.tokenizer_for(constraint.field)
-        return await self._grammars.grammar_for(constraint)
+        return replace(sampling, grammar=await self._grammars.grammar_for(constraint, num_prompts * sampling.n))
 
     def _accept(self, shared: Submit, prompt: TokenPrompt, spec: RequestSpec) -> Submit:
         sampling = shared.sampling

@@ -16,8 +16,9 @@ from ekiden_transport.protocol.messages import EngineInfo
 from ekiden_transport.protocol.validation import MAX_GRAMMAR_CHARS
 
 COMPILE_CPU_S = 10
-COMPILE_BYTES = 200 << 20
+COMPILE_BYTES = 128 << 20
 TOO_COMPLEX = f"it is nested too deeply, or needs more than {COMPILE_BYTES >> 20} MiB of memory"
+_MAX_ENGINE_BYTES = 200 << 20  # For one request's compiled grammar, with its choices' copies.
 _CACHED_GRAMMARS = 64
 _CACHED_BYTES = 32 << 20
 
@@ -35,6 +36,8 @@ class Verdict(msgspec.Struct):
 
     grammar: str = ""
     problem: str = ""
+    num_bytes: int = 0  # What it takes in an engine once it is compiled,
+    num_bytes_per_choice: int = 0  # and for each choice that follows it.
 
 
 class GrammarChecker:
@@ -45,14 +48,18 @@ class GrammarChecker:
 
     def __init__(self, files: dict[str, bytes], info: EngineInfo) -> None:
         self._has_end_token = bool(info.eos_token_ids)
+        self._max_running_choices = info.max_num_seqs
         setup = msgspec.msgpack.encode(Setup(files, info.vocab_size, info.eos_token_ids))
         self._workers = HelperPool("ekiden_frontend.structured.worker", [setup])
         # Both are by the constraint's digest. The lock makes requests with one constraint share one check.
         self._verdicts: OrderedDict[bytes, bytes] = OrderedDict()
         self._locks = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
 
-    async def grammar_for(self, constraint: Constraint) -> str:
-        """The grammar that enforces `constraint`. Raise `InvalidRequestError` if it cannot be compiled."""
+    async def grammar_for(self, constraint: Constraint, num_choices: int = 1) -> str:
+        """The grammar that enforces `constraint`, charged to the current request with its choices' copies of it.
+
+        Raises `InvalidRequestError` if it cannot be compiled, or if it would take too much of an engine's memory.
+        """
         field = constraint.field
         if not self._has_end_token:
             raise InvalidRequestError(f"{field} needs a model that has an end token", field)
@@ -63,7 +70,14 @@ class GrammarChecker:
             verdict = msgspec.msgpack.decode(await self._verdict_on(message), type=Verdict)
         if verdict.problem:
             raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
-        budget.charge(sys.getsizeof(verdict.grammar), "its grammar")
+        num_copies = max(0, min(num_choices, self._max_running_choices))
+        copies_bytes = num_copies * verdict.num_bytes_per_choice
+        if verdict.num_bytes + copies_bytes > _MAX_ENGINE_BYTES:
+            needs = f"{(verdict.num_bytes + copies_bytes) >> 20} MiB, and the limit is {_MAX_ENGINE_BYTES >> 20} MiB"
+            raise InvalidRequestError(
+                f"{field} is too complex for prompts * n = {num_choices}: it needs {needs}", field
+            )
+        budget.charge(sys.getsizeof(verdict.grammar) + copies_bytes, "its grammar")
         return verdict.grammar
 
     async def close(self) -> None:

@@ -9,6 +9,7 @@ _LIMITS = LLParserLimits(
     max_items_in_row=20_000, step_lexer_fuel=2_000_000, step_max_items=500_000, verbose_errors=False
 )
 _MAX_REASON_CHARS = 400
+_LONG_TEXT_CHARS = 4096
 
 
 class GrammarCompiler:
@@ -51,7 +52,7 @@ class GrammarCompiler:
         if not data:
             return []
         for prefix in ("", "\n"):
-            token_ids: list[int] = self._backend.encode(prefix + data.decode(), add_special_tokens=False).ids
+            token_ids = self._encode(prefix + data.decode())
             if max(token_ids, default=0) < len(self.tokens):
                 for start in range(len(prefix) * 2 + 1):
                     if b"".join(self.tokens[id] for id in token_ids[start:]) == data:
@@ -59,6 +60,14 @@ class GrammarCompiler:
         if not hasattr(self, "_tokenizer"):  # llguidance also calls this while `__init__` is building that.
             return []
         return self._tokenizer.greedy_tokenize(data.decode())
+
+    def _encode(self, text: str) -> list[int]:
+        if len(text) < _LONG_TEXT_CHARS:
+            encoding = self._backend.encode(text, add_special_tokens=False)
+        else:  # Only the call for a batch releases the GIL, so that an engine's steps go on meanwhile.
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        token_ids: list[int] = encoding.ids
+        return token_ids
 
 
 def describe_error(matcher: LLMatcher) -> str:
