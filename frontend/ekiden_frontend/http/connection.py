@@ -139,6 +139,8 @@ class Connection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
+        if self._offers_upgrade():
+            return
         super().on_headers_complete()
         # Closing is left to `_hang_up`, which first lets the client read the reply.
         writer = SimpleNamespace(write=self.transport.write, is_closing=self.transport.is_closing, close=lambda: None)
@@ -153,7 +155,7 @@ class Connection(HttpToolsProtocol):
         self._num_framing_bytes = 0
 
     def on_message_complete(self) -> None:
-        if self._requests:
+        if self._requests and self._part == "body":
             super().on_message_complete()
         self._part = None
         self._num_framing_bytes = self._num_drained_bytes = 0
@@ -185,18 +187,34 @@ class Connection(HttpToolsProtocol):
         self._num_framing_bytes += len(data)
         try:
             self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade:  # It is answered as plain HTTP, but what follows may be anything.
-            self.cycle.keep_alive = False
-            self._end_input()
+        except httptools.HttpParserUpgrade as upgrade:
+            if self._offers_upgrade():
+                self._decline_upgrade(rest=data[upgrade.args[0] :])
+            else:  # What follows a CONNECT may be anything.
+                self.cycle.keep_alive = False
+                self._end_input()
+        except httptools.HttpParserCallbackError as error:
+            is_ours = isinstance(error.__context__, HTTPException)  # uvicorn's own callbacks fail only on a URL.
+            self._refuse(cast(HTTPException, error.__context__) if is_ours else _not_http("Invalid URL"))
         except httptools.HttpParserError as error:
-            cause = error.__context__ or error  # What a callback raised, if one did.
-            if not isinstance(cause, HTTPException):
-                cause = HTTPException(400, f"the request is not valid HTTP: {str(cause)[:200]}")
-            self._refuse(cause)
+            self._refuse(_not_http(str(error)))
         else:
             if self._num_framing_bytes >= MAX_HEAD_BYTES:
                 what = "a chunk's extensions or the trailers are" if self._part == "body" else "the request's head is"
                 self._refuse(HTTPException(431, f"{what} larger than {MAX_HEAD_BYTES >> 10} KiB"))
+
+    def _offers_upgrade(self) -> bool:
+        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
+
+    def _decline_upgrade(self, rest: bytearray) -> None:
+        """Parse a request again without its `Upgrade` header, which makes the parser skip the body.
+
+        Java's HttpClient and `curl --http2` offer HTTP/2 in this way.
+        """
+        start = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        lines = [b"%b:%b\r\n" % (name, value) for name, value in self.headers if name != b"upgrade"]
+        self._unparsed[:0] = b"".join([start, *lines, b"\r\n", rest])
+        self.parser = httptools.HttpRequestParser(self)
 
     def _refuse(self, error: HTTPException) -> None:
         """Answer a request that cannot be read, unless it has had an answer, and read no other."""
@@ -343,6 +361,10 @@ def _disconnect(request: RequestResponseCycle) -> None:
     """Make a request's handler see that its client has gone, and ignore what it still sends."""
     request.disconnected = True
     request.message_event.set()
+
+
+def _not_http(reason: str) -> HTTPException:
+    return HTTPException(400, f"the request is not valid HTTP: {reason[:200]}")
 
 
 def _write_refusal(error: HTTPException) -> bytes:

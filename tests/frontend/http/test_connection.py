@@ -163,6 +163,7 @@ REFUSED = {
     "an extension": (CHUNKED + b"2;" + b"a" * MIB, 431, "extensions or the trailers"),
     "trailers": (CHUNKED + b"2\r\n{}\r\n0\r\n" + b"a: b\r\n" * MIB, 431, "extensions or the trailers"),
     "a bad chunk": (CHUNKED + b"zz\r\n", 400, "not valid HTTP"),
+    "a URL with no path": (b"GET http://host HTTP/1.1\r\n\r\n", 400, "Invalid URL"),
     "not HTTP": (b"\x16\x03\x01", 400, "not valid HTTP"),
 }
 
@@ -206,6 +207,19 @@ def test_pipelined_requests_are_all_answered_in_order(running):
     sending.join()
     assert [reply[:3] for reply in replies] == [b"404", *[b"200"] * 300, b"400"]
     assert [reply.partition(b"\r\n\r\n")[2] for reply in replies[1:-1]] == bodies
+
+
+def test_an_offer_of_another_protocol_is_ignored_and_the_body_is_read(running):
+    offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"
+    bodies = [b'{"a":1}', b'{"a":"%b"}' % (b"x" * 100_000), b'{"a":3}']
+    last = b"POST /echo HTTP/1.0\r\n%bcontent-length: 2\r\n\r\n{}" % offer
+    client = running.send(b"".join(post(body, headers=offer) for body in bodies) + last)
+    replies = read_all(client).split(b"HTTP/1.1 ")[1:]
+    assert [reply.partition(b"\r\n\r\n")[2] for reply in replies] == [*bodies, b"{}"]
+
+
+def test_a_tunnel_is_refused_and_what_follows_it_is_not_read(running):
+    assert read_all(running.send(b"CONNECT /echo HTTP/1.1\r\n\r\n" + HEALTH)).count(b"HTTP/1.1 ") == 1
 
 
 def test_a_client_that_pipelines_without_reading_is_not_read_either(running):
