@@ -21,6 +21,9 @@ from ekiden_transport.support.extras import install_command
 IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
 MAX_IMAGES_BYTES = 112 << 20  # Of one request's files and tiles. An engine holds another copy of the tiles.
 _ROOM_BYTES = budget.MAX_REQUEST_BYTES - (8 << 20)  # The rest is for the request's text.
+# The client library spends its own caller's memory, and so takes far more.
+_OWN_ROOM_BYTES = 2 << 30
+_MAX_OWN_TILES_BYTES = 200 << 20
 _LARGE_DECODE_BYTES = 100 << 20  # These go one at a time, since two would leave little of the server's budget.
 
 
@@ -60,47 +63,52 @@ class ImageReader:
             raise InvalidRequestError(f"{field} has an image, and this model takes only text", field)
         if importlib.util.find_spec("PIL") is None:
             raise InvalidRequestError(f"{field}: {pillow_advice()}", field)
+        is_served = budget.current_account() is not None
         num_tiles, num_file_bytes = len(sources), 0  # Each image has one tile at least.
-        self._check_totals(format, num_tiles, num_file_bytes, field)
 
+        def check_totals() -> None:
+            self._check_tokens(num_tiles * format.tokens_per_tile, field)
+            max_bytes = MAX_IMAGES_BYTES if is_served else _MAX_OWN_TILES_BYTES
+            if num_file_bytes + num_tiles * 3 * format.tile_size**2 > max_bytes:
+                what = "files and tiles" if is_served else "tiles"
+                raise InvalidRequestError(f"{field}: the images take more than {max_bytes >> 20} MiB as {what}", field)
+
+        check_totals()
         files = []
         for number, (source, _) in enumerate(sources, 1):
             with _blamed_on(number, field):
                 files.append(await read_url(source, self._hosts) if isinstance(source, str) else source)
-            num_file_bytes += len(files[-1])
-            self._check_totals(format, num_tiles, num_file_bytes, field)
+            if is_served:
+                num_file_bytes += len(files[-1])
+                check_totals()
 
         # The room decides a large JPEG's resolution, so it depends on the files alone, and not on how they came. They
         # are counted as they are held at worst: as themselves, and as base64.
-        room_bytes = _ROOM_BYTES - num_file_bytes - num_file_bytes * 4 // 3
+        room_bytes = _ROOM_BYTES - num_file_bytes - num_file_bytes * 4 // 3 if is_served else _OWN_ROOM_BYTES
         pictures = []
         for number, (file, (_, splits)) in enumerate(zip(files, sources, strict=True), 1):
             with _blamed_on(number, field):
-                pictures.append(await self._decode(file, Job(format, splits, max(0, room_bytes))))
-            tiles = pictures[-1].image.tiles
+                outcome, tiles = await self._decode(file, Job(format, splits, max(0, room_bytes)))
+            image = Image(tiles, outcome.digest, file if is_served else b"")  # Only a server forwards the file.
+            pictures.append(Picture(image, _placeholder_text(len(tiles) - 1, outcome.num_columns, format)))
             room_bytes -= sum(map(len, tiles))
             num_tiles += len(tiles) - 1
-            self._check_totals(format, num_tiles, num_file_bytes, field)
+            check_totals()
         return pictures
 
-    def _check_totals(self, format: ImageFormat, num_tiles: int, num_file_bytes: int, field: str) -> None:
-        num_tokens, limit = num_tiles * format.tokens_per_tile, self._info.max_model_len
+    def _check_tokens(self, num_tokens: int, field: str) -> None:
+        limit = self._info.max_model_len
         if num_tokens >= limit:
             raise prompt_too_long(f"its images take at least {num_tokens} tokens, and the context is {limit}", field)
-        if num_file_bytes + num_tiles * 3 * format.tile_size**2 > MAX_IMAGES_BYTES:
-            raise InvalidRequestError(
-                f"{field}: the images take more than {MAX_IMAGES_BYTES >> 20} MiB as files and tiles", field
-            )
 
-    async def _decode(self, file: bytes, job: Job) -> Picture:
+    async def _decode(self, file: bytes, job: Job) -> tuple[Outcome, list[bytes]]:
         measured, _ = await self._ask(replace(job, only_measures=True), file)
         is_large = measured.num_bytes > _LARGE_DECODE_BYTES
         async with self._large_decode if is_large else contextlib.nullcontext(), self._decodes:
             with budget.charged(measured.num_bytes, "decoding an image"):
                 outcome, tiles = await self._ask(job, file)
         budget.charge(sum(map(len, tiles)), "its images")
-        text = _placeholder_text(len(tiles) - 1, outcome.num_columns, job.format)
-        return Picture(Image(tiles, outcome.digest, file), text)
+        return outcome, tiles
 
     async def _ask(self, job: Job, file: bytes) -> tuple[Outcome, list[bytes]]:
         try:

@@ -34,10 +34,17 @@ SMALL_URL = "data:image/png;base64," + base64.b64encode(SMALL).decode()
 
 
 @pytest.fixture(scope="module")
-def read():
+def read_unserved():
+    """Reads as the client library does, unless the test opens an account."""
     images = reader.ImageReader(make_info(image_format=ImageFormat(0, 1, 16, 32, True)))
     yield lambda *given: asyncio.run(images.read_all([(each, True) for each in given], "messages"))
     images.close()
+
+
+@pytest.fixture
+def read(read_unserved):
+    with budget.Account(budget.Budget()).as_current():
+        yield read_unserved
 
 
 def test_a_data_url_is_the_same_however_it_is_sliced(monkeypatch):
@@ -95,6 +102,16 @@ def test_files_and_tiles_are_charged_until_the_request_ends_and_pixels_only_mean
             budget.Account(shared).charge(budget.MAX_REQUEST_BYTES - (1 << 20), "others")
         with pytest.raises(budget.BudgetSpentError, match="decoding an image"):
             read(SMALL_URL)
+
+
+def test_the_client_library_is_not_held_to_a_servers_room_and_keeps_no_file(read_unserved, monkeypatch):
+    monkeypatch.setattr(reader, "_ROOM_BYTES", 0)
+    monkeypatch.setattr(reader, "MAX_IMAGES_BYTES", 0)
+    (picture,) = read_unserved(SMALL)
+    assert (len(picture.image.tiles), picture.image.source) == (5, b"")
+    monkeypatch.setattr(reader, "_MAX_OWN_TILES_BYTES", 5000)
+    with pytest.raises(InvalidRequestError, match="MiB as tiles"):
+        read_unserved(SMALL, SMALL)
 
 
 def test_closing_a_builder_ends_its_helpers():
