@@ -2,12 +2,13 @@
 
 import asyncio
 import codecs
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ekiden_frontend import budget
-from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_frontend.text.tokenizer import INLINE_TOKENS, Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 
 MAX_DECODED_CHARS = 16 << 20
@@ -36,6 +37,11 @@ class Detokenizer:
     def offset(self) -> int:
         """Where in the text the next token starts. One that finishes a character starts where that does."""
         return self._settled_chars + self._whole_chars
+
+    @property
+    def num_pending(self) -> int:
+        """How many tokens the next call may have to decode at once. Only a run of byte tokens makes that many."""
+        return len(self._pending)
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that has become certain."""
@@ -112,19 +118,32 @@ async def decode_all(
     decoded, chars_left = [], MAX_DECODED_CHARS
     for token_ids in token_lists:
         detokenizer = Detokenizer(tokenizer, frozenset(), follows_text=False)
-        texts, offsets = [], []
+        texts: list[str] = []
+        offsets: list[int] = []
         for start in range(0, len(token_ids), _TOKENS_IN_A_TURN):
-            pieces = []
-            for token_id in token_ids[start : start + _TOKENS_IN_A_TURN]:
-                if with_offsets:
-                    offsets.append(detokenizer.offset)
-                pieces.append(detokenizer.push(token_id))
-            texts.append("".join(pieces))
+            some = token_ids[start : start + _TOKENS_IN_A_TURN]
+            turn = functools.partial(_push_all, detokenizer, some, offsets if with_offsets else [])
+            texts.append(await _take_turn(detokenizer, turn))
             if detokenizer.offset > chars_left:
                 raise InvalidRequestError(f"{field} decodes to more than {MAX_DECODED_CHARS} characters", field)
-            await asyncio.sleep(0)
-        text = "".join([*texts, detokenizer.flush()])
+        text = "".join([*texts, await _take_turn(detokenizer, detokenizer.flush)])
         budget.charge(sys.getsizeof(text), f"the text of {field}")
         chars_left -= len(text)
         decoded.append(DecodedText(text, offsets))
     return decoded
+
+
+def _push_all(detokenizer: Detokenizer, token_ids: list[int], offsets: list[int]) -> str:
+    """The text that the tokens make certain. Where each starts is appended to `offsets`."""
+    pieces = []
+    for token_id in token_ids:
+        offsets.append(detokenizer.offset)
+        pieces.append(detokenizer.push(token_id))
+    return "".join(pieces)
+
+
+async def _take_turn(detokenizer: Detokenizer, turn: Callable[[], str]) -> str:
+    if detokenizer.num_pending > INLINE_TOKENS:
+        return await asyncio.to_thread(turn)
+    await asyncio.sleep(0)
+    return turn()

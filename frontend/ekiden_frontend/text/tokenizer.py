@@ -17,6 +17,7 @@ from ekiden_transport.text.vocabulary import Vocabulary
 MAX_COUNTED_TOKENS = 2 << 20  # A text that is too long is tokenized this far, so that the error can say by how much.
 _BYTES_PER_ID = 8
 _MAX_WORD_CHARS = 128
+INLINE_TOKENS = 8192  # A few milliseconds of decoding.
 _INLINE_CHARS = 2000  # About a millisecond of work. Longer texts go to a thread, so that streams keep flowing.
 _THREADS = ThreadPoolExecutor(4, "tokenizer")  # Few, since each keeps the memory of its largest window.
 
@@ -64,6 +65,12 @@ class Tokenizer(Vocabulary):
             token_ids = truncation.apply(token_ids)
         budget.charge(_BYTES_PER_ID * len(token_ids), "its tokens")
         return token_ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        if len(token_ids) <= INLINE_TOKENS:
+            return super().decode(token_ids)
+        text: str = self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]  # This form releases the GIL.
+        return text
 
     @functools.cached_property
     def closing_id(self) -> int | None:

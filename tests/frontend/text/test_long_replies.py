@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 
 import pytest
 
@@ -10,7 +11,7 @@ from ekiden_frontend.text import markup, reader, stops
 from ekiden_frontend.text.detokenizer import Detokenizer, decode_all
 from ekiden_frontend.text.reply_parser import MAX_REREAD_CHARS, ReplyLayout, ReplyParser, join_parts
 from ekiden_frontend.text.stops import StopMatcher
-from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_frontend.text.tokenizer import INLINE_TOKENS, Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 from tests.support.small_tokenizers import trained_tokenizer
 
@@ -53,6 +54,18 @@ def test_a_run_of_broken_characters_is_not_decoded_over_and_over(tokenizer, piec
     monkeypatch.setattr(tokenizer, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
     assert asyncio.run(decode_all(tokenizer, [token_ids], "tokens"))[0].text == "\ufffd" * 2000
     assert sum(lengths) < 12 * 2000
+
+
+@pytest.mark.parametrize("ending", [[], [b" the"]])
+def test_a_long_run_of_byte_tokens_is_decoded_off_the_event_loop(ending, monkeypatch):
+    tokenizer = Tokenizer({"tokenizer.json": trained_tokenizer("llama2").to_str().encode()})
+    token_ids = ids_of(tokenizer, b"\xc3", b"\xa9") * INLINE_TOKENS + ids_of(tokenizer, *ending)
+    threads, decode = set(), tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: threads.add(threading.current_thread()) or decode(ids))
+    (decoded,) = asyncio.run(decode_all(tokenizer, [token_ids], "tokens"))
+    assert decoded.text == tokenizer.backend.decode(token_ids, skip_special_tokens=False)
+    assert threads
+    assert threading.current_thread() not in threads
 
 
 def test_tokens_that_decode_to_too_much_are_refused(tokenizer, monkeypatch):
