@@ -156,7 +156,8 @@ def test_two_pictures_of_one_size_share_no_kv(fleet):
 
 def test_ordinary_photos_are_upright_and_in_rgb():
     def tile(data):
-        return torch.tensor(list(cut_into_tiles(data, ImageFormat(0, 1, 16, 32, False), True)[0].tiles[0]))
+        image, _ = cut_into_tiles(io.BytesIO(data), ImageFormat(0, 1, 16, 32, False), True, 1 << 30)
+        return torch.tensor(list(image.tiles[0]))
 
     grey, exif = picture("grey"), Image.Exif()
     exif[0x0112] = 6

@@ -41,7 +41,7 @@ def _chat(*urls: str) -> Json:
 IMAGE_CHATS: dict[str, Callable[[], Json]] = {
     "PNG with alpha, 55 MP": lambda: _chat(_blank("RGBA", (7400, 7400))),
     "PNG with a palette, 64 MP": lambda: _chat(_blank("P", (8000, 8000))),
-    "JPEG, 50 MP": lambda: _chat(_photo(_50_MEGAPIXELS, 80, orientation=_PORTRAIT)),
+    "JPEG, 50 MP": lambda: _chat(_photo(_50_MEGAPIXELS, 85, orientation=_PORTRAIT)),
     "JPEG, 50 MP, largest file": lambda: _chat(_photo(_50_MEGAPIXELS, 95)),
     "JPEG, 64 MP": lambda: _chat(_photo((9216, 6912), 80)),
     "progressive JPEG, 50 MP": lambda: _chat(_photo(_50_MEGAPIXELS, 80, progressive=True)),

@@ -24,7 +24,12 @@ def receive() -> list[bytes]:
 
 
 def serve(answer: Callable[..., list[bytes]]) -> None:
-    """Call `answer` with the frames of each message, and send back those that it returns.
+    """Call `answer` with the frames of each message as its arguments, and send back those that it returns."""
+    serve_messages(lambda frames: answer(*frames))
+
+
+def serve_messages(answer: Callable[[list[bytes]], list[bytes]]) -> None:
+    """Like `serve`, but `answer` gets the only list of the frames, and so can free a large one before it is done.
 
     A helper that has grown and kept the memory exits, and its pool starts another when it needs one.
     """
@@ -33,7 +38,7 @@ def serve(answer: Callable[..., list[bytes]]) -> None:
     process = psutil.Process()
     max_bytes = process.memory_info().rss + _MAX_KEPT_BYTES
     while process.memory_info().rss <= max_bytes:
-        write_message(sys.stdout.buffer, answer(*receive()))
+        write_message(sys.stdout.buffer, answer(receive()))
 
 
 @contextlib.contextmanager

@@ -50,24 +50,26 @@ _TURNS = {
 class OpenedPicture(NamedTuple):
     """A file of which only the header has been read, and the memory that it takes to make tiles of it."""
 
+    file: io.BytesIO
     picture: pillow.Image
     num_bytes: int
     full_size: Size  # The picture's own size is less if it will be decoded at a lower resolution.
 
 
-def open_picture(data: bytes, format: ImageFormat, room_bytes: int) -> OpenedPicture:
+def open_picture(file: io.BytesIO, format: ImageFormat, room_bytes: int) -> OpenedPicture:
     """Read a file's header, and refuse it unless it can be decoded in `room_bytes`.
 
     A JPEG that does not fit is decoded at a half or a quarter of its resolution, which that format can do directly.
     """
+    num_file_bytes = file.seek(0, io.SEEK_END)
     for reduction in (1, 2, 4):
-        picture = _read_header(data, room_bytes)
+        picture = _read_header(file, room_bytes)
         width, height = picture.size
-        decoder_bytes = _decoder_bytes(picture, len(data))
+        decoder_bytes = _decoder_bytes(picture, num_file_bytes)
         picture.draft(None, (max(1, width // reduction), max(1, height // reduction)))
         num_bytes = decoder_bytes + _pixel_bytes(picture, format)
         if num_bytes <= room_bytes:
-            return OpenedPicture(picture, num_bytes, (width, height))
+            return OpenedPicture(file, picture, num_bytes, (width, height))
         if not isinstance(picture, JpegImageFile):
             break
     raise InvalidRequestError(f"it has {width} x {height} pixels, and {too_large(room_bytes)}")
@@ -77,6 +79,8 @@ def decode_scaled(opened: OpenedPicture, longest_edge: int) -> pillow.Image:
     """The picture, upright, in RGB, on white where it was transparent, and scaled to this length of its longer side."""
     picture = opened.picture
     turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    picture.load()
+    opened.file.close()  # Its memory is freed before the scaled copy takes any.
     swaps_axes = turn is not None and turn.swaps_axes
     # Sizes and axes are those of the stored picture. `across` and `down` are its axes as it is seen upright.
     across, down = (_Y, _X) if swaps_axes else (_X, _Y)
@@ -97,9 +101,9 @@ def decode_scaled(opened: OpenedPicture, longest_edge: int) -> pillow.Image:
     return scaled.transpose(turn.upright) if turn else scaled
 
 
-def _read_header(data: bytes, room_bytes: int) -> pillow.Image:
+def _read_header(file: io.BytesIO, room_bytes: int) -> pillow.Image:
     try:
-        picture = pillow.open(io.BytesIO(data), formats=_FORMATS)
+        picture = pillow.open(file, formats=_FORMATS)
         if picture.width * picture.height > MAX_PIXELS or max(picture.size) > MAX_SIDE:
             raise pillow.DecompressionBombError
     except pillow.DecompressionBombError:

@@ -1,22 +1,20 @@
 """Cuts a picture into Idefics3's tiles. The sizes follow those that the model was trained with."""
 
 import hashlib
+import io
 import math
 
-from ekiden_frontend.budget import MAX_REQUEST_BYTES
 from ekiden_frontend.images.decoding import LANCZOS, decode_scaled, open_picture
 from ekiden_transport.protocol.messages import Image, ImageFormat
 
 
-def cut_into_tiles(
-    data: bytes, format: ImageFormat, splits: bool, room_bytes: int = MAX_REQUEST_BYTES
-) -> tuple[Image, int]:
+def cut_into_tiles(file: io.BytesIO, format: ImageFormat, splits: bool, room_bytes: int) -> tuple[Image, int]:
     """Decode an image file into a grid of tiles, followed by one tile that shows the whole picture.
 
     Also return the grid's number of columns, which is 0 if there is no grid.
     """
     side = format.tile_size
-    picture = decode_scaled(open_picture(data, format, room_bytes), format.longest_edge)
+    picture = decode_scaled(open_picture(file, format, room_bytes), format.longest_edge)
     tiles = []
     num_columns = 0
     if splits and format.splits:
@@ -26,7 +24,7 @@ def cut_into_tiles(
             tiles = [picture.crop((x, y, x + side, y + side)).tobytes() for x, y in corners]
             num_columns = picture.width // side
     tiles.append(picture.resize((side, side), LANCZOS).tobytes())
-    return Image(tiles, hashlib.sha256(b"".join(tiles)).digest(), data), num_columns
+    return Image(tiles, hashlib.sha256(b"".join(tiles)).digest()), num_columns
 
 
 def _in_whole_tiles(size: tuple[int, int], side: int) -> tuple[int, int]:

@@ -48,16 +48,17 @@ def test_strips_give_the_pixels_of_the_whole_picture(format, mode, options, monk
         if mode == "P":
             picture.putpalette(rng.randbytes(768))
         data = file_of(picture, format, exif=exif, **options)
-        scaled = decoding.decode_scaled(decoding.open_picture(data, FORMAT, 1 << 30), FORMAT.longest_edge)
+        scaled = decoding.decode_scaled(decoding.open_picture(io.BytesIO(data), FORMAT, 1 << 30), FORMAT.longest_edge)
         assert (max(scaled.size), scaled.tobytes()) == (32, decode_whole(data, scaled.size).tobytes())
 
 
 def test_a_jpeg_that_does_not_fit_is_decoded_smaller_and_another_format_is_refused():
     picture, room_bytes = Image.linear_gradient("L").resize((1601, 1200)).convert("RGB"), 8 << 20
     data = file_of(picture, "JPEG")
-    opened = decoding.open_picture(data, FORMAT, room_bytes)
+    opened = decoding.open_picture(io.BytesIO(data), FORMAT, room_bytes)
     assert (opened.picture.size, opened.num_bytes <= room_bytes) == ((801, 600), True)
     difference = ImageChops.difference(decoding.decode_scaled(opened, 32), decode_whole(data, (32, 24)))
     assert max(difference.tobytes()) <= 2
+    assert opened.file.closed
     with pytest.raises(InvalidRequestError, match=r"1601 x 1200 pixels.* 8 MiB"):
-        decoding.open_picture(file_of(picture, "BMP")[:100], FORMAT, room_bytes)
+        decoding.open_picture(io.BytesIO(file_of(picture, "BMP")[:100]), FORMAT, room_bytes)
