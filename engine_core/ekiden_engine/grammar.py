@@ -71,6 +71,7 @@ class GrammarState:
     def prepare(self, output: list[int]) -> bool:
         """Have another thread start on the mask that follows these tokens, and return whether it is ready."""
         if self._early_mask is None or self._early_mask_at != len(output):
+            self._own_matcher()  # Each thread has a heap of its own, so copies made on both would take twice the room.
             self._early_mask = self._grammar.slow_masks.submit(self._compute, output, ())
             self._early_mask_at = len(output)
         return self._early_mask.done()
@@ -108,8 +109,14 @@ class GrammarState:
         """Whether the matcher is another thread's."""
         return self._early_mask is not None and not self._early_mask.done()
 
+    def _own_matcher(self) -> LLMatcher:
+        """The choice's copy of the grammar, which is made when it is first needed."""
+        if self._matcher is None:
+            self._matcher = self._grammar.matcher.deep_copy()
+        return self._matcher
+
     def _move_to(self, output: list[int], drafts: Sequence[int]) -> LLMatcher:
-        matcher = self._matcher = self._matcher or self._grammar.matcher.deep_copy()
+        matcher = self._own_matcher()
         ahead = [*output[self._num_consumed :], *drafts]
         num_kept = len(self._consumed_drafts)
         while list(self._consumed_drafts[:num_kept]) != ahead[:num_kept]:
