@@ -134,6 +134,7 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     "n x top_logprobs, never fits": (_CHAT, lambda: _chat(n=255, max_tokens=8000, **_SCORED)),
     "n x prompt logprobs": (_COMPLETIONS, lambda: _completion(prompt=[500] * 185, n=255, echo=True, logprobs=20)),
     "prompt logprobs": (_CHAT, lambda: _chat("a " * 8000, prompt_logprobs=20)),
+    "most prompt logprobs": (_COMPLETIONS, lambda: _completion(prompt=[[500] * 7900] * 6, prompt_logprobs=20)),
     "prompt logprobs, streamed": (
         _COMPLETIONS,
         lambda: _completion(prompt=[500] * 8000, echo=True, logprobs=20, stream=True),
@@ -148,7 +149,7 @@ _PRODUCTS: dict[str, tuple[str, Callable[[], Json]]] = {
     "most prompts x grammar": (_COMPLETIONS, lambda: _completion(prompt=["a"] * 1000, guided_choice=["a" * 30_000])),
     "prompts x longest forced text": (
         _COMPLETIONS,
-        lambda: _completion(prompt=["a"] * 600, max_tokens=2, guided_choice=["a" * 23_000]),
+        lambda: _completion(prompt=["a"] * 600, max_tokens=3, guided_choice=["a" * 25_000]),
     ),
     "n x largest grammar": (_COMPLETIONS, lambda: _completion(n=255, guided_choice=_labels(30_000))),
     "n x large grammar": (_COMPLETIONS, lambda: _completion(n=255, guided_choice=_labels(10_000))),

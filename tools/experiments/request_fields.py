@@ -13,6 +13,7 @@ Kind = Literal["string", "list", "map", "key", "any"]  # A `key` is a map's, and
 
 _HOLE = "@hole@"
 _TEXT = b"lorem ipsum "
+_ROOM_STEP_BYTES = 16 << 10  # Fields in different surroundings then get the same filler, which is slow to make.
 _BOUND_KEYS = {"string": "maxLength", "key": "maxLength", "list": "maxItems", "map": "maxProperties"}
 
 _TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
@@ -85,7 +86,8 @@ class Field(NamedTuple):
         """The length at which its body has at most, and about, that many bytes."""
         item_bytes = len(_compact(self.item)) + 1
         unit = {"string": 1, "key": 1, "map": item_bytes + len('"1234567":')}.get(self.kind, item_bytes)
-        return (num_bytes - len(self.filled(0))) // unit
+        room = num_bytes - len(self.body_with(b"[]"))
+        return (room - room % _ROOM_STEP_BYTES) // unit
 
 
 @functools.lru_cache(maxsize=8)
