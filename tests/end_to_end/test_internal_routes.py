@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+from unittest import mock
 
 import aiohttp
 import msgspec
@@ -46,6 +47,23 @@ def test_a_resumed_choice_goes_on_exactly_and_is_counted(single):
     with opened(single, resumed) as frames:
         assert tokens_in(frames) == expected[5:]
     assert single.metric("vllm:generation_tokens_total") == before + 7
+
+
+def test_long_prompt_logprobs_reach_a_router_in_parts(single):
+    request = submit(fresh_prompt(600), max_tokens=1, prompt_logprobs=1)
+    fingerprint = single.ok("/v1/models")["data"][0]["ekiden_fingerprint"]
+    with opened(single, request) as frames:
+        [[whole]] = [outputs.tokens for outputs in frames]
+
+    async def through_endpoint():
+        async with aiohttp.ClientSession() as session:
+            endpoint = await EkidenEndpoint.connect(single.address, session, make_info(fingerprint=fingerprint))
+            with contextlib.closing(endpoint), mock.patch.object(endpoint, "_take", wraps=endpoint._take) as take:
+                [output] = [each async for each in endpoint.open(request)]
+            return output, [len(part.logprobs) for call in take.call_args_list for part in call.args[2].scores]
+
+    output, part_lengths = asyncio.run(through_endpoint())
+    assert (output.prompt_logprobs, part_lengths) == (whole.prompt_logprobs, [512, 87])
 
 
 def test_a_reservation_is_started_by_name_and_released_by_hanging_up(single):

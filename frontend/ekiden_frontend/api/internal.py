@@ -1,8 +1,9 @@
 """The private routes by which `ekiden router` uses this server as one engine. `fleet/remote/wire.py` has their form."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -23,6 +24,7 @@ from ekiden_transport.protocol.messages import (
     Failure,
     Outputs,
     PrepRecv,
+    PromptScores,
     RemoteSend,
     StartGenerate,
     Submit,
@@ -32,6 +34,7 @@ from ekiden_transport.protocol.messages import (
 from ekiden_transport.protocol.validation import resolve_position, resolve_send_window
 
 _MAX_CONTROL_BYTES = 4096
+_SCORED_TOKENS_PER_FRAME = 512
 
 
 class _Relay:
@@ -57,7 +60,11 @@ class _Relay:
                     self._meter.count(output.choice, output)
                 elif output.embedding is not None:
                     self._service.monitor.metrics.of(self.stream.member).count_prompt(self.stream.request)
-                yield Outputs([output])
+                if output.prompt_logprobs and self.stream.request.splits_prompt_logprobs:
+                    for part in _split_scores(output):
+                        yield part
+                else:
+                    yield Outputs([output])
         except Exception:
             if self._meter is not None:
                 self._meter.has_failed = True
@@ -149,6 +156,15 @@ async def _check(service: Service, body: OpenBody) -> Submit:
     if submit.pin_prompt and not service.monitor.is_debugging:
         raise InvalidRequestError("debug_config.pinned_system_prompt needs --enable-debug", "debug_config")
     return await service.builder.check_forwarded(submit, [(each.data, each.splits) for each in body.image_files])
+
+
+def _split_scores(output: TokenOutput) -> Iterator[Outputs]:
+    """A first output's prompt logprobs in parts that are quick to decode, and then the rest of it."""
+    logprobs = output.prompt_logprobs or []
+    for start in range(0, len(logprobs), _SCORED_TOKENS_PER_FRAME):
+        part = logprobs[start : start + _SCORED_TOKENS_PER_FRAME]
+        yield Outputs(scores=[PromptScores(output.request_id, start, part)])
+    yield Outputs([replace(output, prompt_logprobs=[])])
 
 
 def _failure(id: str, error: Exception) -> Outputs:

@@ -110,7 +110,8 @@ class EkidenEndpoint(Endpoint):
         exchange.open_choices.difference_update(each.choice for each in outputs.tokens if each.finish_reason)
         tokens = [replace(each, request_id=id) for each in outputs.tokens]
         reservations = [replace(each, request_id=id) for each in outputs.reservations]
-        self._deliver(Outputs(tokens, reservations=reservations))
+        scores = [replace(each, request_id=id) for each in outputs.scores]
+        self._deliver(Outputs(tokens, reservations=reservations, scores=scores))
 
     async def _control(self, message: StartGenerate | Abort) -> None:
         async with self._post(wire.CONTROL_PATH, wire.encode_control(message), self._headers) as response:
