@@ -18,7 +18,7 @@ from ekiden_transport.protocol.validation import MAX_GRAMMAR_CHARS
 COMPILE_CPU_S = 10
 COMPILE_BYTES = 128 << 20
 TOO_COMPLEX = f"it is nested too deeply, or needs more than {COMPILE_BYTES >> 20} MiB of memory"
-_MAX_ENGINE_BYTES = 200 << 20  # For one request's compiled grammar, with its choices' copies.
+MAX_ENGINE_BYTES = 200 << 20  # For one request's compiled grammar, with its choices' copies.
 _CACHED_GRAMMARS = 64
 _CACHED_BYTES = 32 << 20
 
@@ -72,8 +72,8 @@ class GrammarChecker:
             raise InvalidRequestError(f"{field} cannot be compiled: {verdict.problem}", field)
         num_copies = max(0, min(num_choices, self._max_running_choices))
         copies_bytes = num_copies * verdict.num_bytes_per_choice
-        if verdict.num_bytes + copies_bytes > _MAX_ENGINE_BYTES:
-            needs = f"{(verdict.num_bytes + copies_bytes) >> 20} MiB, and the limit is {_MAX_ENGINE_BYTES >> 20} MiB"
+        if verdict.num_bytes + copies_bytes > MAX_ENGINE_BYTES:
+            needs = f"{(verdict.num_bytes + copies_bytes) >> 20} MiB, and the limit is {MAX_ENGINE_BYTES >> 20} MiB"
             raise InvalidRequestError(
                 f"{field} is too complex for prompts * n = {num_choices}: it needs {needs}", field
             )

@@ -11,6 +11,8 @@ from ekiden_frontend.api.openai.completions import MAX_REPEATED_TOKENS
 from ekiden_frontend.generation import bounds, request
 from ekiden_frontend.http.openapi import describe_routes
 from ekiden_frontend.http.route import Route
+from ekiden_frontend.structured import checker
+from ekiden_frontend.text.detokenizer import MAX_DECODED_CHARS
 from ekiden_transport.protocol import validation
 from tests.support.manual import ROOT
 from tests.support.openapi import FIELDS, PARAMETERS, PUBLIC_FIELDS, outermost
@@ -83,7 +85,9 @@ def test_the_manual_states_the_bounds_on_products_and_those_of_an_engine():
         f"{validation.MAX_PROMPT_TOKENS:,}",
         f"{request.MAX_COPIED_TOKEN_IDS:,}",
         f"{request.MAX_COPIED_GRAMMAR_CHARS:,}",
+        f"{checker.MAX_ENGINE_BYTES >> 20} MiB",
         f"{MAX_REPEATED_TOKENS:,}",
+        f"{MAX_DECODED_CHARS:,}",
         f"{validation.MAX_LOGPROBS:,}",
         f"{validation.MAX_PROMPT_LOGPROBS:,}",
         f"{bounds.MAX_CONVERSATION_VALUES:,}",
