@@ -20,8 +20,8 @@ def test_a_config_files_log_flags_reach_an_endpoint_its_engine_and_that_ones_ran
         records = [json.loads(line) for line in router.log.splitlines()]
     assert "info" not in {each["level"] for each in records}
     said = [(each["process"], each["message"]) for each in records]
-    assert ("endpoint 0", "The weights are random, so the answers mean nothing") in said
-    assert ("endpoint 0 rank 1", "Fatal Python error: Aborted") in said
+    assert ("endpoint 0 engine", "The weights are random, so the answers mean nothing") in said
+    assert ("endpoint 0 engine rank 1", "Fatal Python error: Aborted") in said
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ def _run_endpoint(launch: Launch, on_ready: Callable[[str], None]) -> None:
         logging.getLogger(name).setLevel(max(logging.WARNING, logger.getEffectiveLevel()))
     with bind(*launch.http_address, "--endpoint-ports") as listener:
         config = launch.frontend or FrontendConfig()
-        engine = replace(launch, label=f"{launch.label}'s engine")
+        engine = replace(launch, label=f"{launch.label} engine")
         plan = Plan(launch.config, Topology(["both"], Router), [engine])
         run_until_signal(serve_engines(plan, config, listener, on_ready))
 
