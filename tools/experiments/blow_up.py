@@ -4,6 +4,7 @@ Each field of each route in /openapi.json is blown up to the largest body allowe
 bound. Then come the fields that multiply each other. It reads /proc, and so needs Linux.
 """
 
+import concurrent.futures
 import contextlib
 import http.client
 import json
@@ -149,6 +150,17 @@ class Bench:
         self._processes = _processes(self.server)
         return Result(case.name, reply, self._memory_mb("VmHWM") - start_mb, gap_s, seconds)
 
+    def measure_at_one_time(self, case: Case) -> Result:
+        """`measure` adds up peaks that may not coincide, as a helper's and an engine's do not. This samples the sum."""
+        start_mb = most_mb = self._memory_mb("VmRSS")
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            result = thread.submit(self.measure, case)
+            while not concurrent.futures.wait([result], _SAMPLE_EVERY_S).done:
+                with contextlib.suppress(psutil.Error):
+                    self._processes = _processes(self.server)
+                most_mb = max(most_mb, self._memory_mb("VmRSS"))
+        return result.result()._replace(growth_mb=most_mb - start_mb)
+
     def _memory_mb(self, name: str) -> float:
         total_kib = 0
         for process in self._processes:
@@ -211,6 +223,9 @@ def _measure_all(bench: Bench, pattern: str, is_verbose: bool) -> Iterator[Resul
             result = bench.measure(case)
         elif result.gap_s > MAX_GAP_S:
             result = result._replace(gap_s=min(result.gap_s, bench.measure(case).gap_s))
+        if result.growth_mb > MAX_GROWTH_MB:
+            bench.restart()
+            result = result._replace(growth_mb=bench.measure_at_one_time(case).growth_mb)
         if is_verbose or result.is_over:
             print(result, flush=True)
         yield result
