@@ -53,7 +53,7 @@ class Listener:
         self._loop = asyncio.get_running_loop()
         # For each state, when its connections entered it, oldest first.
         self._since_s: dict[State, dict[Droppable, float]] = {state: {} for state in get_args(State)}
-        self._opening: set[asyncio.Task[None]] = set()
+        self._opening: dict[object, asyncio.Task[None]] = {}  # By connection, until it has a state.
         self._is_closed = False
 
     @property
@@ -77,7 +77,9 @@ class Listener:
 
     def move(self, connection: Droppable, old: State | None, new: State | None) -> None:
         """Note a connection's change of state. None stands for not being open."""
-        if old is not None:
+        if old is None:
+            self._opening.pop(connection, None)
+        else:
             del self._since_s[old][connection]
         if new is not None:
             self._since_s[new][connection] = time.monotonic()
@@ -103,15 +105,15 @@ class Listener:
                 self._pause()
                 return
             self._displace(displaced)
-            opening = self._loop.create_task(self._open(accepted))
-            self._opening.add(opening)
-            opening.add_done_callback(self._opening.discard)
+            connection = self._make_protocol()
+            self._opening[connection] = self._loop.create_task(self._open(connection, accepted))
 
-    async def _open(self, accepted: socket.socket) -> None:
+    async def _open(self, connection: asyncio.Protocol, accepted: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(self._make_protocol, accepted)
+            await self._loop.connect_accepted_socket(lambda: connection, accepted)
         except OSError:  # The client has already gone.
             accepted.close()
+            self._opening.pop(connection, None)
 
     def _least_useful(self) -> Droppable | None:
         """The connection that has gone longest without a request in progress, unless it deserves more time."""
