@@ -42,7 +42,7 @@ def test_windows_give_the_tokens_and_offsets_of_the_whole_text(kind, monkeypatch
     for seed in range(12):
         rng = random.Random(seed)
         text, adds_special_tokens = awkward_text(rng), seed % 2 == 0
-        whole = trained_tokenizer(kind).encode(text, add_special_tokens=adds_special_tokens)
+        whole = tokenizer.backend.encode(text, add_special_tokens=adds_special_tokens)
         assert asyncio.run(tokenizer.encode(text, adds_special_tokens, 10**6)) == whole.ids
         if seed % 3 == 0:
             starts = list(itertools.accumulate((start for start, _ in whole.offsets), max))
