@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 _SHORT_LIST = 32
 _BLOCK_BYTES = 64 << 10
+_PIECES_PER_PAUSE = 1024  # A block of tiny items takes a long time to fill.
 _WHOLE_REPLY_BYTES = 1 << 20  # A longer reply is sent in chunks, with no Content-Length.
 _GAP = b"\0"  # JSON has this byte nowhere: within a string it is escaped.
 
@@ -37,11 +38,13 @@ async def json_reply(value: Any, headers: Mapping[str, str] | None = None) -> Re
 async def json_blocks(value: Any) -> AsyncIterator[bytes]:
     """The value's JSON, in blocks. Other tasks run in between."""
     pacer, block = Pacer(), bytearray()
-    for piece in _pieces(value):
+    for count, piece in enumerate(_pieces(value), 1):
         block += piece
         if len(block) >= _BLOCK_BYTES:
             yield bytes(block)
             block.clear()
+            await pacer.pause()
+        elif count % _PIECES_PER_PAUSE == 0:
             await pacer.pause()
     yield bytes(block)
 
