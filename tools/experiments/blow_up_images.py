@@ -46,7 +46,7 @@ IMAGE_CHATS: dict[str, Callable[[], Json]] = {
     "JPEG, 64 MP": lambda: _chat(_photo((9216, 6912), 80)),
     "progressive JPEG, 50 MP": lambda: _chat(_photo(_50_MEGAPIXELS, 80, progressive=True)),
     "WebP, 12 MP": lambda: _chat(_photo(_12_MEGAPIXELS, 80, "WEBP", method=0)),
-    "most photos": lambda: _chat(*(_photo(_12_MEGAPIXELS, 80) for _ in range(9))),
+    "most photos": lambda: _chat(*(_photo(_12_MEGAPIXELS, 86) for _ in range(8))),
     "most tiles": lambda: _chat(*(_photo((64, 64), 80) for _ in range(7))),
     "tiles, and then a large picture": lambda: _chat(*[_photo((64, 64), 80)] * 5, _blank("RGB", (6400, 6400))),
 }

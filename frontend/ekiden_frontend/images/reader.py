@@ -19,7 +19,7 @@ from ekiden_transport.protocol.validation import prompt_too_long
 from ekiden_transport.support.extras import install_command
 
 IMAGE_MARK = "<image>"  # What a chat template writes for a picture, and the token that its embeddings replace.
-MAX_IMAGES_BYTES = 112 << 20  # Of one request's files and tiles. An engine holds another copy of the tiles.
+MAX_IMAGES_BYTES = 104 << 20  # Of one request's files and tiles. An engine holds another copy of the tiles.
 _ROOM_BYTES = budget.MAX_REQUEST_BYTES - (8 << 20)  # The rest is for the request's text.
 # The client library spends its own caller's memory, and so takes far more.
 _OWN_ROOM_BYTES = 2 << 30
