@@ -50,6 +50,33 @@ def pauses(rounds: int = 3) -> None:
             print(f"| {fault} | {length} | {pause_s:.3f} | {prefill_s:.3f} |")
 
 
+async def _steps_of_backlog(url: str, num_kills: int) -> int:
+    """The steps that 60 streams take, if their only engine is killed that many times, each after 20 steps."""
+    async with session(url) as http:
+        streaming = asyncio.gather(*(token_times(http, random_tokens(30), 64) for _ in range(60)))
+        num_lost_steps = num_killed = 0
+        while num_killed < num_kills:
+            await asyncio.sleep(0.01)
+            (engine,) = await engines_of(http)
+            if engine["restarts"] == num_killed and engine["steps"] >= 20:
+                os.kill(engine["pid"], 9)
+                num_lost_steps += engine["steps"]
+                num_killed += 1
+        await streaming
+        (engine,) = await engines_of(http)
+        return num_lost_steps + int(engine["steps"])
+
+
+@app.command()
+def backlog() -> None:
+    for max_num_seqs in (16, 256):
+        steps = []
+        for num_kills in (0, 2):
+            with running([*EKIDEN, f"--max-num-seqs={max_num_seqs}"]) as server:
+                steps.append(asyncio.run(_steps_of_backlog(server.url, num_kills)))
+        print(f"{max_num_seqs} at once: {steps[0]} steps, and {steps[1]} with two kills: {steps[1] / steps[0]:.2f}")
+
+
 async def _statuses(url: str, count: int, concurrency: int, output: int) -> tuple[Counter[int], float]:
     """And the median time of a refusal."""
     slots, refusals = asyncio.Semaphore(concurrency), [0.0]
