@@ -215,6 +215,7 @@ class Connection(HttpToolsProtocol):
         lines = [b"%b:%b\r\n" % (name, value) for name, value in self.headers if name != b"upgrade"]
         self._unparsed[:0] = b"".join([start, *lines, b"\r\n", rest])
         self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn has its own.
 
     def _refuse(self, error: HTTPException) -> None:
         """Answer a request that cannot be read, unless it has had an answer, and read no other."""

@@ -213,7 +213,7 @@ def test_an_offer_of_another_protocol_is_ignored_and_the_body_is_read(running):
     offer = b"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAMAAABk\r\n"
     bodies = [b'{"a":1}', b'{"a":"%b"}' % (b"x" * 100_000), b'{"a":3}']
     last = b"POST /echo HTTP/1.0\r\n%bcontent-length: 2\r\n\r\n{}" % offer
-    client = running.send(b"".join(post(body, headers=offer) for body in bodies) + last)
+    client = running.send(b"".join(post(body, headers=offer) for body in bodies) + last + b"stray")
     replies = read_all(client).split(b"HTTP/1.1 ")[1:]
     assert [reply.partition(b"\r\n\r\n")[2] for reply in replies] == [*bodies, b"{}"]
 
