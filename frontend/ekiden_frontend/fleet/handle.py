@@ -1,12 +1,16 @@
 """What a router is given in place of each `Member`."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 
-from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.member import Member, RunningAttempt
 from ekiden_frontend.router.handle import EngineHandle, Role, State
 from ekiden_transport.protocol.messages import Reservation, Submit, TokenOutput
 from ekiden_transport.protocol.validation import resolve_position
+
+# The attempt whose router is running in this task.
+current_attempt = ContextVar[RunningAttempt | None]("current_attempt", default=None)
 
 
 class MemberHandle(EngineHandle):
@@ -16,9 +20,8 @@ class MemberHandle(EngineHandle):
     chooses, all of it runs on the engine of its trial.
     """
 
-    def __init__(self, member: Member, fleet_has_routable: Callable[[], bool]) -> None:
+    def __init__(self, member: Member) -> None:
         self._member = member
-        self._fleet_has_routable = fleet_has_routable
 
     @property
     def id(self) -> int:
@@ -30,7 +33,8 @@ class MemberHandle(EngineHandle):
 
     @property
     def state(self) -> State:
-        if self._member.is_isolated and not self._fleet_has_routable():  # A suspect's router needs one to choose.
+        attempt = current_attempt.get()
+        if attempt is not None and attempt.trial_engine is self._member:  # It is kept for this very request.
             return self._member.health
         return self._member.state
 

@@ -36,7 +36,7 @@ class Members:
 
     def add(self, id: int, role: Role, client: EngineClient) -> Member:
         member = self._by_id[id] = Member(id, role, client, self.running_attempts, self._note_change)
-        self.handles.append(MemberHandle(member, lambda: self.has_routable))
+        self.handles.append(MemberHandle(member))
         self._note_change()
         return member
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from ekiden_frontend.fleet.backlog import Backlog
 from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.failover import Action, Attempt, Fail, Failover, ReleaseTicket, Start, Stop
+from ekiden_frontend.fleet.handle import current_attempt
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.timeline import Stage, Timeline
 from ekiden_transport.client.streams import OutputQueue, TokenStream
@@ -177,6 +178,7 @@ class _Run:
 
     def stop(self) -> None:
         self._is_stopped = True
+        self.trial_engine = None
         if self._task is not asyncio.current_task():
             self._task.cancel()
         for member in self._touched:
@@ -208,6 +210,7 @@ class _Run:
             self._owner._take_output(self, output)
 
     async def _follow_router(self) -> None:
+        current_attempt.set(self)
         error: Exception | None = None
         try:
             async for output in self._routing.run(self.attempt.request):

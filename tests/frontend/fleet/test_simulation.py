@@ -185,6 +185,22 @@ def test_a_suspect_still_goes_through_a_router_that_changes_requests(engines):
     assert results == [expected(forbid_tokens(each), simulation.fleet.info) for each in bystanders]
 
 
+def test_the_engine_of_a_trial_is_ready_for_the_router_of_its_suspect():
+    class InsistsOnPrefill(Router):
+        def translate_request(self, request, request_id):
+            (prefill,) = [each for each in self.engines if each.role == "prefill" and each.state == "ready"]
+            return self.hand_off(request, prefill, self.least_busy("decode"), -1)
+
+    def kill_two_decoding_engines(simulation):
+        for member in simulation.fleet.members:
+            if simulation.num_deaths < 2 and member.num_decoding and member.client.engine.metrics().steps > 5:
+                member.client.close("killed")
+
+    simulation, (innocent,) = Simulation(THREE, InsistsOnPrefill, start_s=0.05), innocents(1)
+    assert simulation.run([innocent], kill_two_decoding_engines) == [expected(innocent, simulation.fleet.info)]
+    assert simulation.num_deaths == 2
+
+
 def test_a_request_that_kills_only_after_a_while_is_found_too():
     def meddle(simulation):
         client = simulation.fleet.members[0].client
