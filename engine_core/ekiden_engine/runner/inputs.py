@@ -53,9 +53,8 @@ class BatchInputs:
         row_starts = [0]
         for index, row in enumerate(rows):
             assert not row.drafts or row.end - row.start == 1, "a verification must be split first"
-            known = row.sequence.tokens(row.start, row.end)
-            if known:
-                token_ids += known
+            if row.start < row.sequence.num_tokens:
+                token_ids += row.sequence.tokens(row.start, row.end)
             elif row.drafts:
                 token_ids.append(row.drafts[-1])
             else:  # The step before has drawn it, and has not been committed yet.

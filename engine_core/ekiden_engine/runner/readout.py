@@ -18,7 +18,7 @@ from ekiden_transport.errors import RequestFailedError
 from ekiden_transport.protocol.messages import TokenLogprobs
 
 
-class _Position(Struct):
+class _Position(Struct, gc=False):
     """A position whose logits are needed: to draw from, or to score the prompt's next token."""
 
     token_index: int

@@ -26,7 +26,7 @@ _GREEDY_BELOW = 1e-5
 _MASK_TIME_PER_STEP_S = 0.06
 
 
-class Draw(Struct):
+class Draw(Struct, gc=False):
     """One choice's next token, after the tokens of `sequence` and then the drafts."""
 
     sequence: Sequence

@@ -138,9 +138,10 @@ class Admission:
         return self.num_blocks(sequence) - already_held - self._pool.num_free
 
     def _has_slots(self, sequence: Sequence, beside: list[Sequence]) -> bool:
-        return count_choices([*beside, sequence]) <= self._info.max_num_seqs
+        max_num_seqs = self._info.max_num_seqs
+        return len(beside) < max_num_seqs and count_choices([*beside, sequence]) <= max_num_seqs
 
 
 def count_choices(sequences: list[Sequence]) -> int:
     """How many choices these are, with their forks."""
-    return sum(1 + len(sequence.forks) for sequence in sequences)
+    return len(sequences) + sum(len(sequence.forks) for sequence in sequences if sequence.forks)
