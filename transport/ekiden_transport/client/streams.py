@@ -76,7 +76,7 @@ class OutputQueue:
 
     def _append(self, news: TokenOutput | Exception) -> None:
         self._inbox.append(news)
-        if not isinstance(news, Exception):
+        if isinstance(news, TokenOutput):
             self._num_unread += len(news.token_ids)
         self._wake_reader()
 
@@ -192,16 +192,19 @@ class TokenStream(OutputQueue):
 
     def _put(self, news: Reservation | TokenOutput | Exception) -> None:
         self._has_news.set()
-        if self._prompt_logprobs and isinstance(news, TokenOutput) and news.prompt_logprobs is not None:
-            news = self._with_scores(news)
-        if isinstance(news, Reservation):
+        if isinstance(news, TokenOutput):
+            if self._prompt_logprobs and news.prompt_logprobs is not None:
+                news = self._with_scores(news)
+            if self._take_output is None:
+                self._append(news)
+            elif news.choice in self._open_choices:
+                if news.finish_reason is not None:
+                    super().drop_choice(news.choice)
+                self._take_output(news)
+        elif isinstance(news, Reservation):
             self._reservation = replace(news, request_id=self.request.request_id)
-        elif self._take_output is None or isinstance(news, Exception):
+        else:
             self._append(news)
-        elif news.choice in self._open_choices:
-            if news.finish_reason is not None:
-                super().drop_choice(news.choice)
-            self._take_output(news)
 
 
 class EngineClient(ABC):

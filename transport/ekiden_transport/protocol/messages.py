@@ -184,7 +184,7 @@ class Debug(_Message, frozen=True):
     name: DebugName
 
 
-class TokenOutput(_Value, frozen=True):
+class TokenOutput(_Value, frozen=True, gc=False):
     """What one step added to one choice."""
 
     request_id: str
