@@ -13,6 +13,7 @@ from ekiden_transport.protocol.messages import EngineInfo
 
 Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "dummy"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register tiles on AVX2, and one on AVX-512.
@@ -24,6 +25,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str
     load_format: LoadFormat = "auto"
     device: Device = "auto"
+    dtype: Dtype = "auto"
     device_ids: str | None = None  # Separated by commas, one for each rank of each engine.
     gpu_memory_utilization: float = 0.9
     gpu_fallbacks: str | None = None  # Separated by commas. The self-test may add to them.
@@ -57,6 +59,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_at_least("--kv-tokens", self.kv_tokens, BLOCK_SIZE)
         check_at_least("--kv-port", self.kv_port, 0)
         check_choice("--device", self.device, get_args(Device))
+        check_choice("--dtype", self.dtype, get_args(Dtype))
         check_choice("--load-format", self.load_format, get_args(LoadFormat))
         check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
         check_choice("--quantization", self.quantization or "int8", ("int8",))

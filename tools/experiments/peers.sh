@@ -19,13 +19,18 @@ if [ ! -x build/bin/llama-quantize ] || [ ! -x build/bin/llama-server ]; then
   ninja -C build -j "$(nproc)" llama-server llama-quantize
 fi
 
+quantize() {
+  for type in Q8_0 Q4_K_M; do build/bin/llama-quantize "./$1-f16.gguf" "./$1-$type.gguf" $type >/dev/null 2>&1; done
+}
+
 for size in 135M 360M; do
-  [ -f $size-q8.gguf ] && continue
+  [ -f $size-Q4_K_M.gguf ] && continue
   python "$here/to_gguf.py" HuggingFaceTB/SmolLM2-$size-Instruct $size-f16.gguf
-  build/bin/llama-quantize $size-f16.gguf $size-q8.gguf Q8_0 >/dev/null 2>&1
+  quantize $size
 done
-if [ "${1:-}" = 1B ] && [ ! -f 1B-f16.gguf ]; then
+if [ "${1:-}" = 1B ] && [ ! -f 1B-Q4_K_M.gguf ]; then
   python "$here/random_model.py" 1B
   python "$here/to_gguf.py" 1B 1B-f16.gguf
+  quantize 1B
 fi
 echo "peers are ready in $PEERS"

@@ -8,6 +8,7 @@ from torch import Tensor
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.tiles import TILES, Tile, fit_stages
 from ekiden_engine.backends.ops import Linear
+from ekiden_engine.weight import Weight
 
 from .plan import Plan
 from .report import Report
@@ -27,7 +28,7 @@ def sweep(report: Report, plan: Plan, num_inputs: int, num_outputs: int) -> None
     gpu, sizes = plan.open_gpu(0), plan.sizes
     ops = CudaOps(gpu)
     weights = (gpu.empty(num_outputs, num_inputs, dtype=torch.bfloat16).normal_() for _ in range(_NUM_COPIES))
-    layers = list(map(ops.prepare_linear, weights))
+    layers = [ops.prepare_linear(Weight(each)) for each in weights]
     for num_rows in (*sizes.streams, sizes.context, sizes.prefill):
         x, cells = gpu.empty(num_rows, num_inputs, dtype=torch.bfloat16).normal_(), []
         chosen = ops.tile(num_rows, layers[0])

@@ -7,7 +7,7 @@ Shapes use T for the step's tokens, R for its rows and S for the choices that sa
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
+from ekiden_engine.weight import Weight, join
 from ekiden_transport.kv.pool import Completion, Done, HostPool, KvPool
-
-_ROWS_QUANTIZED_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -198,6 +197,7 @@ class Ops(ABC):
     """
 
     name: str
+    device = torch.device("cpu")
     is_reproducible = True
     fallbacks: frozenset[str] = frozenset()  # The variants that it does without.
     runs_ahead = False  # Whether operations return before their results exist.
@@ -206,19 +206,12 @@ class Ops(ABC):
     max_decode_blocks = 1 << 17  # The most that the tables of `Batch.num_decodes` rows may hold between them.
 
     @abstractmethod
-    def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
-    ) -> Linear:
+    def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         """Pack a layer for `linear`. `weight` is [outputs, inputs], or with no bias, [experts, outputs, inputs]."""
 
     @abstractmethod
     def prepare_gated_linear(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        biases: tuple[Tensor, Tensor] | None = None,
-        activation: Activation = "silu",
-        int8: bool = False,
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
         """A layer that computes activation(gate(x)) * up(x)."""
 
@@ -284,6 +277,10 @@ class Ops(ABC):
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
         """Score each token in its row of logits, with k alternatives. The -1 of a failed draw is scored as id 0."""
 
+    def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
+        """A layer with the outputs of each of `parts` in turn. A backend may keep those of different forms apart."""
+        return self.prepare_linear(join(parts), bias)
+
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a faster way to call `compute` again, on new values in the same input tensors.
 
@@ -326,16 +323,3 @@ class Ops(ABC):
 
     def check_device(self) -> None:  # noqa: B027
         """Raise if an error has left the device unusable, which no retry can mend."""
-
-
-def quantize_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 values, and a scale for each row. Each is rounded alone, so any device or thread count gives the same."""
-    values = torch.empty_like(weight, dtype=torch.int8)
-    scales = weight.new_empty(len(weight), dtype=torch.float32)
-    largest = scales.new_full((), 127)  # Given a Python number, CUDA would multiply by its rounded reciprocal.
-    for start in range(0, len(weight), _ROWS_QUANTIZED_AT_ONCE):
-        part = slice(start, start + _ROWS_QUANTIZED_AT_ONCE)
-        rows = weight[part].float()
-        scales[part] = rows.abs().amax(1).clamp(min=1e-30) / largest
-        values[part] = (rows / scales[part, None]).round_()
-    return values, scales

@@ -21,8 +21,8 @@ from ekiden_engine.backends.ops import (
     Ops,
     Sampling,
     Scores,
-    quantize_rows,
 )
+from ekiden_engine.weight import Weight, join
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -37,27 +37,16 @@ class ReferenceOps(Ops):
 
     name = "reference"
 
-    def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
-    ) -> Linear:
-        if int8:
-            values, scales = quantize_rows(weight.flatten(0, -2))
-            weight = (values * scales[:, None]).view(weight.shape)
+    def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         bias = None if bias is None else bias.float()
-        return Linear(weight.float(), bias, weight.shape[-1], weight.shape[-2], activation=activation)
+        return Linear(weight.expand(), bias, weight.num_inputs, weight.num_outputs, activation=activation)
 
     def prepare_gated_linear(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        biases: tuple[Tensor, Tensor] | None = None,
-        activation: Activation = "silu",
-        int8: bool = False,
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
-        both = self.prepare_linear(
-            torch.cat([gate, up], -2), None if biases is None else torch.cat(biases), activation, int8
-        )
-        return replace(both, num_outputs=gate.shape[-2], gated=True)
+        weight = join([gate, up], lambda tensors: torch.cat(tensors, -2))
+        both = self.prepare_linear(weight, None if biases is None else torch.cat(biases), activation)
+        return replace(both, num_outputs=gate.num_outputs, gated=True)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * 2 * heads.dim * 4

@@ -11,6 +11,7 @@ from ekiden_engine.activations import Activation
 from ekiden_engine.checkpoint.families import FAMILIES, WRAPPERS, Family
 from ekiden_engine.checkpoint.generation import read_eos_token_ids, read_generation_defaults
 from ekiden_engine.checkpoint.pooling import Mode, Pooling, read_pooling
+from ekiden_engine.checkpoint.quantized.settings import read_quantization
 from ekiden_engine.checkpoint.rope_config import RopeConfig, read_ropes
 from ekiden_engine.checkpoint.settings import Positive, Size, convert, read_json, read_optional, refuse_unsupported
 from ekiden_engine.checkpoint.vision_config import VisionConfig, read_vision_config
@@ -26,7 +27,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("hidden_act", "hidden_activation"), tuple(_ACTIVATIONS)),
-    **dict.fromkeys(("quantization_config", "dual_chunk_attention_config"), ()),
+    "dual_chunk_attention_config": (),
     **dict.fromkeys(("final_logit_softcapping", "attn_logit_softcapping"), ()),
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
@@ -141,6 +142,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     name, family, has_head = _find_family(outer.get("architectures"))
     raw = family.defaults | (_text_config(outer, name, path) if name in WRAPPERS else outer)
     refuse_unsupported(outer | raw, _SUPPORTED)
+    read_quantization(folder, outer)
     file: _ConfigFile = convert(raw, _ConfigFile, path)
     rope, window_rope = read_ropes(raw, path, has_local_rope=family.windows == "pattern")
     num_kv_heads = file.num_key_value_heads or file.num_attention_heads

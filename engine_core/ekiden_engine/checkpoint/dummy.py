@@ -9,6 +9,7 @@ import xxhash
 from torch import Tensor
 
 from ekiden_engine.checkpoint.files import read_weight_type, weight_files
+from ekiden_engine.checkpoint.quantized.checkpoint import open_safetensors
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.rounding import ceil_div
 
@@ -40,4 +41,4 @@ def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
     """The folder's weights, or random ones if `load_format` is "dummy"."""
     if load_format == "dummy":
         return DummyCheckpoint(getattr(torch, read_weight_type(folder)))
-    return Checkpoint(weight_files(folder))
+    return open_safetensors(folder, weight_files(folder))

@@ -7,6 +7,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -33,6 +34,10 @@ class Checkpoint:
         tensor = self._load(name, shape)
         self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
         return tensor
+
+    def matrix(self, name: str, num_outputs: int, num_inputs: int) -> Weight:
+        """Read the matrix that an unquantized checkpoint calls `name`, as `read` does. Formats override this."""
+        return Weight(self.read(name, num_outputs, num_inputs))
 
     def has(self, name: str) -> bool:
         return name in self._paths

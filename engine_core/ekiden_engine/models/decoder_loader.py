@@ -1,17 +1,19 @@
 """Finds a decoder's weights under their family's names, takes this rank's share, and prepares it for the backend."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from ekiden_engine.backends.ops import Experts, Heads, Linear, Norm, Ops
 from ekiden_engine.checkpoint.config import ExpertsConfig, ModelConfig
 from ekiden_engine.checkpoint.weights import Checkpoint
+from ekiden_engine.models.preparing import as_served
 from ekiden_engine.models.ranks import Ranks
 from ekiden_engine.models.rope import rotary_order
+from ekiden_engine.weight import Weight, join
 
 _BODY_PREFIXES = ("model.", "", "model.text_model.", "language_model.model.", "model.language_model.")
 
@@ -109,21 +111,25 @@ class DecoderLoader:
 
     def _table(self, name: str) -> Linear:
         """A matrix with a row for each token, padded or cut to the vocabulary that is served."""
-        weight = self._checkpoint.read(name, self.config.vocab_size, self.config.hidden_size)
+        weight = self._checkpoint.matrix(name, self.config.vocab_size, self.config.hidden_size)
         if extra := self._vocab_size - self.config.vocab_size:
-            weight = functional.pad(weight, (0, 0, 0, extra))
-        return self.ops.prepare_linear(weight, int8=self._int8)
+            weight = weight.rearrange(lambda tensor: functional.pad(tensor, (0, 0, 0, extra)))
+        return self.ops.prepare_linear(self._served(weight))
+
+    def _served(self, weight: Weight) -> Weight:
+        return as_served(weight, self.ops, self._int8)
 
     def _norm(self, name: str, width: int | None = None, scale: float = 1) -> Norm:
         weight = self._checkpoint.vector(f"{name}.weight", width or self.config.hidden_size)
         return Norm(self.ops.upload((weight + self.config.family.norm_offset) * scale), self.config.norm_eps)
 
-    def _projections(self, prefix: str, fused_name: str, widths: dict[str, int]) -> list[Tensor]:
+    def _projections(self, prefix: str, fused_name: str, widths: dict[str, int]) -> list[Weight]:
         """The weights that `widths` names, whether they are stored apart or as one matrix called `fused_name`."""
-        read, hidden = self._checkpoint.read, self.config.hidden_size
+        read, hidden = self._checkpoint.matrix, self.config.hidden_size
         if self.config.family.fuses_projections:
             fused = read(f"{prefix}.{fused_name}.weight", sum(widths.values()), hidden)
-            return list(torch.split(fused, list(widths.values())))
+            edges = itertools.accumulate(widths.values(), initial=0)
+            return [fused.rows(slice(*pair)) for pair in itertools.pairwise(edges)]
         return [read(f"{prefix}.{name}.weight", width, hidden) for name, width in widths.items()]
 
     def _qkv(self, prefix: str) -> Linear:
@@ -133,13 +139,15 @@ class DecoderLoader:
         weights = self._projections(prefix, "qkv_proj", {name: count * dim for name, count in heads.items()})
         if config.rope.num_rotated(dim) < dim:
             order = rotary_order(config.rope, dim)
-            weights[:2] = (torch.unflatten(each, 0, (-1, dim))[:, order].flatten(0, 1) for each in weights[:2])
+            weights[:2] = (
+                each.rows(torch.arange(each.num_outputs).view(-1, dim)[:, order].flatten()) for each in weights[:2]
+            )
         bias = None
         if config.qkv_bias:
             biases = (self._checkpoint.vector(f"{prefix}.{name}.bias", count * dim) for name, count in heads.items())
             bias = torch.cat([each[share] for each, share in zip(biases, shares, strict=True)])
-        weight = torch.cat([each[share] for each, share in zip(weights, shares, strict=True)])
-        return self.ops.prepare_linear(weight, bias, int8=self._int8)
+        parts = [self._served(each.rows(share)) for each, share in zip(weights, shares, strict=True)]
+        return self.ops.prepare_joined_linear(parts, bias)
 
     def _row_parallel_linear(self, name: str, count: int, unit: int, has_bias: bool) -> Linear:
         """This rank's share of a projection from `count` units of `unit` inputs each down to the hidden size.
@@ -147,38 +155,40 @@ class DecoderLoader:
         The ranks' results are added up, so only the first has the bias.
         """
         hidden = self.config.hidden_size
-        weight = self._checkpoint.read(f"{name}.weight", hidden, count * unit)[:, self.ranks.share(count, unit)]
+        weight = self._checkpoint.matrix(f"{name}.weight", hidden, count * unit).columns(self.ranks.share(count, unit))
         bias = self._checkpoint.vector(f"{name}.bias", hidden) if has_bias and self.ranks.rank == 0 else None
-        return self.ops.prepare_linear(weight, bias, int8=self._int8)
+        return self.ops.prepare_linear(self._served(weight), bias)
 
     def _mlp(self, prefix: str) -> Mlp:
         config, width = self.config, self.config.intermediate_size
         share = self.ranks.share(width)
         widths = {"gate_proj": width, "up_proj": width}
-        gate, up = (each[share] for each in self._projections(prefix, "gate_up_proj", widths))
+        gate, up = (self._served(each.rows(share)) for each in self._projections(prefix, "gate_up_proj", widths))
         biases = None
         if config.mlp_bias:
             gate_bias, up_bias = (self._checkpoint.vector(f"{prefix}.{name}.bias", width)[share] for name in widths)
             biases = gate_bias, up_bias
-        gate_up = self.ops.prepare_gated_linear(gate, up, biases, config.activation, self._int8)
+        gate_up = self.ops.prepare_gated_linear(gate, up, biases, config.activation)
         return Mlp(gate_up, self._row_parallel_linear(f"{prefix}.down_proj", width, 1, config.mlp_bias))
 
     def _experts(self, prefix: str, experts: ExpertsConfig) -> Experts:
         assert self.config.family.experts is not None
         module, gate_name, up_name, down_name = self.config.family.experts
-        read = self._checkpoint.read
+        read = self._checkpoint.matrix
         hidden, width = self.config.hidden_size, experts.intermediate_size
         share = self.ranks.share(width)
         names = [f"{prefix}.{module}.experts.{index}" for index in range(experts.num_experts)]
         gate, up = (
-            torch.stack([read(f"{name}.{part}.weight", width, hidden)[share] for name in names])
+            join(
+                [self._served(read(f"{name}.{part}.weight", width, hidden).rows(share)) for name in names], torch.stack
+            )
             for part in (gate_name, up_name)
         )
-        down = torch.stack([read(f"{name}.{down_name}.weight", hidden, width)[:, share] for name in names])
+        downs = [self._served(read(f"{name}.{down_name}.weight", hidden, width).columns(share)) for name in names]
         return Experts(
             self.ops.prepare_linear(read(f"{prefix}.{module}.gate.weight", experts.num_experts, hidden)),
-            self.ops.prepare_gated_linear(gate, up, None, self.config.activation, self._int8),
-            self.ops.prepare_linear(down, int8=self._int8),
+            self.ops.prepare_gated_linear(gate, up, None, self.config.activation),
+            self.ops.prepare_linear(join(downs, torch.stack)),
             experts.num_chosen,
             experts.renormalizes,
         )

@@ -14,7 +14,9 @@ from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.models.model import Progress
+from ekiden_engine.models.preparing import as_served
 from ekiden_engine.models.rope import unrotated_table
+from ekiden_engine.weight import join
 
 _BERT_PARTS = (
     *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),
@@ -67,9 +69,9 @@ class EncoderLoader:
         return Norm(weight, self.eps, bias, self.norms_replace_residual)
 
     def _linear(self, names: list[str], num_outputs: int, num_inputs: int, activation: Activation = "none") -> Linear:
-        weight = torch.cat([self.checkpoint.read(f"{name}.weight", num_outputs, num_inputs) for name in names])
+        weight = join([self.checkpoint.matrix(f"{name}.weight", num_outputs, num_inputs) for name in names])
         bias = torch.cat([self.checkpoint.vector(f"{name}.bias", num_outputs) for name in names])
-        return self.ops.prepare_linear(weight, bias, activation, self.int8)
+        return self.ops.prepare_linear(as_served(weight, self.ops, self.int8), bias, activation)
 
 
 class EncoderStack:
@@ -113,7 +115,8 @@ class Bert:
         def table(name: str, length: int) -> Tensor:
             return checkpoint.read(f"{body}embeddings.{name}_embeddings.weight", length, hidden)
 
-        self._words = ops.prepare_linear(table("word", config.vocab_size), int8=int8)
+        words = checkpoint.matrix(f"{body}embeddings.word_embeddings.weight", config.vocab_size, hidden)
+        self._words = ops.prepare_linear(as_served(words, ops, int8))
         positions = table("position", config.first_position + config.max_positions)[config.first_position :]
         self._positions = ops.upload(positions.float() + table("token_type", config.num_token_types)[0].float())
         sizes = hidden, config.intermediate_size, config.activation, config.norm_eps

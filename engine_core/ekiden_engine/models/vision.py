@@ -14,6 +14,7 @@ from ekiden_engine.checkpoint.vision_config import VisionConfig
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.models.encoder import EncoderLoader, EncoderStack
 from ekiden_engine.rounding import ceil_div
+from ekiden_engine.weight import Weight
 
 _BODY = "model.vision_model"
 _PARTS = (*(f"self_attn.{each}_proj" for each in ("q", "k", "v", "out")), "layer_norm2", "mlp.fc1", "mlp.fc2")
@@ -33,7 +34,7 @@ class VisionTower:
         num_patches = config.side**2
         weight = checkpoint.read(f"{_BODY}.embeddings.patch_embedding.weight", hidden, 3, patch, patch).flatten(1)
         self._patches = ops.prepare_linear(
-            weight, checkpoint.vector(f"{_BODY}.embeddings.patch_embedding.bias", hidden)
+            Weight(weight), checkpoint.vector(f"{_BODY}.embeddings.patch_embedding.bias", hidden)
         )
         positions = checkpoint.read(f"{_BODY}.embeddings.position_embedding.weight", num_patches, hidden)
         self._positions = positions[self._by_token(_position_ids(config.side).numpy())[:, 0]].float()
@@ -48,7 +49,9 @@ class VisionTower:
         heads = Heads(config.num_attention_heads, config.num_attention_heads, hidden // config.num_attention_heads)
         self._stack = EncoderStack(ops, heads, num_patches, loader.norm(first_norm), layers)
         shape = text_width, hidden * config.scale_factor**2
-        self._connector = ops.prepare_linear(checkpoint.read("model.connector.modality_projection.proj.weight", *shape))
+        self._connector = ops.prepare_linear(
+            checkpoint.matrix("model.connector.modality_projection.proj.weight", *shape)
+        )
 
         self._kv = ops.allocate_kv(1, heads, ceil_div(num_patches, BLOCK_SIZE), BLOCK_SIZE)
         self._batch = _one_row(ops, num_patches)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from ekiden_engine.backends.cpu.ops import CpuOps
 from ekiden_engine.backends.ops import Batch, Heads, Norm, Sampling
 from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.weight import Weight
 
 REFERENCE = ReferenceOps()
 seeds = st.integers(0, 2**31)
@@ -49,8 +50,8 @@ def test_linear(ops, dtype, seed, num_rows, num_inputs, num_outputs, has_bias, g
 
     def prepare(backend):
         if gated:
-            return backend.prepare_gated_linear(*weights, biases)
-        return backend.prepare_linear(weights[0], biases and biases[0])
+            return backend.prepare_gated_linear(*map(Weight, weights), biases)
+        return backend.prepare_linear(Weight(weights[0]), biases and biases[0])
 
     layer = prepare(ops)
     y = ops.linear(matrix(ops, x), layer)
@@ -185,8 +186,8 @@ def test_the_other_vector_width_passes_these_tests_too():
 def test_linear_in_int8(ops, seed, num_rows, num_inputs, num_outputs):
     torch.manual_seed(seed)
     x, weight = torch.randn(num_rows, num_inputs), torch.randn(num_outputs, num_inputs).bfloat16()
-    layer = ops.prepare_linear(weight, None, int8=True)
+    layer = ops.prepare_linear(Weight(weight).round_to_int8())
     y = ops.linear(matrix(ops, x), layer)
-    expected = REFERENCE.linear(x, REFERENCE.prepare_linear(weight, None, int8=True))
+    expected = REFERENCE.linear(x, REFERENCE.prepare_linear(Weight(weight).round_to_int8()))
     torch.testing.assert_close(y, expected, atol=1e-3, rtol=1e-4)
     assert torch.equal(ops.linear(matrix(ops, x[-1:]), layer), y[-1:])

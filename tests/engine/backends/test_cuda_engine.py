@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.pool import CudaPool
-from ekiden_engine.backends.ops import quantize_rows
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.runner import warm_up
 from ekiden_engine.runner.runner import Runner
+from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.messages import PrepRecv, RemoteSend
 from tests.support.engines import Collector, answer, make_engine, random_tokens, request, run
@@ -188,6 +188,6 @@ def test_int8_scales_are_divided_by_a_tensor_since_cuda_would_take_a_numbers_rec
             return op(*args, **(kwargs or {}))
 
     with NoteDivisors():
-        quantize_rows(torch.empty(4, 4, device="meta"))
+        Weight(torch.empty(4, 4, device="meta")).round_to_int8()
     assert len(divisors) == 2
     assert all(torch.is_tensor(each) and each.is_meta for each in divisors)

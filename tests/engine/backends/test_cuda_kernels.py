@@ -12,6 +12,7 @@ from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test import attention, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial
 from ekiden_engine.backends.ops import Experts, Heads, Norm
+from ekiden_engine.weight import Weight
 from gpu_checks.no_gpu import TARGETS, MetaGpu
 from tests.support.gpu import only_without_gpu, open_gpu
 
@@ -26,7 +27,7 @@ def gpu():
 def new_trial(gpu, dtype, reproducible=True):
     torch.manual_seed(0)
     ops = CudaOps(gpu, reproducible)
-    ops.prepare_linear(torch.zeros(1, 1, dtype=dtype))  # The first weight sets the type.
+    ops.prepare_linear(Weight(torch.zeros(1, 1, dtype=dtype)))  # The first weight sets the type.
     return Trial(ops, max_tokens=150, num_runs=1, tries_every_tile=True)
 
 
@@ -47,8 +48,12 @@ def test_matmul_gate_and_embedding(gpu, dtype, reproducible):
     matrices, ops = (torch.randn(2, 270, 200) * 200**-0.5).to(dtype), trial.ops
 
     def layers(backend):
-        gated = backend.prepare_gated_linear(*matrices, tuple(biases))
-        return [backend.prepare_linear(matrices[0]), backend.prepare_linear(matrices[1], biases[1]), gated]
+        gated = backend.prepare_gated_linear(*map(Weight, matrices), tuple(biases))
+        return [
+            backend.prepare_linear(Weight(matrices[0])),
+            backend.prepare_linear(Weight(matrices[1]), biases[1]),
+            gated,
+        ]
 
     for layer, plain in zip(layers(ops), layers(REFERENCE), strict=True):
         assert_close(ops.linear(ops.upload(x), layer), REFERENCE.linear(x.float(), plain), 2 if reproducible else 6)
@@ -105,8 +110,8 @@ def test_int8_activations_layer_norm_and_unmasked_attention(gpu):
     )
 
     def layers(backend):
-        gated = backend.prepare_gated_linear(weight, weight.flip(0), None, "gelu_tanh", int8=True)
-        return [backend.prepare_linear(weight, bias, "gelu", int8=True), gated]
+        gated = backend.prepare_gated_linear(int8(weight), int8(weight.flip(0)), None, "gelu_tanh")
+        return [backend.prepare_linear(int8(weight), bias, "gelu"), gated]
 
     for layer, plain in zip(layers(ops), layers(REFERENCE), strict=True):
         assert_close(ops.linear(ops.upload(x), layer), REFERENCE.linear(x.float(), plain), steps=4)
@@ -118,6 +123,10 @@ def test_int8_activations_layer_norm_and_unmasked_attention(gpu):
     attention.check_attention(trial, queries, kv, None, Heads(2, 1, 16), None, causal=False)
 
 
+def int8(values):
+    return Weight(values).round_to_int8()
+
+
 def test_experts(gpu):
     """Two experts always tie, and one has more rows than a tile."""
     trial = new_trial(gpu, dtype := torch.float16)
@@ -126,8 +135,8 @@ def test_experts(gpu):
     gate, up, down = ((torch.randn(5, *shape) / 6).to(dtype) for shape in ((24, 40), (24, 40), (40, 24)))
 
     def experts(backend):
-        layers = backend.prepare_gated_linear(gate, up, int8=True), backend.prepare_linear(down, int8=True)
-        return Experts(backend.prepare_linear(router[[0, 1, 1, 2, 2]] / 8), *layers, 3, True)
+        layers = backend.prepare_gated_linear(int8(gate), int8(up)), backend.prepare_linear(int8(down))
+        return Experts(backend.prepare_linear(Weight(router[[0, 1, 1, 2, 2]] / 8)), *layers, 3, True)
 
     ours, plain = (each.mix_experts(each.matrix(x), experts(each)) for each in (trial.ops, REFERENCE))
     assert_close(ours, plain, steps=4)

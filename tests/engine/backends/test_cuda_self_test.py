@@ -17,6 +17,7 @@ from ekiden_engine.backends.cuda.self_test.ops import CHECKS, SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.ops import Heads, Norm
 from ekiden_engine.runner.runner import Runner
+from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
 from gpu_checks import engines
 from gpu_checks.models import random_engine
@@ -38,7 +39,7 @@ def new_ops(num_runs=1, **options):
 
 def try_matmul(ops):
     """With two SMs, these sizes choose the tiles 64x128, 128x128 and 128x256."""
-    layer = ops.prepare_linear(torch.randn(256, 128, generator=torch.Generator().manual_seed(0)))
+    layer = ops.prepare_linear(Weight(torch.randn(256, 128, generator=torch.Generator().manual_seed(0))))
     ops.self_test(lambda: ops.linear(ops.matrix(torch.zeros(1, 128)), layer), 200)
     return ops.fallbacks
 

@@ -18,6 +18,7 @@ from ekiden_frontend.config import FrontendConfig
 _ENGINE_FLAGS = {
     "load_format": "dummy makes seeded random weights from config.json alone, for checks and benchmarks.",
     "device": "Where the model runs. auto is a GPU for each engine, if there is one.",
+    "dtype": "What a matmul's inputs may be rounded to. auto is the fastest; float32, on a CPU, the most exact.",
     "device_ids": "The GPU of each engine, such as 0,1. With 0,0, two engines share one.",
     "gpu_memory_utilization": "The share of a GPU's memory that its engines may use between them.",
     "gpu_fallbacks": "GPU variants to do without, such as no-graphs, beside any that fail the self-test.",

@@ -30,10 +30,10 @@ from ekiden_engine.backends.ops import (
     Ops,
     Sampling,
     Scores,
-    quantize_rows,
 )
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.rounding import ceil_div
+from ekiden_engine.weight import Weight, join
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
 _NO_WINDOW = 1 << 40
@@ -57,24 +57,17 @@ class CpuOps(Ops):
         self._captured_activations = ActivationPool()
         self._recording: list[bytes] | None = None
 
-    def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
-    ) -> Linear:
+    def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         padded_bias = None if bias is None else _pad_rows(bias.float()[:, None], PANEL)
-        layer = self._pack(_pad_rows(weight, PANEL), padded_bias, int8)
-        return replace(layer, num_outputs=weight.shape[-2], activation=activation)
+        layer = self._pack(weight.rearrange(lambda tensor: _pad_rows(tensor, PANEL)), padded_bias)
+        return replace(layer, num_outputs=weight.num_outputs, activation=activation)
 
     def prepare_gated_linear(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        biases: tuple[Tensor, Tensor] | None = None,
-        activation: Activation = "silu",
-        int8: bool = False,
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
         bias = None if biases is None else _interleave(biases[0][:, None], biases[1][:, None]).float()
-        layer = self._pack(_interleave(gate, up), bias, int8)
-        return replace(layer, num_outputs=gate.shape[-2], gated=True, activation=activation)
+        layer = self._pack(join([gate, up], lambda pair: _interleave(*pair)), bias)
+        return replace(layer, num_outputs=gate.num_outputs, gated=True, activation=activation)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * (heads.dim + _value_stride(heads)) * 2
@@ -267,13 +260,12 @@ class CpuOps(Ops):
 
         return replay
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, int8: bool) -> Linear:
-        """Quantize a padded weight if asked to, and pack it into panels. The caller sets `num_outputs`."""
+    def _pack(self, padded: Weight, bias: Tensor | None) -> Linear:
+        """Pack a weight into panels. The caller sets `num_outputs`."""
+        weight = padded.codes if padded.is_dense or padded.is_int8_by_row else padded.expand()
         num_experts, num_inputs = weight.shape[:-2].numel(), weight.shape[-1]
         weight = weight.flatten(0, -2)
-        scales = None
-        if int8:
-            weight, scales = quantize_rows(weight)
+        scales = padded.scales[0].values.to(torch.float32, copy=True).flatten() if padded.is_int8_by_row else None
         if missing := -num_inputs % PLANES:
             weight = functional.pad(weight, (0, missing))
         panels = self._weights.take((PLANES, weight.shape[0] // PANEL, weight.shape[1] // PLANES, PANEL), weight.dtype)

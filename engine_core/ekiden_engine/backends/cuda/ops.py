@@ -30,8 +30,8 @@ from ekiden_engine.backends.ops import (
     Ops,
     Sampling,
     Scores,
-    quantize_rows,
 )
+from ekiden_engine.weight import Weight, join
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion
 
@@ -63,6 +63,7 @@ class CudaOps(Ops):
         compiler = f"triton{triton.__version__}-ptxas{get_ptxas(capability).version}"
         self.name = f"cuda-sm{capability}-{compiler}{'' if reproducible else '-cublas'}"
         self.gpu = gpu
+        self.device = gpu.device
         self.launch = Launcher()
         self.is_reproducible = reproducible
         self.shows_low_bits = False  # For the self-test: see `common.narrow`.
@@ -77,22 +78,15 @@ class CudaOps(Ops):
         self.tiles = tiles_left(fallbacks)
         self.launch.is_pipelined = NO_PIPELINING not in fallbacks
 
-    def prepare_linear(
-        self, weight: Tensor, bias: Tensor | None = None, activation: Activation = "none", int8: bool = False
-    ) -> Linear:
-        return self._prepare(weight.to(self.gpu.device), bias, False, activation, int8)
+    def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
+        return self._prepare(weight.rearrange(lambda tensor: tensor.to(self.device)), bias, False, activation)
 
     def prepare_gated_linear(
-        self,
-        gate: Tensor,
-        up: Tensor,
-        biases: tuple[Tensor, Tensor] | None = None,
-        activation: Activation = "silu",
-        int8: bool = False,
+        self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
-        weight = torch.stack([gate.to(self.gpu.device), up.to(self.gpu.device)], -2).flatten(-3, -2)
+        weight = join([gate, up], lambda pair: torch.stack([each.to(self.device) for each in pair], -2).flatten(-3, -2))
         bias = None if biases is None else torch.stack(biases, 1).flatten()
-        return self._prepare(weight, bias, True, activation, int8)
+        return self._prepare(weight, bias, True, activation)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * 2 * heads.dim * self._dtype.itemsize
@@ -276,11 +270,13 @@ class CudaOps(Ops):
     def check_device(self) -> None:
         self.gpu.synchronize()
 
-    def _prepare(self, weight: Tensor, bias: Tensor | None, gated: bool, activation: Activation, int8: bool) -> Linear:
+    def _prepare(self, given: Weight, bias: Tensor | None, gated: bool, activation: Activation) -> Linear:
         """Pack a weight for the Triton matmul, or leave it as a plain matrix, which `multiply` gives to cuBLAS.
 
         cuBLAS is not used for int8 weights, for experts, or for an activation that has no gate.
         """
+        int8 = given.is_int8_by_row
+        weight = given.codes if given.is_dense or int8 else given.expand()
         if not self._has_weights and weight.dtype == torch.float16:
             self._dtype = torch.float16
         self._has_weights = True
@@ -291,7 +287,7 @@ class CudaOps(Ops):
         if is_packed:
             weight = matmul.pad_outputs(weight).flatten(0, -2)
             if int8:
-                weight, scales = quantize_rows(weight)
+                scales = matmul.pad_outputs(given.scales[0].values).float().flatten()
             else:
                 weight = weight.to(self._dtype)
             weight = matmul.pack(weight)
