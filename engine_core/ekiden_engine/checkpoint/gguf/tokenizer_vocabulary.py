@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import numpy as np
+
 from ekiden_engine.checkpoint.gguf.tokenizer_header import TokenizerHeader, TokenType, damaged
 
 SPACE_MARK = "▁"  # How SentencePiece writes a space.
@@ -86,10 +88,11 @@ def added_tokens(header: TokenizerHeader, vocabulary: dict[str, int]) -> list[di
 
 def listed_merges(header: TokenizerHeader, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """The file's own merges, as pairs."""
+    known = set(vocabulary)  # A set is quicker to search, and there may be half a million merges.
     merges = []
     for merge in header.merges:
         left, _, right = merge.partition(" ")
-        if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
+        if left not in known or right not in known or left + right not in known:
             raise damaged(f"the merge {merge[:50]!r} does not join two of its tokens into a third")
         merges.append((left, right))
     return merges
@@ -101,27 +104,28 @@ def merges_from_scores(header: TokenizerHeader) -> list[tuple[str, str]]:
     Among equal scores it takes the leftmost pair, so that in a run of spaces one token keeps growing. Ranking the
     longer token first has that effect.
     """
-    normal = TokenType.NORMAL.value
-    listed = zip(header.tokens, header.scores, header.types, strict=True)
-    scores = {text: score for text, score, kind in listed if kind == normal}
-    if len(set(scores.values())) == 1:
-        scores = _scores_from_order(list(scores))
-    longest_first = sorted(scores, key=len, reverse=True)
-    merges = []
-    for text in sorted(longest_first, key=scores.__getitem__, reverse=True):
-        for cut in range(len(text) - 1, 0, -1):
-            left = text[:cut]
-            if left in scores and text[cut:] in scores:
-                merges.append((left, text[cut:]))
-    return merges
+    normal_ids = np.flatnonzero(np.array(header.types) == TokenType.NORMAL.value)
+    tokens = [header.tokens[token_id] for token_id in normal_ids.tolist()]
+    scores = np.array(header.scores)[normal_ids]
+    if np.all(scores == scores[:1]):
+        scores = np.array(_scores_from_order(tokens))
+    lengths = np.array(list(map(len, tokens)))
+    best_first = np.lexsort((-lengths, -scores)).tolist()
+    known = set(tokens)
+    return [
+        (text[:cut], text[cut:])
+        for text in map(tokens.__getitem__, best_first)
+        for cut in range(len(text) - 1, 0, -1)
+        if text[cut:] in known and text[:cut] in known
+    ]
 
 
-def _scores_from_order(tokens: list[str]) -> dict[str, float]:
+def _scores_from_order(tokens: list[str]) -> list[int]:
     """Scores for a file that was converted without tokenizer.model, and so has the same one for every token.
 
     Tokens are numbered in the order in which they were learned. Llama 2 and Mistral then put runs of spaces last.
     """
-    return {text: -index if text.strip(SPACE_MARK) else -len(tokens) for index, text in enumerate(tokens)}
+    return [-index if text.strip(SPACE_MARK) else -len(tokens) for index, text in enumerate(tokens)]
 
 
 def _stripping(header: TokenizerHeader, text: str) -> dict[str, bool]:
@@ -145,5 +149,5 @@ def _special_ids(header: TokenizerHeader) -> set[int]:
 
 
 def _ids_that_are_not_normal(header: TokenizerHeader) -> list[int]:
-    normal = TokenType.NORMAL.value  # An enum's attribute is slow to read for each of 262,144 tokens.
+    normal = TokenType.NORMAL.value  # Reading it for each token would be slow.
     return [token_id for token_id, kind in enumerate(header.types) if kind != normal]
