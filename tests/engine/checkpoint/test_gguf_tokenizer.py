@@ -227,6 +227,7 @@ WORDS = {
     "gpt-4o": "I'M| camel|Case's| |123|45|!/\n|e\u0301駅伝",
     "deepseek-v3": "I|'M| camelCase|'s| |123|45|!/\n|e\u0301|駅伝",
     "deepseek-coder": "I|'|M| camelCase|'|s| |1|2|3|4|5|!/|\n|e|\u0301|駅伝",
+    "deepseek-llm": "I|'|M| camelCase|'|s| |1|2|3|4|5|!/|\n|e|\u0301|駅伝",
     "qwen35": "x\u0301y| |1|2",
     "falcon3": "I|'|M| camelCase|'|s| |1|2|3|4|5|!/|\n|e",
     "falcon": "I|'|M| camelCase|'|s| |123|45|!/|\n|e",
@@ -247,6 +248,12 @@ def test_each_family_splits_words_its_own_way(pre):
 def test_no_family_loses_text(pre):
     ours, text = load(of_tokens({}, pre=pre)), " It's  1234567, ½ of\r\n\n\tмир/駅伝… 🎽\x00 "
     assert ours.decode(encode(ours, text)) == text
+
+
+def test_the_header_may_ask_for_composed_characters():
+    for metadata in (of_tokens({}), from_sentencepiece("gemma3")):
+        ours = load(metadata | {"tokenizer.ggml.normalizer.nfc": True})
+        assert ours.decode(encode(ours, "e\u0301")) == "é"
 
 
 def test_llama3_takes_a_word_that_no_merge_makes():

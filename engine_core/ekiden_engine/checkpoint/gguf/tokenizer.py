@@ -63,7 +63,7 @@ def _describe_tokenizer(header: TokenizerHeader) -> dict[str, Any]:
 def _byte_level(header: TokenizerHeader) -> Any:
     family = PRE_TOKENIZERS[header.pre]
     tokenizer = Tokenizer(models.BPE(ignore_merges=family.ignores_merges))
-    if family.composes:
+    if header.composes:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = family.build()
     tokenizer.decoder = decoders.ByteLevel()
@@ -73,7 +73,8 @@ def _byte_level(header: TokenizerHeader) -> Any:
 def _sentencepiece(header: TokenizerHeader) -> Any:
     """It merges characters over the whole text, and spells one that it lacks with tokens such as `<0xE2>`."""
     tokenizer = Tokenizer(models.BPE(byte_fallback=True, fuse_unk=True))
-    tokenizer.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    mark_spaces = normalizers.Replace(" ", SPACE_MARK)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), mark_spaces]) if header.composes else mark_spaces
     steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
     if header.adds_space_prefix:
         # As in transformers, a text gets a space at its start unless it has one, and none after a special token.

@@ -51,6 +51,7 @@ class TokenizerHeader(Struct, frozen=True):
     scores: list[float]
     merges: list[str]  # Each is two tokens with a space between them.
     role_ids: dict[str, int]  # By names such as "bos_token".
+    composes: bool  # The text is first normalized to NFC.
     adds_bos: bool
     adds_eos: bool
     adds_space_prefix: bool
@@ -64,6 +65,7 @@ def read_tokenizer_header(metadata: Mapping[str, Any]) -> TokenizerHeader:
     _check_kind(model, pre)
     tokens = _read(metadata, _PREFIX + "tokens", list[str], [])
     adds_bos = PRE_TOKENIZERS[pre].adds_bos if model == "gpt2" else True
+    composes = model == "gpt2" and PRE_TOKENIZERS[pre].composes
     header = TokenizerHeader(
         architecture=_read(metadata, "general.architecture", str, ""),
         model=model,
@@ -73,6 +75,7 @@ def read_tokenizer_header(metadata: Mapping[str, Any]) -> TokenizerHeader:
         scores=_read(metadata, _PREFIX + "scores", list[float], [0.0] * len(tokens)),
         merges=_read(metadata, _PREFIX + "merges", list[str], []),
         role_ids=_read_role_ids(metadata, _SENTENCEPIECE_IDS if model == "llama" else {}),
+        composes=_read(metadata, _PREFIX + "normalizer.nfc", bool, composes),
         adds_bos=_read(metadata, _PREFIX + "add_bos_token", bool, adds_bos),
         adds_eos=_read(metadata, _PREFIX + "add_eos_token", bool, False),
         adds_space_prefix=_read(metadata, _PREFIX + "add_space_prefix", bool, model == "llama"),
