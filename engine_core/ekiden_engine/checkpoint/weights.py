@@ -1,16 +1,76 @@
 """Reads a checkpoint's tensors one at a time, checking each against the shape that the config implies."""
 
 from pathlib import Path
+from typing import NamedTuple
 
+import msgspec
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ekiden_engine.weight import Weight
-from ekiden_transport.errors import StartupError
+from ekiden_transport.errors import StartupError, first_line
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DENSE_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+class StoredTensor(NamedTuple):
+    """A tensor's entry in the header of a safetensors file."""
+
+    path: Path
+    dtype: torch.dtype | str  # The header's own word, for a type that nothing here reads.
+    shape: tuple[int, ...]
+    start: int  # In bytes, from the start of the file.
+    stop: int
+
+    def map(self) -> Tensor:
+        """The tensor, in a mapping of its own, so that its pages are let go with it."""
+        assert isinstance(self.dtype, torch.dtype)
+        try:
+            data = torch.from_file(str(self.path), shared=False, size=self.stop, dtype=torch.uint8)[self.start :]
+        except RuntimeError as error:
+            raise StartupError(f"cannot read {self.path} ({first_line(error)})") from None
+        if self.start % self.dtype.itemsize:  # Old files do not align their tensors.
+            data = data.clone()
+        return data.view(self.dtype).view(self.shape)
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    """The file's tensors.
+
+    The library would parse the header again for each mapping, which takes minutes for the tens of thousands of tensors
+    in a quantized mixture of experts. So it only checks the file.
+    """
+    try:
+        with safe_open(path, "pt"), path.open("rb") as file:
+            header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+    except (OSError, SafetensorError, msgspec.DecodeError) as error:
+        raise StartupError(f"cannot read {path}; download it again ({error})") from None
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        start, stop = (data_start + offset for offset in entry["data_offsets"])
+        tensors[name] = StoredTensor(
+            path, _TYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"]), start, stop
+        )
+    return tensors
+
+
+def hash_tensor(tensor: Tensor) -> bytes:
+    return str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.reshape(-1).view(torch.uint8).numpy().data)
 
 
 class Checkpoint:
@@ -18,13 +78,9 @@ class Checkpoint:
 
     def __init__(self, paths: list[Path]) -> None:
         self._hashes: dict[str, bytes] = {}
-        self._paths: dict[str, Path] = {}
+        self._stored: dict[str, StoredTensor] = {}
         for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}; download it again ({error})") from None
+            self._stored |= _read_header(path)
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Read the tensor `name`, which must have this shape.
@@ -32,7 +88,7 @@ class Checkpoint:
         The tensor maps its file, whose pages stay resident until it is dropped: copy it, and let it go.
         """
         tensor = self._load(name, shape)
-        self._hashes[name] = str(tensor.dtype).encode() + xxhash.xxh3_128_digest(tensor.view(torch.uint8).numpy().data)
+        self._hashes[name] = hash_tensor(tensor)
         return tensor
 
     def matrix(self, name: str, num_outputs: int, num_inputs: int) -> Weight:
@@ -40,7 +96,7 @@ class Checkpoint:
         return Weight(self.read(name, num_outputs, num_inputs))
 
     def has(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._stored
 
     def find_prefix(self, name: str, *prefixes: str) -> str:
         """The first of `prefixes` under which the tensor is stored, or the first of all if it is under none."""
@@ -64,14 +120,16 @@ class Checkpoint:
         return sorted(self._hashes.items())
 
     def _load(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._paths:
+        if name not in self._stored:
             raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for; download it again")
-        with safe_open(self._paths[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
+        stored = self._stored[name]
+        if stored.dtype not in DENSE_TYPES:
             raise StartupError(
-                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}; download both again"
+                f"tensor {name} has the unsupported type {stored.dtype}, and config.json declares no quantization "
+                "for it; download both again"
             )
-        if tensor.dtype not in _DTYPES:
-            raise StartupError(f"tensor {name} has the unsupported type {tensor.dtype}; use an unquantized checkpoint")
-        return tensor
+        if stored.shape != shape:
+            raise StartupError(
+                f"tensor {name} has shape {stored.shape}, but config.json implies {shape}; download both again"
+            )
+        return stored.map()
