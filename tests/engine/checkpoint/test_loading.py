@@ -24,7 +24,7 @@ def folder(tiny_folder, tmp_path):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"rope_parameters": {"rope_type": "longrope", "factor": 2}}, "longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
