@@ -1,1 +1,1 @@
-"""GGUF files: their header, config, tokenizer and tensors."""
+"""GGUF, llama.cpp's format: one file, or a few, with a model's settings, tokenizer and tensors."""
