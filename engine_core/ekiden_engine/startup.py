@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
-from ekiden_engine.checkpoint.files import read_tokenizer_files, weight_bytes
+from ekiden_engine.checkpoint.files import find_local_model, read_tokenizer_files
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.leader import Group
-from ekiden_engine.host import available_memory_bytes
+from ekiden_engine.inspection import check_host_memory
 from ekiden_engine.phases import timed_phase
 from ekiden_engine.speculation.draft_model import locate_draft_model
-from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.peers import Peers
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 def create_engine(
     config: EngineConfig, folder: Path, peers: Peers, ops: "Ops | None" = None, engines_on_host: int = 1
 ) -> Engine:
-    """A warm engine for the model in `folder`.
+    """A warm engine for the model in `folder`, which may also be a GGUF file.
 
     `config` comes from `assign_devices`. `ops` replaces the backend that it would choose.
     """
@@ -34,7 +33,7 @@ def create_engine(
     draft_folder = locate_draft_model(config, folder)
     folders = [folder] if draft_folder is None else [folder, draft_folder]
     if config.device != "cuda":
-        _check_weights_fit(config, folders, engines_on_host)
+        check_host_memory(config, [find_local_model(each) for each in folders], engines_on_host)
     config.check_ranks(model_config)
 
     group = Group(config, folder) if config.tensor_parallel_size > 1 else None
@@ -50,17 +49,6 @@ def create_engine(
         logger.warning("The weights are random, so the answers mean nothing")
     sources = [open_source(config, each) for each in folders]
     return load_engine(config, sources, peers, ops, engines_on_host, grammars, group, has_tokenizer)
-
-
-def _check_weights_fit(config: EngineConfig, folders: list[Path], engines_on_host: int) -> None:
-    needed: float = engines_on_host * sum(weight_bytes(folder, config.load_format) for folder in folders)
-    if config.quantization:
-        needed /= 2
-    available = available_memory_bytes()
-    if needed > available:
-        raise StartupError(
-            f"the weights need {needed / 2**30:.1f} GiB, and {available / 2**30:.1f} GiB is free; try a smaller model"
-        )
 
 
 def _open_grammars(model: ModelConfig, tokenizer_files: dict[str, bytes]) -> Grammars | None:

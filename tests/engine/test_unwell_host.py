@@ -88,7 +88,7 @@ def test_a_full_folder_is_no_cache(tmp_path, monkeypatch, caplog):
 
 
 def test_a_full_hugging_face_folder_is_named(monkeypatch):
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename="config.json")])
+    listing = SimpleNamespace(sha="0" * 40, siblings=[SimpleNamespace(rfilename="config.json", size=2)])
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: listing)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=FULL))
     with pytest.raises(StartupError, match=r"Hugging Face folder .*No space left.*HF_HOME"):

@@ -1,7 +1,7 @@
 """Reads a checkpoint's configuration, and refuses by name whatever would be computed wrongly."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ from msgspec import Struct
 from ekiden_engine.activations import Activation
 from ekiden_engine.checkpoint.families import FAMILIES, WRAPPERS, Family
 from ekiden_engine.checkpoint.generation import read_eos_token_ids, read_generation_defaults
+from ekiden_engine.checkpoint.gguf.config import translate_config, translate_generation_config
+from ekiden_engine.checkpoint.gguf.model import GgufModel, is_gguf, read_gguf
+from ekiden_engine.checkpoint.gguf.shapes import check_tensors
 from ekiden_engine.checkpoint.pooling import Mode, Pooling, read_pooling
 from ekiden_engine.checkpoint.quantized.settings import read_quantization
 from ekiden_engine.checkpoint.rope_config import RopeConfig, read_ropes
@@ -130,19 +133,64 @@ class ModelConfig:
         matrices_per_mlp = 2 if self.family.is_encoder else 3
         return self.hidden_size * (tables + len(self.windows) * attention + matrices_per_mlp * sum(mlp_widths))
 
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """What a token's keys and values take, in 16 bits. An encoder keeps only one layer's at a time."""
+        num_layers = 1 if self.family.is_encoder else len(self.windows)
+        return num_layers * 2 * self.num_kv_heads * self.head_dim * 2
 
-def read_model_config(folder: Path) -> ModelConfig:
-    """Read the model's JSON files. Raise `StartupError` if they are malformed, or describe an unsupported model."""
-    path = folder / "config.json"
-    if not path.is_file():
+
+def read_model_config(path: Path) -> ModelConfig:
+    """Read a folder's JSON files, or a GGUF file's header.
+
+    Raise `StartupError` if they are malformed, or describe a model or a format that is not supported.
+    """
+    config = read_architecture(path)
+    check_format(path)
+    return config
+
+
+def check_format(path: Path) -> None:
+    """Raise `StartupError` unless the weights are stored in a way that can be read."""
+    if is_gguf(path):
+        read_gguf(path).check_types()
+    else:
+        read_quantization(path, read_config_json(path))
+
+
+def read_architecture(path: Path) -> ModelConfig:
+    """The same as `read_model_config`, whatever format the weights are in."""
+    if is_gguf(path):
+        return _from_gguf(read_gguf(path))
+    return _from_settings(read_config_json(path), path / "config.json", path)
+
+
+def read_config_json(folder: Path) -> dict[str, Any]:
+    if not (folder / "config.json").is_file():
         raise StartupError(
-            f"{folder} has no config.json, so it is not a model in the transformers format; check the path"
+            f"{folder} has no config.json, so it is not a model in the transformers format; "
+            "check the path, or name a GGUF file"
         )
-    outer = read_json(path, dict[str, Any])
+    return read_json(folder / "config.json", dict[str, Any])
+
+
+def _from_gguf(model: GgufModel) -> ModelConfig:
+    settings, path = translate_config(model), Path(model.name)
+    config = _from_settings(settings, path, None)
+    check_tensors(model, settings, config.family)
+    return replace(
+        config,
+        family=replace(config.family, norm_offset=0),  # GGUF's norms include it.
+        eos_token_ids=tuple(each for each in model.end_token_ids if 0 <= each < config.vocab_size),
+        generation_defaults=read_generation_defaults(path, translate_generation_config(model), config.vocab_size),
+    )
+
+
+def _from_settings(outer: dict[str, Any], path: Path, folder: Path | None) -> ModelConfig:
+    """`outer` came from the file at `path`. `folder` has the model's other JSON files, if it has any."""
     name, family, has_head = _find_family(outer.get("architectures"))
     raw = family.defaults | (_text_config(outer, name, path) if name in WRAPPERS else outer)
     refuse_unsupported(outer | raw, _SUPPORTED)
-    read_quantization(folder, outer)
     file: _ConfigFile = convert(raw, _ConfigFile, path)
     rope, window_rope = read_ropes(raw, path, has_local_rope=family.windows == "pattern")
     num_kv_heads = file.num_key_value_heads or file.num_attention_heads
@@ -158,8 +206,8 @@ def read_model_config(folder: Path) -> ModelConfig:
     if rope.rope_type == "yarn" and rope.factor:  # Qwen's recipe adds the scaling and leaves the old length.
         max_positions = max(max_positions, int(rope.original_max_position_embeddings * rope.factor))
     biases = {option for option in family.bias_options if raw.get(option)}
-    generation = read_optional(folder / "generation_config.json")
-    return ModelConfig(
+    pooling = _default_pooling(family, has_head)
+    config = ModelConfig(
         family=family,
         vocab_size=file.vocab_size,
         hidden_size=file.hidden_size,
@@ -179,12 +227,23 @@ def read_model_config(folder: Path) -> ModelConfig:
         mlp_bias="mlp_bias" in biases,
         tied_embeddings=file.tie_word_embeddings,
         experts=_experts(file) if family.experts else None,
-        pooling=read_pooling(folder, _default_pooling(family, has_head)),
-        vision=read_vision_config(folder, outer) if name.startswith("Idefics3") else None,
+        pooling=Pooling(pooling) if pooling else None,
+        vision=None,
         first_position=first_position,
         num_token_types=file.type_vocab_size,
+        eos_token_ids=(),
+        generation_defaults=SamplingParams(),
+    )
+    if folder is None:
+        return config
+    generation_path = folder / "generation_config.json"
+    generation = read_optional(generation_path)
+    return replace(
+        config,
+        pooling=read_pooling(folder, pooling),
+        vision=read_vision_config(folder, outer) if name.startswith("Idefics3") else None,
         eos_token_ids=read_eos_token_ids(folder, file.eos_token_id, generation, file.vocab_size),
-        generation_defaults=read_generation_defaults(folder, generation, file.vocab_size),
+        generation_defaults=read_generation_defaults(generation_path, generation, file.vocab_size),
     )
 
 

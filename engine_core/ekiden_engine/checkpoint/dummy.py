@@ -9,6 +9,8 @@ import xxhash
 from torch import Tensor
 
 from ekiden_engine.checkpoint.files import read_weight_type, weight_files
+from ekiden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
+from ekiden_engine.checkpoint.gguf.model import is_gguf
 from ekiden_engine.checkpoint.quantized.checkpoint import open_safetensors
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.rounding import ceil_div
@@ -37,8 +39,8 @@ class DummyCheckpoint(Checkpoint):
         return values.div_(1024) if name.endswith("bias") else values.div_(256).add_(1)
 
 
-def open_checkpoint(folder: Path, load_format: str) -> Checkpoint:
-    """The folder's weights, or random ones if `load_format` is "dummy"."""
+def open_checkpoint(path: Path, load_format: str) -> Checkpoint:
+    """The weights in a folder or a GGUF file, or random ones if `load_format` is "dummy"."""
     if load_format == "dummy":
-        return DummyCheckpoint(getattr(torch, read_weight_type(folder)))
-    return open_safetensors(folder, weight_files(folder))
+        return DummyCheckpoint(getattr(torch, read_weight_type(path)))
+    return GgufCheckpoint(path) if is_gguf(path) else open_safetensors(path, weight_files(path))

@@ -1,7 +1,6 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files: in a folder, as a GGUF file, or on the Hugging Face Hub."""
 
 import contextlib
-import errno
 import hashlib
 import logging
 import os
@@ -9,11 +8,17 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ekiden_engine.checkpoint import hub
 from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.checkpoint.found import FoundModel
+from ekiden_engine.checkpoint.gguf import on_hub
+from ekiden_engine.checkpoint.gguf.choice import list_models
+from ekiden_engine.checkpoint.gguf.model import is_gguf, read_gguf
 from ekiden_engine.checkpoint.pooling import POOLING_FILES
+from ekiden_engine.checkpoint.quantized.settings import SIDE_FILES
 from ekiden_engine.checkpoint.settings import read_json, read_optional
 from ekiden_engine.host import cache_folder
-from ekiden_transport.errors import StartupError, first_line
+from ekiden_transport.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +29,10 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_HUB_TIMEOUT_S = 10
-_CACHE_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
-_SMALL_FILES += [_SHARD_INDEX, *TOKENIZER_FILES, *POOLING_FILES]
+_SMALL_FILES += [_SHARD_INDEX, *TOKENIZER_FILES, *POOLING_FILES, *SIDE_FILES]
 
 
 class _ShardIndex(Struct):
@@ -39,23 +42,47 @@ class _ShardIndex(Struct):
 
 
 def locate_model(model: str, with_weights: bool = True) -> Path:
-    """The folder of a supported model, given its path or its Hub id.
+    """The folder or the GGUF file of a supported model, given its path or its name on the Hub.
 
     A Hub model is downloaded if need be. One that is already downloaded is used without the network.
     """
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        if folder.exists():
-            raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
-        if model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise StartupError(f"there is no folder {model}; check the path, or give a Hub id such as owner/name")
-        folder = _from_hub(model, with_weights)
-    read_model_config(folder)
-    if with_weights:
-        for path in weight_files(folder):
-            if not path.is_file():
-                raise StartupError(f"{model} has no {path.name}; weights must be in the safetensors format")
-    return folder
+    found = find_model(model, with_weights)
+    read_model_config(found.path)  # Refuse an unsupported model before fetching gigabytes.
+    if not with_weights:
+        return found.path
+    check_weight_files(found)
+    if found.download_bytes:
+        hub.check_room(found.download_bytes)
+    return found.with_weights()
+
+
+def find_model(model: str, with_weights: bool = True) -> FoundModel:
+    """Find a model, supported or not, and download all but its weights.
+
+    Without `with_weights`, a cached copy that has no weights will do, and the sizes of the weights mean nothing.
+    """
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
+    if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113 (nor do these, for a name that is too long)
+        return find_local_model(path, model)
+    repository, _, quant = model.partition(":")
+    if model.startswith((".", "/", "~")) or repository.count("/") > 1 or repository.endswith(".gguf"):
+        raise StartupError(f"there is no folder or file {model}; check the path, or give a Hub id such as owner/name")
+    hub.check_name(repository)
+    return _find_on_hub(model, repository, quant or None, with_weights)
+
+
+def find_local_model(path: Path, name: str | None = None) -> FoundModel:
+    name = name or str(path)
+    if is_gguf(path):
+        return FoundModel(name, path, sum(each.num_bytes for each in read_gguf(path).tensors.values()))
+    files = weight_files(path)
+    weight_bytes = sum(each.stat().st_size for each in files if each.is_file())
+    return FoundModel(name, path, weight_bytes, tuple(each.name for each in files if not each.is_file()))
+
+
+def check_weight_files(found: FoundModel) -> None:
+    if found.lacking:
+        raise StartupError(f"{found.name} has no {found.lacking[0]}; weights must be in the safetensors or GGUF format")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -66,63 +93,82 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(index.weight_map.values()))]
 
 
-def read_weight_type(folder: Path) -> str:
+def read_weight_type(path: Path) -> str:
     """The weights' type as config.json declares it, if it is one that is served, and otherwise bfloat16."""
-    config = read_optional(folder / "config.json")
+    config = read_optional(path / "config.json")
     declared = config.get("dtype") or config.get("torch_dtype")
     return str(declared) if declared in ("float16", "float32") else "bfloat16"
 
 
-def weight_bytes(folder: Path, load_format: str) -> int:
-    """The size of the model's weights. Dummy weights have no files, so theirs is estimated from the config."""
-    if load_format == "dummy":
-        return read_model_config(folder).num_weights * (4 if read_weight_type(folder) == "float32" else 2)
-    return sum(path.stat().st_size for path in weight_files(folder))
+def read_tokenizer_files(path: Path) -> dict[str, bytes]:
+    if is_gguf(path):
+        return dict(read_gguf(path).tokenizer_files)
+    return {name: (path / name).read_bytes() for name in TOKENIZER_FILES if (path / name).is_file()}
 
 
-def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
-
-
-def _from_hub(model: str, with_weights: bool) -> Path:
-    cached = _cached_folder(model, with_weights)
-    if cached is not None:
-        mark = _completion_mark(cached)
-        if mark is not None and os.access(mark, os.F_OK):
-            return cached
+def _find_on_hub(model: str, name: str, quant: str | None, with_weights: bool) -> FoundModel:
+    folder = None if quant else _cached_folder(name, with_weights)
+    if folder is not None and _is_marked_complete(folder):
+        return find_local_model(folder, model)
+    if path := on_hub.recall(model, with_weights):
+        return find_local_model(path, model)
     try:
-        folder = _download(model, with_weights)
-    except _HubError as error:
-        if cached is None:
-            raise StartupError(str(error)) from None
+        repository = hub.list_repository(name)
+        has_safetensors = any(file in repository.listed for file in (_SINGLE_FILE, _SHARD_INDEX))
+        if quant or (list_models(repository.listed) and not (has_safetensors and "config.json" in repository.listed)):
+            return on_hub.find_on_hub(model, repository, quant)
+        return _download_small_files(repository)
+    except hub.HubError:
+        path = folder or on_hub.find_in_cache(name, quant)
+        if path is None:
+            raise
         logger.warning("Using the cached files of %s; the Hub could not confirm that they are all there", model)
-        return cached
-    mark = _completion_mark(folder)
-    if mark is not None:
+        return find_local_model(path, model)
+
+
+def _cached_folder(name: str, with_weights: bool) -> Path | None:
+    snapshots = hub.cached_snapshots(name)
+    if not snapshots or not (snapshots[0] / "config.json").is_file():
+        return None
+    if with_weights and not all(path.is_file() for path in weight_files(snapshots[0])):
+        return None
+    return snapshots[0]
+
+
+def _download_small_files(repository: hub.Repository) -> FoundModel:
+    if "config.json" not in repository.listed:
+        raise StartupError(
+            f"{repository.name} has no config.json and no GGUF file, so it is not a model that can be served; "
+            "choose one that is"
+        )
+    folder = repository.download("config.json").parent
+    for file in _SMALL_FILES:
+        if file in repository.listed:
+            repository.download(file, beside=folder)
+    if (mark := _completion_mark(folder)) is not None:
         with contextlib.suppress(OSError):  # The Hub is then asked again at the next start.
             mark.touch()
-    return folder
+    here = find_local_model(folder, repository.name)
+    pending = [file for file in here.lacking if file in repository.listed]
+
+    def download() -> Path:
+        for file in pending:
+            logger.info("Downloading %s", file)
+            repository.download(file, beside=folder)
+        return folder
+
+    download_bytes = sum(map(repository.size_of, pending))
+    lacking = tuple(file for file in here.lacking if file not in pending)
+    return FoundModel(repository.name, folder, here.weight_bytes + download_bytes, lacking, download_bytes, download)
 
 
-def _cached_folder(model: str, with_weights: bool) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache  # Slow to import, and a folder does not need it.
-
-    try:
-        config = try_to_load_from_cache(model, "config.json")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(_describe_cache_error(model, error)) from None
-    except ValueError:
-        raise StartupError(f"{model!r} is neither a folder nor a Hub id such as owner/name") from None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    if with_weights and not all(path.is_file() for path in weight_files(folder)):
-        return None
-    return folder
+def _is_marked_complete(folder: Path) -> bool:
+    mark = _completion_mark(folder)
+    return mark is not None and os.access(mark, os.F_OK)
 
 
 def _completion_mark(folder: Path) -> Path | None:
-    """The path of a marker file, which exists once we have downloaded this model in full.
+    """The path of a marker file, which exists once we have downloaded all of this model's small files.
 
     None if there is no cache folder. Being in the Hub's cache is not enough: another tool may have fetched only some of
     a model's files, and a missing one changes the answers silently.
@@ -132,57 +178,3 @@ def _completion_mark(folder: Path) -> Path | None:
     if marks is None:
         return None
     return marks / hashlib.sha256(repr(present).encode()).hexdigest()
-
-
-class _HubError(Exception):
-    """The Hub could not be reached, or refused. A cached copy of the model may still serve."""
-
-
-def _download(model: str, with_weights: bool) -> Path:
-    """Download a model's files, and return their folder.
-
-    They come one at a time, on this thread, so that Ctrl-C can interrupt.
-    """
-    from huggingface_hub import errors, hf_hub_download, model_info
-
-    logger.info("Looking for %s on the Hugging Face Hub", model)
-    try:
-        listed = {file.rfilename for file in model_info(model, timeout=_HUB_TIMEOUT_S).siblings or ()}
-        if "config.json" not in listed:
-            raise StartupError(
-                f"{model} has no config.json, so it is not a model in the transformers format; choose one that is"
-            )
-        folder = Path(hf_hub_download(model, "config.json")).parent
-        for name in listed.intersection(_SMALL_FILES):
-            hf_hub_download(model, name, revision=folder.name)
-        read_model_config(folder)  # Refuse an unsupported model before fetching gigabytes.
-        if with_weights:
-            for path in weight_files(folder):
-                if path.name in listed and not path.is_file():
-                    logger.info("Downloading %s", path.name)
-                    hf_hub_download(model, path.name, revision=folder.name)
-    except StartupError:
-        raise
-    except errors.GatedRepoError:
-        raise _HubError(f"{model} is gated: accept its terms on the Hub, then run `hf auth login`") from None
-    except errors.RepositoryNotFoundError:
-        raise _HubError(
-            f"{model} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"
-        ) from None
-    except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
-        if isinstance(error, OSError) and error.errno in _CACHE_ERRNOS:
-            raise _HubError(_describe_cache_error(model, error)) from None
-        reason = first_line(error.__cause__ or error)
-        raise _HubError(
-            f"{model} is not a folder and cannot be downloaded; check the name and the network ({reason})"
-        ) from None
-    return folder
-
-
-def _describe_cache_error(model: str, error: Exception) -> str:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return (
-        f"cannot keep {model} in the Hugging Face folder {HF_HUB_CACHE} ({first_line(error)}); "
-        "mend it or make room there, or set HF_HOME to another folder"
-    )

@@ -66,9 +66,8 @@ def read_eos_token_ids(
     return tuple(sorted(token_id for token_id in token_ids if 0 <= token_id < vocab_size))
 
 
-def read_generation_defaults(folder: Path, generation: dict[str, Any], vocab_size: int) -> SamplingParams:
-    """The model's own sampling defaults, checked. `generation` is the content of generation_config.json."""
-    path = folder / "generation_config.json"
+def read_generation_defaults(path: Path, generation: dict[str, Any], vocab_size: int) -> SamplingParams:
+    """The model's own sampling defaults, checked. `generation` came from the file at `path`."""
     values = {name: generation.get(name) for name in _SAMPLING_DEFAULTS}
     values["max_tokens"] = generation.get("max_new_tokens")
     defaults: SamplingParams = convert(without_nulls(values), SamplingParams, path)

@@ -27,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # Its tables cut long flags short.
 )
 
-Model = Annotated[str, Argument(help="A Hugging Face Hub id, or a folder.")]
+Model = Annotated[str, Argument(help="A Hugging Face Hub id, OWNER/REPO:QUANT, a folder or a GGUF file.")]
 Url = Annotated[str, Option(help="The server's address.", envvar="EKIDEN_URL")]
 ApiKey = Annotated[str | None, Option(help="The server's key, if it has one.", envvar="EKIDEN_API_KEY")]
 _LOCAL_URL = "http://127.0.0.1:8000"
@@ -131,12 +131,12 @@ def engine(
 ) -> None:
     """Run one engine on a ZeroMQ address. It is for `serve --attach`, or the client library."""
     from ekiden._launch.engine_main import run_engine
-    from ekiden_engine.checkpoint.files import locate_model
+    from ekiden_engine.inspection import obtain_model
 
     (config,) = assign_devices(choose_device(EngineConfig(model=model, **options)), 1)
     run_engine(
         config,
-        lambda: locate_model(model, config.reads_weights),
+        lambda: obtain_model(config, [config], needs_tokenizer=False),
         address,
         lambda bound: typer.echo(f"Serving {model} at {bound}"),
     )
@@ -214,6 +214,24 @@ def status(
     with one_line_errors():
         if not show_status(Remote(url, api_key), as_json):
             raise EkidenError("no engine is ready; the server's log says why")
+
+
+@app.command()
+def inspect(
+    model: Model,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Say whether a model will load, and what it needs. It downloads no weights.
+
+    It fails unless the architecture and the format are supported.
+    """
+    from ekiden._cli.inspect import show_report
+    from ekiden_engine.inspection import inspect_model
+
+    with one_line_errors():
+        report = inspect_model(model)
+    show_report(report, as_json)
+    raise typer.Exit(0 if report.supported else 1)
 
 
 @app.command()

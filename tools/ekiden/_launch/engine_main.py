@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ekiden._launch.child import Launch, run_as_child
 from ekiden_engine.checkpoint.files import read_tokenizer_files
+from ekiden_engine.checkpoint.gguf.model import forget_headers
 from ekiden_engine.config import EngineConfig
 from ekiden_transport.kv.events import KvEventPublisher, KvEventsConfig
 from ekiden_transport.net.keys import read_key
@@ -55,6 +56,7 @@ def run_engine(
         engine = create_engine(config, folder, peers, engines_on_host=engines_on_host)
         files = {} if config.tokens_only else read_tokenizer_files(folder)
         server = EngineServer(engine, router, peers, files, publisher, config.enable_debug)
+        forget_headers()
         gc.freeze()
         gc.enable()
         _on_stop_signals(signal.default_int_handler)

@@ -9,7 +9,6 @@ import signal
 import socket
 import threading
 from collections.abc import Coroutine
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -68,15 +67,6 @@ def make_worker(
 
     files = {} if engine.tokens_only else tokenizer_files
     return HttpWorker(config, engine.model, files, listener, engine.enable_debug)
-
-
-def require_tokenizer(config: EngineConfig, folder: Path) -> Path:
-    """Return the folder, unless it lacks a tokenizer that the server would need."""
-    if not (config.tokens_only or (folder / "tokenizer.json").is_file()):
-        if config.reads_weights:
-            raise StartupError(f"{config.model} has no tokenizer.json; --tokens-only serves it in token ids")
-        logger.warning("%s has no tokenizer.json, so it is served in token ids alone", config.model)
-    return folder
 
 
 def split_options(model: str, options: dict[str, Any]) -> tuple[FrontendConfig, EngineConfig]:

@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ekiden._launch.child import Child, Launch, Supervised
 from ekiden._launch.supervisor import start_engine
 from ekiden_engine.checkpoint.config import read_model_config
-from ekiden_engine.checkpoint.files import locate_model
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
+from ekiden_engine.inspection import obtain_model
 from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.net.keys import Key, read_key
 from ekiden_transport.net.sockets import host_and_port
@@ -44,7 +44,7 @@ class _EngineHost:
             if config.device == "cuda":
                 config = replace(config, device_ids=_own_device_ids())
             (config,) = assign_devices(config, 1)
-            folder = await asyncio.to_thread(locate_model, config.model, config.reads_weights)
+            folder = await asyncio.to_thread(obtain_model, config, [config], needs_tokenizer=False)
             address = f"tcp://{host_and_port(ray.util.get_node_ip_address(), 0)}"
             self._child = await start_engine(replace(launch, config=config, folder=str(folder), address=address))
             return await self._child.wait_until_ready(), ""
@@ -168,8 +168,11 @@ def _share_of_cores(num_engines: int, is_on_gpus: bool) -> int:
 
 
 def _anywhere(model: str) -> str:
-    """A folder's path must not depend on the working directory."""
-    return str(path.resolve()) if (path := Path(model).expanduser()).is_dir() else model
+    """A path must not depend on the working directory. A file keeps its name, by which other parts are found."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve()) if path.is_dir() else model
 
 
 def _unnamed_file(text: str) -> str:

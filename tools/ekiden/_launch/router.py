@@ -12,14 +12,15 @@ from msgspec.structs import replace
 
 from ekiden._launch.child import Child, Launch, run_as_child, start_children
 from ekiden._launch.endpoints import EndpointSource, OwnEndpoint
-from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal
+from ekiden._launch.hosting import bind, make_worker, run_until_signal
 from ekiden._launch.serve import Plan, serve_engines
 from ekiden._launch.supervisor import time_allowed_to_replace
 from ekiden._launch.topology import Topology, plan_launches
 from ekiden_engine.checkpoint.config import read_model_config
-from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
+from ekiden_engine.checkpoint.files import read_tokenizer_files
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.devices import choose_device
+from ekiden_engine.devices import assign_devices, choose_device
+from ekiden_engine.inspection import obtain_model
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.remote.endpoint import Endpoint, open_session
 from ekiden_frontend.fleet.supervisor import EngineSource, supervise
@@ -72,12 +73,11 @@ def route(
             _check_can_launch(address)
         if missing:  # Before the download, which may be long.
             config = choose_device(config)
-        folder = require_tokenizer(config, locate_model(config.model, config.reads_weights and bool(missing)))
         if len({each.num_gpus for each in addresses}) > 1 and not config.allow_mixed_tensor_parallel:
             raise StartupError("endpoints of different --endpoint-num-gpus need --allow-mixed-tensor-parallel")
-        launches = plan_launches(
-            config, folder, [f"endpoint {index}" for index in missing], [addresses[index].num_gpus for index in missing]
-        )
+        sizes = [addresses[index].num_gpus for index in missing]
+        folder = obtain_model(config, assign_devices(config, len(missing), sizes) if missing else [])
+        launches = plan_launches(config, folder, [f"endpoint {index}" for index in missing], sizes)
         by_index = {
             index: replace(launch, http_address=addresses[index][:2], frontend=replace(own, shutdown_timeout=0))
             for index, launch in zip(missing, launches, strict=True)

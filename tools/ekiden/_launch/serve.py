@@ -16,7 +16,7 @@ from typing import Any, Literal, get_args
 from msgspec.structs import replace
 
 from ekiden._launch.child import Launch, Supervised, start_children
-from ekiden._launch.hosting import bind, make_worker, require_tokenizer, run_until_signal, split_options
+from ekiden._launch.hosting import bind, make_worker, run_until_signal, split_options
 from ekiden._launch.probe import probe_links
 from ekiden._launch.supervisor import OwnEngine, agree_on_fallbacks, connect, start_engine, time_allowed_to_replace
 from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
@@ -24,7 +24,8 @@ from ekiden._process import configure_logging
 from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
-from ekiden_engine.devices import choose_device
+from ekiden_engine.devices import assign_devices, choose_device
+from ekiden_engine.inspection import obtain_model
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import check_address
 from ekiden_frontend.fleet.fleet import Fleet
@@ -95,7 +96,7 @@ def serve(
         if count:
             if not cluster:  # Before the download, which may be long.
                 config = choose_device(config)
-            folder = require_tokenizer(config, locate_model(config.model, config.reads_weights and not cluster))
+            folder = obtain_model(config, [] if cluster else assign_devices(config, count))
             if cluster:
                 require_extra("cluster", "ray", "--cluster ray")
                 from ekiden._launch.ray import place_engines

@@ -1,0 +1,85 @@
+"""Says what a model is, and how much memory its weights take, in the same terms for a folder and a GGUF file."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ekiden_engine.checkpoint.config import read_architecture, read_config_json
+from ekiden_engine.checkpoint.files import read_weight_type
+from ekiden_engine.checkpoint.found import FoundModel
+from ekiden_engine.checkpoint.gguf.config import architecture_of
+from ekiden_engine.checkpoint.gguf.model import is_gguf, read_gguf
+from ekiden_engine.checkpoint.gguf.tokenizer import check_tokenizer
+from ekiden_engine.checkpoint.quantized.settings import read_quantization
+from ekiden_transport.errors import StartupError
+
+_MAX_NAME_LEN = 64
+_MAX_TYPES_SHOWN = 20
+
+
+class WeightSize(NamedTuple):
+    """The size of a model's weights as they are stored. Those that are already quantized never change in size."""
+
+    quantized_bytes: int
+    dense_bytes: int
+    num_dense: int
+
+    def in_memory(self, int8: bool, is_on_gpu: bool) -> int:
+        """About how many bytes they take once they are loaded. A GPU holds dense weights in 16 bits."""
+        if int8:
+            return self.quantized_bytes + self.num_dense
+        return self.quantized_bytes + (2 * self.num_dense if is_on_gpu else self.dense_bytes)
+
+
+def family_name(path: Path) -> str:
+    """The architecture as the model itself names it, supported or not."""
+    if is_gguf(path):
+        return architecture_of(read_gguf(path))
+    names = read_config_json(path).get("architectures")
+    return str(names[0] if isinstance(names, list) and names else names)[:_MAX_NAME_LEN]
+
+
+def format_name(path: Path) -> str:
+    """How the weights are stored, supported or not."""
+    if is_gguf(path):
+        return f"GGUF {', '.join(read_gguf(path).type_names[:_MAX_TYPES_SHOWN])}"
+    settings = read_config_json(path)
+    try:
+        quantization = read_quantization(path, settings)
+    except StartupError:
+        declared = settings.get("quantization_config")
+        method = declared.get("quant_method") if isinstance(declared, dict) else None
+        return f"safetensors {str(method or 'quantized')[:_MAX_NAME_LEN]}"
+    kind = quantization.name if quantization else settings.get("dtype") or settings.get("torch_dtype")
+    return f"safetensors {str(kind)[:_MAX_NAME_LEN]}" if kind else "safetensors"
+
+
+def has_tokenizer(path: Path) -> bool:
+    """Whether the model has one. Raise `StartupError` if it has one that is not supported."""
+    if not is_gguf(path):
+        return (path / "tokenizer.json").is_file()
+    model = read_gguf(path)
+    if model.has_tokenizer:
+        check_tokenizer(model.metadata)
+    return model.has_tokenizer
+
+
+def measure_weights(found: FoundModel, is_dummy: bool = False) -> WeightSize:
+    """Dummy weights have no files, so their size is estimated from the config."""
+    path = found.path
+    value_bytes = 4 if read_weight_type(path) == "float32" else 2
+    if is_dummy:
+        count = read_architecture(path).num_weights
+        return WeightSize(0, count * value_bytes, count)
+    if is_gguf(path):
+        tensors = read_gguf(path).tensors.values()
+        dense = [each for each in tensors if each.type.is_dense]
+        quantized_bytes = sum(each.num_bytes for each in tensors if not each.type.is_dense)
+        return WeightSize(
+            quantized_bytes, sum(each.num_bytes for each in dense), sum(each.num_values for each in dense)
+        )
+    dense_bytes = found.weight_bytes
+    if read_quantization(path, read_config_json(path)):  # Listings do not say, but the tables are nearly always dense.
+        config = read_architecture(path)
+        num_tables = 1 if config.tied_embeddings or config.pooling else 2
+        dense_bytes = min(dense_bytes, num_tables * config.vocab_size * config.hidden_size * value_bytes)
+    return WeightSize(found.weight_bytes - dense_bytes, dense_bytes, dense_bytes // value_bytes)

@@ -1,0 +1,175 @@
+"""Talks to the Hugging Face Hub: lists a repository, reads parts of its files, and downloads them.
+
+Its client is slow to import, and a model on this host does not need it, so each function imports what it uses.
+"""
+
+import contextlib
+import errno
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ekiden_transport.errors import StartupError, first_line
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_S = 10
+_CACHE_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST
+_MAX_SKIPPED_BYTES = 128 << 20  # A mirror that ignores ranges is read from a file's start, up to this far.
+_PARTIAL_CONTENT = 206
+
+
+class HubError(StartupError):
+    """The Hub could not be reached, or refused. A cached copy of the model may still serve."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A model's repository, as it was at one commit."""
+
+    name: str
+    revision: str | None
+    listed: dict[str, int | None]  # Each file's size, if the listing had it.
+
+    def size_of(self, file: str) -> int:
+        from huggingface_hub import get_hf_file_metadata
+
+        size = self.listed[file]
+        if size is None:
+            with _explaining(self.name):
+                size = self.listed[file] = get_hf_file_metadata(self._url(file), timeout=_TIMEOUT_S).size or 0
+        return size
+
+    def read(self, file: str, start: int, stop: int) -> bytes:
+        """A range of a file's bytes. Nothing is kept on disk."""
+        from huggingface_hub import get_session
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with (
+            _explaining(self.name),
+            get_session().stream(
+                "GET", self._url(file), headers=headers, follow_redirects=True, timeout=_TIMEOUT_S
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            num_skipped = 0 if response.status_code == _PARTIAL_CONTENT else start
+            if num_skipped > _MAX_SKIPPED_BYTES:
+                raise OSError("the server does not take range requests")
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= num_skipped + stop - start:
+                    return bytes(data[num_skipped : num_skipped + stop - start])
+            raise OSError(f"{file} is shorter than its listing says")
+
+    def download(self, file: str, beside: Path | None = None) -> Path:
+        """Download a file unless it is cached, on this thread, so that Ctrl-C can interrupt.
+
+        `beside` is the snapshot that it must join. Without it, the newest is used, and the cache notes which that is.
+        """
+        from huggingface_hub import hf_hub_download
+
+        with _explaining(self.name):
+            return Path(hf_hub_download(self.name, file, revision=beside.name if beside else None))
+
+    def _url(self, file: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.name, file, revision=self.revision)
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """One file of a repository, which is read in ranges."""
+
+    repository: Repository
+    file: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.repository.name}/{self.file}"
+
+    @property
+    def num_bytes(self) -> int:
+        return self.repository.size_of(self.file)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.repository.read(self.file, start, stop)
+
+
+def check_name(name: str) -> None:
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        raise StartupError(f"{name!r} is neither a folder nor a Hub id such as owner/name") from None
+
+
+def list_repository(name: str) -> Repository:
+    from huggingface_hub import model_info
+
+    logger.info("Looking for %s on the Hugging Face Hub", name)
+    with _explaining(name):
+        info = model_info(name, timeout=_TIMEOUT_S, files_metadata=True)
+    return Repository(name, info.sha, {file.rfilename: file.size for file in info.siblings or ()})
+
+
+def cached_snapshots(name: str) -> list[Path]:
+    """The folders in the Hub's cache that hold files of this repository, starting with its newest known commit."""
+    root = _cache_root() / "--".join(["models", *name.split("/")])
+    with _explaining(name, is_local=True):
+        if not (root / "snapshots").is_dir():
+            return []
+        newest = (root / "refs/main").read_text() if (root / "refs/main").is_file() else None
+        snapshots = [each for each in (root / "snapshots").iterdir() if re.fullmatch(r"[0-9a-f]+", each.name)]
+        return sorted(snapshots, key=lambda each: (each.name == newest, each.stat().st_mtime), reverse=True)
+
+
+def check_room(num_bytes: int) -> None:
+    """Raise `StartupError` unless the disk of the Hub's cache has room for a download."""
+    root = _cache_root()
+    try:
+        free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
+    except OSError:  # The download will then say what is wrong with the folder.
+        return
+    if num_bytes > free:
+        raise StartupError(
+            f"the download needs {num_bytes / 2**30:.1f} GiB, and the Hugging Face folder {root} has "
+            f"{free / 2**30:.1f} GiB free; make room there, or set HF_HOME to another folder"
+        )
+
+
+def _cache_root() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
+@contextlib.contextmanager
+def _explaining(name: str, is_local: bool = False) -> Iterator[None]:
+    """Turn whatever goes wrong into a `HubError` of one line. `is_local` says that only the cache is being used."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise HubError(f"{name} is gated: accept its terms on the Hub, then run `hf auth login`") from None
+    except errors.RepositoryNotFoundError:
+        raise HubError(
+            f"{name} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"
+        ) from None
+    except Exception as error:  # The Hub's client passes on the errors of whichever HTTP library it uses.
+        if is_local or (isinstance(error, OSError) and error.errno in _CACHE_ERRNOS):
+            raise HubError(
+                f"cannot keep {name} in the Hugging Face folder {_cache_root()} ({first_line(error)}); "
+                "mend it or make room there, or set HF_HOME to another folder"
+            ) from None
+        reason = first_line(error.__cause__ or error)
+        raise HubError(
+            f"{name} is not a folder and cannot be downloaded; check the name and the network ({reason})"
+        ) from None
