@@ -1,6 +1,8 @@
 """A quantized GGUF model from a Hub, served by real processes."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -62,3 +64,8 @@ def test_ranks_share_a_file_and_a_file_drafts(fleet, root):
     alone = fleet.ok(CHAT, body)["choices"][0]["logprobs"]["content"]
     assert [each["token"] for each in shared] == [each["token"] for each in alone]
     assert [each["logprob"] for each in shared] == pytest.approx([each["logprob"] for each in alone], abs=0.02)
+
+
+def test_numpy_is_not_imported_before_an_engine_has_limited_its_threads():
+    imports = "import sys, ekiden._cli, ekiden._launch.engine_main, ekiden_engine.inspection"
+    subprocess.run([sys.executable, "-c", f"{imports}; assert 'numpy' not in sys.modules"], check=True)

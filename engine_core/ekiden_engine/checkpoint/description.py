@@ -8,7 +8,6 @@ from ekiden_engine.checkpoint.files import read_weight_type
 from ekiden_engine.checkpoint.found import FoundModel
 from ekiden_engine.checkpoint.gguf.config import architecture_of
 from ekiden_engine.checkpoint.gguf.model import is_gguf, read_gguf
-from ekiden_engine.checkpoint.gguf.tokenizer import check_tokenizer
 from ekiden_engine.checkpoint.quantized.settings import read_quantization
 from ekiden_transport.errors import StartupError
 
@@ -58,8 +57,7 @@ def has_tokenizer(path: Path) -> bool:
     if not is_gguf(path):
         return (path / "tokenizer.json").is_file()
     model = read_gguf(path)
-    if model.has_tokenizer:
-        check_tokenizer(model.metadata)
+    model.check_tokenizer()
     return model.has_tokenizer
 
 

@@ -13,7 +13,6 @@ from msgspec import Struct
 
 from ekiden_engine.checkpoint.gguf.header import MAX_TENSORS, File, StoredTensor, damaged, read_header
 from ekiden_engine.checkpoint.gguf.tensor_types import SUPPORTED_TYPES
-from ekiden_engine.checkpoint.gguf.tokenizer import end_token_ids, tokenizer_files
 from ekiden_transport.errors import StartupError
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -24,7 +23,11 @@ _SUMMARY_MAGIC = b"Ekiden's summary of a GGUF model, version 1\n"
 
 
 class GgufModel(Struct, frozen=True, dict=True):
-    """A model's metadata and its table of tensors."""
+    """A model's metadata and its table of tensors.
+
+    The tokenizer's module is imported only when it is used. It brings numpy, which would slow every command, and which
+    an engine must not import before it has limited numpy's threads.
+    """
 
     name: str  # What messages call it.
     metadata: dict[str, Any]
@@ -47,15 +50,26 @@ class GgufModel(Struct, frozen=True, dict=True):
     @functools.cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
         """The tokenizer as the files of a folder would have it."""
+        from ekiden_engine.checkpoint.gguf.tokenizer import tokenizer_files
+
         return tokenizer_files(self.metadata) if self.has_tokenizer else {}
 
     @functools.cached_property
     def end_token_ids(self) -> tuple[int, ...]:
+        from ekiden_engine.checkpoint.gguf.tokenizer import end_token_ids
+
         try:
             return end_token_ids(self.metadata)
         except StartupError:  # With no tokenizer that can be read, it can still be served in token ids.
             declared = (self.metadata.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
             return tuple(sorted({each for each in declared if isinstance(each, int)}))
+
+    def check_tokenizer(self) -> None:
+        """Raise `StartupError` if it has a tokenizer that is damaged or not supported."""
+        from ekiden_engine.checkpoint.gguf.tokenizer import check_tokenizer
+
+        if self.has_tokenizer:
+            check_tokenizer(self.metadata)
 
     def check_types(self) -> None:
         """Raise `StartupError` if any tensor has a type that cannot be read."""
