@@ -24,7 +24,7 @@ class _NoGpuError(_UnusableError):
 def choose_device(config: EngineConfig) -> EngineConfig:
     """Resolve `--device auto` to cuda or cpu, and log why if it is cpu.
 
-    Raise `StartupError` if the options need GPUs and none can serve.
+    Raise `StartupError` if the options need GPUs and none can serve, or if they ask a GPU for float32.
     """
     if config.device == "cpu":
         return config
@@ -38,6 +38,8 @@ def choose_device(config: EngineConfig) -> EngineConfig:
         level = logging.INFO if isinstance(problem, _NoGpuError) else logging.WARNING
         logger.log(level, "Using the CPU, because %s", problem)
         return replace(config, device="cpu")
+    if config.dtype == "float32":
+        raise StartupError("--dtype float32 needs --device cpu; a GPU computes in bfloat16 or float16")
     for risk in find_risks(cards[0]):  # Engines pair only on cards of one kind.
         logger.warning("%s", risk)
     return replace(config, device="cuda")

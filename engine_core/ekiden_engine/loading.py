@@ -34,12 +34,14 @@ def open_backend(config: EngineConfig, rank: int = 0) -> Ops:
     if config.device == "cuda":
         from ekiden_engine.backends.cuda.gpu import Gpu
         from ekiden_engine.backends.cuda.kernel_cache import prepare_cache
+        from ekiden_engine.backends.cuda.ops import FORCED_DTYPES
         from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 
         prepare_cache()
         index = int((config.device_ids or "0").split(",")[rank])
         fallbacks = parse_fallbacks(config.gpu_fallbacks)
-        return SelfTestingOps(Gpu(index), config.reproducible, config.gpu_memory_utilization, fallbacks)
+        dtype = FORCED_DTYPES[config.dtype]
+        return SelfTestingOps(Gpu(index), config.reproducible, config.gpu_memory_utilization, fallbacks, dtype)
     from ekiden_engine.backends.cpu.ops import CpuOps
 
     return CpuOps(max(1, (config.threads or available_cores()) // config.tensor_parallel_size))

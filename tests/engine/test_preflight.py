@@ -32,6 +32,15 @@ def placed(count, **options):
     return assign_devices(choose_device(EngineConfig(model="m", **options)), count)
 
 
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_gpu_refuses_float32(host, device):
+    host("13000 0 90")
+    with pytest.raises(StartupError, match=r"^--dtype float32 needs --device cpu"):
+        choose_device(EngineConfig(model="m", device=device, dtype="float32"))
+    assert placed(1, device=device, dtype="float16")[0].device == "cuda"
+    assert placed(1, device="cpu", dtype="float32")[0].device == "cpu"
+
+
 def test_the_driver_is_called_as_its_header_says(host):
     host("12040 0 75 120")
     cards = [(0, "Fake sm_75", (7, 5), 24 << 30), (1, "Fake sm_120", (12, 0), 24 << 30)]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.cuda.ops import CudaOps
+from ekiden_engine.backends.cuda.packing import PackedLinear
 from ekiden_engine.backends.cuda.tiles import TILES, Tile, fit_stages
 from ekiden_engine.backends.ops import Linear
 from ekiden_engine.weight import Weight
@@ -29,6 +30,7 @@ def sweep(report: Report, plan: Plan, num_inputs: int, num_outputs: int) -> None
     ops = CudaOps(gpu)
     weights = (gpu.empty(num_outputs, num_inputs, dtype=torch.bfloat16).normal_() for _ in range(_NUM_COPIES))
     layers = [ops.prepare_linear(Weight(each)) for each in weights]
+    assert isinstance(layers[0], PackedLinear)
     for num_rows in (*sizes.streams, sizes.context, sizes.prefill):
         x, cells = gpu.empty(num_rows, num_inputs, dtype=torch.bfloat16).normal_(), []
         chosen = ops.tile(num_rows, layers[0])

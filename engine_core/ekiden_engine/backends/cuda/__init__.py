@@ -1,4 +1,6 @@
-"""The GPU backend: Triton kernels on 16-bit weights, activations and KV, with float32 sums, residual and logits.
+"""The GPU backend: Triton kernels on 16-bit activations and KV, with float32 sums, residual and logits.
+
+Weights have 16 bits too, or stay quantized: `packing.py` lays them out, and `expansion.py` reads them.
 
 Kernels are compiled with no contraction of multiplies and adds, so that one expression rounds alike in every variant.
 `self_test/` confirms that on the GPU at hand.

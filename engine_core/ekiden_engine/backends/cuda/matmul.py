@@ -3,34 +3,20 @@
 An output adds its products in tiles of DEPTH inputs, in order, in one accumulator. There is no split over the inputs,
 and a tile is never under 64 rows, so decode and prefill use one family of matrix instructions. Its width varies with
 the tile, and the self-test confirms that this changes no bit.
+
+Quantized codes are expanded a tile at a time, and rounded once to the activations' type. The sums are then those of a
+dense matrix of these values. A scale for a whole row multiplies its float32 sum instead, so it adds no rounding.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-from torch.nn import functional
 
 from ekiden_engine.backends.cuda import tiles
 from ekiden_engine.backends.cuda.common import dot, find_run, narrow
+from ekiden_engine.backends.cuda.expansion import expand
 
 DEPTH = tl.constexpr(tiles.DEPTH)
 _GROUP_ROWS = tl.constexpr(8)  # Programs that run together share this many tiles of rows, which stay in L2.
-_OUTPUT_MULTIPLE = 256
-
-
-def pad_outputs(weight: Tensor) -> Tensor:
-    """Add rows of zeros, so that every tile's width divides the number of outputs."""
-    return functional.pad(weight, (0, 0, 0, -weight.shape[-2] % _OUTPUT_MULTIPLE))
-
-
-def pack(weight: Tensor) -> Tensor:
-    """Lay out a weight for `matmul`, so that each load is one contiguous run.
-
-    [outputs, inputs] becomes [tiles of inputs, outputs, DEPTH], padded with zeros.
-    """
-    padded = functional.pad(weight, (0, -weight.shape[1] % DEPTH.value))
-    return torch.unflatten(padded, 1, (-1, DEPTH.value)).transpose(0, 1).contiguous()
 
 
 @triton.jit
@@ -54,6 +40,7 @@ def _gated(pairs: tl.tensor, activation: tl.constexpr) -> tl.tensor:
 def matmul(
     x: tl.tensor,
     weights: tl.tensor,
+    groups: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
@@ -68,10 +55,11 @@ def matmul(
     columns_per_tile: tl.constexpr,
     gated: tl.constexpr,
     activation: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
     """Multiply one tile of rows by one tile of columns, and apply the scales, bias and activation.
 
-    In a gated layer, the columns alternate between a gate and its up-projection.
+    The weights are a `PackedLinear`'s. In a gated layer, the columns alternate between a gate and its up-projection.
 
     With `expert_starts`, the rows are sorted by expert, and each expert has `num_columns` columns of its own.
     """
@@ -93,18 +81,23 @@ def matmul(
     is_row = rows[:, None] < num_rows
 
     xs = x + rows[:, None].to(tl.int64) * num_inputs + depth[None, :]
-    ws = weights + (first_stored + columns[None, :]) * DEPTH + depth[:, None]
+    stored, num_stored = first_stored + columns, num_experts * num_columns
+    width: tl.constexpr = DEPTH if form is None else form.bytes_per_tile
+    if form is None:
+        ws = weights + stored[None, :] * width + depth[:, None]
+    else:
+        ws = weights + stored[:, None] * width + tl.arange(0, width)[None, :]
     sums = tl.zeros((rows_per_tile, columns_per_tile), tl.float32)
     for start in range(0, num_inputs, DEPTH):
         values, factors = tl.load(xs, mask=is_row & (depth[None, :] < num_inputs - start), other=0.0), tl.load(ws)
-        if scales is not None:  # Every int8 is exact in 16 bits.
-            factors = factors.to(tl.float32).to(values.dtype)
+        if form is not None:
+            factors = tl.trans(expand(factors, groups, stored, start, num_inputs, num_stored, form).to(values.dtype))
         sums = dot(values, factors, sums)
         xs += DEPTH
-        ws += num_experts * num_columns * DEPTH
+        ws += num_stored * width
 
     if scales is not None:
-        sums *= tl.load(scales + first_stored + columns)[None, :]
+        sums *= tl.load(scales + stored)[None, :]
     if bias is not None:
         sums += tl.load(bias + columns)[None, :]
     if gated:
@@ -131,6 +124,7 @@ def embed(
     token_ids: tl.tensor,
     drawn: tl.tensor,
     weights: tl.tensor,
+    groups: tl.tensor,
     scales: tl.tensor,
     scale: tl.tensor,
     y: tl.tensor,
@@ -138,14 +132,25 @@ def embed(
     row_stride: tl.tensor,
     tile_stride: tl.tensor,
     block: tl.constexpr,
+    form: tl.constexpr,
 ) -> None:
-    """Copy each token's embedding out of the weights, and scale it. `token_ids` and `drawn` are those of `Batch`."""
+    """Copy each token's embedding out of the weights, and scale it. `token_ids` and `drawn` are those of `Batch`.
+
+    Quantized values are not rounded to 16 bits here.
+    """
     token = tl.program_id(0).to(tl.int64)
     given = tl.load(token_ids + token)
     token_id = tl.maximum(given, tl.maximum(tl.load(drawn - 1 - given, mask=given < 0, other=0), 0)).to(tl.int64)
-    index = tl.program_id(1) * block + tl.arange(0, block)
-    offsets = token_id * row_stride + (index // DEPTH).to(tl.int64) * tile_stride + index % DEPTH
+    starts = tl.program_id(1) * block + tl.arange(0, block // DEPTH)[:, None] * DEPTH
+    index = starts + tl.arange(0, DEPTH)[None, :]
+    starts = tl.where(starts < width, starts, 0)  # Tiles past the end read the first one, and store nothing.
+    firsts = weights + token_id * row_stride + (starts // DEPTH).to(tl.int64) * tile_stride
+    if form is None:
+        values = tl.load(firsts + index % DEPTH, mask=index < width).to(tl.float32)
+    else:
+        codes = tl.load(firsts + tl.arange(0, form.bytes_per_tile)[None, :])
+        columns = tl.broadcast_to(token_id, (block // DEPTH,))
+        values = expand(codes, groups, columns, starts, width, tile_stride // row_stride, form)
     if scales is not None:
         scale *= tl.load(scales + token_id)
-    values = tl.load(weights + offsets, mask=index < width).to(tl.float32) * scale
-    tl.store(y + token * width + index, values, mask=index < width)
+    tl.store(y + token * width + index, values * scale, mask=index < width)

@@ -1,7 +1,8 @@
 """The `Ops` interface on the Triton kernels: each operation allocates its result and queues its launches."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
@@ -16,6 +17,7 @@ from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import Launcher
+from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
 from ekiden_engine.backends.cuda.pool import CudaPool
 from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
 from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
@@ -35,6 +37,8 @@ from ekiden_engine.weight import Weight, join
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion
 
+# For each `--dtype` that a GPU takes. `choose_device` refuses the other.
+FORCED_DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
 _MOST_EXPERTS = 1024
@@ -47,8 +51,9 @@ _HEADROOM_BYTES = 3 << 29
 class CudaOps(Ops):
     """The operations on one GPU.
 
-    Activations take the type of the first weight that is prepared: float16 if that is, and otherwise bfloat16. Without
-    `reproducible`, plain matmuls go to cuBLAS, which is not batch-invariant.
+    Activations have the type `dtype`. Without one, they are float16 if the first weight that is prepared is, and
+    otherwise bfloat16. That weight is the embedding table, which every rank loads. Without `reproducible`, plain dense
+    matmuls go to cuBLAS, which is not batch-invariant.
     """
 
     runs_ahead = True
@@ -56,7 +61,12 @@ class CudaOps(Ops):
     default_batched_tokens = 4096
 
     def __init__(
-        self, gpu: Gpu, reproducible: bool = True, memory_share: float = 0.9, fallbacks: Fallbacks = frozenset()
+        self,
+        gpu: Gpu,
+        reproducible: bool = True,
+        memory_share: float = 0.9,
+        fallbacks: Fallbacks = frozenset(),
+        dtype: torch.dtype | None = None,
     ) -> None:
         capability = gpu.limits.capability
         # The assembler has a version of its own, and can be swapped through the environment.
@@ -68,9 +78,9 @@ class CudaOps(Ops):
         self.is_reproducible = reproducible
         self.shows_low_bits = False  # For the self-test: see `common.narrow`.
         self._memory_share = memory_share
-        self._dtype = torch.bfloat16
+        self._dtype = dtype or torch.bfloat16
         self._graph_pool = gpu.cuda.graph_pool_handle()
-        self._has_weights = False
+        self._is_dtype_settled = dtype is not None
         self.use_fallbacks(fallbacks)
 
     def use_fallbacks(self, fallbacks: Fallbacks) -> None:
@@ -88,6 +98,16 @@ class CudaOps(Ops):
         bias = None if biases is None else torch.stack(biases, 1).flatten()
         return self._prepare(weight, bias, True, activation)
 
+    def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
+        """Quantized parts of different forms get a matmul each, since one form for all could take thrice the memory."""
+        runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.is_dense or part.form)]
+        if len(runs) == 1:
+            return super().prepare_joined_linear(parts, bias)
+        widths = [sum(part.num_outputs for part in run) for run in runs]
+        biases = [None] * len(runs) if bias is None else torch.split(bias, widths)
+        layers = tuple(self.prepare_linear(join(run), own) for run, own in zip(runs, biases, strict=True))
+        return SplitLinear(self.gpu.empty(0, dtype=self._dtype), None, parts[0].num_inputs, sum(widths), parts=layers)
+
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * 2 * heads.dim * self._dtype.itemsize
 
@@ -103,12 +123,17 @@ class CudaOps(Ops):
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         weight, width = table.weight, table.num_inputs
         y = self.gpu.empty(batch.token_ids.shape[0], width, dtype=torch.float32)
-        strides = (weight.stride(1), weight.stride(0)) if weight.dim() == 3 else (width, matmul.DEPTH.value)
-        rows = batch.token_ids, batch.drawn, weight, table.scales, float(scale)
-        self.launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK)
+        if isinstance(table, PackedLinear):
+            groups, form, strides = table.groups, table.form, (weight.shape[2], weight.shape[1:].numel())
+        else:
+            groups, form, strides = None, None, (width, matmul.DEPTH.value)
+        rows = batch.token_ids, batch.drawn, weight, groups, table.scales, float(scale)
+        self.launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        if isinstance(layer, SplitLinear):
+            return torch.cat([self.linear(x, part) for part in layer.parts], 1)
         return self.multiply(x, layer, self._dtype)
 
     def logits(self, x: Tensor, layer: Linear) -> Tensor:
@@ -270,42 +295,29 @@ class CudaOps(Ops):
     def check_device(self) -> None:
         self.gpu.synchronize()
 
-    def _prepare(self, given: Weight, bias: Tensor | None, gated: bool, activation: Activation) -> Linear:
+    def _prepare(self, weight: Weight, bias: Tensor | None, gated: bool, activation: Activation) -> Linear:
         """Pack a weight for the Triton matmul, or leave it as a plain matrix, which `multiply` gives to cuBLAS.
 
-        cuBLAS is not used for int8 weights, for experts, or for an activation that has no gate.
+        cuBLAS is not used for quantized weights, for experts, or for an activation that has no gate.
         """
-        int8 = given.is_int8_by_row
-        weight = given.codes if given.is_dense or int8 else given.expand()
-        if not self._has_weights and weight.dtype == torch.float16:
+        if not self._is_dtype_settled and weight.codes.dtype == torch.float16:
             self._dtype = torch.float16
-        self._has_weights = True
-        num_experts = weight.shape[:-2].numel()
-        num_columns, num_inputs = weight.shape[-2:]
-        is_packed = self.is_reproducible or int8 or weight.dim() == 3 or (activation != "none" and not gated)
-        scales = None
-        if is_packed:
-            weight = matmul.pad_outputs(weight).flatten(0, -2)
-            if int8:
-                scales = matmul.pad_outputs(given.scales[0].values).float().flatten()
-            else:
-                weight = weight.to(self._dtype)
-            weight = matmul.pack(weight)
-        else:
-            weight = weight.to(self._dtype)
-        if bias is not None:
-            bias = bias.to(self.gpu.device, torch.float32 if is_packed else self._dtype)
-            bias = functional.pad(bias, (0, weight.shape[-2] - num_columns))
-        num_outputs = num_columns // 2 if gated else num_columns
-        return Linear(weight, bias, num_inputs, num_outputs, gated, activation, scales, num_experts)
+        self._is_dtype_settled = True
+        suits_cublas = weight.is_dense and weight.codes.dim() == 2 and (gated or activation == "none")
+        if self.is_reproducible or not suits_cublas:
+            return pack(weight, bias, gated, activation, self._dtype)
+        bias = None if bias is None else bias.to(self.device, self._dtype, copy=True)
+        num_outputs = weight.num_outputs // 2 if gated else weight.num_outputs
+        return Linear(weight.codes.to(self._dtype), bias, weight.num_inputs, num_outputs, gated, activation)
 
-    def tile(self, num_rows: int, layer: Linear) -> Tile:
+    def tile(self, num_rows: int, layer: PackedLinear) -> Tile:
         """The tile for a matmul of `num_rows` rows with this layer."""
         num_rows += -num_rows % LEAST_ROWS
-        return choose_tile(num_rows, layer.weight.shape[1], self.gpu.limits, self.tiles)
+        return choose_tile(num_rows, layer.num_columns, self.gpu.limits, self.tiles, layer.loads)
 
-    def expert_tile(self) -> Tile:
-        return choose_expert_tile(self.gpu.limits, self.tiles)
+    def expert_tile(self, layer: Linear) -> Tile:
+        assert isinstance(layer, PackedLinear)
+        return choose_expert_tile(self.gpu.limits, self.tiles, layer.loads)
 
     def most_rows(self, layer: Linear, dtype: torch.dtype, max_tokens: int) -> int:
         """The most rows that one matmul with this layer can have, given the type of its result.
@@ -317,7 +329,7 @@ class CudaOps(Ops):
 
     def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: Tile | None = None) -> Tensor:
         """`linear`, with a result of type `dtype`. `tile` overrides the choice of tile, for checks and tuning."""
-        if layer.weight.dim() == 2:
+        if not isinstance(layer, PackedLinear):
             y = functional.linear(x, layer.weight, layer.bias)
             if layer.gated:
                 pairs = y
@@ -325,32 +337,32 @@ class CudaOps(Ops):
                 self.launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK, layer.activation)
             return y.to(dtype)
         tile = tile or self.tile(x.shape[0], layer)
-        grid = (cdiv(x.shape[0], tile.rows) * (layer.weight.shape[1] // tile.columns),)
+        grid = (cdiv(x.shape[0], tile.rows) * (layer.num_columns // tile.columns),)
         return self._launch_matmul(grid, x, layer, dtype, tile, None)
 
     def _multiply_by_experts(self, x: Tensor, layer: Linear, starts: Tensor) -> Tensor:
-        tile = self.expert_tile()
-        grid = x.shape[0] // tile.rows + layer.num_experts, layer.weight.shape[1] // layer.num_experts // tile.columns
+        assert isinstance(layer, PackedLinear)
+        tile = self.expert_tile(layer)
+        grid = x.shape[0] // tile.rows + layer.num_experts, layer.num_columns // tile.columns
         return self._launch_matmul(grid, x, layer, self._dtype, tile, starts)
 
     def _launch_matmul(
         self,
         grid: tuple[int, ...],
         x: Tensor,
-        layer: Linear,
+        layer: PackedLinear,
         dtype: torch.dtype,
         tile: Tile,
         starts: Tensor | None,
     ) -> Tensor:
         y = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
-        num_columns = layer.weight.shape[1]
         self.launch(
             matmul.matmul,
             grid,
-            *(x, layer.weight, layer.scales, layer.bias, y, starts),
-            *(x.shape[0], layer.num_inputs, layer.num_outputs, num_columns // layer.num_experts),
+            *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts),
+            *(x.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns),
             int(self.shows_low_bits),
-            *(layer.num_experts, tile.rows, tile.columns, layer.gated, layer.activation),
+            *(layer.num_experts, tile.rows, tile.columns, layer.gated, layer.activation, layer.form),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )

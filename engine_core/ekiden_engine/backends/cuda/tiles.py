@@ -24,6 +24,16 @@ class Tile(NamedTuple):
         return f"{self.rows}x{self.columns}"
 
 
+class Loads(NamedTuple):
+    """What a matmul loads of its weights."""
+
+    column_bytes: int  # For each column, in each tile of inputs.
+    is_expanded: bool  # Whether it must be turned into 16-bit values, which need shared memory of their own.
+
+
+DENSE_LOADS = Loads(2 * DEPTH, is_expanded=False)
+
+
 class Limits(NamedTuple):
     """The properties of a GPU that decide which tiles fit it."""
 
@@ -46,30 +56,36 @@ TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(6
 
 
 @functools.cache
-def choose_tile(num_rows: int, num_columns: int, limits: Limits, tiles: tuple[Tile, ...]) -> Tile:
+def choose_tile(
+    num_rows: int, num_columns: int, limits: Limits, tiles: tuple[Tile, ...], loads: Loads = DENSE_LOADS
+) -> Tile:
     """The largest of `tiles` that still gives nearly every SM a program."""
+    if loads.is_expanded and not limits.has_async_mma:
+        # Here the expanded values stay in registers, where the largest tile's sums leave no room for them.
+        tiles = tuple(tile for tile in tiles if tile != TILES[0]) or tiles
     for tile in tiles:
         num_programs = ceil_div(num_rows, tile.rows) * (num_columns // tile.columns)
         if tile.rows < num_rows + LEAST_ROWS and num_programs >= 0.9 * limits.num_sms:
             break
     if num_rows > LEAST_ROWS:
-        return fit_stages(tile, limits)
+        return fit_stages(tile, limits, loads)
     # A decode's programs should all run at once, since a small second wave would leave the bus idle.
-    return fit_stages(tile, limits, ceil_div(num_programs, limits.num_sms))
+    return fit_stages(tile, limits, loads, ceil_div(num_programs, limits.num_sms))
 
 
 @functools.cache
-def choose_expert_tile(limits: Limits, tiles: tuple[Tile, ...]) -> Tile:
+def choose_expert_tile(limits: Limits, tiles: tuple[Tile, ...], loads: Loads) -> Tile:
     """The tile for the experts' matmul. An expert has few rows, so it is the widest of the shortest tiles."""
-    return fit_stages(min(tiles, key=lambda tile: (tile.rows, -tile.columns)), limits)
+    return fit_stages(min(tiles, key=lambda tile: (tile.rows, -tile.columns)), limits, loads)
 
 
-def fit_stages(tile: Tile, limits: Limits, programs_per_sm: int = 1) -> Tile:
+def fit_stages(tile: Tile, limits: Limits, loads: Loads = DENSE_LOADS, programs_per_sm: int = 1) -> Tile:
     """The tile with as many stages as fit, with `programs_per_sm` side by side if that leaves enough of them."""
-    buffer_bytes = 2 * DEPTH * (tile.rows + tile.columns)
-    num_buffers = limits.shared_bytes_each(programs_per_sm) // buffer_bytes
+    buffer_bytes = 2 * DEPTH * tile.rows + loads.column_bytes * tile.columns
+    expanded_bytes = 2 * DEPTH * tile.columns if loads.is_expanded else 0
+    num_buffers = (limits.shared_bytes_each(programs_per_sm) - expanded_bytes) // buffer_bytes
     if num_buffers < _LEAST_BUFFERS:
-        num_buffers = limits.shared_bytes // buffer_bytes
+        num_buffers = (limits.shared_bytes - expanded_bytes) // buffer_bytes
     # Where operands pass through registers, the last stage needs no buffer.
     num_stages = num_buffers if limits.has_async_mma else num_buffers + 1
     return tile._replace(num_stages=min(tile.num_stages, num_stages))

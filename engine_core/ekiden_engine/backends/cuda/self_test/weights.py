@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ekiden_engine.backends.cuda import tiles
 from ekiden_engine.backends.cuda.fallbacks import no_tile
+from ekiden_engine.backends.cuda.packing import PackedLinear, unpack
 from ekiden_engine.backends.cuda.self_test.attention import batch_of
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.ops import Batch, Experts, Linear
@@ -23,12 +24,14 @@ def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> 
     rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, layer.num_inputs, dtype=x.dtype))
     expected = trial.to_host(_reference_linear(rows, layer))
     shape = f"{layer.num_inputs} by {layer.num_outputs}"
-    if layer.weight.dim() == 2:
+    if not isinstance(layer, PackedLinear):
         with trial.trying(f"cuBLAS ({shape})"):
             y = trial.repeat(lambda: ops.multiply(rows, layer, dtype))
             trial.expect_close(trial.to_host(y).to(x.dtype), expected, steps=6)
         return
 
+    if layer.form is not None:
+        shape += ", quantized"
     sums: dict[tiles.Tile, Tensor] = {}
     for tile, num_rows in _tiles_to_try(trial, layer, dtype).items():
         with trial.trying(f"matmul ({shape}, tile {tile.name})", no_tile(tile)):
@@ -55,7 +58,7 @@ def check_experts(trial: Trial, x: Tensor, experts: Experts) -> None:
     ops = trial.ops
     rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, x.shape[1], dtype=x.dtype))
     num_rows = max(_DISTINCT_ROWS + 1, min(trial.max_tokens, _MOST_ROWS))
-    tile = ops.expert_tile()
+    tile = ops.expert_tile(experts.down)
     with trial.trying(f"route, group, combine or the experts' matmul (tile {tile.name})", no_tile(tile)):
         y = trial.repeat(lambda: ops.mix_experts(rows, experts))
         expected = _reference_experts(trial, rows, experts, trial.to_host(ops.logits(rows, experts.router)))
@@ -77,13 +80,14 @@ def check_embed(trial: Trial, table: Linear, _: Batch, scale: float = 1) -> None
         trial.expect_close(trial.to_host(y), trial.to_host(expected), steps=0.01)
 
 
-def _tiles_to_try(trial: Trial, layer: Linear, dtype: torch.dtype) -> dict[tiles.Tile, int]:
+def _tiles_to_try(trial: Trial, layer: PackedLinear, dtype: torch.dtype) -> dict[tiles.Tile, int]:
     """The tiles to check, decode's first, each with a number of rows that leaves its last program part empty."""
     ops = trial.ops
     most = ops.most_rows(layer, dtype, trial.max_tokens)
     sizes = {ops.tile(first, layer): first + _DISTINCT_ROWS for first in range(1, most + 1, tiles.LEAST_ROWS)}
     if trial.tries_every_tile:
-        sizes |= {tiles.fit_stages(tile, ops.gpu.limits): tile.rows + _DISTINCT_ROWS for tile in ops.tiles}
+        fitted = (tiles.fit_stages(tile, ops.gpu.limits, layer.loads) for tile in ops.tiles)
+        sizes |= {tile: tile.rows + _DISTINCT_ROWS for tile in fitted}
     return {tile: min(num_rows, _MOST_ROWS) for tile, num_rows in sizes.items()}
 
 
@@ -91,11 +95,11 @@ def _repeat_rows(rows: Tensor, count: int) -> Tensor:
     return rows[torch.arange(count, device=rows.device) % len(rows)]
 
 
-def _unpack(layer: Linear, start: int, end: int) -> Tensor:
-    """Some stored outputs' weights, as a float32 matrix."""
-    if layer.weight.dim() == 2:
+def _unpack(layer: Linear, start: int, end: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Some stored outputs' weights, as a float32 matrix. They are rounded to `dtype` where the matmul rounds them."""
+    if not isinstance(layer, PackedLinear):
         return layer.weight[start:end].float()
-    weight = layer.weight[:, start:end].transpose(0, 1).flatten(1)[:, : layer.num_inputs].float()
+    weight = unpack(layer, slice(start, end)).to(dtype).float()
     return weight if layer.scales is None else weight * layer.scales[start:end, None]
 
 
@@ -107,7 +111,7 @@ def _reference_linear(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
     first = expert * layer.weight.shape[-2] // layer.num_experts
     width = layer.num_outputs * (2 if layer.gated else 1)
     starts = range(first, first + width, _COLUMNS_AT_ONCE)
-    parts = (_unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop)) for at in starts)
+    parts = (_unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop), x.dtype) for at in starts)
     y = torch.cat([x.double() @ part.double().T for part in parts], 1).float()
     if layer.bias is not None:
         y += layer.bias[:width]
