@@ -8,15 +8,19 @@ import torch
 
 from ekiden_engine.backends.cuda import fallbacks, tiles
 from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, Trial
 
 from . import engines, links
-from .models import random_engine
+from .forms import check_form
+from .models import random_engine, weight_type
 from .plan import Plan
+from .quantized import FORMS, random_weight
 from .report import Job, Report
-from .shapes import Variant
+from .shapes import Q4_K_M, Variant
 
+_FORMS_PER_JOB = 4
 _FALLBACKS = [
     {fallbacks.NO_SPLIT_ATTENTION},
     {fallbacks.NO_PIPELINING},
@@ -30,8 +34,12 @@ def run(report: Report, plan: Plan) -> None:
     for link in links.GPU_LINKS:
         report.isolate(link, 60, check_link, plan, link)
     jobs: list[Job] = [(f"a small model, {dtype}", check_small_model, plan, dtype) for dtype in ("bfloat16", "float16")]
+    jobs += [("a small quantized model", check_quantized_model, plan)]
     jobs += [("fallbacks", check_fallbacks, plan)]
     jobs += [(f"kernels: {name}", check_kernels, plan, name) for name in plan.variants]
+    forms = plan.forms or tuple(FORMS)
+    shares = (forms[start : start + _FORMS_PER_JOB] for start in range(0, len(forms), _FORMS_PER_JOB))
+    jobs += [(f"forms: {', '.join(share)}", check_forms, plan, share) for share in shares]
     report.isolate_each(jobs, 240, plan.num_processes)  # They are mostly compiling, and the load shakes out races.
 
 
@@ -39,7 +47,7 @@ class _ReportingOps(SelfTestingOps):
     """Its self-test tries every tile, and reports each failure where an engine's would fall back."""
 
     def __init__(self, gpu: Gpu, variant: Variant, num_runs: int, on_failure: Callable[[Exception], None]) -> None:
-        super().__init__(gpu, variant.reproducible)
+        super().__init__(gpu, variant.reproducible, dtype=weight_type(variant.shape))
         self.passed: list[str] = []
         self.num_runs = num_runs
         self._on_failure = on_failure
@@ -57,7 +65,8 @@ class _ReportingOps(SelfTestingOps):
 def check_kernels(report: Report, plan: Plan, name: str) -> None:
     def check() -> str:
         ops = _ReportingOps(plan.open_gpu(0), variant, plan.num_runs, partial(report.fail, f"kernels: {name}"))
-        random_engine(variant.shape, ops, None, **plan.options | {"kv_tokens": 1024}, quantization=variant.quantization)
+        options = plan.options | {"kv_tokens": 1024, "quantization": variant.quantization}
+        random_engine(variant.shape, ops, None, variant.forms, **options)
         assert not report.has_failed, "a kernel failed"
         assert not ops.fallbacks, "a graph differs from eager launches"
         return f"{len(ops.passed)} checks, of {', '.join(sorted(set(ops.passed)))}"
@@ -71,12 +80,31 @@ def check_small_model(report: Report, plan: Plan, dtype: str) -> None:
     report.check(f"a small model against the reference, {dtype}", engines.check_accuracy, *arguments)
 
 
+def check_quantized_model(report: Report, plan: Plan) -> None:
+    def check_same_answer() -> None:
+        engine = random_engine(shape, SelfTestingOps(gpu), None, Q4_K_M, **plan.options | {"kv_tokens": 16384})
+        requests = engines.subjects(shape["vocab_size"], plan.prompt_len, plan.output_len)
+        engines.check_same_answer(engine, requests, engines.run_alone(engine, requests), plan.num_others)
+
+    gpu, shape = plan.open_gpu(0), plan.small_shape
+    report.check(
+        "a small model against the reference, Q4_K_M", engines.check_accuracy, gpu, shape, plan.prompt_len, Q4_K_M
+    )
+    report.check("the same answer in Q4_K_M", check_same_answer)
+
+
+def check_forms(report: Report, plan: Plan, forms: tuple[str, ...]) -> None:
+    trial = Trial(CudaOps(plan.open_gpu(0)), 1, plan.num_runs, tries_every_tile=True)
+    for form in forms:
+        report.check(f"every tile, and the lookup: {form}", check_form, trial, random_weight(form, *plan.form_shape))
+
+
 def check_fallbacks(report: Report, plan: Plan) -> None:
     """An engine's bits need not survive a fallback, since its fingerprint changes. But each must keep the promise."""
 
     def check(given: frozenset[str]) -> None:
         ops = SelfTestingOps(gpu, fallbacks=given)
-        engine = random_engine(plan.small_shape, ops, None, **plan.options | {"kv_tokens": 16384})
+        engine = random_engine(plan.small_shape, ops, None, (), **plan.options | {"kv_tokens": 16384})
         assert ops.fallbacks == given, f"it also took {fallbacks.format_fallbacks(ops.fallbacks - given)}"
         engines.check_same_answer(engine, requests, engines.run_alone(engine, requests), plan.num_others)
 

@@ -1,7 +1,8 @@
 """The group `compile`: every variant that serving launches compiles, fits, and has the machine code that it should."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from unittest import mock
 
 import torch
@@ -9,10 +10,12 @@ import triton
 from packaging.version import Version
 
 from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks
+from ekiden_engine.backends.cuda.ops import CudaOps
+from ekiden_engine.backends.cuda.self_test import weights
+from ekiden_engine.backends.cuda.self_test.attention import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
-from ekiden_engine.backends.cuda.self_test.trial import Trial
+from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.cuda.tiles import Limits
-from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.models import decoder
 from ekiden_engine.preflight import FENCED_TRITON
@@ -22,6 +25,7 @@ from .machine_code import Kernel
 from .models import random_engine, request, run_requests, weight_type
 from .no_gpu import MetaCheckpoint, MetaGpu, compiling_for
 from .plan import Plan
+from .quantized import FORMS, random_weight
 from .report import Report
 from .shapes import VARIANTS, Variant, read_shape
 
@@ -39,6 +43,8 @@ def check_target(report: Report, sm: int) -> None:
         report.check(f"{prefix}, {name}", check_compiles, sm, variant)
     fallbacks = frozenset({NO_PIPELINING, NO_SPLIT_ATTENTION})
     report.check(f"{prefix}, 8B with fallbacks", check_compiles, sm, VARIANTS["8B"], fallbacks)
+    for form in FORMS:
+        report.check(f"{prefix}, {form}", check_form_compiles, sm, form)
 
 
 class _BlindOps(SelfTestingOps):
@@ -47,9 +53,13 @@ class _BlindOps(SelfTestingOps):
     on_tested: Callable[[], None]
 
     def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
-        with mock.patch.multiple(Trial, expect=mock.DEFAULT, are_same=lambda *_: True):
+        with _without_comparing():
             super().self_test(exercise, max_tokens)
         self.on_tested()
+
+
+def _without_comparing() -> AbstractContextManager[object]:
+    return mock.patch.multiple(Trial, expect=mock.DEFAULT, are_same=lambda *_: True)
 
 
 def _blank_rope_table(rope: object, head_dim: int, num_positions: int) -> torch.Tensor:
@@ -59,28 +69,42 @@ def _blank_rope_table(rope: object, head_dim: int, num_positions: int) -> torch.
 
 def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()) -> str:
     """Serving must launch only the very binaries that the self-test has tried."""
-    ops, tested = _BlindOps(MetaGpu(sm), variant.reproducible, fallbacks=fallbacks), set[str]()
+    dtype, tested = weight_type(variant.shape), set[str]()
+    ops = _BlindOps(MetaGpu(sm), variant.reproducible, fallbacks=fallbacks, dtype=dtype)
     with compiling_for(sm) as kernels, mock.patch.object(decoder, "rope_table", _blank_rope_table):
         ops.on_tested = lambda: tested.update(kernels)
-        checkpoint = MetaCheckpoint(weight_type(variant.shape))
-        _serve_steps_of_every_size(
-            random_engine(variant.shape, ops, checkpoint, kv_tokens=_KV_TOKENS, quantization=variant.quantization)
-        )
+        options = {"kv_tokens": _KV_TOKENS, "quantization": variant.quantization}
+        _serve_steps_of_every_size(random_engine(variant.shape, ops, MetaCheckpoint(dtype), variant.forms, **options))
     assert ops.fallbacks == fallbacks, f"it needs the fallbacks {sorted(ops.fallbacks)}"
     late = [kernel.name for hash, kernel in kernels.items() if hash not in tested]
     assert not late, f"compiled after the self-test: {late}"
-    notes = check_machine_code(list(kernels.values()), ops.gpu.limits, read_shape(variant.shape))
-    most_kib = max(kernel.metadata.shared for kernel in kernels.values()) >> 10
-    return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *notes])
+    layouts = {tuple(machine_code.sum_layouts(kernel)) for kernel in kernels.values() if kernel.name == "attention"}
+    assert len(layouts) == 1 and all(layouts), f"attention's variants sum in different orders: {layouts}"
+    model = read_shape(variant.shape)
+    return check_machine_code(list(kernels.values()), ops.gpu.limits, model.head_dim, model.family.is_encoder)
 
 
-def check_machine_code(kernels: list[Kernel], limits: Limits, model: ModelConfig) -> list[str]:
+def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128, 256, 512, 4096)) -> str:
+    """A quantized form's lookup, and its matmul with the tiles that steps of these sizes choose."""
+    ops = CudaOps(MetaGpu(sm))
+    layer = ops.prepare_linear(random_weight(form, 4096, 4096, has_values=False))
+    with compiling_for(sm) as kernels, _without_comparing():
+        weights.check_embed(Trial(ops, 1, 1), layer, batch_of([(0, 0, 1)], ints([0])[None]))
+        for num_rows in row_counts:
+            ops.linear(ops.gpu.empty(num_rows, layer.num_inputs, dtype=torch.bfloat16), layer)
+    for kernel in kernels.values():
+        machine_code.check_keeps_subnormals(kernel)
+        assert machine_code.loads_ahead(kernel), f"{kernel.name} waits for a load in its loop"
+    return check_machine_code(list(kernels.values()), ops.gpu.limits)
+
+
+def check_machine_code(kernels: list[Kernel], limits: Limits, head_dim: int = 128, is_encoder: bool = False) -> str:
     """Return what is worth knowing, but no failure."""
     # Registers are budgeted for Hopper. Even there, an encoder's exact GELU spills a little, after the matmul's loop.
-    may_spill, notes = limits.capability != 90 or model.family.is_encoder, set()
+    may_spill, notes = limits.capability != 90 or is_encoder, set()
     for kernel in kernels:
         # A lone program of attention has too few warps to hide its loads.
-        programs_per_sm = 2 if kernel.name == "attention" and model.head_dim <= 128 else 1
+        programs_per_sm = 2 if kernel.name == "attention" and head_dim <= 128 else 1
         shared_bytes = kernel.metadata.shared
         assert shared_bytes <= limits.shared_bytes_each(programs_per_sm), (
             f"{kernel.name} needs {shared_bytes} shared bytes"
@@ -97,9 +121,9 @@ def check_machine_code(kernels: list[Kernel], limits: Limits, model: ModelConfig
             ptx = kernel.asm["ptx"]
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"{kernel.name} is not all wgmma"
             machine_code.check_wgmma_inputs(kernel)
-    layouts = {tuple(machine_code.sum_layouts(kernel)) for kernel in kernels if kernel.name == "attention"}
-    assert len(layouts) == 1 and all(layouts), f"attention's variants sum in different orders: {layouts}"
-    return sorted(notes)
+    machine_code.check_input_orders([kernel for kernel in kernels if kernel.name == "matmul"])
+    most_kib = max(kernel.metadata.shared for kernel in kernels) >> 10
+    return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *sorted(notes)])
 
 
 def _serve_steps_of_every_size(engine: Engine) -> None:

@@ -42,11 +42,11 @@ def run_alone(engine: Engine, requests: list[Submit]) -> Answers:
     return {key: answer for each in requests for key, answer in run_requests(engine, each).items()}
 
 
-def check_accuracy(gpu: Gpu, shape: Shape, length: int) -> str:
+def check_accuracy(gpu: Gpu, shape: Shape, length: int, forms: tuple[str, ...] = ()) -> str:
     """Prompt logprobs, against the reference backend in float32 on the host."""
 
     def score(ops: Ops) -> Tensor:
-        engine = random_engine(shape, ops, **options)
+        engine = random_engine(shape, ops, None, forms, **options)
         return torch.tensor([each.logprob for each in run_requests(engine, scored)["scored", 0].prompt_logprobs])
 
     scored = request("scored", length, shape["vocab_size"], max_tokens=0, prompt_logprobs=0)

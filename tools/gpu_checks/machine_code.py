@@ -4,6 +4,7 @@ import functools
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from typing import Any
 
 import triton
@@ -41,6 +42,29 @@ def sum_layouts(kernel: Kernel) -> list[str]:
     layouts = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", text, re.MULTILINE))
     inputs = re.findall(r"tt\.reduce\.return.*\n\s*\}\) : \(tensor<(\w+), (#\w+)>\)", text)
     return [f"{shape} {layouts[name]}" for shape, name in inputs]
+
+
+def check_input_orders(matmuls: list[Kernel]) -> None:
+    """Triton may deal a tile's inputs out to `mma.sync` instructions in runs of `kWidth`, which changes the sums.
+
+    It chooses that from the codes' width, and must choose alike for every tile of a form.
+    """
+    widths: defaultdict[object, set[tuple[str, ...]]] = defaultdict(set)
+    for kernel in matmuls:
+        form = kernel.src.constants[kernel.src.fn.arg_names.index("form"),]
+        widths[form].add(tuple(sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))))
+    assert all(len(each) == 1 for each in widths.values()), f"the matmul's tiles sum in different orders: {widths}"
+
+
+def check_keeps_subnormals(kernel: Kernel) -> None:
+    """Small FP8 and FP4 numbers are subnormal for a moment as they are expanded."""
+    assert not re.search(r"\bmul(\.rn)?\.ftz", kernel.asm["ptx"]), f"{kernel.name} flushes subnormal numbers to zero"
+
+
+def loads_ahead(kernel: Kernel) -> bool:
+    """Whether its loop has only asynchronous loads. Any other would stall it for a trip to memory, at every tile."""
+    loops = re.findall(r"scf\.for .*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
+    return not any("tt.load" in loop for loop in loops)
 
 
 def is_fenced(kernel: Kernel) -> bool:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from ekiden_engine.loading import Source
 from ekiden_transport.net.keys import Keyring, Scope
 from ekiden_transport.protocol.messages import Outputs, SamplingParams, Submit, TokenLogprobs
 
+from .quantized import QuantizedCheckpoint
 from .shapes import Shape, read_shape
 
 
@@ -35,8 +37,14 @@ def weight_type(shape: Shape) -> torch.dtype:
     return torch.float16 if shape.get("dtype") == "float16" else torch.bfloat16
 
 
-def random_engine(shape: Shape, ops: Ops, checkpoint: Checkpoint | None = None, **options: Any) -> Engine:
-    source = Source(read_shape(shape), checkpoint or DummyCheckpoint(weight_type(shape)))
+def random_engine(
+    shape: Shape, ops: Ops, checkpoint: Checkpoint | None = None, forms: Sequence[str] = (), **options: Any
+) -> Engine:
+    """With `forms`, its matrices are those of a `QuantizedCheckpoint`."""
+    checkpoint = checkpoint or DummyCheckpoint(weight_type(shape))
+    if forms:
+        checkpoint = QuantizedCheckpoint(forms, checkpoint, has_values=ops.device.type != "meta")
+    source = Source(read_shape(shape), checkpoint)
     return load_engine(EngineConfig(model="random", kv_link="tcp", **options), [source], _NoPeers(), ops)
 
 

@@ -58,6 +58,8 @@ class Plan:
     targets: tuple[int, ...] = ()  # To compile for.
     num_processes: int = 1  # That may run side by side.
     variants: dict[str, Variant] = field(default_factory=lambda: VARIANTS)
+    forms: tuple[str, ...] | None = None  # The quantized forms to try, if not all of them.
+    form_shape: tuple[int, int] = (1000, 2336)  # Of the matrix that each is checked on. It fills no tile or group.
     num_runs: int = 20  # Of each launch, to show races.
     shape: Shape = field(default_factory=lambda: SHAPES["8B"])
     expert_shape: Shape = field(default_factory=lambda: with_layers(SHAPES["30B-A3B"], 8))

@@ -58,6 +58,7 @@ class Variant(NamedTuple):
     shape: Shape
     reproducible: bool = True
     quantization: str | None = None
+    forms: tuple[str, ...] = ()  # For a `QuantizedCheckpoint`.
 
 
 def _layer(family: str, *sizes: int, **options: Any) -> Shape:
@@ -65,6 +66,7 @@ def _layer(family: str, *sizes: int, **options: Any) -> Shape:
     return _family(family, llama(hidden, intermediate, 1, heads, kv_heads, vocab=32000), **options)
 
 
+Q4_K_M = ("Q4_K", "Q6_K")
 # Between them, they launch every kernel in every way.
 VARIANTS = {
     **{name: Variant(with_layers(SHAPES[name], 1)) for name in ("1B", "8B", "30B-A3B")},
@@ -77,5 +79,10 @@ VARIANTS = {
         _layer("Gemma3ForCausalLM", 2560, 10240, 8, 4, sliding_window=70), reproducible=False
     ),
     "96-wide heads, Phi-3": Variant(_layer("Phi3ForCausalLM", 3072, 8192, 32, 32, sliding_window=2047)),
+    "Q4_K_M": Variant(_layer("LlamaForCausalLM", 4096, 14336, 32, 8), forms=Q4_K_M),
+    "MXFP4 experts": Variant(_layer("MixtralForCausalLM", 2880, 1440, 45, 5, num_local_experts=8), forms=("MXFP4",)),
+    "AWQ, float16, biases, cuBLAS": Variant(
+        _layer("Qwen2ForCausalLM", 1536, 8960, 12, 2, dtype="float16"), reproducible=False, forms=("AWQ",)
+    ),
     "an encoder": Variant(_layer("BertModel", 384, 1536, 12, 12, max_position_embeddings=512, dtype="float16")),
 }

@@ -9,10 +9,12 @@ from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.engine import Engine
 
 from . import links, speed
+from .forms import time_form
 from .models import random_engine
 from .plan import Plan, Sizes
+from .quantized import FORMS
 from .report import Report
-from .shapes import Shape
+from .shapes import Q4_K_M, Shape
 
 _DECODE_AIM, _PREFILL_AIM, _HANDOFF_AIM, _REPRODUCIBILITY_AIM = 0.85, 0.70, 0.80, 0.10
 _MOST_STREAMS_WITH_AN_AIM = 64
@@ -24,8 +26,10 @@ def run(report: Report, plan: Plan) -> None:
     report.isolate("engines", 240, time_engines, plan)
     for link in links.GPU_LINKS:
         report.isolate(link, 45, time_link, plan, link)
+    report.isolate("Q4_K_M", 120, time_quantized, plan)
     report.isolate("experts", 90, time_experts, plan)
     report.isolate("speculation", 90, time_speculation, plan)
+    report.isolate("forms", 120, time_forms, plan)
     report.isolate("transformers", 120, time_transformers, plan)
 
 
@@ -86,14 +90,18 @@ def time_link(report: Report, plan: Plan, name: str) -> None:
     report.measure(f"handoff, {name}", f"{rate / 1e9:.1f} GB/s, {share:.0%} of a device copy", is_met)
 
 
+def time_quantized(report: Report, plan: Plan) -> None:
+    _time_model(report, plan, "Q4_K_M", _start(report, plan, plan.shape, forms=Q4_K_M))
+
+
 def time_experts(report: Report, plan: Plan) -> None:
-    engine, sizes = _start(report, plan, plan.expert_shape), plan.sizes
-    for count in sizes.streams:
-        report.measure(
-            f"experts, {_decode_name(count, sizes)}", _rate(count, speed.decode_step_s(engine, count, sizes))
-        )
-    prefill_s = speed.prefill_s(plan.open_gpu(0), engine, sizes.prefill, sizes.repeats)
-    report.measure(f"experts, {_prefill_name(sizes.prefill)}", _rate(sizes.prefill, prefill_s))
+    _time_model(report, plan, "experts", _start(report, plan, plan.expert_shape))
+
+
+def time_forms(report: Report, plan: Plan) -> None:
+    gpu, sizes = plan.open_gpu(0), (plan.shape["intermediate_size"], plan.shape["hidden_size"])
+    for form in (None, *(plan.forms or FORMS)):
+        report.measure(f"one matmul, {form or 'bfloat16'}", time_form(gpu, form, *sizes, plan.sizes))
 
 
 def time_speculation(report: Report, plan: Plan) -> None:
@@ -116,6 +124,14 @@ def _start(report: Report, plan: Plan, shape: Shape, reproducible: bool = True, 
     model = f"{shape['architectures'][0]}, {shape['hidden_size']} wide, {shape['num_hidden_layers']} layers"
     report.measure("engine", f"{model}; {engine.info.backend}; fallbacks: {engine.info.fingerprint['gpu_fallbacks']}")
     return engine
+
+
+def _time_model(report: Report, plan: Plan, name: str, engine: Engine) -> None:
+    sizes = plan.sizes
+    for count in sizes.streams:
+        report.measure(f"{name}, {_decode_name(count, sizes)}", _rate(count, speed.decode_step_s(engine, count, sizes)))
+    prefill_s = speed.prefill_s(plan.open_gpu(0), engine, sizes.prefill, sizes.repeats)
+    report.measure(f"{name}, {_prefill_name(sizes.prefill)}", _rate(sizes.prefill, prefill_s))
 
 
 def _decode_name(num_streams: int, sizes: Sizes) -> str:
