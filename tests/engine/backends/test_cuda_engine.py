@@ -11,11 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.pool import CudaPool
 from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.loading import open_backend
 from ekiden_engine.runner import warm_up
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.messages import PrepRecv, RemoteSend
+from gpu_checks.quantized import random_weight
 from tests.support.engines import Collector, answer, make_engine, random_tokens, request, run
 from tests.support.gpu import only_without_gpu, open_gpu
 from tests.support.models import save_random_model
@@ -168,6 +171,29 @@ def test_no_two_lanes_share_a_stream_however_many_come_and_go():
     assert len({lane.stream for lane in (lasting, *lanes)}) == 31
     with pytest.raises(RuntimeError, match="streams are in use"):
         pool.open_lane()
+
+
+@pytest.mark.parametrize(
+    ("flag", "table", "expected"),
+    [
+        ("auto", Weight(torch.ones(1, 32, dtype=torch.float16)), torch.float16),
+        ("auto", Weight(torch.ones(1, 32)), torch.bfloat16),
+        ("auto", random_weight("Q4_0", 1, 32), torch.bfloat16),
+        ("bfloat16", Weight(torch.ones(1, 32, dtype=torch.float16)), torch.bfloat16),
+        ("float16", random_weight("Q4_0", 1, 32), torch.float16),
+    ],
+)
+def test_the_flag_or_else_the_embedding_table_sets_the_type(flag, table, expected, monkeypatch):
+    monkeypatch.setattr("ekiden_engine.backends.cuda.gpu.Gpu", mock.Mock(return_value=open_gpu()))
+    monkeypatch.setattr("ekiden_engine.backends.cuda.kernel_cache.prepare_cache", lambda: None)
+    ops = open_backend(EngineConfig(model="m", device="cuda", dtype=flag))
+    ops.prepare_linear(table)
+    assert ops.prepare_linear(Weight(torch.ones(1, 32, dtype=torch.float16))).weight.dtype == expected
+
+
+def test_a_forced_type_is_in_the_fingerprint(tiny_folder):
+    engine = make_engine(tiny_folder, CudaOps(open_gpu(), dtype=torch.float16), **SMALL | {"max_num_seqs": 1})
+    assert engine.info.fingerprint["kv_dtype"] == "torch.float16"
 
 
 def test_the_fingerprint_has_the_assemblers_version(tmp_path, monkeypatch):

@@ -114,8 +114,23 @@ def test_the_guard_refuses_host_tensors_and_syncs():
 @pytest.mark.parametrize(
     ("group", "rows"),
     [
-        (checks, ("kernels and graphs: tiny | ok", "with no-pipelining | ok", "nccl between two processes | ok")),
-        (timings, ("decode, 2 streams", "cost of repro", "handoff, nccl", "experts, pre", "verifies", "transformers")),
+        (
+            checks,
+            ("kernels and graphs: tiny | ok", "with no-pipelining | ok", "nccl between two processes | ok", "AWQ | ok"),
+        ),
+        (
+            timings,
+            (
+                "decode, 2 streams",
+                "cost of repro",
+                "handoff, nccl",
+                "experts, pre",
+                "verifies",
+                "transformers",
+                "Q4_K_M, pre",
+                "matmul, AWQ",
+            ),
+        ),
         (tiles, ("64x32/8",)),
     ],
 )
@@ -127,6 +142,8 @@ def test_the_gpu_groups_pass_at_a_tiny_size(group, rows, monkeypatch):
         open_gpu=open_gpu,
         num_processes=2,
         variants={"tiny": Variant(shape)},
+        forms=("AWQ",),
+        form_shape=(20, 144),
         num_runs=1,
         shape=shape,
         expert_shape=shape | experts,

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gpu_checks import machine_code
-from gpu_checks.compile import check_compiles
+from gpu_checks.compile import check_compiles, check_form_compiles
 from gpu_checks.no_gpu import compiling_for
 from gpu_checks.shapes import VARIANTS
 from tests.support.manual import ROOT
@@ -46,6 +46,13 @@ def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_se
         names.append("int8, experts, 64-wide heads, a window")
     for name in names:
         assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
+
+
+@pytest.mark.parametrize(("sm", "form"), [(80, "FP8 by block"), (89, "Q6_K"), (90, "Q4_K"), (100, "NVFP4")])
+def test_a_quantized_matmul_fits_and_loads_ahead_in_a_decode_and_a_prefill(compiling, sm, form):
+    notes = compiling(check_form_compiles, sm, form, (1, 4096))
+    assert notes.startswith("3 variants")
+    assert "spills" not in notes
 
 
 @triton.jit
