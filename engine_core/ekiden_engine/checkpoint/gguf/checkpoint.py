@@ -1,6 +1,5 @@
 """Reads a GGUF model's tensors, under their names and in their order of rows in transformers."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,9 +18,8 @@ from ekiden_engine.weight import Groups, Weight
 from ekiden_transport.errors import StartupError
 
 _DENSE_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# A tensor is read, hashed and unpacked in pieces that stay in a core's cache. The fingerprint depends on their size.
+# A tensor is read, hashed and unpacked in pieces that stay in a core's cache. A second thread was slower.
 _VALUES_AT_ONCE = 1 << 20
-_MAX_THREADS = 4  # More would only wait for the interpreter's lock.
 
 
 class GgufCheckpoint(Checkpoint):
@@ -63,22 +61,19 @@ class GgufCheckpoint(Checkpoint):
         first_block, num_blocks = first // kind.block_len, count // kind.block_len
         codes = np.empty((num_blocks, kind.block_bytes if kind.is_dense else kind.block_len), np.uint8)
         step = _VALUES_AT_ONCE // kind.block_len
-
-        def read_piece(start: int) -> tuple[bytes, Weight | None]:
+        buffer = np.empty((min(step, num_blocks), kind.block_bytes), np.uint8)
+        digest, pieces = xxhash.xxh3_128(), []
+        for start in range(0, num_blocks, step):
             own_codes = codes[start : start + step]
-            blocks = own_codes if kind.is_dense else np.empty((len(own_codes), kind.block_bytes), np.uint8)
+            blocks = own_codes if kind.is_dense else buffer[: len(own_codes)]
             self._fill(blocks, tensor, first_block + start)
-            unpacked = None if kind.is_dense else UNPACKERS[kind.name](blocks, own_codes)
-            return xxhash.xxh3_128_digest(blocks.data), unpacked
-
-        starts = range(0, num_blocks, step)
-        num_threads = min(torch.get_num_threads(), len(starts), _MAX_THREADS)
-        with ThreadPoolExecutor(num_threads) as threads:
-            digests, pieces = zip(*(threads.map if num_threads > 1 else map)(read_piece, starts), strict=True)
-        self._hashes[name] = kind.name.encode() + xxhash.xxh3_128_digest(b"".join(digests))
+            digest.update(blocks.data)
+            if not kind.is_dense:
+                pieces.append(UNPACKERS[kind.name](blocks, own_codes))
+        self._hashes[name] = kind.name.encode() + digest.digest()
         if kind.is_dense:
             return Weight(torch.from_numpy(codes).view(_DENSE_TYPES[kind.name]))
-        form: Weight = pieces[0]
+        form = pieces[0]
         return replace(
             form,
             codes=torch.from_numpy(codes).view(form.codes.dtype),

@@ -54,13 +54,12 @@ def test_every_exponent_of_mxfp4_is_kept(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_K", "Q6_K"])
-def test_neither_values_nor_hashes_depend_on_the_threads(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(checkpoint, "_VALUES_AT_ONCE", 1024)  # It does not divide a row, or the matrix.
+def test_neither_values_nor_hashes_depend_on_the_size_of_a_piece(tmp_path, monkeypatch, kind):
     values = np.random.default_rng(0).normal(size=(37, 768)).astype(np.float32)
     data = random_blocks(kind, values.shape, 0) if "K" in kind else gguf.quants.quantize(values, Type[kind])
     hashes = []
-    for num_threads in (1, 3):
-        monkeypatch.setattr(torch, "get_num_threads", lambda count=num_threads: count)
+    for num_values in (1024, 1 << 20):  # The first divides neither a row nor the matrix.
+        monkeypatch.setattr(checkpoint, "_VALUES_AT_ONCE", num_values)
         opened = open_one(tmp_path / "a.gguf", data, kind)
         assert has_same_bits(opened.matrix(NAME, 37, 768), data, kind)
         hashes.append(opened.contents())
