@@ -14,8 +14,10 @@ pytest.register_assert_rewrite("tests.support")
 
 import tests.support.gpu  # noqa: E402, F401 (before anything imports Triton)
 from ekiden_engine.checkpoint.files import locate_model  # noqa: E402
+from tests.support.cpus import hide_bfloat16  # noqa: E402
 from tests.support.ordering import FromBothEnds, is_heavy, kind_of  # noqa: E402
 
+hide_bfloat16()
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -103,7 +103,7 @@ def load_engine(
         raise StartupError(f"the GPU could not run the kernel {error}") from error
 
     weights = source.checkpoint.contents()
-    fingerprint = take_fingerprint(config, source.config, weights, ops.name, ops.fallbacks, str(kv.tensor.dtype))
+    fingerprint = take_fingerprint(config, source.config, weights, ops.numerics, ops.fallbacks, str(kv.tensor.dtype))
     info = replace(info, fingerprint=fingerprint.flatten())
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",

@@ -44,7 +44,7 @@ def open_backend(config: EngineConfig, rank: int = 0) -> Ops:
         return SelfTestingOps(Gpu(index), config.reproducible, config.gpu_memory_utilization, fallbacks, dtype)
     from ekiden_engine.backends.cpu.ops import CpuOps
 
-    return CpuOps(max(1, (config.threads or available_cores()) // config.tensor_parallel_size))
+    return CpuOps(max(1, (config.threads or available_cores()) // config.tensor_parallel_size), config.dtype)
 
 
 def load_model(

@@ -205,6 +205,11 @@ class Ops(ABC):
     default_batched_tokens = 512
     max_decode_blocks = 1 << 17  # The most that the tables of `Batch.num_decodes` rows may hold between them.
 
+    @property
+    def numerics(self) -> str:
+        """Its name in the fingerprint. Backends that share it give the same bits."""
+        return self.name
+
     @abstractmethod
     def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         """Pack a layer for `linear`. `weight` is [outputs, inputs], or with no bias, [experts, outputs, inputs]."""

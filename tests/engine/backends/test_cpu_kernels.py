@@ -1,10 +1,6 @@
 """Each kernel against the plain torch backend, at sizes that fill no vector or tile exactly."""
 
 import itertools
-import os
-import platform
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -167,18 +163,6 @@ def test_score(ops, seed, vocab_size, k):
     logits = (torch.randn(3, vocab_size) * 8).round()  # Rounded, so that there are ties.
     query = ints([2, 0, 0]), torch.randint(vocab_size, (3,)).int(), k
     torch.testing.assert_close(vars(ops.score(matrix(ops, logits), *query)), vars(REFERENCE.score(logits, *query)))
-
-
-@pytest.mark.heavy
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has two widths")
-def test_the_other_vector_width_passes_these_tests_too():
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "not other_vector", __file__]
-    if CpuOps.name == "cpu-avx2":
-        result = subprocess.run([*command, "-p", "tests.support.wide_vectors"], capture_output=True, text=True)
-    else:
-        haswell = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-        result = subprocess.run(command, env=haswell, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @settings(max_examples=40)

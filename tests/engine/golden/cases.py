@@ -6,9 +6,11 @@ All but the first two models are a config with dummy weights, which no library's
 import hashlib
 import json
 from dataclasses import dataclass, field
+from unittest import mock
 
 import msgspec
 
+from ekiden_engine.backends.cpu import target
 from ekiden_engine.checkpoint.files import locate_model
 from ekiden_transport.protocol.messages import Image, SamplingParams, Submit
 from tests.support.engines import make_engine, run
@@ -90,7 +92,8 @@ IDEFICS = {
 
 CASES = {
     "smollm": Case([GREEDY, SEEDED, PENALIZED]),
-    "smollm-int8": Case([SEEDED], options={"quantization": "int8"}),
+    "smollm-int8": Case([SEEDED], options={"quantization": "int8", "dtype": "float32"}),
+    "llama-int8-inputs": Case([GREEDY], config("LlamaForCausalLM"), {"quantization": "int8"}),
     "llama": Case([GREEDY], config("LlamaForCausalLM", attention_bias=True, mlp_bias=True, rope_scaling=LLAMA3_ROPE)),
     "mistral": Case([GREEDY], config("MistralForCausalLM", sliding_window=21, dtype="float16")),
     "mixtral": Case([GREEDY], config("MixtralForCausalLM", num_local_experts=4)),
@@ -105,6 +108,7 @@ CASES = {
 }
 
 
+@mock.patch.object(target, "HAS_BFLOAT16_DOT", False)  # Those alone give bits that depend on the CPU.
 def compute_answers(case, folder):
     """Each choice's answer, by a name such as `seeded/1`. `folder` is an empty one, for the model's files."""
     if case.files is None:

@@ -1,38 +1,25 @@
-"""Answers have the bits that were recorded for this instruction set, under the declared version of the numerics."""
+"""Answers have the bits that were recorded, on any CPU, under the declared version of the numerics."""
 
 import pytest
 
-from ekiden_engine.backends.cpu.target import INSTRUCTION_SET
 from ekiden_engine.fingerprint import NUMERICS_VERSION
 from tests.engine.golden.cases import CASES, compute_answers
-from tests.engine.golden.record import HOW_TO_CHANGE, RECORDABLE_SETS, X86_SETS, Golden, compute, golden_file, record
+from tests.engine.golden.record import GOLDEN_FILE, HOW_TO_CHANGE, Golden, record
 from tests.support.engines import make_engine
 
 RECORD = "run `python -m tests.engine.golden.record`"
 CHANGED = f"the bits of an answer have changed; {HOW_TO_CHANGE}"
 
 
-@pytest.mark.skipif(not golden_file(INSTRUCTION_SET).exists(), reason=f"{INSTRUCTION_SET} has not been recorded")
 @pytest.mark.parametrize("name", CASES)
 def test_the_answers_are_those_that_were_recorded(name, tmp_path):
-    recorded = Golden.read(golden_file(INSTRUCTION_SET)).answers
+    recorded = Golden.read(GOLDEN_FILE).answers
     assert name in recorded, f"this case is new; {RECORD}"
     assert compute_answers(CASES[name], tmp_path) == recorded[name], CHANGED
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)  # It compiles every kernel again.
-@pytest.mark.parametrize("instruction_set", [each for each in RECORDABLE_SETS if each != INSTRUCTION_SET])
-def test_so_are_those_of_the_other_instruction_set(instruction_set):
-    assert compute(instruction_set).answers == Golden.read(golden_file(instruction_set)).answers, CHANGED
-
-
-@pytest.mark.parametrize("instruction_set", sorted({*X86_SETS, INSTRUCTION_SET}))
-def test_they_were_recorded_under_the_declared_version(instruction_set):
-    path = golden_file(instruction_set)
-    if not path.exists():
-        pytest.skip(f"{instruction_set} has not been recorded")
-    assert Golden.read(path).numerics_version == NUMERICS_VERSION, f"NUMERICS_VERSION has changed; {RECORD}"
+def test_they_were_recorded_under_the_declared_version():
+    assert Golden.read(GOLDEN_FILE).numerics_version == NUMERICS_VERSION, f"NUMERICS_VERSION has changed; {RECORD}"
 
 
 def test_the_fingerprint_carries_the_declared_version_and_no_hash_of_the_source(tiny_folder):
@@ -40,16 +27,15 @@ def test_the_fingerprint_carries_the_declared_version_and_no_hash_of_the_source(
 
 
 def test_a_changed_answer_is_recorded_only_under_a_higher_version(tmp_path):
-    path, other_path = tmp_path / "golden.jsonl", tmp_path / "other.jsonl"
+    path = tmp_path / "golden.jsonl"
     first = {"old": {"greedy/0": {"tokens": [1]}}}
     extended = first | {"new": {"greedy/0": {"tokens": [2]}}}
     changed = extended | {"old": {"greedy/0": {"tokens": [3]}}}
     for answers in (first, extended):
-        record({path: Golden(2, answers)})
+        record(path, Golden(2, answers))
     for version in (1, 2):
         with pytest.raises(SystemExit, match="old: greedy/0; if that is intended, raise NUMERICS_VERSION"):
-            record({other_path: Golden(version, first), path: Golden(version, changed)})
+            record(path, Golden(version, changed))
     assert Golden.read(path) == Golden(2, extended)
-    assert not other_path.exists()
-    record({path: Golden(3, changed)})
+    record(path, Golden(3, changed))
     assert Golden.read(path) == Golden(3, changed)

@@ -9,6 +9,8 @@ from tests.support.engines import answer, make_engine, random_tokens
 from tests.support.models import PROSE, all_logprobs, edit_json, load_in_float32, next_token_logprobs, save_random_model
 
 MEAN_BOUND, WORST_BOUND = 0.005, 0.15
+BFLOAT16_BOUND, INT8_BOUND = 0.02, 0.09  # On the mean error that rounding the inputs adds.
+PERPLEXITY_BOUND = 0.005
 NEAR_TIE = 0.02
 
 
@@ -45,6 +47,19 @@ def test_smollm_picks_transformers_greedy_token_except_at_near_ties(smollm, text
     output = answer(engine, prompt, max_tokens=48, temperature=0, ignore_eos=True).token_ids
     expected = all_logprobs(model, prompt + output)[len(prompt) - 1 : -1]
     assert (expected.max(-1).values - expected[torch.arange(48), output]).max() <= NEAR_TIE
+
+
+def assert_rounding_is_within(bound, folder, **options):
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(PROSE[:5000])[:700]
+    rounded, exact = (
+        prompt_logprobs(make_engine(folder, dtype=each, **options), prompt) for each in ("auto", "float32")
+    )
+    assert 0 < (rounded - exact).abs().mean() < bound
+    assert (rounded - exact).mean().abs() < PERPLEXITY_BOUND
+
+
+def test_smollm_in_int8_loses_little_by_rounding_its_inputs(smollm_folder):
+    assert_rounding_is_within(INT8_BOUND, smollm_folder, quantization="int8")
 
 
 def rope(rope_type, **values):

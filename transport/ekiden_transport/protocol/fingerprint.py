@@ -26,7 +26,7 @@ class CacheLayout(Struct, frozen=True, kw_only=True):
 class Numerics(Struct, frozen=True, kw_only=True):
     """How the arithmetic is done: what is rounded, and the order of each sum."""
 
-    backend: str  # With its instruction set or GPU architecture.
+    backend: str  # With a CPU's arithmetic, or a GPU's architecture.
     gpu_fallbacks: str
     tensor_parallel_size: str
     rope_factors: str

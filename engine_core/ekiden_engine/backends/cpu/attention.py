@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import float32, types
 
-from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, Longs, helper
+from ekiden_engine.backends.cpu.bfloat16 import inputs_per_step, store_inputs
+from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Longs, Typed, helper
+from ekiden_engine.backends.cpu.sums import add_values, no_sums, total_of
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.tiles import key_tile, value_tile
 from ekiden_engine.backends.cpu.vectors import (
@@ -20,7 +22,6 @@ from ekiden_engine.backends.cpu.vectors import (
     exp_nonpositive,
     fma,
     lane_max,
-    lane_sum,
     largest,
     load,
     splat,
@@ -40,7 +41,7 @@ class AttentionArguments(NamedTuple):
     query_stride: Int
     y: Floats
     y_stride: Int
-    kv: Halves
+    kv: Typed
     kv_head_stride: Int
     value_stride: Int
     positions: Ints
@@ -68,19 +69,21 @@ def _as_longs(b: Any, pointer: Any) -> Any:
 
 
 @helper
-def _softmax(scores: Floats, start: int, end: int, visible_start: int, visible_end: int) -> tuple[float, float]:
-    """Turn the whole vectors in [start, end) into weights, and return the largest score and the weights' sum."""
+def _softmax(
+    kv: Typed, scores: Floats, start: int, end: int, visible_start: int, visible_end: int
+) -> tuple[float, float]:
+    """Turn the whole vectors in [start, end) into weights for `kv`, and return the top score and the weights' sum."""
     for index in range(start, visible_start):
         scores[index] = -math.inf
     for index in range(visible_end, end):
         scores[index] = -math.inf
     peak = largest(scores, start, end)
-    total = splat(0)
+    total = no_sums()
     for index in range(start, end, LANES):
         weights = exp_nonpositive(load(scores, index) - splat(peak))
-        store(scores, index, weights)
-        total = total + weights
-    return peak, lane_sum(total)
+        store_inputs(scores, index, weights, kv)
+        total = add_values(total, weights)
+    return peak, total_of(total)
 
 
 @helper
@@ -94,23 +97,27 @@ def _merge(state: Floats, sums: Floats, peak: float, total: float, part: Floats,
 
 
 @helper
-def _score(a: Any, kv: Halves, table: Ints, queries: Floats, height: int, scores: Floats, start: int, end: int) -> None:
+def _score(a: Any, kv: Typed, table: Ints, queries: Floats, height: int, scores: Floats, start: int, end: int) -> None:
     """Score positions [start, end) of a segment, rounded out to panels. `table` starts at the segment's first block."""
-    block_stride = BLOCK_SIZE * (a.dim + a.value_stride)
+    block_stride, step = BLOCK_SIZE * (a.dim + a.value_stride), inputs_per_step(kv)
     for index in range(start - start % PANEL, end, PANEL):
         second = index + LANES if index + LANES < end else index  # The table may end before the panel does.
-        low = advance(kv, table[index // BLOCK_SIZE] * block_stride + index % BLOCK_SIZE)
-        high = advance(kv, table[second // BLOCK_SIZE] * block_stride + second % BLOCK_SIZE)
-        key_tile(height, queries, a.value_stride, advance(scores, index), _SCORE_STRIDE, a.dim, low, high)
+        low = advance(kv, table[index // BLOCK_SIZE] * block_stride + index % BLOCK_SIZE * step)
+        high = advance(kv, table[second // BLOCK_SIZE] * block_stride + second % BLOCK_SIZE * step)
+        key_tile(height, queries, a.value_stride, advance(scores, index), _SCORE_STRIDE, a.dim // step, low, high)
 
 
 @helper
 def _locate_values(a: Any, table: Ints, offsets: Longs, length: int) -> None:
-    """Fill `offsets` with where the values of each of a segment's first `length` positions start in the cache."""
+    """Fill `offsets` with where the values of each of a segment's first `length` positions start in the cache.
+
+    In bfloat16, there is one offset for each pair of positions.
+    """
+    step = inputs_per_step(a.kv)
     for block in range((length + BLOCK_SIZE - 1) // BLOCK_SIZE):
         values = BLOCK_SIZE * (table[block] * (a.dim + a.value_stride) + a.dim)
-        for slot in range(BLOCK_SIZE):
-            offsets[block * BLOCK_SIZE + slot] = values + slot * a.value_stride
+        for slot in range(0, BLOCK_SIZE, step):
+            offsets[(block * BLOCK_SIZE + slot) // step] = values + slot * a.value_stride
 
 
 @helper
@@ -120,6 +127,7 @@ def _locate_next_keys(a: Any, token: int, base: int, offsets: Longs, length: int
     Those are the row's next segment, or else the next token's first. Blocks are scattered pages, so the CPU would not
     fetch them by itself.
     """
+    step = inputs_per_step(a.kv)
     base += SEGMENT
     if base > a.positions[token]:
         token = min(token + 1, a.num_tokens - 1)
@@ -127,8 +135,8 @@ def _locate_next_keys(a: Any, token: int, base: int, offsets: Longs, length: int
     table, last = advance(a.block_ids, a.table_starts[a.token_rows[token]]), a.positions[token] // BLOCK_SIZE
     for block in range((length + BLOCK_SIZE - 1) // BLOCK_SIZE):
         keys = BLOCK_SIZE * table[min(last, base // BLOCK_SIZE + block)] * (a.dim + a.value_stride)
-        for slot in range(BLOCK_SIZE):
-            offsets[block * BLOCK_SIZE + slot] = keys + slot * PANEL
+        for slot in range(0, BLOCK_SIZE, step):
+            offsets[(block * BLOCK_SIZE + slot) // step] = keys + slot * PANEL
 
 
 def attention(arguments: Any, task: int, scratch: Floats) -> None:
@@ -149,7 +157,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
     if not a.causal:
         position, per_position = a.positions[a.row_starts[row + 1] - 1], num_queries
     end_position = position + num_queries // per_position
-    kv = advance(a.kv, head * a.kv_head_stride)
+    kv, step = advance(a.kv, head * a.kv_head_stride), inputs_per_step(a.kv)
 
     offsets = _as_longs(scratch)
     next_offsets = advance(offsets, SEGMENT)
@@ -163,7 +171,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
         source = row_of_query * a.query_stride + column
         claim(advance(a.y, row_of_query * a.y_stride + column), a.dim + LANES)
         for index in range(0, width, LANES):
-            store(queries, query * width + index, load(a.queries, source + index) * splat(a.scale))
+            store_inputs(advance(queries, query * width), index, load(a.queries, source + index) * splat(a.scale), kv)
             store(sums, query * width + index, splat(0))
         states[2 * query], states[2 * query + 1] = -math.inf, 0
 
@@ -186,11 +194,16 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
                 own[SEGMENT + 1] = 0  # The row's padding holds its peak and total.
                 if visible[0] < visible[1]:
                     whole = start - start % LANES, end + -end % LANES
-                    own[SEGMENT], own[SEGMENT + 1] = _softmax(own, whole[0], whole[1], visible[0], visible[1])
+                    own[SEGMENT], own[SEGMENT + 1] = _softmax(kv, own, whole[0], whole[1], visible[0], visible[1])
+            weights, places = advance(scores, start // step), advance(offsets, start // step)
+            depth = (end + step - 1) // step - start // step
             for column in range(0, width, PANEL):
-                weights, part, cache = advance(scores, start), advance(parts, column), advance(kv, column)
-                places, ahead = advance(offsets, start), advance(kv, column * BLOCK_SIZE)
-                value_tile(height, weights, _SCORE_STRIDE, part, width, end - start, cache, ahead, places, next_offsets)
+                part, cache, ahead = (
+                    advance(parts, column),
+                    advance(kv, column * step),
+                    advance(kv, column * BLOCK_SIZE),
+                )
+                value_tile(height, weights, _SCORE_STRIDE, part, width, depth, cache, ahead, places, next_offsets)
             for index in range(height):
                 query, own = first + index, advance(scores, index * _SCORE_STRIDE)
                 if own[SEGMENT + 1] != 0:

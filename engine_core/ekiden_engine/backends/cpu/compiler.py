@@ -13,10 +13,9 @@ from ekiden_engine.backends.cpu.kernel_cache import load_or_compile
 Int = Annotated[int, types.int64]
 Float = Annotated[float, types.float32]
 Floats = Annotated[Any, types.CPointer(types.float32)]
-Halves = Annotated[Any, types.CPointer(types.uint16)]  # float16, which numba has no type for.
 Ints = Annotated[Any, types.CPointer(types.int32)]
 Longs = Annotated[Any, types.CPointer(types.int64)]
-Weights = Annotated[Any, None]  # Its element type is chosen when the kernel is compiled.
+Typed = Annotated[Any, None]  # A pointer to weights or KV, whose element type is chosen when the kernel is compiled.
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
@@ -31,9 +30,9 @@ class Kernel:
     calls it once for each task, in any order and on any thread.
     """
 
-    def __init__(self, function: Callable[..., None], fields: type, weight_type: Any = None) -> None:
+    def __init__(self, function: Callable[..., None], fields: type, element_type: Any = None) -> None:
         hints = get_type_hints(fields, include_extras=True).values()
-        field_types = [hint.__metadata__[0] or types.CPointer(weight_type) for hint in hints]
+        field_types = [hint.__metadata__[0] or types.CPointer(element_type) for hint in hints]
         arguments = types.CPointer(types.BaseTuple.from_types(field_types, fields))
         self._compiled = compile_cached(function, types.void(arguments, types.int64, types.CPointer(types.float32)))
         formats = "".join("f" if each == types.float32 else "q" for each in field_types)

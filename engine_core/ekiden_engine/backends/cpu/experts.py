@@ -6,13 +6,15 @@ A slot is one token's use of one expert; slots are sorted by expert.
 import math
 from typing import Any, NamedTuple
 
+from numba import float32
+
 from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints
+from ekiden_engine.backends.cpu.sums import add_values, no_sums, total_of
 from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
     advance,
     exp_nonpositive,
     fma,
-    lane_sum,
     largest,
     load,
     load_before,
@@ -43,11 +45,11 @@ def route(arguments: Any, token: int, scratch: Floats) -> None:
     size = a.num_experts + -a.num_experts % LANES
     for index in range(0, size, LANES):
         store(scratch, index, load_before(advance(a.logits, token * a.logit_stride), index, a.num_experts, -math.inf))
-    peak, total = splat(largest(scratch, 0, size)), splat(0)
+    peak, total = splat(largest(scratch, 0, size)), no_sums()
     for index in range(0, size, LANES):
         store(scratch, size + index, exp_nonpositive(load(scratch, index) - peak))
-        total = total + load(scratch, size + index)
-    shares, chosen_total = advance(a.shares, token * a.num_chosen), lane_sum(splat(0))
+        total = add_values(total, load(scratch, size + index))
+    shares, chosen_total = advance(a.shares, token * a.num_chosen), float32(0)
     for place in range(a.num_chosen):
         best = 0
         for expert in range(1, a.num_experts):
@@ -55,7 +57,7 @@ def route(arguments: Any, token: int, scratch: Floats) -> None:
         a.choices[token * a.num_chosen + place], shares[place], scratch[best] = best, scratch[size + best], -math.inf
         chosen_total += shares[place]
     for place in range(a.num_chosen):
-        shares[place] /= chosen_total if a.renormalizes else lane_sum(total)
+        shares[place] /= chosen_total if a.renormalizes else total_of(total)
 
 
 def group(arguments: Any, task: int, scratch: Floats) -> None:

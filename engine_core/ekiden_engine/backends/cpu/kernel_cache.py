@@ -13,7 +13,7 @@ from typing import Any
 
 import numba
 
-from ekiden_engine.backends.cpu.target import INSTRUCTION_SET
+from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, INT8_DOT
 from ekiden_engine.host import cache_folder
 from ekiden_transport.errors import first_line
 
@@ -94,9 +94,9 @@ def _cache_root() -> Path | None:
     """
     engine = Path(__file__).parents[2]
     shared = ["backends/ops.py", "cache/layout.py", "activations.py"]
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), *(engine / name for name in shared)]
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), *(engine / name for name in shared)]
     sources = b"".join(path.read_bytes() for path in paths)
-    root = cache_folder("kernels", f"{INSTRUCTION_SET}-{hashlib.sha256(sources).hexdigest()[:16]}")
+    root = cache_folder("kernels", f"{INSTRUCTION_SET}-{INT8_DOT}-{hashlib.sha256(sources).hexdigest()[:16]}")
     if root is None:
         logger.warning("The cache folder is full or read-only, so the kernels are compiled at each start")
     return root

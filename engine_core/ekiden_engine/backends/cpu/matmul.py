@@ -1,50 +1,24 @@
-"""The kernels that read packed weights: the matmul, with its bias and gate, and the embedding lookup."""
+"""The kernels that read dense weights: the matmul, with its bias and gate, and the embedding lookup."""
 
 from typing import Any, NamedTuple
 
-import torch
-from numba import types
-from torch import Tensor
-
 from ekiden_engine.backends.cpu.activations import NONE, activate
-from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Weights, helper
+from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Typed, helper
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
-from ekiden_engine.backends.cpu.tiles import PLANES, advance_bytes, twin_tile, unpack_weights, weight_tile
-from ekiden_engine.backends.cpu.vectors import advance, claim, is_null, load, store
-
-# What a kernel's weight pointer points to, which tells the tile how to widen it.
-WEIGHT_TYPES = {
-    torch.bfloat16: types.uint32,
-    torch.float16: types.uint16,
-    torch.float32: types.float32,
-    torch.int8: types.int8,
-}
-
+from ekiden_engine.backends.cpu.tiles import PLANES, twin_tile, unpack_weights, weight_tile
+from ekiden_engine.backends.cpu.vectors import advance, advance_bytes, claim, is_null, load, store
 
 _NEAR_PREFETCH_BYTES = 1024
 
 
-def pack_panels(weight: Tensor, target: Tensor) -> None:
-    """Copy `weight` into `target` in the layout that the register tiles read.
-
-    [panels * PANEL, depth * PLANES] becomes [PLANES, panels, depth, PANEL].
-    """
-    _, num_panels, depth, _ = target.shape
-    source = weight.view(num_panels, 2, LANES, depth, PLANES)
-    if weight.dtype == torch.bfloat16:
-        target.view(PLANES, num_panels, depth, LANES, 2).copy_(source.permute(4, 0, 3, 2, 1))
-    else:
-        target.view(PLANES, num_panels, depth, 2, LANES).copy_(source.permute(4, 0, 3, 1, 2))
-
-
 class MatmulArguments(NamedTuple):
-    """The arguments of `matmul` and `matmul_few_rows`. `scales`, `bias` and `expert_starts` may be null."""
+    """The arguments of every matmul kernel. `scales`, `bias` and `expert_starts` may be null."""
 
     x: Floats
     x_stride: Int
     y: Floats
     y_stride: Int
-    weights: Weights
+    weights: Typed
     plane_bytes: Int
     panel_bytes: Int  # Within one plane.
     scales: Floats
@@ -52,14 +26,14 @@ class MatmulArguments(NamedTuple):
     activation: Int
     gated: Int  # A gated panel holds one vector of gates and the matching vector of up-projections.
     num_rows: Int
-    num_inputs: Int
+    num_inputs: Int  # Or pairs of them, with bfloat16 dot products.
     num_panels: Int
     rows_per_task: Int
     expert_starts: Ints  # With these, each block of rows is one expert's, and has a matrix of its own.
 
 
 @helper
-def _finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
+def finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
     """Scale, add the bias and activate one panel of one row. `column` is the panel's first in the weights."""
     low, high = load(sums, 0), load(sums, LANES)
     if not is_null(a.scales):
@@ -72,6 +46,17 @@ def _finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
     store(y, 0, low * high if a.gated else low)
     if not a.gated:
         store(y, LANES, high)
+
+
+@helper
+def locate_task(a: Any, task: int) -> tuple[int, int, int, int]:
+    """A task's first row, its number of rows, its panel of the result, and that panel among the stored weights."""
+    row_block, panel = divmod(task, a.num_panels)
+    if is_null(a.expert_starts):
+        first_row = row_block * a.rows_per_task
+        return first_row, min(a.rows_per_task, a.num_rows - first_row), panel, panel
+    first_row = int(a.expert_starts[row_block])
+    return first_row, a.expert_starts[row_block + 1] - first_row, panel, task
 
 
 def matmul_few_rows(arguments: Any, task: int, scratch: Floats) -> None:
@@ -90,7 +75,7 @@ def matmul_few_rows(arguments: Any, task: int, scratch: Floats) -> None:
     for row in range(a.num_rows):
         for half, panel in enumerate(panels):
             y = advance(a.y, row * a.y_stride + panel * width)
-            _finish_row(a, advance(scratch, (2 * row + half) * PANEL), y, panel * PANEL)
+            finish_row(a, advance(scratch, (2 * row + half) * PANEL), y, panel * PANEL)
 
 
 def matmul(arguments: Any, task: int, scratch: Floats) -> None:
@@ -99,12 +84,7 @@ def matmul(arguments: Any, task: int, scratch: Floats) -> None:
     A thread's consecutive tasks share their rows, which so stay in its cache.
     """
     a = arguments[0]
-    row_block, panel = divmod(task, a.num_panels)
-    first_row, stored_panel = row_block * a.rows_per_task, panel
-    num_rows = min(a.rows_per_task, a.num_rows - first_row)
-    if not is_null(a.expert_starts):
-        first_row, stored_panel = a.expert_starts[row_block], task
-        num_rows = a.expert_starts[row_block + 1] - first_row
+    first_row, num_rows, panel, stored_panel = locate_task(a, task)
     num_tiles = (num_rows + TILE_ROWS - 1) // TILE_ROWS
     weights = advance_bytes(a.weights, stored_panel * a.panel_bytes)
     # The tiles share out the prefetch of the next panel, so that memory is busy for as long as they compute.
@@ -125,7 +105,7 @@ def matmul(arguments: Any, task: int, scratch: Floats) -> None:
         x = advance(a.x, row * a.x_stride)
         weight_tile(height, x, a.x_stride, sums, stride, a.num_inputs, weights, a.plane_bytes, ahead, ahead_step)
         for index in range(0 if is_plain else height):
-            _finish_row(a, advance(sums, index * PANEL), advance(y, index * a.y_stride), stored_panel * PANEL)
+            finish_row(a, advance(sums, index * PANEL), advance(y, index * a.y_stride), stored_panel * PANEL)
 
 
 class EmbedArguments(NamedTuple):
@@ -135,7 +115,7 @@ class EmbedArguments(NamedTuple):
     drawn: Ints
     y: Floats
     y_stride: Int
-    weights: Weights
+    weights: Typed
     plane_bytes: Int
     panel_bytes: Int  # Within one plane.
     width: Int
@@ -143,14 +123,20 @@ class EmbedArguments(NamedTuple):
     scale: Float
 
 
-def embed(arguments: Any, token: int, scratch: Floats) -> None:
-    """Copy one token's embedding out of the packed weights, and scale it."""
-    a = arguments[0]
+@helper
+def locate_token(a: Any, token: int) -> tuple[Typed, int, float]:
+    """The panel that has a token's embedding, its place in that panel, and the factor for its values."""
     token_id = a.token_ids[token]
     token_id = token_id if token_id >= 0 else max(0, a.drawn[-1 - token_id])
     panel, lane = divmod(token_id, PANEL)
     scale = a.scale if is_null(a.scales) else a.scale * a.scales[token_id]
-    weights = advance_bytes(a.weights, panel * a.panel_bytes)
+    return advance_bytes(a.weights, panel * a.panel_bytes), lane, scale
+
+
+def embed(arguments: Any, token: int, scratch: Floats) -> None:
+    """Copy one token's embedding out of the packed weights, and scale it."""
+    a = arguments[0]
+    weights, lane, scale = locate_token(a, token)
     for k in range(a.width):
-        unpack_weights(advance_bytes(weights, k % PLANES * a.plane_bytes), k // PLANES, scratch)
+        unpack_weights(weights, a.plane_bytes, k, scratch)
         a.y[token * a.y_stride + k] = scratch[lane] * scale

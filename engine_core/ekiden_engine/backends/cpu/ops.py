@@ -2,24 +2,29 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor
-from torch.nn import functional
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.cpu import activations, attention, matmul, rowwise
+from ekiden_engine.backends.cpu.bfloat16 import BFLOAT16, RoundingArguments, round_to_bfloat16
 from ekiden_engine.backends.cpu.compiler import Kernel
 from ekiden_engine.backends.cpu.experts import CombineArguments, RoutingArguments, combine, group, route
 from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
+from ekiden_engine.backends.cpu.packing import Arithmetic, JoinedLinear, PackedLinear, interleave, pack, pad_rows
+from ekiden_engine.backends.cpu.quantized.inputs import CHUNK_RUNS, ROW_WORDS, round_to_int8
+from ekiden_engine.backends.cpu.quantized.layout import RUN
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
-from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS
+from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS, WIDEST_PANEL
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Team, encode_launch
-from ekiden_engine.backends.cpu.tiles import PLANES, TWIN_ROWS
+from ekiden_engine.backends.cpu.tiles import TWIN_ROWS
 from ekiden_engine.backends.ops import (
     Batch,
     Experts,
@@ -36,13 +41,16 @@ from ekiden_engine.rounding import ceil_div
 from ekiden_engine.weight import Weight, join
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
+
+_INT8_ROWS = 264  # Rows of int8 inputs that share each unpacking of the weights.
+_KV_TYPES = {torch.float16: types.uint16, torch.bfloat16: BFLOAT16}
 _NO_WINDOW = 1 << 40
 
 _kernel: Callable[..., Kernel] = functools.cache(Kernel)
 
 
 class CpuOps(Ops):
-    """The operations on the CPU, run by a team of `num_threads` threads.
+    """The operations on the CPU, run by a team of `num_threads` threads. `dtype` is the flag's value.
 
     Matrices passed to these operations must come from them, or from `activations`, since kernels use the padding at the
     end of each row.
@@ -50,24 +58,40 @@ class CpuOps(Ops):
 
     name = f"cpu-{INSTRUCTION_SET}"
 
-    def __init__(self, num_threads: int) -> None:
+    def __init__(self, num_threads: int, dtype: str = "float32") -> None:
+        self._arithmetic = Arithmetic.choose(dtype)
         self.activations = ActivationPool()
         self._team = Team(num_threads)
         self._weights = WeightArena()
         self._captured_activations = ActivationPool()
         self._recording: list[bytes] | None = None
 
-    def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
-        padded_bias = None if bias is None else _pad_rows(bias.float()[:, None], PANEL)
-        layer = self._pack(weight.rearrange(lambda tensor: _pad_rows(tensor, PANEL)), padded_bias)
-        return replace(layer, num_outputs=weight.num_outputs, activation=activation)
+    @property
+    def numerics(self) -> str:
+        return f"cpu-{self._arithmetic.name}"
+
+    def prepare_linear(
+        self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
+    ) -> PackedLinear:
+        layer = pack(weight.rearrange(pad_rows), self._arithmetic, self._weights)
+        padded_bias = None if bias is None else pad_rows(bias.float()[:, None]).contiguous()
+        return replace(layer, bias=padded_bias, num_outputs=weight.num_outputs, activation=activation)
 
     def prepare_gated_linear(
         self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
-        bias = None if biases is None else _interleave(biases[0][:, None], biases[1][:, None]).float()
-        layer = self._pack(join([gate, up], lambda pair: _interleave(*pair)), bias)
-        return replace(layer, num_outputs=gate.num_outputs, gated=True, activation=activation)
+        layer = pack(join([gate, up], interleave), self._arithmetic, self._weights)
+        bias = None if biases is None else interleave([each.float()[:, None] for each in biases])
+        return replace(layer, bias=bias, num_outputs=gate.num_outputs, gated=True, activation=activation)
+
+    def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
+        weights = [join(list(alike)) for _, alike in itertools.groupby(parts, lambda part: part.form)]
+        widths = [weight.num_outputs for weight in weights]
+        biases = [None] * len(weights) if bias is None else torch.split(bias, widths)
+        layers = tuple(map(self.prepare_linear, weights, biases))
+        if len(layers) == 1:
+            return layers[0]
+        return JoinedLinear(torch.empty(0), None, parts[0].num_inputs, sum(widths), parts=layers)
 
     def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
         return heads.num_kv * block_size * (heads.dim + _value_stride(heads)) * 2
@@ -76,45 +100,34 @@ class CpuOps(Ops):
         assert block_size == BLOCK_SIZE
         assert attention.scratch_floats(heads.num_query // heads.num_kv, _value_stride(heads)) <= SCRATCH_FLOATS
         width = heads.dim + _value_stride(heads)
-        return KvCache.on_host(torch.float16, num_layers, heads.num_kv, num_blocks, block_size, width)
+        dtype = torch.bfloat16 if self._arithmetic.bfloat16 else torch.float16
+        return KvCache.on_host(dtype, num_layers, heads.num_kv, num_blocks, block_size, width)
 
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
+        assert isinstance(table, PackedLinear)
         y = self.activations.take(batch.token_ids.shape[0], table.num_inputs)
         token_ids = batch.token_ids.data_ptr(), batch.drawn.data_ptr()
         arguments = matmul.EmbedArguments(
             *token_ids, *_matrix(y), *_panels(table), table.num_inputs, _address(table.scales), scale
         )
-        self._launch(matmul.embed, y.shape[0], arguments, matmul.WEIGHT_TYPES[table.weight.dtype])
+        self._launch(table.embed, y.shape[0], arguments, table.element_type)
         return y
 
     def linear(self, x: Tensor, layer: Linear, expert_starts: Tensor | None = None) -> Tensor:
         """With `expert_starts`, the rows are sorted by expert, and each is multiplied by its own expert's matrix."""
-        num_rows = x.shape[0]
-        num_panels = layer.weight.shape[1] // layer.num_experts
-        y = self.activations.take(num_rows, layer.num_outputs)
-        most_tiles = max(4, _ROW_BLOCK_BYTES // (4 * layer.num_inputs * TILE_ROWS))
-        num_blocks = ceil_div(num_rows, most_tiles * TILE_ROWS)
-        rows_per_task = ceil_div(num_rows, num_blocks * TILE_ROWS) * TILE_ROWS
-        arguments = matmul.MatmulArguments(
-            *_matrix(x),
-            *_matrix(y),
-            *_panels(layer),
-            _address(layer.scales),
-            _address(layer.bias),
-            activations.CODES[layer.activation],
-            layer.gated,
-            num_rows,
-            layer.num_inputs,
-            num_panels,
-            rows_per_task,
-            _address(expert_starts),
-        )
-        num_blocks = ceil_div(num_rows, rows_per_task) if expert_starts is None else layer.num_experts
-        kernel, num_tasks = matmul.matmul, num_blocks * num_panels
-        if num_rows <= TWIN_ROWS and expert_starts is None:
-            kernel, num_tasks = matmul.matmul_few_rows, ceil_div(num_panels, 2)
-        self._launch(kernel, num_tasks, arguments, matmul.WEIGHT_TYPES[layer.weight.dtype])
-        return y
+        if isinstance(layer, PackedLinear):
+            y = self.activations.take(x.shape[0], layer.num_outputs)
+            self._multiply(self._round_inputs(x, layer.input_type), layer, y, expert_starts)
+            return y
+        assert isinstance(layer, JoinedLinear)
+        # Each part writes on to the end of its last panel. The next part writes over that, and the last needs room.
+        y = self.activations.take(x.shape[0], layer.num_outputs + PANEL)
+        rounded = {kind: self._round_inputs(x, kind) for kind in {part.input_type for part in layer.parts}}
+        column = 0
+        for part in layer.parts:
+            self._multiply(rounded[part.input_type], part, y[:, column:], None)
+            column += part.num_outputs
+        return y[:, :column]
 
     def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
         num_tokens, width = x.shape
@@ -161,7 +174,7 @@ class CpuOps(Ops):
             key_norm=norms[1].weight.data_ptr() if norms else 0,
             eps=norms[0].eps if norms else 0,
         )
-        self._launch(rowwise.rotate_and_cache, qkv.shape[0], arguments)
+        self._launch(rowwise.rotate_and_cache, qkv.shape[0], arguments, _KV_TYPES[kv.dtype])
         return qkv[:, : heads.num_query * heads.dim]
 
     def attention(
@@ -186,7 +199,7 @@ class CpuOps(Ops):
             scale=heads.dim**-0.5,
             causal=causal,
         )
-        self._launch(attention.attention, heads.num_kv * num_tokens, arguments)
+        self._launch(attention.attention, heads.num_kv * num_tokens, arguments, _KV_TYPES[kv.dtype])
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -260,21 +273,51 @@ class CpuOps(Ops):
 
         return replay
 
-    def _pack(self, padded: Weight, bias: Tensor | None) -> Linear:
-        """Pack a weight into panels. The caller sets `num_outputs`."""
-        weight = padded.codes if padded.is_dense or padded.is_int8_by_row else padded.expand()
-        num_experts, num_inputs = weight.shape[:-2].numel(), weight.shape[-1]
-        weight = weight.flatten(0, -2)
-        scales = padded.scales[0].values.to(torch.float32, copy=True).flatten() if padded.is_int8_by_row else None
-        if missing := -num_inputs % PLANES:
-            weight = functional.pad(weight, (0, missing))
-        panels = self._weights.take((PLANES, weight.shape[0] // PANEL, weight.shape[1] // PLANES, PANEL), weight.dtype)
-        matmul.pack_panels(weight, panels)
-        return Linear(panels, bias, num_inputs, 0, scales=scales, num_experts=num_experts)
+    def _round_inputs(self, x: Tensor, input_type: torch.dtype) -> Tensor:
+        """`x` as the matmuls for this type take it. The result's elements are only 32-bit words."""
+        num_rows, width = x.shape
+        if input_type == torch.float32:
+            return x
+        if input_type == torch.bfloat16:
+            kernel, y = round_to_bfloat16, self.activations.take(num_rows, ceil_div(width, 2))
+        else:
+            kernel, y = round_to_int8, self.activations.take(ceil_div(width, CHUNK_RUNS * RUN), num_rows * ROW_WORDS)
+        self._launch(kernel, num_rows, RoundingArguments(*_matrix(x), *_matrix(y), width))
+        return y
 
-    def _launch(self, function: Callable[..., None], num_tasks: int, arguments: Any, weight_type: Any = None) -> None:
+    def _multiply(self, x: Tensor, layer: PackedLinear, y: Tensor, expert_starts: Tensor | None) -> None:
+        """Launch a layer's matmul. `x` is from `_round_inputs`."""
+        num_rows = y.shape[0]
+        num_panels = layer.weight.shape[1] // layer.num_experts
+        if layer.input_type == torch.int8:
+            num_inputs, most_rows = layer.num_inputs, _INT8_ROWS
+        else:
+            num_inputs = x.shape[1]
+            most_rows = max(4, _ROW_BLOCK_BYTES // (4 * num_inputs * TILE_ROWS)) * TILE_ROWS
+        rows_per_task = ceil_div(num_rows, ceil_div(num_rows, most_rows) * TILE_ROWS) * TILE_ROWS
+        arguments = matmul.MatmulArguments(
+            *_matrix(x),
+            *_matrix(y),
+            *_panels(layer),
+            _address(layer.scales),
+            _address(layer.bias),
+            activations.CODES[layer.activation],
+            layer.gated,
+            num_rows,
+            num_inputs,
+            num_panels,
+            rows_per_task,
+            _address(expert_starts),
+        )
+        num_blocks = ceil_div(num_rows, rows_per_task) if expert_starts is None else layer.num_experts
+        kernel, num_tasks = layer.matmul, num_blocks * num_panels
+        if kernel is matmul.matmul and num_rows <= TWIN_ROWS and expert_starts is None:
+            kernel, num_tasks = matmul.matmul_few_rows, ceil_div(num_panels, 2)
+        self._launch(kernel, num_tasks, arguments, layer.element_type)
+
+    def _launch(self, function: Callable[..., None], num_tasks: int, arguments: Any, element_type: Any = None) -> None:
         """Run a kernel, compiling it on first use. During a capture, only record the launch."""
-        launch = encode_launch(_kernel(function, type(arguments), weight_type), num_tasks, arguments)
+        launch = encode_launch(_kernel(function, type(arguments), element_type), num_tasks, arguments)
         if self._recording is None:
             self._team.run(launch)
         else:
@@ -303,16 +346,5 @@ def _logits(logits: Tensor) -> tuple[int, int, int]:
 
 
 def _value_stride(heads: Heads) -> int:
-    """The width of a value in the cache: the head's dimension, rounded up to whole panels."""
-    return heads.dim + -heads.dim % PANEL
-
-
-def _pad_rows(tensor: Tensor, multiple: int) -> Tensor:
-    missing = -tensor.shape[-2] % multiple
-    return functional.pad(tensor, (0, 0, 0, missing)) if missing else tensor.contiguous()
-
-
-def _interleave(gate: Tensor, up: Tensor) -> Tensor:
-    """Merge two matrices into one: LANES rows of gate, then the same rows of up, and so on."""
-    groups = [torch.unflatten(_pad_rows(each, LANES), -2, (-1, LANES)) for each in (gate, up)]
-    return torch.stack(groups, -3).flatten(-4, -2)
+    """The width of a value in the cache: the head's dimension, rounded up to whole panels of any CPU."""
+    return heads.dim + -heads.dim % WIDEST_PANEL

@@ -5,41 +5,39 @@ from typing import Any, NamedTuple
 
 from numba import float32
 
-from ekiden_engine.backends.cpu.compiler import Float, Floats, Halves, Int, Ints, helper
+from ekiden_engine.backends.cpu.bfloat16 import inputs_per_step, store_in_cache
+from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Typed, helper
+from ekiden_engine.backends.cpu.sums import add_squares, add_values, no_sums, total_of
 from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
     advance,
     claim,
-    fma,
     is_null,
-    lane_sum,
     load,
     load_before,
     splat,
     store,
-    to_half,
 )
 from ekiden_engine.cache.layout import BLOCK_SIZE
 
 
 @helper
 def _rms_norm(x: Floats, y: Floats, weight: Floats, width: int, eps: float) -> None:
-    """Write the RMS norm of `x` to `y`. Each lane adds its squares in index order, then the lanes are folded."""
-    squares = splat(0)
+    """Write the RMS norm of `x` to `y`."""
+    squares = no_sums()
     for index in range(0, width, LANES):
-        values = load_before(x, index, width, 0)
-        squares = fma(values, values, squares)
-    scale = float32(1) / float32(math.sqrt(lane_sum(squares) / float32(width) + eps))
+        squares = add_squares(squares, load_before(x, index, width, 0))
+    scale = float32(1) / float32(math.sqrt(total_of(squares) / float32(width) + eps))
     for index in range(width):
         y[index] = x[index] * scale * weight[index]
 
 
 @helper
 def _layer_norm(x: Floats, y: Floats, weight: Floats, bias: Floats, width: int, eps: float) -> None:
-    total = splat(0)
+    total = no_sums()
     for index in range(0, width, LANES):
-        total = total + load_before(x, index, width, 0)
-    mean = splat(lane_sum(total) / float32(width))
+        total = add_values(total, load_before(x, index, width, 0))
+    mean = splat(total_of(total) / float32(width))
     for index in range(0, width, LANES):
         store(y, index, load(x, index) - mean)
     _rms_norm(y, y, weight, width, eps)
@@ -85,7 +83,9 @@ class RotaryArguments(NamedTuple):
 
     qkv: Floats
     qkv_stride: Int
-    kv: Halves  # A block of one head is its keys as [dim, BLOCK_SIZE], then its values as [BLOCK_SIZE, value_stride].
+    # A block of one head is its keys as [dim, BLOCK_SIZE], then its values as [BLOCK_SIZE, value_stride]. In bfloat16,
+    # each two rows of these are interleaved.
+    kv: Typed
     kv_head_stride: Int
     value_stride: Int
     positions: Ints
@@ -117,15 +117,16 @@ def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
             x[index] = low * cos[index] - high * sin[index]
             x[half + index] = high * cos[index] + low * sin[index]
 
-    slot = position % BLOCK_SIZE
+    slot, step = position % BLOCK_SIZE, inputs_per_step(a.kv)
     for head in range(a.num_kv_heads):
         block = advance(a.kv, head * a.kv_head_stride + block_id * BLOCK_SIZE * (a.dim + a.value_stride))
         key = advance(qkv, (a.num_query_heads + head) * a.dim)
         value = advance(key, a.num_kv_heads * a.dim)
         for index in range(a.dim):
-            block[index * BLOCK_SIZE + slot] = to_half(key[index])
+            store_in_cache(block, (index // step * BLOCK_SIZE + slot) * step + index % step, key[index])
+        values = advance(block, a.dim * BLOCK_SIZE + slot // step * step * a.value_stride + slot % step)
         for index in range(a.dim):
-            block[a.dim * BLOCK_SIZE + slot * a.value_stride + index] = to_half(value[index])
+            store_in_cache(values, index * step, value[index])
 
 
 class TakeArguments(NamedTuple):

@@ -1,4 +1,4 @@
-"""The kernels that choose a token and report logprobs. A task is one choice, and each lane sums in token order."""
+"""The kernels that choose a token and report logprobs. A task is one choice."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,12 +7,12 @@ import numpy as np
 from numba import float32, uint64
 
 from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints, Longs, helper
+from ekiden_engine.backends.cpu.sums import add_values, no_sums, total_of
 from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
     advance,
     exp_nonpositive,
     lane_max,
-    lane_sum,
     largest,
     load,
     load_before,
@@ -49,11 +49,11 @@ class SampleArguments(NamedTuple):
 @helper
 def _copy_padded(logits: Floats, vocab_size: int, target: Floats) -> bool:
     """Copy to whole vectors, padded with minus infinity. Return whether every logit is finite."""
-    check = splat(0)
+    check = no_sums()
     for index in range(0, vocab_size, LANES):
-        check = check + load_before(logits, index, vocab_size, 0) * splat(0)
+        check = add_values(check, load_before(logits, index, vocab_size, 0) * splat(0))
         store(target, index, load_before(logits, index, vocab_size, -math.inf))
-    return lane_sum(check) == 0
+    return total_of(check) == 0
 
 
 @helper
@@ -70,11 +70,11 @@ def _find(values: Floats, size: int, wanted: float) -> int:
 @helper
 def _measure(weights: Floats, size: int, floor: float, by_count: bool) -> float:
     """The number, or the sum, of the weights that reach `floor`."""
-    total = splat(0)
+    total = no_sums()
     for index in range(0, size, LANES):
         values = load(weights, index)
-        total = total + where_at_least(values, splat(floor), splat(1) if by_count else values, splat(0))
-    return lane_sum(total)
+        total = add_values(total, where_at_least(values, splat(floor), splat(1) if by_count else values, splat(0)))
+    return total_of(total)
 
 
 @helper
@@ -170,14 +170,14 @@ def score(arguments: Any, choice: int, scratch: Floats) -> None:
     size = a.vocab_size + -a.vocab_size % LANES
     _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
     peak, own = largest(scratch, 0, size), scratch[max(0, a.token_ids[choice])]
-    total, likelier = splat(0), splat(0)
+    total, likelier = no_sums(), no_sums()
     for index in range(0, size, LANES):
         logits = load(scratch, index)
-        total = total + exp_nonpositive(logits - splat(peak))
-        likelier = likelier + where_at_least(splat(own), logits, splat(0), splat(1))
-    log_total = float32(math.log(np.float64(lane_sum(total))))
+        total = add_values(total, exp_nonpositive(logits - splat(peak)))
+        likelier = add_values(likelier, where_at_least(splat(own), logits, splat(0), splat(1)))
+    log_total = float32(math.log(np.float64(total_of(total))))
     a.logprobs[choice] = own - peak - log_total
-    a.ranks[choice] = 1 + int(lane_sum(likelier))
+    a.ranks[choice] = 1 + int(total_of(likelier))
 
     top_ids, top = advance(a.top_token_ids, choice * a.k), advance(a.top_logprobs, choice * a.k)
     for place in range(a.k):

@@ -14,30 +14,41 @@ from ekiden_engine.backends.cpu.compiler import helper
 from ekiden_engine.backends.cpu.target import LANES
 
 Vector = Any
-I32 = ir.IntType(32)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
-_BYTES = ir.VectorType(ir.IntType(8), LANES)
-_FLOAT16_MAX = 65504.0
-_FLOATS_PER_LINE = 16
-
-_vector = type("VectorType", (types.Type,), {})(f"float32x{LANES}")
+_BYTES = ir.VectorType(I8, LANES)
+LINE_BYTES = 64
 
 
-@register_model(type(_vector))
-class _VectorModel(models.PrimitiveModel):
-    """Tells numba to hold the vector type as an LLVM vector."""
+class _Primitive(types.Type):
+    """A numba type that is held as one LLVM type."""
 
+
+_LLVM_TYPES: dict[str, Any] = {}
+
+
+@register_model(_Primitive)
+class _PrimitiveModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
+        super().__init__(manager, numba_type, _LLVM_TYPES[numba_type.name])
 
 
-def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+def primitive_type(name: str, llvm_type: Any) -> Any:
+    """A new numba type, for an LLVM type that numba lacks."""
+    _LLVM_TYPES[name] = llvm_type
+    return _Primitive(name)
+
+
+VECTOR = primitive_type(f"float32x{LANES}", FLOATS)
+
+
+def emitted(result: Any, *parameters: Any, takes_types: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(builder, *values)`, which emits LLVM IR, into a function that kernels can call.
 
     `result` and `parameters` are numba types. A parameter of None takes its argument's type, and a result of None takes
-    the first parameter's.
+    the first parameter's. With `takes_types`, `emit` gets the list of the parameters' types before their values.
     """
 
     def decorate(emit: Callable[..., Any]) -> Any:
@@ -46,7 +57,8 @@ def emitted(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any
 
             def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
                 pairs = zip(cgutils.unpack_tuple(builder, values[0]), given, resolved, strict=True)
-                value = emit(builder, *(context.cast(builder, *pair) for pair in pairs))
+                cast = [context.cast(builder, *pair) for pair in pairs]
+                value = emit(builder, resolved, *cast) if takes_types else emit(builder, *cast)
                 return context.get_dummy_value() if result == types.void else value
 
             return (result or resolved[0])(types.StarArgTuple.from_types(given)), generate
@@ -68,18 +80,18 @@ def emit_math(b: Any, name: str, *values: Any) -> Any:
     return emit_call(b, f"llvm.{name}.v{LANES}f32", FLOATS, *values)
 
 
-def emit_splat(b: Any, scalar: Any) -> Any:
+def emit_splat(b: Any, scalar: Any, count: int = LANES) -> Any:
     """Emit a vector with `scalar` in every lane."""
-    empty = ir.VectorType(scalar.type, LANES)(None)
-    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, INTS([0] * LANES))
+    empty = ir.VectorType(scalar.type, count)(None)
+    return b.shuffle_vector(b.insert_element(empty, scalar, I32(0)), empty, ir.VectorType(I32, count)(0))
 
 
 def emit_load(b: Any, pointer: Any, offset: Any) -> Any:
     """Load float32 values, or widen float16 or int8 ones."""
     address = b.gep(pointer, [offset])
-    if pointer.type.pointee == ir.IntType(8):
+    if pointer.type.pointee == I8:
         return b.sitofp(b.load(b.bitcast(address, _BYTES.as_pointer()), align=1), FLOATS)
-    if pointer.type.pointee == ir.IntType(16):
+    if pointer.type.pointee == I16:
         return b.fpext(b.load(b.bitcast(address, _HALVES.as_pointer()), align=2), FLOATS)
     return b.load(b.bitcast(address, FLOATS.as_pointer()), align=4)
 
@@ -90,27 +102,35 @@ def emit_store(b: Any, pointer: Any, offset: Any, value: Any) -> None:
 
 def emit_prefetch(b: Any, address: Any, to_write: bool = False) -> None:
     """Start reading a cache line into L2. Any address is safe."""
-    line = b.bitcast(address, ir.IntType(8).as_pointer())
+    line = b.bitcast(address, I8.as_pointer())
     emit_call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(int(to_write)), I32(2), I32(1))
 
 
-def _emit_fold(b: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def emit_advance_bytes(b: Any, pointer: Any, count: Any) -> Any:
+    return b.bitcast(b.gep(b.bitcast(pointer, I8.as_pointer()), [count]), pointer.type)
+
+
+def emit_part(b: Any, vector: Any, start: int, count: int) -> Any:
+    """A shorter vector, of `count` lanes from `start` on."""
+    return b.shuffle_vector(vector, vector, ir.VectorType(I32, count)(list(range(start, start + count))))
+
+
+def emit_fold(b: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     """Combine the upper half of the lanes with the lower, until one lane is left."""
-    width = LANES // 2
-    while width:
-        value = combine(value, b.shuffle_vector(value, value, INTS([(lane + width) % LANES for lane in range(LANES)])))
-        width //= 2
+    while half := value.type.count // 2:
+        value = combine(emit_part(b, value, 0, half), emit_part(b, value, half, half))
     return b.extract_element(value, I32(0))
 
 
-def _emit_larger(b: Any, x: Any, y: Any) -> Any:
+def emit_larger(b: Any, x: Any, y: Any) -> Any:
     return b.select(b.fcmp_ordered(">", x, y), x, y)
 
 
-load = emitted(_vector, None, types.int64)(emit_load)
-store = emitted(types.void, None, types.int64, _vector)(emit_store)
-splat = emitted(_vector, float32)(emit_splat)
-maximum = emitted(_vector, _vector, _vector)(_emit_larger)
+advance_bytes = emitted(None, None, types.int64)(emit_advance_bytes)
+load = emitted(VECTOR, None, types.int64)(emit_load)
+store = emitted(types.void, None, types.int64, VECTOR)(emit_store)
+splat = emitted(VECTOR, float32)(emit_splat)
+maximum = emitted(VECTOR, VECTOR, VECTOR)(emit_larger)
 
 
 @emitted(None, None, types.int64)
@@ -124,7 +144,7 @@ def is_null(b: Any, pointer: Any) -> Any:
     return cgutils.is_null(b, pointer)
 
 
-@emitted(_vector, None, types.int64, types.int64, float32)
+@emitted(VECTOR, None, types.int64, types.int64, float32)
 def load_before(b: Any, pointer: Any, offset: Any, end: Any, filler: Any) -> Any:
     """Like `load`, with `filler` in place of the values from `end` on. Those are read, so they must be mapped."""
     count = emit_splat(b, b.trunc(b.sub(end, offset), I32))
@@ -132,39 +152,23 @@ def load_before(b: Any, pointer: Any, offset: Any, end: Any, filler: Any) -> Any
     return b.select(inside, emit_load(b, pointer, offset), emit_splat(b, filler))
 
 
-@emitted(types.uint16, float32)
-def to_half(b: Any, x: Any) -> Any:
-    """The bits of `x` as a float16, clamped to the finite range.
-
-    An infinity in the cache would reach even the rows that give it no weight.
-    """
-    for name, bound in (("minnum", _FLOAT16_MAX), ("maxnum", -_FLOAT16_MAX)):
-        x = emit_call(b, f"llvm.{name}.f32", x.type, x, x.type(bound))
-    return b.bitcast(b.fptrunc(x, ir.HalfType()), ir.IntType(16))
-
-
-@emitted(_vector, _vector, _vector, _vector)
+@emitted(VECTOR, VECTOR, VECTOR, VECTOR)
 def fma(b: Any, x: Any, y: Any, addend: Any) -> Any:
     return emit_math(b, "fma", x, y, addend)
 
 
-@emitted(_vector, _vector, _vector, _vector, _vector)
+@emitted(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(b: Any, x: Any, bound: Any, then: Any, otherwise: Any) -> Any:
     """In each lane, `then` if x >= bound, and else `otherwise`."""
     return b.select(b.fcmp_ordered(">=", x, bound), then, otherwise)
 
 
-@emitted(float32, _vector)
-def lane_sum(b: Any, x: Any) -> Any:
-    return _emit_fold(b, x, b.fadd)
-
-
-@emitted(float32, _vector)
+@emitted(float32, VECTOR)
 def lane_max(b: Any, x: Any) -> Any:
-    return _emit_fold(b, x, lambda left, right: _emit_larger(b, left, right))
+    return emit_fold(b, x, lambda left, right: emit_larger(b, left, right))
 
 
-@emitted(_vector, _vector)
+@emitted(VECTOR, VECTOR)
 def exp_nonpositive(b: Any, x: Any) -> Any:
     """e**x for x <= 0, to about 2e-7. Under -70 it is 0, so that no product with a float16 is subnormal and slow."""
 
@@ -186,9 +190,9 @@ def exp_nonpositive(b: Any, x: Any) -> Any:
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
     """Make a Python operator on two vectors compile to an LLVM instruction."""
-    apply = emitted(_vector, _vector, _vector)(lambda b, x, y: getattr(b, instruction)(x, y))
+    apply = emitted(VECTOR, VECTOR, VECTOR)(lambda b, x, y: getattr(b, instruction)(x, y))
     overload(python_operator, jit_options={"forceinline": True})(
-        lambda x, y: (lambda x, y: apply(x, y)) if x == y == _vector else None
+        lambda x, y: (lambda x, y: apply(x, y)) if x == y == VECTOR else None
     )
 
 
@@ -209,7 +213,7 @@ def claim(floats: Any, count: int) -> None:
 
     Taking the next task waits until this one's writes have landed, so it pays to own their cache lines early.
     """
-    for index in range(0, count, _FLOATS_PER_LINE):
+    for index in range(0, count, LINE_BYTES // 4):
         _claim_line(advance(floats, index))
 
 
