@@ -1,5 +1,8 @@
-// This machine's two ceilings: memory read bandwidth and float32 multiply-add rate, on all threads.
+// This machine's ceilings, on all threads: memory read bandwidth, and the multiply-add rate in float32, bfloat16 and int8.
 // ceilings.py builds and runs it.
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,15 +50,49 @@ static double flop_per_s(void) {
   return 2.0 * LANES * CHAINS * STEPS * omp_get_max_threads() / (omp_get_wtime() - start);
 }
 
+// Defines a function that times `dot`, which adds `products` products to each lane of `sum`.
+#define DOT_RATE(name, products, dot)                                                                   \
+  static double name(void) {                                                                            \
+    double start = omp_get_wtime();                                                                     \
+    _Pragma("omp parallel") {                                                                           \
+      ints chain[CHAINS] = {0}, a = (ints){0} + 0x3c013c01, b = a;                                      \
+      for (long i = 0; i < STEPS; i++) _Pragma("GCC unroll 12")                                         \
+        for (int c = 0; c < CHAINS; c++) {                                                              \
+          ints sum = chain[c];                                                                          \
+          __asm__ volatile("" : "+v"(a), "+v"(sum));                                                    \
+          chain[c] = (ints)(dot);                                                                       \
+        }                                                                                               \
+      for (int c = 0; c < CHAINS; c++) sink += chain[c][0];                                             \
+    }                                                                                                   \
+    return 2.0 * products * LANES * CHAINS * STEPS * omp_get_max_threads() / (omp_get_wtime() - start); \
+  }
+
+#if defined(__AVX512VNNI__)
+DOT_RATE(int8_per_s, 4, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b))
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+DOT_RATE(int8_per_s, 4, sum + (ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), (__m256i)b))
+#else
+static double int8_per_s(void) { return 0; }
+#endif
+
+#ifdef __AVX512BF16__
+DOT_RATE(bfloat16_per_s, 2, _mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b))
+#else
+static double bfloat16_per_s(void) { return 0; }
+#endif
+
+static double larger(double a, double b) { return a > b ? a : b; }
+
 int main(void) {
   ints *memory = aligned_alloc(1 << 21, BYTES);
   madvise(memory, BYTES, MADV_HUGEPAGE);
   memset(memory, 1, BYTES);
-  double bytes = 0, flop = 0;
+  double bytes = 0, float32 = 0, bfloat16 = 0, int8 = 0;
   for (int i = 0; i < TRIES; i++) {
-    double b = read_bytes_per_s(memory), f = flop_per_s();
-    if (b > bytes) bytes = b;
-    if (f > flop) flop = f;
+    bytes = larger(bytes, read_bytes_per_s(memory));
+    float32 = larger(float32, flop_per_s());
+    bfloat16 = larger(bfloat16, bfloat16_per_s());
+    int8 = larger(int8, int8_per_s());
   }
-  printf("%g %g\n", bytes, flop);
+  printf("%g %g %g %g\n", bytes, float32, bfloat16, int8);
 }

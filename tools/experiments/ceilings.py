@@ -1,27 +1,53 @@
-"""The most output tokens per second that this machine's memory and multipliers allow on each workload."""
+"""The most output tokens per second that this machine's memory and multipliers allow on a workload."""
 
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-
-import typer
+from typing import NamedTuple, Self
 
 from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
-from ekiden_engine.checkpoint.files import locate_model
+from ekiden_engine.checkpoint.gguf.model import read_gguf
 
-from .servers import MODEL
-from .workloads import WORKLOADS, Workload
+from .workloads import Workload
+
+
+class Rates(NamedTuple):
+    """Bytes read, and operations of each type, in a second. A rate is 0 if the CPU has no instruction for it."""
+
+    read: float
+    float32: float
+    bfloat16: float
+    int8: float
+
+    def __str__(self) -> str:
+        return "G per second: " + ", ".join(f"{name} {rate / 1e9:.1f}" for name, rate in self._asdict().items())
+
+
+def measure_rates() -> Rates:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"
+        subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", f"{folder}/rates"], check=True)
+        return Rates(*map(float, subprocess.check_output(f"{folder}/rates").split()))
 
 
 @dataclass(frozen=True)
 class Ceiling:
-    """For a dense decoder. A step takes the longer of reading its bytes and doing its float32 operations."""
+    """For a dense decoder whose head is its embedding. A step takes the longer of its reading and its operations."""
 
     model: ModelConfig
     weight_bytes: int
     bytes_per_s: float
-    flop_per_s: float
+    matmul_ops_per_s: float
+    attention_ops_per_s: float
+
+    @classmethod
+    def of(cls, gguf: str, dtype: str, rates: Rates) -> Self:
+        stored = read_gguf(Path(gguf))
+        in_floats = max(rates.float32, rates.bfloat16) if dtype == "auto" else rates.float32
+        in_matmuls = max(rates.int8, in_floats) if dtype == "auto" and "Q" in stored.type_names[0] else in_floats
+        weight_bytes = sum(tensor.num_bytes for tensor in stored.tensors.values())
+        return cls(read_model_config(Path(gguf)), weight_bytes, rates.read, in_matmuls, in_floats)
 
     def tokens_per_s(self, load: Workload) -> float:
         streams, shared, length = load.concurrency, load.shared_prefix, load.shared_prefix + load.prompt
@@ -31,26 +57,11 @@ class Ceiling:
         return load.requests * load.output / (prefix_s + wave_s * load.requests / streams)
 
     def _step_s(self, streams: int, start: int, end: int, shared: int) -> float:
-        model, layers = self.model, len(self.model.windows)
+        model, layers, num_tokens = self.model, len(self.model.windows), streams * (end - start)
         query, key = model.num_query_heads * model.head_dim, model.num_kv_heads * model.head_dim
         body = layers * model.hidden_size * (2 * query + 2 * key + 3 * model.intermediate_size)
-        head = model.vocab_size * model.hidden_size
-        flop = 2 * streams * (head + (end - start) * (body + layers * query * (start + end + 1)))
-        num_bytes = self.weight_bytes * (body + head) + 4 * layers * key * (shared + streams * (end - shared))
-        return max(num_bytes / self.bytes_per_s, flop / self.flop_per_s)
-
-
-def main(model: str = MODEL) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        flags = "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"
-        subprocess.run(["cc", *flags, Path(__file__).with_suffix(".c"), "-o", f"{folder}/rates"], check=True)
-        bytes_per_s, flop_per_s = map(float, subprocess.check_output(f"{folder}/rates").split())
-    print(f"Read {bytes_per_s / 1e9:.1f} GB/s, float32 {flop_per_s / 1e9:.0f} GFLOP/s")
-    config = read_model_config(locate_model(model))
-    for name, load in WORKLOADS.items():
-        wide, narrow = (Ceiling(config, size, bytes_per_s, flop_per_s).tokens_per_s(load) for size in (2, 1))
-        print(f"{name}: {wide:.1f} tokens/s, or {narrow:.1f} in int8")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+        matmul_ops = 2 * (num_tokens * body + streams * model.vocab_size * model.hidden_size)
+        attention_ops = 2 * num_tokens * layers * query * (start + end + 1)
+        num_bytes = self.weight_bytes + 4 * layers * key * (shared + streams * (end - shared))
+        compute_s = matmul_ops / self.matmul_ops_per_s + attention_ops / self.attention_ops_per_s
+        return max(num_bytes / self.bytes_per_s, compute_s)

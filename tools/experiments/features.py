@@ -1,4 +1,4 @@
-"""Speculation against none, embeddings against sentence-transformers, and int8's perplexity against 16 bits."""
+"""Speculation against none, embeddings against sentence-transformers, and what fast arithmetic costs in accuracy."""
 
 import asyncio
 import contextlib
@@ -86,17 +86,25 @@ def embeddings(rounds: int = 3) -> None:
     )
 
 
-@app.command()
-def perplexity(model: str = MODEL) -> None:
+def _prompt_logprobs(model: str, *flags: str) -> list[float]:
     code = inspect.getsource(textwrap) + inspect.getsource(json.decoder) + inspect.getsource(contextlib)
     texts = [text[start : start + 2000] for text in (_PROSE, code) for start in range(0, 44000, 2000)]
-    for flags in ([], ["--quantization=int8"]):
-        with running(serve_command(model, *flags)) as server:
-            _, reply = _post(
-                server.url, "/v1/completions", {"prompt": texts, "echo": True, "logprobs": 0, "max_tokens": 0}
-            )
-        logprobs = [each for choice in reply["choices"] for each in choice["logprobs"]["token_logprobs"][1:]]
-        print(f"{flags or '16 bits'}: {math.exp(-statistics.fmean(logprobs)):.4f} over {len(logprobs)} tokens")
+    with running(serve_command(model, *flags)) as server:
+        _, reply = _post(server.url, "/v1/completions", {"prompt": texts, "echo": True, "logprobs": 0, "max_tokens": 0})
+    return [each for choice in reply["choices"] for each in choice["logprobs"]["token_logprobs"][1:]]
+
+
+@app.command()
+def accuracy() -> None:
+    models = {"16 bits": [MODEL], "`--quantization int8`": [MODEL, "--quantization=int8"]}
+    models |= {name: [str(PEERS / f"135M-{name}.gguf")] for name in ("Q8_0", "Q4_K_M")}
+    print("| Weights | Perplexity in float32 | By default | Change | Mean error in a logprob |")
+    for name, model in models.items():
+        exact, rounded = _prompt_logprobs(*model, "--dtype=float32"), _prompt_logprobs(*model)
+        before, after = (math.exp(-statistics.fmean(each)) for each in (exact, rounded))
+        error = statistics.fmean(abs(a - b) for a, b in zip(exact, rounded, strict=True))
+        print(f"| {name} | {before:.3f} | {after:.3f} | {after / before - 1:+.2%} | {error:.3f} |")
+    print(f"Over {len(exact)} tokens")
 
 
 if __name__ == "__main__":

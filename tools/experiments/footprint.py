@@ -1,4 +1,4 @@
-"""The time to start, against `import torch` in alternating runs, and resident memory after the workloads."""
+"""The time to start and resident memory: of a small model, and of a large GGUF file against that."""
 
 import asyncio
 import os
@@ -7,14 +7,18 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
+import typer
 from huggingface_hub import constants
 
-from ekiden_engine.checkpoint.files import locate_model, weight_files
+from ekiden_engine.checkpoint.files import find_model
 
-from .servers import EKIDEN, MODEL, running, tokens_per_s
+from .servers import EKIDEN, MODEL, PEERS, running, serve_command, tokens_per_s
 from .workloads import WORKLOADS
+
+app = typer.Typer()
 
 _ROUNDS = 5
 
@@ -25,14 +29,40 @@ def _import_s() -> float:
     return time.perf_counter() - start
 
 
-def _start_s() -> float:
+def _start_s(command: list[str] = EKIDEN) -> float:
     start = time.perf_counter()
-    with running(EKIDEN):
+    with running(command):
         return time.perf_counter() - start
 
 
-def main() -> None:
-    weights_mb = sum(path.stat().st_size for path in weight_files(locate_model(MODEL))) / 1e6
+def _engine_mb(command: list[str]) -> tuple[float, float]:
+    """The engine's resident memory once it is ready, and the most that it had on the way."""
+    with running(command) as server:
+        (engine,) = psutil.Process(server.pid).children()
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{engine.pid}/status").read_text().splitlines())
+    resident, peak = (int(status[name].split()[0]) * 1024 / 1e6 for name in ("VmRSS", "VmHWM"))
+    return resident, peak
+
+
+def _weights_mb(model: str) -> float:
+    return find_model(model).weight_bytes / 1e6
+
+
+@app.command()
+def large(weights: str = "1B-Q4_K_M") -> None:
+    gguf = str(PEERS / f"{weights}.gguf")
+    commands = EKIDEN, serve_command(gguf, "--device=cpu")
+    _, *runs = [[_start_s(command) for command in commands] for _ in range(_ROUNDS + 1)]
+    small_s, large_s = map(statistics.median, zip(*runs, strict=True))
+    print(f"start: {large_s:.2f} s, which is {large_s - small_s:.2f} s more than the small model's")
+    base_mb, file_mb = _engine_mb(commands[0])[0] - _weights_mb(MODEL), _weights_mb(gguf)
+    for name, size in zip(("ready", "peak"), _engine_mb(commands[1]), strict=True):
+        print(f"{name}: {size:.0f} MB, which is {base_mb:.0f} and {(size - base_mb) / file_mb:.2f} times {file_mb:.0f}")
+
+
+@app.command()
+def small() -> None:
+    weights_mb = _weights_mb(MODEL)
     with tempfile.TemporaryDirectory() as kernel_cache:
         os.environ |= {"XDG_CACHE_HOME": kernel_cache, "HF_HOME": constants.HF_HOME}
         print(f"first start: {_start_s():.1f} s")
@@ -51,4 +81,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    app()

@@ -33,14 +33,14 @@ def tokens_per_s(pipeline: Any, work: Workload) -> float:
     return work.requests * work.output / (time.perf_counter() - start)
 
 
-def main(model: str) -> None:
+def main(model: str, dtype: str, *names: str) -> None:
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.cache_size, scheduler.max_num_batched_tokens, scheduler.enable_prefix_caching = 2, 512, True
-    # Equal arithmetic: on CPUs with bfloat16 instructions OpenVINO would otherwise compute in bfloat16.
-    pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    options = {"INFERENCE_PRECISION_HINT": "f32"} if dtype == "float32" else {}
+    pipeline = openvino_genai.ContinuousBatchingPipeline(model, scheduler, "CPU", options)
     tokens_per_s(pipeline, WARM_UP)
-    print(json.dumps({name: tokens_per_s(pipeline, work) for name, work in WORKLOADS.items() if name in sys.argv[2:]}))
+    print(json.dumps({name: tokens_per_s(pipeline, WORKLOADS[name]) for name in names}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,13 +1,15 @@
-"""Output tokens per second for Ekiden and the peers that peers.sh sets up, in alternating runs."""
+"""Output tokens per second for Ekiden and the peers that peers.sh sets up, on one GGUF file, in alternating runs."""
 
 import asyncio
 import json
 import statistics
 import subprocess
+from typing import Annotated
 
 import typer
 
-from .servers import MODEL, PEERS, running, serve_command, tokens_per_s
+from .ceilings import Ceiling, measure_rates
+from .servers import PEERS, running, serve_command, tokens_per_s
 from .workloads import WARM_UP, WORKLOADS
 
 
@@ -17,23 +19,29 @@ def _over_http(command: list[str], names: list[str]) -> dict[str, float]:
         return {name: asyncio.run(tokens_per_s(server.url, WORKLOADS[name])) for name in names}
 
 
-def _openvino(gguf: str, names: list[str]) -> dict[str, float]:
-    output = subprocess.check_output([PEERS / "venv/bin/python", "-m", "tools.experiments.openvino_load", gguf, *names])
-    return dict(json.loads(output.splitlines()[-1]))
+def _openvino(gguf: str, dtype: str, names: list[str]) -> dict[str, float]:
+    command = [str(PEERS / "venv/bin/python"), "-m", "tools.experiments.openvino_load", gguf, dtype, *names]
+    return dict(json.loads(subprocess.check_output(command).splitlines()[-1]))
 
 
-def main(rounds: int = 3, model: str = MODEL, peer_weights: str = "135M", int8: bool = False, only: str = "") -> None:
-    """`peer_weights` starts the name of the same model's GGUF files. `only` lists workloads, separated by commas."""
-    default_names = ["single"] if int8 else list(WORKLOADS)
-    names = only.split(",") if only else default_names
-    gguf = str(PEERS / f"{peer_weights}-{'q8' if int8 else 'f16'}.gguf")
-    ekiden = serve_command(model, "--device=cpu", *["--quantization=int8"] * int8)
+def main(
+    weights: Annotated[str, typer.Argument(help="A file that peers.sh made, without its .gguf.")] = "135M-f16",
+    rounds: int = 3,
+    float32: Annotated[bool, typer.Option(help="Hold Ekiden and OpenVINO to float32 arithmetic.")] = False,
+    only: Annotated[str, typer.Option(help="Workloads, separated by commas.")] = ",".join(WORKLOADS),
+) -> None:
+    names, dtype, gguf = only.split(","), "float32" if float32 else "auto", str(PEERS / f"{weights}.gguf")
+    ekiden = serve_command(gguf, "--device=cpu", f"--dtype={dtype}")
     llama = [str(PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]
-    runs = [[_over_http(ekiden, names), _over_http(llama, names), _openvino(gguf, names)] for _ in range(rounds)]
-    print("| Workload | Ekiden | llama.cpp | OpenVINO | Ratio to the faster peer |")
+    rates = measure_rates()
+    print(rates)
+    runs = [[_over_http(ekiden, names), _over_http(llama, names), _openvino(gguf, dtype, names)] for _ in range(rounds)]
+    ceiling = Ceiling.of(gguf, dtype, rates)
+    print("| Workload | Ekiden | llama.cpp | OpenVINO | Ratio to the faster peer | Share of the ceiling |")
     for name in names:
         ours, *peers = (statistics.median(run[name] for run in own) for own in zip(*runs, strict=True))
-        print(f"| `{name}` |", " | ".join(f"{rate:.1f}" for rate in (ours, *peers)), f"| {ours / max(peers):.2f} |")
+        speeds = " | ".join(f"{rate:.{1 if rate >= 10 else 2}f}" for rate in (ours, *peers))
+        print(f"| `{name}` | {speeds} | {ours / max(peers):.2f} | {ours / ceiling.tokens_per_s(WORKLOADS[name]):.0%} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The kernels with bfloat16 dot products. test_other_cpus.py runs these, on this CPU's instructions or emulated ones."""
+"""The kernels with bfloat16 dot products. test_other_cpus.py runs these, on real or emulated instructions."""
 
 import pytest
 import torch

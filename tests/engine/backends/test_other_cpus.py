@@ -25,7 +25,8 @@ from ekiden_engine.backends.cpu import bfloat16, compiler, matmul
 from ekiden_engine.backends.cpu.quantized import kernels, layout
 compiler.load_or_compile = lambda name, compile_kernel: compile_kernel(False)
 with_table = layout.Packed(layout.Layout(4, 0, 255, 128, (), tuple(range(16))))
-for kernel, element in [(kernels.matmul_in_int8, with_table), (matmul.matmul_few_rows, bfloat16.BFLOAT16)][:int(sys.argv[1])]:
+choices = (kernels.matmul_in_int8, with_table), (matmul.matmul_few_rows, bfloat16.BFLOAT16)
+for kernel, element in choices[:int(sys.argv[1])]:
     print(compiler.Kernel(kernel, matmul.MatmulArguments, element)._compiled._library.get_asm_str())
 """
 AVX512 = "+avx2,+fma,+f16c,+avx512f,+avx512bw"

@@ -1,6 +1,7 @@
 """Sums along a row, with the same bits on every CPU.
 
-Whatever the width of a vector, there are 8 running sums. Value i goes to sum i % 8, in order, and then the 8 are folded.
+Whatever the width of a vector, there are 8 running sums. Value i goes to sum i % 8, in order, and then the 8 are
+folded.
 """
 
 from typing import Any

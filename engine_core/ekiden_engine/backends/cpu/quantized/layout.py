@@ -3,9 +3,9 @@
 A panel of outputs is a row of blocks, each for `block_inputs` inputs. A block has its fields, such as scales, each as
 [groups, PANEL], and then the codes of each run of 32 inputs.
 
-A run's codes are 16 vectors. Vector 2 * step + half has, in each lane, four consecutive inputs of one output, a byte for
-each. Codes of under 8 bits are cut into planes of 4, 2 and 1 bits, and the vectors of a plane share their bytes: with
-4 bits, vector 0 is in the low nibbles and vector 1 in the high ones.
+A run's codes are 16 vectors. Vector 2 * step + half has, in each lane, four consecutive inputs of one output, a byte
+for each. Codes of under 8 bits are cut into planes of 4, 2 and 1 bits, and the vectors of a plane share their bytes:
+with 4 bits, vector 0 is in the low nibbles and vector 1 in the high ones.
 """
 
 import math
@@ -145,9 +145,9 @@ def pack(weight: Weight, layout: Layout, target: Tensor) -> None:
     for index, (values, size) in enumerate(weight.groups):
         by_group = _pad(values, width // size).reshape(len(blocks), PANEL, blocks.shape[1], -1).permute(0, 2, 3, 1)
         field = blocks[:, :, layout.field_offset(index) : layout.field_offset(index + 1)].view(values.dtype)
-        field.unflatten(2, (-1, PANEL)).copy_(by_group)
+        torch.unflatten(field, 2, (-1, PANEL)).copy_(by_group)
     runs = blocks[:, :, layout.field_offset(len(layout.fields)) :].view(torch.int32)
-    runs = runs.unflatten(2, (layout.block_inputs // RUN, -1, LANES))
+    runs = torch.unflatten(runs, 2, (layout.block_inputs // RUN, -1, LANES))
     is_shifted = weight.is_integer and layout.bits == 8 and layout.lowest != _number_range(weight)[0]
     count = ceil_div(_CODES_PACKED_AT_ONCE, PANEL * width)
     for start in range(0, len(blocks), count):
@@ -169,11 +169,12 @@ def _pack_codes(codes: Tensor, layout: Layout, target: Tensor) -> None:
     """`codes` is [panels * PANEL, inputs], and `target` [panels, blocks, runs, vectors, LANES] of 32-bit words."""
     words = codes.contiguous().view(torch.int32).view(len(target), 2, LANES, *target.shape[1:3], RUN // STEP)
     position = 0
-    for width, vectors in zip(layout.planes, target.split([2 * each for each in layout.planes], 3), strict=True):
+    targets = torch.split(target, [2 * width for width in layout.planes], 3)
+    for width, vectors in zip(layout.planes, targets, strict=True):
         plane = words if width == layout.bits else (words >> position) & (0x01010101 * (2**width - 1))
         position += width
         if width == 8:
-            vectors.unflatten(3, (-1, 2)).copy_(plane.permute(0, 3, 4, 5, 1, 2))
+            torch.unflatten(vectors, 3, (-1, 2)).copy_(plane.permute(0, 3, 4, 5, 1, 2))
             continue
         # Neighbours share their bytes: first the two halves of the panel, and then steps.
         plane = torch.add(plane[:, 0], plane[:, 1], alpha=1 << width)
