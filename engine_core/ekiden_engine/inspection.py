@@ -53,16 +53,16 @@ def inspect_model(model: str) -> Report:
     problems = architecture_problems + _failures(partial(check_format, found.path))
     is_supported = not problems
     checks = _checks(config, [found], [config], needs_tokenizer=True, is_supported=is_supported)
-    weight_bytes = found.weight_bytes
+    weight_bytes = None if found.lacking else found.weight_bytes
     if is_supported:
-        weight_bytes = measure_weights(found).in_memory(int8=False, is_on_gpu=config.device == "cuda")
+        weight_bytes = _bytes_in_memory(config, found) or None
     return Report(
         model=model,
         supported=is_supported,
         family=family_name(found.path),
         format=format_name(found.path),
         max_model_len=architecture.context_len if architecture else None,
-        weight_bytes=None if found.lacking else weight_bytes,
+        weight_bytes=weight_bytes,
         kv_bytes_per_token=architecture.kv_bytes_per_token if architecture else None,
         download_bytes=found.download_bytes,
         device=config.device,
@@ -164,8 +164,9 @@ def _check_gpu_memory(engines: Sequence[EngineConfig], models: list[FoundModel])
 
 
 def _bytes_in_memory(config: EngineConfig, model: FoundModel) -> int:
+    """0 if it cannot be told, which happens only to a model that is refused for its missing files."""
     size = measure_weights(model, is_dummy=not config.reads_weights)
-    return size.in_memory(int8=config.quantization == "int8", is_on_gpu=config.device == "cuda")
+    return size.in_memory(int8=config.quantization == "int8", is_on_gpu=config.device == "cuda") if size else 0
 
 
 def _gib(num_bytes: float) -> str:

@@ -166,6 +166,37 @@ def test_a_model_that_cannot_start_is_refused_before_its_download(hub, model, op
     assert downloaded_weights(hub) == []
 
 
+def test_a_folder_without_safetensors_stands_for_its_only_gguf_model(root, tmp_path):
+    assert obtain(root / "a/gguf/Q8_0") == root / "a/gguf" / SPLIT[0]
+    with pytest.raises(StartupError, match=r"holds 5 GGUF models; name one, such as .*/a/gguf/tiny-Q4_0\.gguf"):
+        obtain(root / "a/gguf")
+    shutil.copy(root / "a/plain/config.json", tmp_path)
+    for name in "my model.GGUF", "mmproj-F16.gguf":
+        (tmp_path / name).symlink_to(root / "a/gguf/tiny-Q4_K_M.gguf")
+    assert obtain(tmp_path) == tmp_path / "my model.GGUF"
+    (tmp_path / "model.safetensors").symlink_to(root / "a/plain/model.safetensors")
+    assert obtain(tmp_path, tokens_only=True) == tmp_path
+
+
+def test_a_name_that_ends_in_gguf_is_a_file_unless_it_has_a_quant(hub):
+    with pytest.raises(StartupError, match="there is no folder or file"):
+        obtain("a/none.GGUF")
+    with pytest.raises(StartupError, match="nor a model on the Hub"):
+        obtain("a/none.gguf:Q8_0")
+
+
+def test_a_config_alone_gives_the_memory_of_unquantized_weights(root, tmp_path, monkeypatch):
+    shutil.copy(root / "a/plain/config.json", tmp_path)
+    monkeypatch.setattr(inspection, "available_memory_bytes", lambda: 1000)
+    monkeypatch.setattr(inspection, "choose_device", lambda config: replace(config, device="cpu"))
+    report = inspect_model(str(tmp_path))
+    assert report.weight_bytes == pytest.approx((root / "a/plain/model.safetensors").stat().st_size, rel=0.01)
+    assert "the weights need" in report.missing[-1]
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+    report = inspect_model(str(tmp_path))
+    assert (report.supported, report.weight_bytes) == (True, None)
+
+
 def test_an_unsupported_tokenizer_does_not_matter_to_token_ids(hub):
     assert read_model_config(obtain("a/gguf:Q4_0", tokens_only=True)).eos_token_ids == (2,)
 

@@ -61,11 +61,13 @@ def has_tokenizer(path: Path) -> bool:
     return model.has_tokenizer
 
 
-def measure_weights(found: FoundModel, is_dummy: bool = False) -> WeightSize:
-    """Dummy weights have no files, so their size is estimated from the config."""
+def measure_weights(found: FoundModel, is_dummy: bool = False) -> WeightSize | None:
+    """Weights that have no files are estimated from the config. That fails for quantized ones, which give None."""
     path = found.path
     value_bytes = 4 if read_weight_type(path) == "float32" else 2
-    if is_dummy:
+    if not is_dummy and found.lacking and read_quantization(path, read_config_json(path)):
+        return None
+    if is_dummy or found.lacking:
         count = read_architecture(path).num_weights
         return WeightSize(0, count * value_bytes, count)
     if is_gguf(path):

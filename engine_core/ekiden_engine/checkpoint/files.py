@@ -63,9 +63,10 @@ def find_model(model: str, with_weights: bool = True) -> FoundModel:
     """
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
     if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113 (nor do these, for a name that is too long)
-        return find_local_model(path, model)
+        return find_local_model(_only_gguf_in(path) or path, model)
     repository, _, quant = model.partition(":")
-    if model.startswith((".", "/", "~")) or repository.count("/") > 1 or repository.endswith(".gguf"):
+    is_file_name = not quant and model.lower().endswith(".gguf")
+    if model.startswith((".", "/", "~")) or repository.count("/") > 1 or is_file_name:
         raise StartupError(f"there is no folder or file {model}; check the path, or give a Hub id such as owner/name")
     hub.check_name(repository)
     return _find_on_hub(model, repository, quant or None, with_weights)
@@ -104,6 +105,19 @@ def read_tokenizer_files(path: Path) -> dict[str, bytes]:
     if is_gguf(path):
         return dict(read_gguf(path).tokenizer_files)
     return {name: (path / name).read_bytes() for name in TOKENIZER_FILES if (path / name).is_file()}
+
+
+def _only_gguf_in(folder: Path) -> Path | None:
+    """The GGUF model in a folder that has no safetensors weights, if it has one.
+
+    Unlike a repository's, a folder's files may be of unrelated models, so none is chosen from several.
+    """
+    if any(os.path.isfile(folder / name) for name in (_SINGLE_FILE, _SHARD_INDEX)):  # noqa: PTH113 (never raises)
+        return None
+    models = list_models(each.name for each in folder.glob("*"))
+    if len(models) > 1:
+        raise StartupError(f"{folder} holds {len(models)} GGUF models; name one, such as {folder / models[0]}")
+    return folder / models[0] if models and os.path.isfile(folder / models[0]) else None  # noqa: PTH113
 
 
 def _find_on_hub(model: str, name: str, quant: str | None, with_weights: bool) -> FoundModel:

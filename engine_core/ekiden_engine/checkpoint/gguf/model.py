@@ -152,8 +152,9 @@ def read_parts(files: Sequence[File]) -> GgufModel:
         header = read_header(file, part)
         metadata = metadata or header.metadata
         if (header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1) != (part, len(files)):
+            problem = "is part of a split model" if len(files) == 1 else f"is not part {part + 1} of {len(files)}"
             raise StartupError(
-                f"{file.name} is not part {part + 1} of {len(files)}, by its header; "
+                f"{file.name} {problem}, by its header; "
                 "keep a split model's files together, under names that end as in -00001-of-00003.gguf"
             )
         if repeated := tensors.keys() & header.tensors.keys():

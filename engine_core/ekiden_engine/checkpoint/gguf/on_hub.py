@@ -36,7 +36,7 @@ def find_in_cache(repository: str, quant: str | None) -> Path | None:
     """The best match in the Hub's cache, whichever tool put it there. It is for when the Hub cannot be asked."""
     paths: dict[str, Path] = {}
     for snapshot in reversed(cached_snapshots(repository)):
-        paths |= {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*.gguf") if _is_whole(path)}
+        paths |= {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*") if _is_whole(path)}
     try:
         return paths[choose_model(repository, paths, quant)]
     except StartupError:

@@ -94,7 +94,7 @@ def test_a_part_that_is_missing_misplaced_or_renamed_is_named(contents, tmp_path
     assert third.name in refusal(first)
     third.symlink_to(second)
     assert f"{second.name} is not part 2 of 3" in refusal(first)
-    assert "is not part 1 of 1" in refusal(first.rename(tmp_path / "alone.gguf"))
+    assert "is part of a split model" in refusal(first.rename(tmp_path / "alone.gguf"))
 
 
 def string(text):
