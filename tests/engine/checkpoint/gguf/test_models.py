@@ -65,7 +65,9 @@ def test_a_file_of_mixed_types_matches_its_expansion(tmp_path, options):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
     types = itertools.cycle([*QUANTIZED_TYPES, "BF16", "F16"])
     contents = convert(save_random_model(tmp_path / "model", **options | sizes))
-    contents.quantize(lambda name: "F32" if "gate_inp" in name else next(types))
+    # Each form of expert compiles a kernel, so they get few: one layer's gate and up are alike, and the other's differ.
+    in_experts = {"blk.1.ffn_up_exps.weight": "Q6_K"} | {f"blk.{layer}.ffn_gate_inp.weight": "F32" for layer in (0, 1)}
+    contents.quantize(lambda name: in_experts.get(name, "Q4_K") if options else next(types))
     expected = prompt_logprobs(contents.expanded().write(tmp_path / "expanded.gguf"))
     assert is_close(prompt_logprobs(contents.write(tmp_path / "mixed.gguf")), expected)
 
