@@ -31,7 +31,7 @@ def rotary_order(rope: RopeConfig, head_dim: int) -> list[int]:
 def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
     """[positions, head_dim] float32: the cosines of each position's angles, then their sines."""
     dim = rope.num_rotated(head_dim)
-    frequencies = 1 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
+    frequencies = 1 / _powers(rope.rope_theta, torch.arange(0, dim, 2).float() / dim)
     if rope.rope_type == "longrope":  # Chosen once, since a position must not depend on how long its sequence gets.
         is_long = num_positions > rope.original_max_position_embeddings
         frequencies = frequencies / torch.tensor(rope.long_factor if is_long else rope.short_factor)
@@ -47,6 +47,11 @@ def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
         angles = np.outer(positions, frequencies.numpy()).astype(np.float64)
         rotated[start : start + len(angles)] = np.stack([np.cos(angles), np.sin(angles)], 1) * magnitude
     return table
+
+
+def _powers(base: float, exponents: Tensor) -> Tensor:
+    """In float32, by way of float64. The last bit of torch's own float32 power depends on the CPU's vectors."""
+    return torch.tensor([float(np.float32(base)) ** exponent for exponent in exponents.tolist()], dtype=torch.float32)
 
 
 def _share_slowed(rope: RopeConfig, frequencies: Tensor, dim: int) -> Tensor:
