@@ -78,7 +78,7 @@ class Topology:
 def plan_embedding_launch(model: str, folder: Path, beside: Launch, id: int) -> Launch:
     """An embedding engine. It shares the cores, or the first engine's GPU, and takes only the memory it needs."""
     names = "load_format", "device", "device_ids", "threads", "max_num_queued_reqs", "enable_debug", "cluster_key"
-    shared = {name: getattr(beside.config, name) for name in (*names, "gpu_fallbacks")}
+    shared = {name: getattr(beside.config, name) for name in (*names, "dtype", "gpu_fallbacks")}
     if shared["device_ids"]:
         shared["device_ids"] = shared["device_ids"].partition(",")[0]
     config = EngineConfig(model=model, gpu_memory_utilization=1, engine_id=id, **shared)
