@@ -9,6 +9,10 @@ import transformers
 from compressed_tensors.quantization import preset_name_to_scheme
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
+from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.models.decoder_loader import DecoderLoader
+from ekiden_engine.models.ranks import Ranks
 from tests.engine.models.test_accuracy import is_within_bounds, prompt_logprobs
 from tests.support.compressed_files import compress
 from tests.support.engines import make_engine, random_tokens
@@ -19,6 +23,7 @@ from tests.support.quantized_files import (
     gptq,
     modelopt_fp8,
     modelopt_nvfp4,
+    open_folder,
     open_modules,
     quantize_folder,
     save_tensors,
@@ -97,10 +102,33 @@ WRITTEN = {
 }
 
 
-@pytest.mark.parametrize(("options", "settings", "choose_writer"), WRITTEN.values(), ids=WRITTEN)
-def test_a_model_matches_transformers_on_its_expansion(tmp_path, options, settings, choose_writer):
-    dense = save_random_model(tmp_path / "dense", **SIZES | options)
-    folder = shutil.copytree(dense, tmp_path / "quantized")
+@pytest.fixture(scope="module", params=WRITTEN)
+def written(request, tmp_path_factory):
+    """The folder of a quantized model, and that of its expansion."""
+    options, settings, choose_writer = WRITTEN[request.param]
+    root = tmp_path_factory.mktemp(request.param)
+    dense = save_random_model(root / "dense", **SIZES | options)
+    folder = shutil.copytree(dense, root / "quantized")
     save_tensors(dense, quantize_folder(folder, settings, choose_writer))
+    return folder, dense
+
+
+def test_a_model_matches_transformers_on_its_expansion(written):
+    folder, dense = written
     # Rounding the KV to float16 can tip a near tie between two experts.
-    assert_scores_as(folder, load_in_float32(dense), num_exceptions=2 * any("experts" in name for name in options))
+    assert_scores_as(folder, load_in_float32(dense), num_exceptions=2 if read_model_config(folder).experts else 0)
+
+
+def load_share(folder, rank, size):
+    """The values of a rank's matrices in the first layer."""
+    ranks = Ranks()
+    ranks.rank, ranks.size = rank, size
+    layer = DecoderLoader(read_model_config(folder), open_folder(folder), ReferenceOps(), ranks=ranks).layer(0)
+    return [each.weight for each in (layer.qkv, layer.output, layer.mlp.gate_up, layer.mlp.down)]
+
+
+@pytest.mark.parametrize(("rank", "size"), [(0, 2), (1, 2), (3, 4)])
+def test_a_ranks_share_is_its_share_of_the_expansion(written, rank, size):
+    """Four ranks cut through groups of 32, and two through blocks of 128."""
+    ours, expected = (load_share(folder, rank, size) for folder in written)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)
