@@ -7,16 +7,17 @@ kernel's source is the same as for float32 arithmetic.
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import float32, types
+from numba import types
 
 from ekiden_engine.backends.cpu.compiler import Floats, Int
 from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
+    FLOATS,
     I16,
-    I32,
+    INTS,
     VECTOR,
     advance,
-    emit_call,
+    emit_math,
     emit_store,
     emitted,
     load_before,
@@ -39,17 +40,18 @@ def inputs_per_step(b: Any, pointer: Any) -> Any:
 
 
 def _emit_rounded(b: Any, x: Any) -> Any:
-    """The bits of the nearest bfloat16, with ties to even. `x` is a float32 or a vector of them."""
-    is_vector = isinstance(x.type, ir.VectorType)
-    words, shorts = (ir.VectorType(each, LANES) if is_vector else each for each in (I32, I16))
-    bits = b.bitcast(x, words)
-    is_odd = b.and_(b.lshr(bits, words(16)), words(1))
-    return b.trunc(b.lshr(b.add(b.add(bits, words(0x7FFF)), is_odd), words(16)), shorts)
+    """The bits of the nearest bfloat16 to each lane, with ties to even."""
+    bits = b.bitcast(x, INTS)
+    is_odd = b.and_(b.lshr(bits, INTS(16)), INTS(1))
+    return b.trunc(b.lshr(b.add(b.add(bits, INTS(0x7FFF)), is_odd), INTS(16)), ir.VectorType(I16, LANES))
+
+
+def _emit_store_halves(b: Any, target: Any, index: Any, halves: Any) -> None:
+    b.store(halves, b.bitcast(b.gep(b.bitcast(target, I16.as_pointer()), [index]), halves.type.as_pointer()), align=2)
 
 
 def _emit_store_rounded(b: Any, target: Any, index: Any, values: Any) -> None:
-    rounded = _emit_rounded(b, values)
-    b.store(rounded, b.bitcast(b.gep(b.bitcast(target, I16.as_pointer()), [index]), rounded.type.as_pointer()), align=2)
+    _emit_store_halves(b, target, index, _emit_rounded(b, values))
 
 
 _store_rounded = emitted(types.void, None, types.int64, VECTOR)(_emit_store_rounded)
@@ -61,16 +63,15 @@ def store_inputs(b: Any, target: Any, index: Any, values: Any, other_operand: An
     (_emit_store_rounded if is_paired(other_operand) else emit_store)(b, target, index, values)
 
 
-@emitted(types.void, None, types.int64, float32)
-def store_in_cache(b: Any, cache: Any, index: Any, x: Any) -> None:
-    """Store `x` as a float16 or a bfloat16, clamped to float16's finite range.
+@emitted(types.void, None, types.int64, VECTOR)
+def store_for_cache(b: Any, target: Any, index: Any, x: Any) -> None:
+    """Store `x` in the type of a cache, which is float16 or bfloat16, clamped to float16's finite range.
 
     An infinity in the cache would reach even the rows that give it no weight.
     """
-    for name, bound in (("minnum", _FLOAT16_MAX), ("maxnum", -_FLOAT16_MAX)):
-        x = emit_call(b, f"llvm.{name}.f32", x.type, x, x.type(bound))
-    bits = _emit_rounded(b, x) if is_paired(cache) else b.bitcast(b.fptrunc(x, ir.HalfType()), I16)
-    b.store(bits, b.gep(b.bitcast(cache, I16.as_pointer()), [index]))
+    x = emit_math(b, "maxnum", emit_math(b, "minnum", x, FLOATS(_FLOAT16_MAX)), FLOATS(-_FLOAT16_MAX))
+    halves = _emit_rounded(b, x) if is_paired(target) else b.fptrunc(x, ir.VectorType(ir.HalfType(), LANES))
+    _emit_store_halves(b, target, index, halves)
 
 
 class RoundingArguments(NamedTuple):

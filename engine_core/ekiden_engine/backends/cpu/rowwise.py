@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from numba import float32
 
-from ekiden_engine.backends.cpu.bfloat16 import inputs_per_step, store_in_cache
+from ekiden_engine.backends.cpu.bfloat16 import inputs_per_step, store_for_cache
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Typed, helper
 from ekiden_engine.backends.cpu.sums import add_squares, add_values, no_sums, total_of
 from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
     advance,
+    cast_like,
     claim,
     is_null,
     load,
@@ -117,16 +118,19 @@ def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
             x[index] = low * cos[index] - high * sin[index]
             x[half + index] = high * cos[index] + low * sin[index]
 
+    rounded, width = cast_like(a.kv, scratch), a.num_kv_heads * a.dim
+    for index in range(0, 2 * width, LANES):
+        store_for_cache(rounded, index, load(qkv, a.num_query_heads * a.dim + index))
     slot, step = position % BLOCK_SIZE, inputs_per_step(a.kv)
     for head in range(a.num_kv_heads):
         block = advance(a.kv, head * a.kv_head_stride + block_id * BLOCK_SIZE * (a.dim + a.value_stride))
-        key = advance(qkv, (a.num_query_heads + head) * a.dim)
-        value = advance(key, a.num_kv_heads * a.dim)
-        for index in range(a.dim):
-            store_in_cache(block, (index // step * BLOCK_SIZE + slot) * step + index % step, key[index])
+        keys = advance(block, slot * step)
         values = advance(block, a.dim * BLOCK_SIZE + slot // step * step * a.value_stride + slot % step)
+        for index in range(0, a.dim, step):
+            for part in range(step):
+                keys[index * BLOCK_SIZE + part] = rounded[head * a.dim + index + part]
         for index in range(a.dim):
-            store_in_cache(values, index * step, value[index])
+            values[index * step] = rounded[width + head * a.dim + index]
 
 
 class TakeArguments(NamedTuple):

@@ -139,6 +139,12 @@ def advance(b: Any, pointer: Any, count: Any) -> Any:
     return b.gep(pointer, [count])
 
 
+@emitted(None, None, None)
+def cast_like(b: Any, model: Any, pointer: Any) -> Any:
+    """`pointer`, with the type of `model`."""
+    return b.bitcast(pointer, model.type)
+
+
 @emitted(types.boolean, None)
 def is_null(b: Any, pointer: Any) -> Any:
     return cgutils.is_null(b, pointer)
