@@ -1,8 +1,5 @@
 // This machine's ceilings, on all threads: memory read bandwidth, and the multiply-add rate in float32, bfloat16 and int8.
 // ceilings.py builds and runs it.
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,33 +47,33 @@ static double flop_per_s(void) {
   return 2.0 * LANES * CHAINS * STEPS * omp_get_max_threads() / (omp_get_wtime() - start);
 }
 
-// Defines a function that times `dot`, which adds `products` products to each lane of `sum`.
+// Defines a function that times `dot`, which adds `products` products of %2 and %3 to each lane of %0, and may use %1.
+// It is in assembly because GCC keeps the sums of intrinsics in memory, which halves the rate.
 #define DOT_RATE(name, products, dot)                                                                   \
   static double name(void) {                                                                            \
     double start = omp_get_wtime();                                                                     \
     _Pragma("omp parallel") {                                                                           \
-      ints chain[CHAINS] = {0}, a = (ints){0} + 0x3c013c01, b = a;                                      \
+      ints chain[CHAINS] = {0}, spare, factor = (ints){0} + 0x3c013c01;                                 \
       for (long i = 0; i < STEPS; i++) _Pragma("GCC unroll 12")                                         \
-        for (int c = 0; c < CHAINS; c++) {                                                              \
-          ints sum = chain[c];                                                                          \
-          __asm__ volatile("" : "+v"(a), "+v"(sum));                                                    \
-          chain[c] = (ints)(dot);                                                                       \
-        }                                                                                               \
-      for (int c = 0; c < CHAINS; c++) sink += chain[c][0];                                             \
+        for (int c = 0; c < CHAINS; c++)                                                                \
+          __asm__ volatile(dot : "+v"(chain[c]), "=&v"(spare) : "v"(factor), "v"(factor));              \
     }                                                                                                   \
     return 2.0 * products * LANES * CHAINS * STEPS * omp_get_max_threads() / (omp_get_wtime() - start); \
   }
 
 #if defined(__AVX512VNNI__)
-DOT_RATE(int8_per_s, 4, _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b))
-#elif defined(__AVX2__) && !defined(__AVX512F__)
-DOT_RATE(int8_per_s, 4, sum + (ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)a, (__m256i)b), (__m256i)b))
+DOT_RATE(int8_per_s, 4, "vpdpbusd %2, %3, %0")
+#elif defined(__AVXVNNI__)
+DOT_RATE(int8_per_s, 4, "%{vex%} vpdpbusd %2, %3, %0")
+#elif defined(__AVX2__)
+// The sums stay in 16 bits, as those of narrow weights can for a while.
+DOT_RATE(int8_per_s, 4, "vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0")
 #else
 static double int8_per_s(void) { return 0; }
 #endif
 
 #ifdef __AVX512BF16__
-DOT_RATE(bfloat16_per_s, 2, _mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b))
+DOT_RATE(bfloat16_per_s, 2, "vdpbf16ps %2, %3, %0")
 #else
 static double bfloat16_per_s(void) { return 0; }
 #endif
