@@ -1,6 +1,8 @@
 """Which CPU the kernels are compiled for. That is fixed at import, so another one needs a process of its own."""
 
+import ctypes
 import os
+import platform
 
 from llvmlite import binding
 
@@ -8,6 +10,7 @@ HOST_FEATURES = binding.get_host_cpu_features().flatten()
 THIS_CPU = {"NUMBA_CPU_FEATURES": HOST_FEATURES}
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 HAS_AVX512 = "+avx512bw" in HOST_FEATURES
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def hide_bfloat16():
@@ -17,5 +20,8 @@ def hide_bfloat16():
     """
     if "+avx512bf16" in HOST_FEATURES:
         os.environ.setdefault("NUMBA_CPU_FEATURES", HOST_FEATURES.replace("+avx512bf16", "-avx512bf16"))
-    elif "+neon" in HOST_FEATURES:
-        os.environ.setdefault("NUMBA_CPU_FEATURES", f"{HOST_FEATURES},+dotprod")
+    elif platform.machine() == "aarch64":
+        # LLVM does not report the dot products, and importing target.py to ask would fix its choice.
+        has_dotprod = ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP
+        features = HOST_FEATURES, "+dotprod" if has_dotprod else "-dotprod"
+        os.environ.setdefault("NUMBA_CPU_FEATURES", ",".join(filter(None, features)))
