@@ -1,5 +1,6 @@
 """The cores, memory and cache folder that this process may really use."""
 
+import ctypes
 import math
 import os
 import tempfile
@@ -56,6 +57,13 @@ def memory_for_pools_bytes(num_processes: int, root: Path = Path("/")) -> int:
     """
     loaded_bytes = num_processes * psutil.Process().memory_info().rss
     return _least_room([limit - max(loaded_bytes, _private_bytes(folder)) for folder, limit in _memory_limits(root)])
+
+
+def return_freed_memory() -> None:
+    """Give the heap's free pages back to the system. glibc keeps those that lie below a live allocation."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def cache_folder(*names: str) -> Path | None:

@@ -9,7 +9,7 @@ from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
 from ekiden_engine.checkpoint.dummy import open_checkpoint
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.config import EngineConfig
-from ekiden_engine.host import available_cores
+from ekiden_engine.host import available_cores, return_freed_memory
 from ekiden_engine.models.decoder import Decoder
 from ekiden_engine.models.decoder_loader import DecoderLoader
 from ekiden_engine.models.encoder import Bert
@@ -57,8 +57,12 @@ def load_model(
 ) -> Model:
     """Load a model, or one rank's share of it. A draft model takes the context and vocabulary size of `drafts_for`."""
     int8 = config.quantization == "int8"
+    model: Model
     if source.config.family.is_encoder:
-        return Bert(source.config, source.checkpoint, ops, int8, progress)
-    served = drafts_for or source.config
-    loader = DecoderLoader(source.config, source.checkpoint, ops, int8, ranks, served.vocab_size)
-    return Decoder(loader, config.context_len(served), progress)
+        model = Bert(source.config, source.checkpoint, ops, int8, progress)
+    else:
+        served = drafts_for or source.config
+        loader = DecoderLoader(source.config, source.checkpoint, ops, int8, ranks, served.vocab_size)
+        model = Decoder(loader, config.context_len(served), progress)
+    return_freed_memory()  # The copies that packing made would otherwise stay resident.
+    return model
