@@ -26,8 +26,9 @@ if [ ! -e "$folder/ready" ]; then
     unpack amd64 qemu-user-static
     unpack arm64 python3.11 libstdc++6 libgomp1
     # Only the packages with compiled code. The rest come from the active environment. This torch needs no CUDA.
-    compiled='hypothesis|llguidance|llvmlite|markupsafe|msgspec|numba|numpy|orjson|pillow|psutil|pydantic.core|pyyaml'
-    pip freeze | grep -iE "^($compiled|pyzmq|regex|safetensors|sentencepiece|tokenizers|xxhash)==" > "$folder/requirements.txt"
+    compiled='hypothesis|kernels|llguidance|llvmlite|markupsafe|msgspec|numba|numpy|orjson|pillow|psutil|pydantic.core'
+    compiled+='|pyyaml|pyzmq|regex|safetensors|sentencepiece|tokenizers|xxhash'
+    pip freeze | grep -iE "^($compiled)==" > "$folder/requirements.txt"
     pip install -q --no-deps --no-compile --upgrade --target "$folder/site-packages" --only-binary :all: \
         --platform=manylinux{2014,_2_{26,27,28,31,34}}_aarch64 -r "$folder/requirements.txt" torch==2.9.1
     touch "$folder/ready"
