@@ -93,6 +93,8 @@ def serve(
     labels = [f"engine {id}" for id in range(count)] if len(topology.roles) > 1 else [""] * count
     with contextlib.suppress(KeyboardInterrupt), bind(host, port) as listener, contextlib.ExitStack() as stack:
         plan = Plan(config, topology, [], [address for _, address in attached])
+        if frontend.embedding_model:
+            _check_embedding_model(frontend.embedding_model, config, starts_engines=count > 0)
         if count:
             if not cluster:  # Before the download, which may be long.
                 config = choose_device(config)
@@ -107,18 +109,19 @@ def serve(
             else:
                 plan.launches.extend(plan_launches(config, folder, labels))
         if name := frontend.embedding_model:
-            own = _locate_embedding_model(name, config, folder if count else None)
+            own = locate_model(name, config.reads_weights)
             plan.launches.append(plan_embedding_launch(name, own, plan.launches[0], len(topology.roles)))
         run_until_signal(serve_engines(plan, frontend, listener))
 
 
-def _locate_embedding_model(name: str, config: EngineConfig, model_folder: Path | None) -> Path:
-    """The folder of `--embedding-model`. `model_folder` is MODEL's, or None if no engine is started here."""
-    if model_folder is not None and not read_model_config(model_folder).pooling:
-        folder = locate_model(name, config.reads_weights)
-        if read_model_config(folder).pooling:
-            return folder
-    raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
+def _check_embedding_model(name: str, config: EngineConfig, starts_engines: bool) -> None:
+    """Raise `StartupError` unless `--embedding-model` can go beside MODEL. Neither's weights are downloaded."""
+
+    def embeds(model: str) -> bool:
+        return bool(read_model_config(locate_model(model, with_weights=False)).pooling)
+
+    if not starts_engines or embeds(config.model) or not embeds(name):
+        raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
 
 
 def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
