@@ -27,7 +27,7 @@ def list_models(files: Iterable[str]) -> list[str]:
 def choose_model(repository: str, files: Iterable[str], quant: str | None) -> str:
     """The first file of the model that `quant` names, or of the default one.
 
-    Of several matches it is the shortest, so that Q4_K_M is not taken for UD-Q4_K_M.
+    Of several matches it is the shortest with exactly that name, so that Q4_K_M is not taken for UD-Q4_K_M.
     """
     models = list_models(files)
     if not models:
@@ -36,14 +36,20 @@ def choose_model(repository: str, files: Iterable[str], quant: str | None) -> st
         # A whole word: F16 is not in BF16, nor Q6_K in Q6_K_L.
         word = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?!\w)", re.IGNORECASE)
         if matches := [file for file in models if word.search(file)]:
-            return matches[0]
+            exact = [file for file in matches if _quant_of(file).lower() == wanted.lower()]
+            return (exact or matches)[0]
     if not quant and len(models) == 1:
         return models[0]
-    choices = sorted({(_QUANT.findall(file) or [file])[-1] for file in models})
+    choices = sorted(set(map(_quant_of, models)))
     raise StartupError(
         f"{repository} has no {quant or ' or '.join(_DEFAULT_QUANTS)}; "
         f"give {repository}:QUANT with one of {', '.join(choices[:_MAX_SHOWN])}"
     )
+
+
+def _quant_of(file: str) -> str:
+    """The last name of a quantization in a path, or else the whole path."""
+    return str((_QUANT.findall(file) or [file])[-1])
 
 
 def _is_companion(file: str) -> bool:
