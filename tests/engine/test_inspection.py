@@ -6,15 +6,21 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 from huggingface_hub import constants
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
+import ekiden
 from ekiden._cli import app
 from ekiden_engine import inspection
+from ekiden_engine.backends.cuda.packing import pack
 from ekiden_engine.checkpoint.config import read_model_config
-from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
+from ekiden_engine.checkpoint.description import measure_weights
+from ekiden_engine.checkpoint.files import find_model, locate_model, read_tokenizer_files
+from ekiden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from ekiden_engine.checkpoint.gguf.choice import choose_model
+from ekiden_engine.checkpoint.gguf.tensor_types import SUPPORTED_TYPES
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.inspection import inspect_model, obtain_model
 from ekiden_transport.errors import StartupError
@@ -103,6 +109,11 @@ FILES += ["mmproj-F16.gguf", "mtp-Q4_K_M.gguf", "m-imatrix.gguf", "m-Q3_K_S-imat
 )
 def test_a_quant_is_a_whole_word_of_a_models_path(quant, expected):
     assert choose_model("a/b", FILES, quant) == expected
+
+
+def test_a_split_model_is_not_passed_over_for_a_shorter_path_of_another_quant():
+    split = "Q4_K_M/m-Q4_K_M-00001-of-00002.gguf"
+    assert choose_model("a/b", ["m-UD-Q4_K_M.gguf", split], "q4_k_m") == split
 
 
 def test_the_default_falls_back_and_a_miss_lists_the_choices():
@@ -234,6 +245,26 @@ def test_each_gpu_must_hold_its_ranks_share(hub, monkeypatch):
         obtain_model(config, [config])
     assert hub.downloaded == []
     obtain_model(config, [replace(config, device_ids="0,1", tensor_parallel_size=2)])
+
+
+@pytest.mark.parametrize("kind", [each.name for each in SUPPORTED_TYPES.values() if not each.is_dense])
+def test_the_estimate_for_a_gpu_is_what_its_packing_takes(root, tmp_path, kind):
+    path, name = tmp_path / "m.gguf", "model.layers.0.self_attn.q_proj.weight"
+    contents = convert(root / "a/plain")
+    contents.tensors["blk.0.attn_q.weight"] = random_blocks(kind, (256, 512), 0), kind
+    contents.write(path)
+    size = measure_weights(find_model(str(path)))
+    layer = pack(GgufCheckpoint(path).matrix(name, 256, 512), None, False, "silu", torch.bfloat16)
+    estimate = size.in_memory(int8=False, is_on_gpu=True) - 2 * size.num_dense
+    assert estimate == pytest.approx(layer.weight.nbytes + layer.groups.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize("model", ["a/gguf", "a/plain"])
+def test_a_wrong_embedding_model_is_found_before_any_download(hub, monkeypatch, model):
+    monkeypatch.setattr("ekiden._launch.serve.configure_logging", lambda *_: None)
+    with pytest.raises(StartupError, match="must be an embedding model"):
+        ekiden.serve(model, embedding_model="a/plain", port=0)
+    assert downloaded_weights(hub) == []
 
 
 def test_inspect_reports_from_headers_and_listings_alone(hub, root):

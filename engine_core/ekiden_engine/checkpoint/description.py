@@ -7,26 +7,41 @@ from ekiden_engine.checkpoint.config import read_architecture, read_config_json
 from ekiden_engine.checkpoint.files import read_weight_type
 from ekiden_engine.checkpoint.found import FoundModel
 from ekiden_engine.checkpoint.gguf.config import architecture_of
+from ekiden_engine.checkpoint.gguf.header import StoredTensor
 from ekiden_engine.checkpoint.gguf.model import is_gguf, read_gguf
 from ekiden_engine.checkpoint.quantized.settings import read_quantization
 from ekiden_transport.errors import StartupError
 
 _MAX_NAME_LEN = 64
 _MAX_TYPES_SHOWN = 20
+# A GPU keeps codes in nibbles or bytes. These are the GGUF types that grow there, in bits for each value.
+_BITS_ON_GPU = {
+    "Q2_K": 5.13,
+    "Q3_K": 4.56,
+    "Q4_K": 4.63,
+    "Q5_0": 8.5,
+    "Q5_1": 9,
+    "Q5_K": 8.63,
+    "Q6_K": 8.56,
+    "IQ4_XS": 4.31,
+    "MXFP4": 4.5,
+}
 
 
 class WeightSize(NamedTuple):
-    """The size of a model's weights as they are stored. Those that are already quantized never change in size."""
+    """The size of a model's weights as they are stored, and how much the quantized ones grow on a GPU."""
 
     quantized_bytes: int
     dense_bytes: int
     num_dense: int
+    growth_on_gpu: int = 0
 
     def in_memory(self, int8: bool, is_on_gpu: bool) -> int:
         """About how many bytes they take once they are loaded. A GPU holds dense weights in 16 bits."""
+        quantized_bytes = self.quantized_bytes + (self.growth_on_gpu if is_on_gpu else 0)
         if int8:
-            return self.quantized_bytes + self.num_dense
-        return self.quantized_bytes + (2 * self.num_dense if is_on_gpu else self.dense_bytes)
+            return quantized_bytes + self.num_dense
+        return quantized_bytes + (2 * self.num_dense if is_on_gpu else self.dense_bytes)
 
 
 def family_name(path: Path) -> str:
@@ -75,7 +90,10 @@ def measure_weights(found: FoundModel, is_dummy: bool = False) -> WeightSize | N
         dense = [each for each in tensors if each.type.is_dense]
         quantized_bytes = sum(each.num_bytes for each in tensors if not each.type.is_dense)
         return WeightSize(
-            quantized_bytes, sum(each.num_bytes for each in dense), sum(each.num_values for each in dense)
+            quantized_bytes,
+            dense_bytes=sum(each.num_bytes for each in dense),
+            num_dense=sum(each.num_values for each in dense),
+            growth_on_gpu=sum(map(_growth_on_gpu, tensors)),
         )
     dense_bytes = found.weight_bytes
     if read_quantization(path, read_config_json(path)):  # Listings do not say, but the tables are nearly always dense.
@@ -83,3 +101,8 @@ def measure_weights(found: FoundModel, is_dummy: bool = False) -> WeightSize | N
         num_tables = 1 if config.tied_embeddings or config.pooling else 2
         dense_bytes = min(dense_bytes, num_tables * config.vocab_size * config.hidden_size * value_bytes)
     return WeightSize(found.weight_bytes - dense_bytes, dense_bytes, dense_bytes // value_bytes)
+
+
+def _growth_on_gpu(tensor: StoredTensor) -> int:
+    bits = _BITS_ON_GPU.get(tensor.type.name)
+    return round(bits * tensor.num_values / 8) - tensor.num_bytes if bits else 0
