@@ -160,6 +160,8 @@ def test_sentencepiece_keeps_its_ids_and_text(like, text):
     has_prefix = like == "llama2" and text[:1] in (" ", "▁")
     if has_prefix and len(text) == 1:
         return
+    if any(each in text for each in ("<s>", "</s>", "<unk>", "<|end|>")):  # To SentencePiece these are plain text.
+        return
     token_ids = original.encode(text[1:] if has_prefix else text)
     assert encode(ours, text, True) == [original.bos_id(), *token_ids]
     assert ours.decode(token_ids) == original.decode(token_ids)
@@ -228,6 +230,9 @@ WORDS = {
     "deepseek-v3": "I|'M| camelCase|'s| |123|45|!/\n|e\u0301|駅伝",
     "deepseek-coder": "I|'|M| camelCase|'|s| |1|2|3|4|5|!/|\n|e|\u0301|駅伝",
     "deepseek-llm": "I|'|M| camelCase|'|s| |1|2|3|4|5|!/|\n|e|\u0301|駅伝",
+    "kimi-k2": "I'M| camel|Case's| |123|45|!/\n|e\u0301|駅伝",
+    "minimax-m2": "I'M| camel|Case's| |123|45|!/\n|é駅伝",
+    "tekken-num3": "I|'M| camel|Case| |12|345|!/\n",
     "qwen35": "x\u0301y| |1|2",
     "falcon3": "I|'|M| camelCase|'|s| |1|2|3|4|5|!/|\n|e",
     "falcon": "I|'|M| camelCase|'|s| |123|45|!/|\n|e",
@@ -307,6 +312,7 @@ def test_a_named_template_serves_requests_with_tools():
         ({"<eos>": CONTROL, "</s>": USER_DEFINED, "<end_of_turn>": USER_DEFINED}, {}, (256, 258)),
         ({"</s>": CONTROL, "<|end|>": CONTROL}, {}, (256, 257)),
         ({"<|return|>": CONTROL, "<|end|>": CONTROL, "<|call|>": CONTROL}, {}, (256, 258)),
+        ({"[EOS]": CONTROL, "[EOT]": USER_DEFINED, "[e~[": CONTROL}, {}, (256, 258)),
     ],
 )
 def test_end_tokens_are_named_or_known_by_their_text(types, values, expected):

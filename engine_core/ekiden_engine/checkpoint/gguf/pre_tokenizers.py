@@ -52,11 +52,24 @@ _SEED_WORDS = _any_of(_CONTRACTION, _LEAD + r"\p{L}+", _DIGIT, _SYMBOLS, _SPACES
 _TEKKEN_WORDS = _any_of(
     f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", _DIGIT, _SYMBOLS + r"[\r\n/]*", _SPACES
 )
+_TEKKEN_NUMBERS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # In threes, counted from the right.
+_TEKKEN_NUM3_WORDS = _any_of(
+    f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*", _TEKKEN_NUMBERS, _SYMBOLS + r"[\r\n/]*", _SPACES
+)
 _GPT4O_WORDS = _any_of(
     f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
     f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
     _THREE_DIGITS,
     _SYMBOLS + r"[\r\n/]*",
+    _SPACES,
+)
+_KIMI_UPPER, _KIMI_LOWER = (rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+_KIMI_WORDS = _any_of(
+    r"\p{Han}+",
+    f"{_LEAD}{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}?",
+    f"{_LEAD}{_KIMI_UPPER}+{_KIMI_LOWER}*{_CONTRACTION}?",
+    _THREE_DIGITS,
+    _SYMBOLS + r"[\r\n]*",
     _SPACES,
 )
 _DEEPSEEK3_WORDS = _any_of(
@@ -106,16 +119,18 @@ PRE_TOKENIZERS = {
     "gpt-4o": _GPT4O,  # Also gpt-oss and Phi-4-mini.
     "granite-docling": _GPT2,
     "hunyuan-dense": _DEEPSEEK3,
+    "kimi-k2": PreTokenizer((_KIMI_WORDS, _TO_BYTES), ignores_merges=True),
     "lfm2": _LLAMA3,
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
     "llama4": _GPT4O,
     "mellum": _GPT2,
+    "minimax-m2": PreTokenizer((_GPT4O_WORDS, _TO_BYTES), composes=True),
     "mpt": _NEOX,
     "olmo": _NEOX,
     "phi-2": _GPT2,
-    "pixtral": _TEKKEN,
+    "pixtral": _TEKKEN,  # Also Nemotron-H.
     "qwen2": _QWEN2,  # Also Qwen2.5 and Qwen3.
     "qwen35": PreTokenizer((_QWEN35_WORDS, _TO_BYTES), composes=True),
     "refact": _STARCODER,  # Also Granite 3.
@@ -125,4 +140,5 @@ PRE_TOKENIZERS = {
     "stablelm2": PreTokenizer((_QWEN2_WORDS, _TO_BYTES)),
     "starcoder": _STARCODER,
     "tekken": _TEKKEN,  # Mistral's, from Nemo on.
+    "tekken-num3": PreTokenizer((_TEKKEN_NUM3_WORDS, _TO_BYTES), ignores_merges=True, adds_bos=True),
 }

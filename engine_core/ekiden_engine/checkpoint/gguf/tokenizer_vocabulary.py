@@ -28,9 +28,11 @@ _END_TEXTS = frozenset(
         "<|call|>",
         "<end_of_utterance>",  # SmolVLM
         "<\uff5cend▁of▁sentence\uff5c>",  # DeepSeek
+        "[e~[",  # MiniMax
     }
 )
-_END_TEXTS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>"})  # To Gemma and Qwen, `</s>` is only a tag of HTML.
+# These may be plain text. To Gemma and Qwen, `</s>` is only a tag of HTML.
+_END_TEXTS_IF_CONTROL = frozenset({"</s>", "<eos>", "<EOT>", "[EOS]", "[EOT]"})
 # These are special in the original. The converter makes them user-defined, so that llama.cpp prints them.
 _GEMMA4_MARKS = frozenset(
     {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
