@@ -7,7 +7,7 @@ import sys
 import pytest
 import transformers
 
-from tests.support.gguf_files import convert
+from tests.support.gguf_converter import convert
 from tests.support.kills import call_through_a_kill
 from tests.support.mock_hub import run_hub
 from tests.support.models import PROSE, copy_tokenizer, save_random_model

@@ -25,7 +25,8 @@ from ekiden_engine.config import EngineConfig
 from ekiden_engine.inspection import inspect_model, obtain_model
 from ekiden_transport.errors import StartupError
 from ekiden_transport.support.cuda_driver import Card
-from tests.support.gguf_files import convert, random_blocks
+from tests.support.gguf_converter import convert
+from tests.support.gguf_files import random_blocks
 from tests.support.mock_hub import run_hub
 from tests.support.models import edit_json, save_random_model
 

@@ -54,6 +54,8 @@ _OTHER_TYPES = {
     35: TensorType("TQ2_0", 256, 66),
     40: TensorType("NVFP4", 64, 36),
     41: TensorType("Q1_0", 128, 18),
+    42: TensorType("Q2_0", 64, 18),
+    43: TensorType("F8_E4M3", 1, 1),
 }
 
 

@@ -12,7 +12,8 @@ from ekiden_engine.speculation.draft_model import check_can_draft
 from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.messages import SamplingParams
 from tests.support.engines import answer, make_engine, random_tokens
-from tests.support.gguf_files import QUANTIZED_TYPES, convert
+from tests.support.gguf_converter import convert
+from tests.support.gguf_files import QUANTIZED_TYPES
 from tests.support.models import load_in_float32, next_token_logprobs, save_random_model
 
 PROMPT = random_tokens(0, 300)
@@ -107,7 +108,8 @@ def test_the_largest_gemma_has_its_own_scale_for_queries(tmp_path):
     sizes = {"hidden_size": 24, "intermediate_size": 2, "num_hidden_layers": 62, "head_dim": 2}
     folder = save_random_model(tmp_path / "model", "Gemma3", query_pre_attn_scalar=24 // 6, **sizes)
     converted, original = read_model_config(convert(folder).write(tmp_path / "a.gguf")), read_model_config(folder)
-    assert (converted.query_scale, converted.windows) == (original.query_scale, original.windows)
+    for ours, theirs in zip(converted.layers, original.layers, strict=True):
+        assert (ours.mixer.scale, ours.mixer.window) == (theirs.mixer.scale, theirs.mixer.window)
 
 
 def test_a_folder_and_a_file_draft_for_each_other_if_their_vocabularies_agree(tiny_chat_folder, tmp_path):

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from ekiden_engine.checkpoint.files import locate_model
 from ekiden_engine.checkpoint.gguf.model import forget_headers, read_gguf
 from ekiden_transport.errors import StartupError
-from tests.support.gguf_files import convert, random_blocks
+from tests.support.gguf_converter import convert
+from tests.support.gguf_files import random_blocks
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,11 @@ def test_keys_that_change_nothing_are_accepted(contents, tmp_path):
     keys = {"vocab_size": 301, "expert_count": 0, "rope.scaling.type": "none", "final_logit_softcapping": 0.0}
     contents.metadata |= {f"llama.{key}": value for key, value in keys.items()} | {"general.author": "someone"}
     assert locate_model(str(contents.write(tmp_path / "a.gguf"))) == tmp_path / "a.gguf"
+
+
+def test_rotated_weights_are_named(contents, tmp_path):
+    contents.metadata["prism.hadamard.version"] = 1
+    assert "unsupported GGUF key: prism.hadamard.version" in refusal(contents.write(tmp_path / "a.gguf"))
 
 
 def test_an_architecture_is_named(contents, tmp_path):
