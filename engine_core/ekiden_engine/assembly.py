@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.progress import track
 
 from ekiden_engine.backends.cuda.launcher import KernelError
-from ekiden_engine.backends.ops import KvCache, Ops
-from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.backends.kv_cache import KvCache
+from ekiden_engine.backends.ops import Ops
+from ekiden_engine.cache.placement import Placement, are_alike
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
@@ -21,12 +22,12 @@ from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.leader import Group, LeadingModel
 from ekiden_engine.handoff.links import open_links
-from ekiden_engine.host import available_cores, memory_for_pools_bytes
+from ekiden_engine.host import available_cores
 from ekiden_engine.loading import Source, load_model
 from ekiden_engine.models.model import Model, Progress
 from ekiden_engine.models.vision import VisionTower
 from ekiden_engine.phases import timed_phase
-from ekiden_engine.rounding import ceil_div
+from ekiden_engine.pool_size import size_pool
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.runner.warm_up import capture_graphs, exercise, rehearse, warm_up
@@ -38,8 +39,6 @@ from ekiden_transport.protocol.messages import EngineInfo
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_KV_BYTES = 4 << 30
-
 
 @dataclass(frozen=True)
 class _Models:
@@ -49,11 +48,13 @@ class _Models:
     served: Model
     draft: Model | None
     images: ImageInputs | None
+    placement: Placement
+    draft_placement: Placement | None
 
-    def kv_block_bytes(self, ops: Ops) -> int:
-        """What one block takes, in all layers of both models."""
-        models = [self.served] if self.draft is None else [self.served, self.draft]
-        return sum(each.num_layers * ops.kv_block_bytes(each.heads, BLOCK_SIZE) for each in models)
+    @property
+    def block_bytes(self) -> int:
+        """What one block takes, in the pools of both models."""
+        return self.placement.block_bytes + (self.draft_placement.block_bytes if self.draft_placement else 0)
 
 
 def load_engine(
@@ -88,12 +89,12 @@ def load_engine(
 
         with timed_phase("Compiled or loaded the kernels"):
             device_bytes = _test_and_measure(models, ops, info, group)
-            block_bytes = models.kv_block_bytes(ops)
-            num_blocks = _size_kv_pool(config, info, block_bytes, device_bytes, engines_on_host)
-            info = replace(info, kv_tokens=num_blocks * BLOCK_SIZE)
-            kv = ops.allocate_kv(models.served.num_layers, models.served.heads, num_blocks, BLOCK_SIZE)
+            layout = models.placement.layout
+            num_blocks, kv_tokens = size_pool(config, info, layout, models.block_bytes, device_bytes, engines_on_host)
+            info = replace(info, kv_tokens=kv_tokens)
+            kv = ops.allocate_kv(models.placement, num_blocks)
             if group is not None:
-                kv = KvCache(kv.tensor, GroupPool(group, kv.pool, models.served.num_layers, source.config.num_kv_heads))
+                kv.pool = _join_pools(group, kv, source.config)
             runner, draft_runner = _warm_runners(models, kv, ops, info, group)
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -103,7 +104,7 @@ def load_engine(
         raise StartupError(f"the GPU could not run the kernel {error}") from error
 
     weights = source.checkpoint.contents()
-    fingerprint = take_fingerprint(config, source.config, weights, ops.numerics, ops.fallbacks, str(kv.tensor.dtype))
+    fingerprint = take_fingerprint(config, source.config, weights, ops.numerics, ops.fallbacks, str(kv.dtype))
     info = replace(info, fingerprint=fingerprint.flatten())
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
@@ -111,7 +112,7 @@ def load_engine(
         info.threads,
         info.max_model_len,
         info.kv_tokens,
-        num_blocks * block_bytes / 2**30,
+        num_blocks * models.block_bytes / 2**30,
     )
     if grammars is not None:
         grammars.wait_until_ready()
@@ -133,13 +134,15 @@ def _load_models(
     else:
         ranks = group.join()
         served = LeadingModel(load_model(config, source, ops, ranks, progress=progress), group, ranks)
-    draft = None
+    placement = ops.place(served.cache_specs)
+    draft = draft_placement = None
     if draft_sources:
         draft = load_model(config, draft_sources[0], ops, drafts_for=source.config, progress=progress)
+        draft_placement = ops.place(draft.cache_specs, leader=placement.layout)
     images = None
     if source.config.vision is not None:
         images = ImageInputs(VisionTower(source.config.vision, source.config.hidden_size, source.checkpoint, ops), ops)
-    return _Models(source.config, served, draft, images)
+    return _Models(source.config, served, draft, images, placement, draft_placement)
 
 
 def _show_progress(layers: range) -> Iterable[int]:
@@ -151,12 +154,12 @@ def _test_and_measure(models: _Models, ops: Ops, info: EngineInfo, group: Group 
     """Run the self-test on every rank, and return the bytes that their GPUs have left for KV. None on the CPU."""
 
     def exercise_models() -> None:
-        exercise(models.served, ops, info, models.config.pooling, models.images)
-        if models.draft is not None:
-            exercise(models.draft, ops, info, None, None)
+        exercise(models.served, models.placement, ops, info, models.config.pooling, models.images)
+        if models.draft and models.draft_placement:
+            exercise(models.draft, models.draft_placement, ops, info, None, None)
 
     def rehearse_model() -> None:
-        rehearse(models.served, ops, info)
+        rehearse(models.served, models.placement, ops, info)
 
     if group is None:
         ops.self_test(exercise_models, info.max_num_batched_tokens)
@@ -165,31 +168,12 @@ def _test_and_measure(models: _Models, ops: Ops, info: EngineInfo, group: Group 
     return group.kv_budget_bytes(ops, rehearse_model)
 
 
-def _size_kv_pool(
-    config: EngineConfig, info: EngineInfo, block_bytes: int, device_bytes: int | None, engines_on_host: int
-) -> int:
-    """How many blocks the pool gets.
-
-    By default that is all that a GPU has left. On the host it is 4 GiB or one context, within half of a rank's share.
-    """
-    if device_bytes is None:
-        num_processes = engines_on_host * config.tensor_parallel_size
-        available = memory_for_pools_bytes(num_processes) // num_processes // block_bytes
-    else:
-        available = device_bytes // block_bytes
-    if config.kv_tokens is not None:
-        if config.kv_tokens // BLOCK_SIZE > available:
-            raise StartupError(f"--kv-tokens {config.kv_tokens} exceeds memory; {available * BLOCK_SIZE} would fit")
-        return config.kv_tokens // BLOCK_SIZE
-    if available == 0:
-        raise StartupError("the weights leave no memory for KV; on a GPU, see --gpu-memory-utilization")
-    context_blocks = ceil_div(info.max_model_len, BLOCK_SIZE)
-    if info.embedding_size:  # Nothing stays beyond its prefill, and a model beside it needs the memory.
-        return min(available, context_blocks + 2 * (config.max_num_seqs + info.max_num_batched_tokens // BLOCK_SIZE))
-    if device_bytes is None:
-        wanted = max(_DEFAULT_KV_BYTES // block_bytes, context_blocks)
-        available = min(wanted, max(1, available // 2))
-    return min(available, config.max_num_seqs * context_blocks * 4)
+def _join_pools(group: Group, kv: KvCache, config: ModelConfig) -> GroupPool:
+    specs = list(config.cache_specs().values())
+    if not are_alike(specs):
+        return GroupPool(group, kv.pool, num_layers=1, num_kv_heads=group.size)
+    num_layers = kv.placement.num_planes // kv.placement.places[0].spec.num_heads
+    return GroupPool(group, kv.pool, num_layers, specs[0].num_heads)
 
 
 def _warm_runners(
@@ -198,8 +182,8 @@ def _warm_runners(
     """The runners of the served model and of any draft model, once each has run a step."""
     runner = Runner(models.served, ops, kv, info, models.config.pooling, models.images, group)
     draft_runner = None
-    if models.draft is not None:
-        draft_kv = ops.allocate_kv(models.draft.num_layers, models.draft.heads, kv.pool.num_blocks, BLOCK_SIZE)
+    if models.draft and models.draft_placement:
+        draft_kv = ops.allocate_kv(models.draft_placement, kv.pool.num_blocks)
         draft_runner = Runner(models.draft, ops, draft_kv, info)
     runners = [runner] if draft_runner is None else [runner, draft_runner]
     capture_graphs(runners, ops, info)

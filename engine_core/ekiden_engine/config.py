@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from ekiden_engine.backends.cuda.fallbacks import parse_fallbacks
 from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.cache.placement import are_alike
+from ekiden_engine.cache.specs import MAX_DRAFTS_WITH_STATE
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.events import KvEventsConfig
@@ -16,6 +18,7 @@ LoadFormat = Literal["auto", "dummy"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MOST_RANKS = 256
 _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register tiles on AVX2, and one on AVX-512.
 
 
@@ -95,14 +98,25 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     def check_ranks(self, model: ModelConfig) -> None:
         """Raise `StartupError` unless the model can be shared out among `tensor_parallel_size` ranks."""
-        queries, keys = model.num_query_heads, model.num_kv_heads
-        sizes = [1] if model.family.is_encoder else _group_sizes(queries, keys)
+        mixers = {each.mixer for each in model.layers if each.mixer}
+        sizes = [size for size in range(1, 1 + _MOST_RANKS) if all(each.splits_over(size) for each in mixers)]
+        if model.family.is_encoder:
+            sizes = [1]
         if self.tensor_parallel_size > 1 and self.kv_link == "nccl":
             raise StartupError("groups of ranks cannot use --kv-link nccl; leave it at auto")
         if self.tensor_parallel_size not in sizes:
             raise StartupError(
-                f"--tensor-parallel-size {self.tensor_parallel_size} cannot share out this model's {queries} heads "
-                f"and {keys} KV heads; use {', '.join(map(str, sizes))}"
+                f"--tensor-parallel-size {self.tensor_parallel_size} cannot share out this model's heads; "
+                f"use {', '.join(map(str, sizes))}"
+            )
+        if self.allow_mixed_tensor_parallel and not are_alike(list(model.cache_specs().values())):
+            raise StartupError("--allow-mixed-tensor-parallel needs a model whose layers all have the same KV heads")
+
+    def check_drafts(self, model: ModelConfig) -> None:
+        """Raise `StartupError` if this model, as the target or as the drafter, cannot take back so many drafts."""
+        if model.has_state and (self.num_speculative_tokens or 0) > MAX_DRAFTS_WITH_STATE:
+            raise StartupError(
+                f"--num-speculative-tokens must be at most {MAX_DRAFTS_WITH_STATE} for a model with a recurrent state"
             )
 
     def describe(self, model: ModelConfig, default_batched_tokens: int, **measured: Any) -> EngineInfo:
@@ -130,15 +144,6 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             max_draft_len=(self.num_speculative_tokens or _MAX_DRAFT_LEN) if self.speculative else 0,
             **measured,
         )
-
-
-def _group_sizes(num_query_heads: int, num_kv_heads: int) -> list[int]:
-    """Ranks take equal shares of the query heads. They do so of the KV heads too, or equally many share each one."""
-    return [
-        size
-        for size in range(1, 1 + num_query_heads)
-        if num_query_heads % size == 0 and (num_kv_heads % size == 0 or size % num_kv_heads == 0)
-    ]
 
 
 def check_at_least(flag: str, value: int | None, minimum: int) -> None:

@@ -71,7 +71,7 @@ class Engine:
         self.on_outputs: Callable[[Outputs], None] = lambda outputs: None
         self.on_pause: Pause = no_pause
         self.recorder = recorder = Recorder(traces)
-        self._scheduler = Scheduler(info)
+        self._scheduler = Scheduler(info, runner.layout, runner.pool.num_blocks)
         self._requests = RequestTable(self._scheduler, self._report, recorder.request_queued, recorder.request_ended)
         self.handoffs = Handoffs(
             Context(info, self._scheduler, self._requests, peers, links, runner.pool, clock, recorder.trace)
@@ -150,6 +150,7 @@ class Engine:
             self._commit()
             return had_step or self._use_idle_time()
 
+        self._scheduler.add_snapshots(plan)
         start_s = time.monotonic()
         step = self._runner.forward(plan, self.on_pause)
         self._commit()  # The step before, if it is still in flight. This one's sampling needs its tokens.

@@ -39,6 +39,7 @@ class Report(Struct, kw_only=True):
     max_model_len: int | None
     weight_bytes: int | None
     kv_bytes_per_token: int | None
+    cache_bytes_per_sequence: int | None  # On top of that, for sliding windows and a recurrent state.
     download_bytes: int
     device: str
     missing: list[str]  # Each thing that keeps `ekiden serve MODEL` from starting on this host.
@@ -64,6 +65,7 @@ def inspect_model(model: str) -> Report:
         max_model_len=architecture.context_len if architecture else None,
         weight_bytes=weight_bytes,
         kv_bytes_per_token=architecture.kv_bytes_per_token if architecture else None,
+        cache_bytes_per_sequence=architecture.cache_bytes_per_sequence if architecture else None,
         download_bytes=found.download_bytes,
         device=config.device,
         missing=problems + _failures(*checks),
@@ -147,6 +149,7 @@ def _check_options(engines: Sequence[EngineConfig], path: Path) -> None:
     for engine in engines:
         engine.context_len(model)
         engine.check_ranks(model)
+        engine.check_drafts(model)
 
 
 def _check_gpu_memory(engines: Sequence[EngineConfig], models: list[FoundModel]) -> None:

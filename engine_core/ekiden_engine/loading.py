@@ -15,6 +15,7 @@ from ekiden_engine.models.decoder_loader import DecoderLoader
 from ekiden_engine.models.encoder import Bert
 from ekiden_engine.models.model import Model, Progress
 from ekiden_engine.models.ranks import Ranks
+from ekiden_engine.models.weight_reader import WeightReader
 
 
 class Source(NamedTuple):
@@ -62,7 +63,7 @@ def load_model(
         model = Bert(source.config, source.checkpoint, ops, int8, progress)
     else:
         served = drafts_for or source.config
-        loader = DecoderLoader(source.config, source.checkpoint, ops, int8, ranks, served.vocab_size)
-        model = Decoder(loader, config.context_len(served), progress)
+        reader = WeightReader(source.config, source.checkpoint, ops, int8, ranks or Ranks())
+        model = Decoder(DecoderLoader(reader, config.context_len(served), served.vocab_size), progress)
     return_freed_memory()  # The copies that packing made would otherwise stay resident.
     return model

@@ -1,9 +1,16 @@
-"""A model whose KV is a hash of the tokens so far, so that any wrong, stale or missing slot changes its answer."""
+"""A model whose KV is a hash of the tokens so far, so that any wrong, stale or missing slot changes its answer.
 
+Its windows and its state hold the same hashes again, and a row that finds anything else there goes wrong.
+"""
+
+import itertools
 import math
 import random
 from collections import Counter
 
+from msgspec.structs import replace
+
+from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.engine import Engine
 from ekiden_engine.scheduling.plan import RowResult
 from ekiden_engine.speculation.draft_lengths import DraftLengthPolicy, DraftLengths
@@ -16,6 +23,15 @@ from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.protocol.messages import TokenLogprobs
 from tests.support.engines import Answer, make_info, request
 from tests.support.network import Network
+
+_LOG_LEN = 8
+# The fields of `CacheLayout`, for each kind of model.
+LAYOUTS = {
+    "plain": {},
+    "windows": {"window": 6, "num_window_tables": 2},
+    "state": {"num_state_blocks": 3},
+    "windows and state": {"window": 9, "num_window_tables": 1, "num_state_blocks": 2},
+}
 
 
 def _read(context, token_id, request):
@@ -33,10 +49,13 @@ def _score(state, token_id):
 class FakeRunner:
     """A `StepRunner` that keeps each plan, and fails the rows of any request whose id is in `poisoned`."""
 
-    def __init__(self, info, runs_ahead):
+    def __init__(self, info, runs_ahead, layout):
         self.info = info
         self.runs_ahead = runs_ahead
-        self.pool = HostPool(1, info.kv_tokens // info.block_size, 8 * info.block_size)
+        self.layout = CacheLayout(block_size=info.block_size, **LAYOUTS[layout])
+        num_blocks = self.layout.num_blocks(info.kv_tokens, info.max_num_batched_tokens)
+        self.pool = HostPool(1, num_blocks, 8 * max(info.block_size, 2 + _LOG_LEN if layout != "plain" else 0))
+        self.is_put_off = self.is_spoiled = lambda: False  # Asked for each row that could be.
         self.plans = []
         self.poisoned = set()
         self.num_wrong_drafts = 0
@@ -52,28 +71,39 @@ class FakeRunner:
             self._blocks[target] = self._blocks[source]
         pause()
         token_ids = [[*row.sequence.token_ids, *(row.drafts or self._drawn.get(row.sequence, []))] for row in plan.rows]
-        return plan.rows, token_ids, []
+        rows = [replace(row, tail=row.tail.copy()) for row in plan.rows]
+        return rows, token_ids, [], [row.settled(self.info.block_size) for row in rows], plan.snapshot_copies
 
     def sample(self, step):
         """The KV is written as late as a GPU might write it."""
-        rows, token_ids, results = step
-        results += map(self._run_row, rows, token_ids)
+        rows, token_ids, results, settled, snapshot_copies = step
+        results += map(self._run_row, rows, token_ids, settled)
+        for source, target in snapshot_copies:
+            self._blocks[target] = self._blocks[source]
         self._drawn = {row.sequence: result.token_ids or [0] for row, result in zip(rows, results, strict=True)}
 
     def collect(self, step, pause):
         pause()
         return step[2]
 
-    def _run_row(self, row, token_ids):
+    def _run_row(self, row, token_ids, settled):
         request, size, result = row.sequence.request, self.info.block_size, RowResult()
         if request.request_id in self.poisoned:
             return RowResult(error=RequestFailedError("poisoned"))
-        context = self._blocks[row.block_ids].ravel()[: row.start].tolist()
+        context = self._blocks[row.block_ids, :size].ravel()[: row.start].tolist()
+        if context and not self._has_right_tail(row, context):
+            context[-1] += 1
         for at in range(row.start, row.end):
             context.append(_read(context, token_ids[at], request))
             self._blocks[row.block_ids[at // size], at % size] = context[-1]
             if at in row.scored:
                 result.prompt_logprobs.append(_score(context[-1], token_ids[at + 1]))
+        self._write_tail(row, context, settled)
+        if row.tail.state_ids and 0 < row.start < settled and not row.is_decode and self.is_spoiled():
+            self._blocks[row.tail.state_ids] = 0
+            return RowResult(is_spoiled=True)
+        if row.choices and not row.scored and self.is_put_off():
+            return RowResult([1] * len(row.choices), is_put_off=True)
         states = context[row.start :] if row.is_decode else context[-1:]
         result.token_ids = [
             _choose(state, request.sampling.seed, request.first_choice + each, self.info.vocab_size)
@@ -82,6 +112,34 @@ class FakeRunner:
         ]
         self.num_wrong_drafts += list(row.drafts) != result.token_ids[: len(row.drafts)]
         return result
+
+    def _window_slots(self, tail, positions):
+        size, count = self.info.block_size, self.layout.num_window_tables
+        for at, table in itertools.product(positions, range(count)):
+            assert at // size >= tail.first_window_block
+            yield at, table, (tail.window_ids[(at // size - tail.first_window_block) * count + table], at % size)
+
+    def _has_right_tail(self, row, context):
+        seen = range(max(0, row.start - self.layout.window + 1), row.start)
+        if any(self._blocks[slot] != context[at] ^ table for at, table, slot in self._window_slots(row.tail, seen)):
+            return False
+        for index, block_id in enumerate(row.tail.state_ids):
+            position, matrix, *log = self._blocks[block_id].tolist()[: 2 + _LOG_LEN]
+            if not 0 <= position <= row.start or matrix != [0, *context][position] ^ index:
+                return False
+            if any(log[at % _LOG_LEN] != context[at] for at in range(position, row.start)):
+                return False
+        return True
+
+    def _write_tail(self, row, context, settled):
+        for at, table, slot in self._window_slots(row.tail, range(row.start, row.end)):
+            self._blocks[slot] = context[at] ^ table
+        for index, block_id in enumerate(row.tail.state_ids):
+            page = self._blocks[block_id]
+            if row.start == 0 or page[0] < settled:
+                page[:2] = settled, [0, *context][settled] ^ index
+            for at in range(row.start, row.end):
+                page[2 + at % _LOG_LEN] = context[at]
 
 
 class FakeDrafter:
@@ -132,11 +190,18 @@ class SeededLengths(DraftLengthPolicy):
 
 
 def fake_engine(
-    network=None, name="alone", link="shm", blocks_per_pull=1000, runs_ahead=False, grammars=None, **options
+    network=None,
+    name="alone",
+    link="shm",
+    blocks_per_pull=1000,
+    runs_ahead=False,
+    grammars=None,
+    layout="plain",
+    **options,
 ):
     """An engine and its runner. `options` are fields of `EngineInfo`; with `max_draft_len`, the engine speculates."""
     network, info = network or Network(), make_info(**options)
-    runner = FakeRunner(info, runs_ahead)
+    runner = FakeRunner(info, runs_ahead, layout)
     peers = network.peers(name)
     kv_link = ShmLink(runner.pool) if link == "shm" else TcpLink(runner.pool, peers.send)
     kv_link.max_pull_bytes = blocks_per_pull * runner.pool.block_bytes
@@ -194,7 +259,7 @@ def audit_blocks(engine):
     """Each block's count equals its holders, the free lists hold exactly the rest, and no sequence is orphaned."""
     scheduler = engine._scheduler
     pool = scheduler.pool
-    holders = Counter(block_id for sequence in scheduler.running for block_id in sequence.block_ids)
+    holders = Counter(block_id for sequence in scheduler.running for block_id in sequence.held_block_ids)
     holders.update(block_id for plan in scheduler._in_flight for each in plan.released for block_id in each)
     holders.update(block_id for lease in engine.handoffs._leases.values() for block_id in lease._block_ids)
     metrics = engine.metrics()
@@ -204,7 +269,7 @@ def audit_blocks(engine):
         holders[block_id] for block_id in range(pool.num_blocks)
     ]
     assert sorted([*pool._blank, *pool._evictable, *holders]) == list(range(pool.num_blocks))
-    assert not any(sequence.block_ids for sequence in scheduler.waiting)
+    assert not any(sequence.held_block_ids for sequence in scheduler.waiting)
     assert metrics.running <= engine.info.max_num_seqs
     for sequence in scheduler.running + scheduler.waiting:
         assert engine._requests.owner_of(sequence).sequences[sequence.choice] is sequence

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
 from ekiden_engine.checkpoint.gguf.model import read_gguf
+from ekiden_engine.checkpoint.layers import AttentionConfig, RecurrenceConfig
 
 from .workloads import Workload
 
@@ -57,11 +58,16 @@ class Ceiling:
         return load.requests * load.output / (prefix_s + wave_s * load.requests / streams)
 
     def _step_s(self, streams: int, start: int, end: int, shared: int) -> float:
-        model, layers, num_tokens = self.model, len(self.model.windows), streams * (end - start)
-        query, key = model.num_query_heads * model.head_dim, model.num_kv_heads * model.head_dim
-        body = layers * model.hidden_size * (2 * query + 2 * key + 3 * model.intermediate_size)
+        model, num_tokens = self.model, streams * (end - start)
+        body = model.num_weights - model.num_table_weights
         matmul_ops = 2 * (num_tokens * body + streams * model.vocab_size * model.hidden_size)
-        attention_ops = 2 * num_tokens * layers * query * (start + end + 1)
-        num_bytes = self.weight_bytes + 4 * layers * key * (shared + streams * (end - shared))
+        attention_ops = 0
+        for layer in model.layers:
+            if isinstance(mixer := layer.mixer, AttentionConfig):
+                attention_ops += 2 * num_tokens * mixer.num_query_heads * mixer.head_dim * (start + end + 1)
+            elif isinstance(mixer, RecurrenceConfig):  # Three multiply-adds and a decay for each number of the state.
+                attention_ops += 7 * num_tokens * mixer.num_heads * mixer.key_dim * mixer.value_dim
+        num_bytes = self.weight_bytes + model.kv_bytes_per_token * (shared + streams * (end - shared))
+        num_bytes += streams * model.cache_bytes_per_sequence
         compute_s = matmul_ops / self.matmul_ops_per_s + attention_ops / self.attention_ops_per_s
         return max(num_bytes / self.bytes_per_s, compute_s)

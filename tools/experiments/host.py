@@ -17,8 +17,10 @@ import typer
 from torch import Tensor
 
 import ekiden
-from ekiden_engine.backends.ops import Batch, Sampling
+from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.ops import Sampling
 from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.cache.specs import CacheSpec, KvSpec
 from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
 from ekiden_engine.config import EngineConfig
@@ -45,8 +47,7 @@ class _Idle(ReferenceOps):
 
     runs_ahead = True
     logit_rows_at_once = 512
-    heads: Any = None
-    num_layers = 1
+    cache_specs: list[CacheSpec] = [KvSpec(1, 1)]  # noqa: RUF012 (never changed)
 
     def forward(self, batch: Batch, *_: Any) -> Tensor:
         return batch.token_ids[:, None]
@@ -63,7 +64,7 @@ def _engine(folder: Path, peers: PeerSockets, kv_tokens: int = 1 << 22) -> Engin
     info = config.describe(
         read_model_config(folder), 4096, backend="", threads=1, kv_tokens=kv_tokens, fingerprint={}, pid=0
     )
-    kv = idle.allocate_kv(1, type("Heads", (), {"num_kv": 1, "dim": 1})(), 1, 16)
+    kv = idle.allocate_kv(idle.place(idle.cache_specs), kv_tokens // info.block_size)
     gc.freeze()  # As an engine process does.
     return Engine(info, Runner(idle, idle, kv, info), peers, [])
 

@@ -3,153 +3,25 @@
 A backend that serves must be batch-invariant: a token's result may depend on its own inputs and absolute position,
 never on the other rows, the chunk boundaries or the thread count.
 
-Shapes use T for the step's tokens, R for its rows and S for the choices that sample.
+Shapes use T for the step's tokens, and S for the choices that sample.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
 
-import msgspec
 import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
+from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
+from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
+from ekiden_engine.cache.layout import CacheLayout
+from ekiden_engine.cache.placement import Placement, place_caches
+from ekiden_engine.cache.specs import CacheSpec
 from ekiden_engine.weight import Weight, join
 from ekiden_transport.kv.pool import Completion, Done, HostPool, KvPool
-
-
-@dataclass(frozen=True)
-class Linear:
-    """A weight matrix and its bias, in the layout of the backend that prepared them."""
-
-    weight: Tensor
-    bias: Tensor | None
-    num_inputs: int
-    num_outputs: int
-    gated: bool = False
-    activation: Activation = "none"  # Of a gated layer's gate.
-    scales: Tensor | None = None  # With int8 weights, a float32 for each output.
-    num_experts: int = 1  # This many matrices, one after another.
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of experts: a router that chooses some for each token, and all of their gated MLPs."""
-
-    router: Linear
-    gate_up: Linear
-    down: Linear
-    num_chosen: int
-    renormalizes: bool  # Whether the chosen experts' weights are scaled to add up to 1.
-
-
-@dataclass(frozen=True)
-class Norm:
-    """An RMS norm, or with a bias, a layer norm. Both tensors are float32."""
-
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
-    replaces_residual: bool = False
-
-
-@dataclass(frozen=True)
-class Heads:
-    """How many attention heads one rank has, and how wide each is."""
-
-    num_query: int
-    num_kv: int
-    dim: int
-
-
-@dataclass(frozen=True)
-class KvCache:
-    """The KV blocks: a tensor for the kernels, and the same memory as a pool for the KV links.
-
-    The order within a block is the backend's own.
-    """
-
-    tensor: Tensor  # [layers, KV heads, blocks, block_size, width]
-    pool: KvPool
-
-    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
-        """Copy each (source, target) pair of blocks, in order."""
-        for source, target in pairs:
-            self.tensor[:, :, target] = self.tensor[:, :, source]
-
-    @classmethod
-    def on_host(cls, dtype: torch.dtype, *shape: int) -> Self:
-        """A cache in host memory that other engines can map."""
-        num_layers, num_heads, num_blocks, block_size, width = shape
-        pool = HostPool(num_layers * num_heads, num_blocks, block_size * width * dtype.itemsize)
-        return cls(torch.from_numpy(pool.blocks).view(dtype).view(shape), pool)
-
-
-class Insert(NamedTuple):
-    """Embeddings that take the place of some tokens' own, as those of an image tile do."""
-
-    embeddings: Tensor
-    rows: Tensor  # [T] int32: each token's row of `embeddings`, or -1 if it keeps its own.
-
-
-class _BatchHeader(msgspec.Struct):
-    """All of a serialized `Batch` but the contents of its tensors."""
-
-    lengths: dict[str, int]  # Of the tensor fields, by name, in the order in which they are joined.
-    scalars: dict[str, Any]
-    insert_shapes: list[tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The whole input of a forward pass: a step's tokens, row after row, and where their KV goes.
-
-    Each tensor field is a vector of int32. A new one, or a new scalar, reaches the other ranks with no more code.
-    """
-
-    token_ids: Tensor  # [T]: -1 - i stands for `drawn[i]`.
-    drawn: Tensor  # The tokens of the step before, which the host may not have seen yet. A failed draw is -1.
-    positions: Tensor  # [T]: -1 in the rows that pad a step to one of `Ops.decode_sizes`.
-    token_rows: Tensor  # [T]: the row that each token is in.
-    row_starts: Tensor  # [R + 1]
-    table_starts: Tensor  # [R]: where each row's blocks start in `block_ids`.
-    block_ids: Tensor
-    num_decodes: int  # This many rows at the start have one token each. It may be an undercount.
-    max_len: int  # No position reaches it.
-    ends_only: bool = False  # Whether the only hidden states wanted are those of each row's last token.
-    num_block_ids: int = 0  # How many were in use when the batch was made.
-    inserts: tuple[Insert, ...] = ()
-
-    def serialize(self) -> tuple[bytes, list[Tensor]]:
-        """A header, and the tensors to send after it, in order. They stay on their device."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "inserts"}
-        values["block_ids"] = self.block_ids[: max(1, self.num_block_ids)]
-        vectors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-        header = _BatchHeader(
-            lengths={name: len(vector) for name, vector in vectors.items()},
-            scalars={name: value for name, value in values.items() if name not in vectors},
-            insert_shapes=[tuple(insert.embeddings.shape) for insert in self.inserts],
-        )
-        tensors = [torch.cat(list(vectors.values()))]
-        for insert in self.inserts:
-            tensors += [insert.embeddings.float().contiguous(), insert.rows]
-        return msgspec.msgpack.encode(header), tensors
-
-    @classmethod
-    def deserialize(cls, data: bytes, receive: Callable[[tuple[int, ...], torch.dtype], Tensor], ops: "Ops") -> Self:
-        """Rebuild a batch from its header. `receive` is told the shape and type of each tensor in turn."""
-        header = msgspec.msgpack.decode(data, type=_BatchHeader)
-        lengths = list(header.lengths.values())
-        parts = torch.split(receive((sum(lengths),), torch.int32), lengths)
-        # Each is copied out, since kernels are compiled for aligned addresses.
-        vectors: dict[str, Any] = {name: part.clone() for name, part in zip(header.lengths, parts, strict=True)}
-        inserts = []
-        for shape in header.insert_shapes:
-            embeddings = ops.matrix(receive(shape, torch.float32))
-            inserts.append(Insert(embeddings, receive((header.lengths["token_ids"],), torch.int32)))
-        return cls(**vectors, **header.scalars, inserts=tuple(inserts))
 
 
 @dataclass(frozen=True)
@@ -212,7 +84,7 @@ class Ops(ABC):
 
     @abstractmethod
     def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
-        """Pack a layer for `linear`. `weight` is [outputs, inputs], or with no bias, [experts, outputs, inputs]."""
+        """Pack a layer for `linear`. `weight` is [outputs, inputs]. Experts add a first dimension, to `bias` too."""
 
     @abstractmethod
     def prepare_gated_linear(
@@ -220,13 +92,14 @@ class Ops(ABC):
     ) -> Linear:
         """A layer that computes activation(gate(x)) * up(x)."""
 
+    @property
     @abstractmethod
-    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
-        """The size of one block in one layer."""
+    def kv_dtype(self) -> torch.dtype:
+        """The type of cached keys and values."""
 
     @abstractmethod
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
-        """Make the KV cache of a model."""
+    def head_bytes(self, spec: CacheSpec) -> int:
+        """The size of one head's block of KV, or of its page of state. It is a multiple of 64."""
 
     @abstractmethod
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
@@ -237,29 +110,63 @@ class Ops(ABC):
         """Multiply by the layer's weight, add its bias, and apply its activation or gate."""
 
     @abstractmethod
-    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
-        """Each token's likeliest experts, the lowest first among equals, weighted and added in that order."""
+    def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
+        """Multiply each of a token's heads, which lie side by side, by its own matrix. `layer` has them as experts."""
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
+        """Add up the weighted outputs of each token's experts, best first. The router reads `x` by default."""
 
     @abstractmethod
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum normalised."""
+        """Add any `update` to `residual` in place, as `norm` scales them, and return the residual normalised."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x + y, as a layer's input. Either may be a residual."""
+
+    @abstractmethod
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        """x * y, as a layer's input. `y` is as wide as `x`, or has one column."""
+
+    @abstractmethod
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """A copy of these matrices side by side. Only this operation takes a slice of a matrix's columns."""
 
     @abstractmethod
     def rotate_and_cache(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, kv: LayerKv | None, batch: Batch, heads: Heads, rotation: Rotation
     ) -> Tensor:
-        """Normalise and rotate the queries and keys, write keys and values to one layer's `kv`, return the queries.
+        """Normalise and rotate the heads, write the keys and values to `kv`, and return the queries.
 
-        `rope` is [positions, dim], cosines then sines. `qkv` may be overwritten.
+        `qkv` may be overwritten. It has no values if they are latent, and nothing but queries if `kv` is None.
         """
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+        self,
+        queries: Tensor,
+        kv: LayerKv,
+        batch: Batch,
+        heads: Heads,
+        window: int | None,
+        causal: bool = True,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attention over the cache. With a window, a token sees that many positions, its own included.
 
-        If it is not causal, each token sees what the last of its row does.
+        If it is not causal, each token sees what the last of its row does. `sinks` has a float32 score for each query
+        head, which joins its softmax with no value.
+        """
+
+    @abstractmethod
+    def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
+        """Run each of the batch's runs through its state, token by token, and return [T, heads * value_dim].
+
+        Inputs are first rounded as the log keeps them, so that they are the same when replayed. A run at position
+        0 starts from zeros. Any other first replays the log from where its matrix stands, which is taken to be at most
+        MAX_LAG positions back, whatever its page holds. Afterwards the matrix stands at `batch.settled`, and the log
+        reaches the run's end.
         """
 
     @abstractmethod
@@ -285,6 +192,26 @@ class Ops(ABC):
     def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
         """A layer with the outputs of each of `parts` in turn. A backend may keep those of different forms apart."""
         return self.prepare_linear(join(parts), bias)
+
+    def place(self, specs: Sequence[CacheSpec], leader: CacheLayout | None = None) -> Placement:
+        """Lay out a model's caches for this backend, or raise `StartupError` if its kernels cannot take them."""
+        return place_caches(specs, self.head_bytes, leader)
+
+    def allocate_kv(self, placement: Placement, num_blocks: int) -> KvCache:
+        """Make a model's cache."""
+        plane_bytes = placement.block_bytes // placement.num_planes
+        return KvCache(placement, *self.allocate_blocks(placement.num_planes, num_blocks, plane_bytes), self.kv_dtype)
+
+    def allocate_blocks(self, num_planes: int, num_blocks: int, plane_bytes: int) -> tuple[Tensor, KvPool]:
+        """Zeroed memory that other engines can reach: as [planes, blocks, bytes] uint8, and as a pool."""
+        pool = HostPool(num_planes, num_blocks, plane_bytes)
+        return torch.from_numpy(pool.blocks), pool
+
+    def copy_blocks(self, cache: KvCache, pairs: list[tuple[int, int]]) -> None:
+        """Copy each (source, target) pair of blocks, in order, after the operations that came before."""
+        blocks = cache.blocks.numpy()
+        for source, target in pairs:
+            blocks[:, target] = blocks[:, source]
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a faster way to call `compute` again, on new values in the same input tensors.

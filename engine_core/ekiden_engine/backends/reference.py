@@ -1,6 +1,7 @@
 """Every operation in plain float32 torch. Tests hold the other backends to it; it is neither fast nor invariant."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,20 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ekiden_engine.activations import Activation
-from ekiden_engine.backends.ops import (
-    NOISE_ROUNDS,
-    NOISE_STRIDE,
-    Batch,
-    Experts,
-    Heads,
-    KvCache,
-    Linear,
-    Norm,
-    Ops,
-    Sampling,
-    Scores,
-)
+from ekiden_engine.activations import CLAMPED_SILU_SLOPE, Activation
+from ekiden_engine.backends import reference_recurrence
+from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.kv_cache import LayerKv, LayerState
+from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Ops, Sampling, Scores
+from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
+from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.cache.specs import CacheSpec, StateSpec
 from ekiden_engine.weight import Weight, join
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -29,7 +24,38 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
 }
+
+
+def activate(y: Tensor, layer: Linear) -> Tensor:
+    """A layer's result, from its sums. Those of a gated layer are its gates, and then its up-projections."""
+    if layer.activation == "soft_cap":
+        return layer.limit * (y / layer.limit).tanh()
+    if not layer.gated:
+        return ACTIVATIONS[layer.activation](y)
+    gate, up = y.chunk(2, -1)
+    if layer.activation == "clamped_silu":
+        gate, up = gate.clamp(max=layer.limit), up.clamp(-layer.limit, layer.limit)
+        return gate * (CLAMPED_SILU_SLOPE * gate).sigmoid() * (up + 1)
+    return ACTIVATIONS[layer.activation](gate) * up
+
+
+def route(logits: Tensor, routing: Routing) -> Tensor:
+    """[tokens, experts]: the weight of each expert, which is 0 unless it is chosen."""
+    scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(-1)
+    merits = scores if routing.is_sigmoid else logits
+    if routing.bias is not None:
+        merits = merits + routing.bias
+    if routing.num_groups > 1:
+        by_group = torch.unflatten(merits, 1, (routing.num_groups, -1))
+        is_open = _is_among_best(by_group.topk(2).values.sum(-1), routing.num_chosen_groups)
+        merits = torch.where(is_open[..., None], by_group, -torch.inf).flatten(1)
+    shares = scores * _is_among_best(merits, routing.num_chosen)
+    if routing.renormalizes:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return shares if routing.scales is None else shares * routing.scales
 
 
 class ReferenceOps(Ops):
@@ -39,20 +65,22 @@ class ReferenceOps(Ops):
 
     def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         bias = None if bias is None else bias.float()
-        return Linear(weight.expand(), bias, weight.num_inputs, weight.num_outputs, activation=activation)
+        sizes = weight.num_inputs, weight.num_outputs
+        return Linear(weight.expand(), bias, *sizes, activation=activation, num_experts=weight.codes.shape[:-2].numel())
 
     def prepare_gated_linear(
         self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
         weight = join([gate, up], lambda tensors: torch.cat(tensors, -2))
-        both = self.prepare_linear(weight, None if biases is None else torch.cat(biases), activation)
+        both = self.prepare_linear(weight, None if biases is None else torch.cat(biases, -1), activation)
         return replace(both, num_outputs=gate.num_outputs, gated=True)
 
-    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
-        return heads.num_kv * block_size * 2 * heads.dim * 4
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.float32
 
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
-        return KvCache.on_host(torch.float32, num_layers, heads.num_kv, num_blocks, block_size, 2 * heads.dim)
+    def head_bytes(self, spec: CacheSpec) -> int:
+        return reference_recurrence.page_bytes(spec) if isinstance(spec, StateSpec) else BLOCK_SIZE * spec.width * 4
 
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         given = batch.token_ids
@@ -60,59 +88,85 @@ class ReferenceOps(Ops):
         return table.weight[torch.where(given < 0, drawn, given)] * scale
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        y = functional.linear(x, layer.weight, layer.bias)
-        activate = ACTIVATIONS[layer.activation]
-        if layer.gated:
-            return activate(y[..., : layer.num_outputs]) * y[..., layer.num_outputs :]
-        return activate(y)
+        return activate(functional.linear(x, layer.weight, layer.bias), layer)
 
-    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
-        shares, order = self.linear(x, experts.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
-        shares[:, experts.num_chosen :] = 0
-        if experts.renormalizes:
-            shares = shares / shares.sum(-1, keepdim=True)
+    def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
+        return torch.einsum("thk,hnk->thn", torch.unflatten(x, 1, (layer.num_experts, -1)), layer.weight).flatten(1)
+
+    def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
+        logits = self.linear(x if router_input is None else router_input, experts.router)
         y = torch.zeros_like(x)
-        for index, share in enumerate(torch.zeros_like(shares).scatter(1, order, shares).T):
-            gate_up, down = (replace(each, weight=each.weight[index]) for each in (experts.gate_up, experts.down))
-            y += share[:, None] * self.linear(self.linear(x, gate_up), down)
+        for index, share in enumerate(route(logits, experts.routing).T):
+            up, down = (
+                replace(each, weight=each.weight[index], bias=None if each.bias is None else each.bias[index])
+                for each in (experts.up, experts.down)
+            )
+            y += share[:, None] * self.linear(self.linear(x, up), down)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
-            residual += update
+            residual += update.float() * norm.update_scale
+            residual *= norm.residual_scale
         y = _normalize(residual, norm)
         if norm.replaces_residual:
             residual.copy_(y)
         return y
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
     def rotate_and_cache(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, kv: LayerKv | None, batch: Batch, heads: Heads, rotation: Rotation
     ) -> Tensor:
         by_head = torch.unflatten(qkv, 1, (-1, heads.dim))
-        queries, keys, values = torch.split(by_head, [heads.num_query, heads.num_kv, heads.num_kv], dim=1)
-        if norms is not None:
-            queries, keys = _normalize(queries, norms[0]), _normalize(keys, norms[1])
-        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
-        block_size = kv.shape[2]
-        blocks = batch.block_ids[batch.table_starts[batch.token_rows] + batch.positions // block_size]
-        kv[:, blocks, batch.positions % block_size] = torch.cat([_rotate(keys, cos, sin), values], -1).transpose(0, 1)
-        return _rotate(queries, cos, sin).flatten(1)
+        queries, keys, values = by_head.tensor_split([heads.num_query, heads.num_query + heads.num_kv], dim=1)
+        queries = _rotate(_normalize(queries, rotation.query_norm), batch.positions, rotation)
+        if rotation.query_scales is not None:
+            queries *= rotation.query_scales[batch.positions, None, None]
+        if kv is not None:
+            cached = _rotate(_normalize(keys, rotation.key_norm), batch.positions, rotation)
+            if not heads.latent_dim:
+                cached = torch.cat([cached, _normalize(values, rotation.value_norm)], -1)
+            blocks = _blocks(batch, kv, batch.token_rows, batch.positions)
+            kv.tensor[:, blocks, batch.positions % BLOCK_SIZE] = cached.transpose(0, 1)
+        return queries.flatten(1)
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+        self,
+        queries: Tensor,
+        kv: LayerKv,
+        batch: Batch,
+        heads: Heads,
+        window: int | None,
+        causal: bool = True,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         outputs = []
-        block_size = kv.shape[2]
-        for table, start, end in zip(batch.table_starts, batch.row_starts, batch.row_starts[1:], strict=False):
-            positions = batch.positions[start:end]
-            context = torch.arange(int(positions[-1]) + 1, device=kv.device)
-            keys, values = kv[:, batch.block_ids[table + context // block_size], context % block_size].chunk(2, dim=-1)
-            distance = (positions if causal else positions[-1:])[:, None] - context
-            visible = (distance >= 0) & (distance < (window or len(context)))
+        for row, (start, end) in enumerate(itertools.pairwise(batch.row_starts.tolist())):
+            positions = batch.positions[start:end] if causal else batch.positions[end - 1 : end]
+            first_seen = max(0, int(positions[0]) - window + 1) if window else 0
+            context = torch.arange(first_seen, int(positions[-1]) + 1, device=queries.device)
+            cached = kv.tensor[:, _blocks(batch, kv, row, context), context % BLOCK_SIZE]
+            cached = cached.repeat_interleave(heads.num_query // heads.num_kv, 0)
+            keys, values = (cached, cached[..., : heads.latent_dim]) if heads.latent_dim else cached.chunk(2, dim=-1)
+            distance = positions[:, None] - context
             by_head = torch.unflatten(queries[start:end], 1, (-1, heads.dim)).transpose(0, 1)
-            output = functional.scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
-            outputs.append(output.transpose(0, 1).flatten(1))
+            scores = by_head @ keys.mT * heads.score_scale
+            scores = torch.where((distance >= 0) & (distance < (window or len(context))), scores, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - start, 1)], -1)
+            outputs.append((scores.softmax(-1)[..., : len(context)] @ values).transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
+        return reference_recurrence.recur(x, state, batch, recurrence)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
@@ -135,15 +189,33 @@ class ReferenceOps(Ops):
         return Scores(logprobs.gather(1, columns)[:, 0], ranks.int(), top.int(), logprobs.gather(1, top))
 
 
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
+def _is_among_best(merits: Tensor, count: int) -> Tensor:
+    best = merits.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    return torch.zeros_like(merits, dtype=torch.bool).scatter(1, best, True)
+
+
+def _blocks(batch: Batch, kv: LayerKv, rows: Tensor | int, positions: Tensor) -> Tensor:
+    starts, stride, offset = batch.table(kv)
+    return batch.block_ids[starts[rows] + positions // BLOCK_SIZE * stride + offset]
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None or norm.weight is None:
+        return x.clone()
     if norm.bias is not None:
         return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    groups = torch.unflatten(x, -1, (norm.num_groups, -1))
+    return functional.rms_norm(groups, groups.shape[-1:], eps=norm.eps).flatten(-2) * norm.weight
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def _rotate(x: Tensor, positions: Tensor, rotation: Rotation) -> Tensor:
+    count = rotation.num_pairs
+    cos, sin = rotation.table[positions, None].tensor_split([count], dim=-1)
+    lows, highs = (slice(first, first + count) for first in (rotation.first, rotation.first + rotation.gap))
+    y = x.clone()
+    y[..., lows] = x[..., lows] * cos - x[..., highs] * sin
+    y[..., highs] = x[..., highs] * cos + x[..., lows] * sin
+    return y
 
 
 def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:

@@ -1,10 +1,14 @@
 """The KV pool's blocks, as ids with reference counts, and the prefix cache that lives in the unheld ones."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from ekiden_transport.kv.events import AllBlocksCleared, BlockRemoved, KvEvent
 from ekiden_transport.protocol.cache_key import BlockHash
+
+# What a block is cached under. One of a tail has the hash of a block in the main table, and a number of its own.
+CacheName = BlockHash | tuple[BlockHash, int]
 
 
 def short_hash(block_hash: BlockHash) -> int:
@@ -25,8 +29,8 @@ class BlockPool:
         self._holders = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # A stack, so that memory already touched is reused first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._block_by_hash: dict[BlockHash, int] = {}
-        self._hash_by_block: dict[int, BlockHash] = {}
+        self._block_by_hash: dict[CacheName, int] = {}
+        self._hash_by_block: dict[int, CacheName] = {}
 
     @property
     def num_free(self) -> int:
@@ -47,12 +51,19 @@ class BlockPool:
             block_id = self._blank.pop()
         else:
             block_id, _ = self._evictable.popitem(last=False)
-            block_hash = self._hash_by_block.pop(block_id)
-            del self._block_by_hash[block_hash]
-            if self.events is not None:
-                self.events.append(BlockRemoved([short_hash(block_hash)]))
+            self._unpublish(block_id)
         self._holders[block_id] = 1
         return block_id
+
+    def allocate_many(self, count: int) -> "array[int]":
+        return array("i", [self.allocate() for _ in range(count)])
+
+    def unshare(self, block_id: int, copies: list[tuple[int, int]]) -> int:
+        """Swap one holder's share of a block for a new block, and note the copy that must fill it."""
+        own = self.allocate()
+        copies.append((block_id, own))
+        self.release([block_id])
+        return own
 
     def share(self, block_ids: Iterable[int], num_holders: int = 1) -> None:
         """Add holders to blocks that are held or cached."""
@@ -74,13 +85,28 @@ class BlockPool:
             else:
                 self._blank.append(block_id)
 
-    def publish(self, block_id: int, block_hash: BlockHash) -> bool:
+    def publish(self, block_id: int, block_hash: CacheName) -> bool:
         """Make a held block findable, now that its KV is complete. Return False if an equal block already is."""
         if block_hash in self._block_by_hash:
             return False
         self._block_by_hash[block_hash] = block_id
         self._hash_by_block[block_id] = block_hash
         return True
+
+    def forget(self, block_ids: Iterable[int]) -> None:
+        """Take any of these blocks that are published out of the prefix cache. Held ones stay with their holders."""
+        for block_id in block_ids:
+            if block_id in self._hash_by_block:
+                self._unpublish(block_id)
+            if block_id in self._evictable:
+                del self._evictable[block_id]
+                self._blank.append(block_id)
+
+    def evict_first(self, block_ids: Iterable[int]) -> None:
+        """Make any of these blocks that are cached the next to be evicted."""
+        for block_id in block_ids:
+            if block_id in self._evictable:
+                self._evictable.move_to_end(block_id, last=False)
 
     def pin(self, block_ids: list[int]) -> None:
         """Keep these blocks from eviction, or as many of the first as fit: at most half of the pool is pinned."""
@@ -93,7 +119,7 @@ class BlockPool:
         self.release(list(self.pinned))
         self.pinned.clear()
 
-    def match(self, block_hashes: Iterable[BlockHash]) -> list[int]:
+    def match(self, block_hashes: Iterable[CacheName]) -> list[int]:
         """The blocks of the longest published prefix."""
         block_ids = []
         for block_hash in block_hashes:
@@ -102,6 +128,9 @@ class BlockPool:
                 break
             block_ids.append(block_id)
         return block_ids
+
+    def find_any(self, names: Iterable[CacheName]) -> list[int]:
+        return [self._block_by_hash[name] for name in names if name in self._block_by_hash]
 
     def clear_cache(self) -> None:
         """Forget every hash and pin. Held blocks stay with their holders."""
@@ -112,3 +141,9 @@ class BlockPool:
         self._evictable.clear()
         self._block_by_hash.clear()
         self._hash_by_block.clear()
+
+    def _unpublish(self, block_id: int) -> None:
+        name = self._hash_by_block.pop(block_id)
+        del self._block_by_hash[name]
+        if self.events is not None and not isinstance(name, tuple):
+            self.events.append(BlockRemoved([short_hash(name)]))

@@ -97,9 +97,7 @@ def measure_weights(found: FoundModel, is_dummy: bool = False) -> WeightSize | N
         )
     dense_bytes = found.weight_bytes
     if read_quantization(path, read_config_json(path)):  # Listings do not say, but the tables are nearly always dense.
-        config = read_architecture(path)
-        num_tables = 1 if config.tied_embeddings or config.pooling else 2
-        dense_bytes = min(dense_bytes, num_tables * config.vocab_size * config.hidden_size * value_bytes)
+        dense_bytes = min(dense_bytes, read_architecture(path).num_table_weights * value_bytes)
     return WeightSize(found.weight_bytes - dense_bytes, dense_bytes, dense_bytes // value_bytes)
 
 

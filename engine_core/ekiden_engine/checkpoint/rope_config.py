@@ -11,8 +11,7 @@ from ekiden_transport.support.nulls import without_nulls
 
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
-    "llama_4_scaling_beta": (),
-    "rope_type": ("default", "linear", "llama3", "yarn", "longrope"),
+    "rope_type": ("default", "linear", "llama3", "yarn", "longrope", "proportional"),
 }
 
 
@@ -32,12 +31,18 @@ class RopeConfig(Struct, frozen=True):
     mscale_all_dim: float | None = None
     truncate: bool = True
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    rotary_dim: Size | None = None  # Another way to say that.
+    llama_4_scaling_beta: float | None = None
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 
     def num_rotated(self, head_dim: int) -> int:
-        """How many of a head's dimensions are rotated."""
-        return int(head_dim * self.partial_rotary_factor)
+        """How many of a head's dimensions the frequencies are spread over. A pair is half as many apart."""
+        return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
+
+    def num_pairs(self, head_dim: int) -> int:
+        """How many pairs turn. In a proportional rotation, the slower ones stand still."""
+        return int(head_dim * self.partial_rotary_factor) // 2
 
 
 def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[RopeConfig, RopeConfig]:
@@ -71,7 +76,7 @@ def _read_rope(raw: dict[str, Any], scaling: dict[str, Any], path: Path) -> Rope
     refuse_unsupported(values, _SUPPORTED)
     if values["rope_type"] in ("yarn", "longrope"):
         values.setdefault("factor", raw["max_position_embeddings"] / original)
-    if values["rope_type"] != "default" and "factor" not in values:
+    if values["rope_type"] not in ("default", "proportional") and "factor" not in values:
         raise StartupError(f"cannot read {path}: {values['rope_type']} rope scaling needs a factor")
     rope: RopeConfig = convert(values, RopeConfig, path)
     return rope

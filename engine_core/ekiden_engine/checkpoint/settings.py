@@ -1,5 +1,6 @@
 """Reads a model's JSON files, with errors that name the file."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -10,7 +11,7 @@ from ekiden_transport.errors import StartupError
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(gt=0)]
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, lt=1e300)]
 
 
 def read_json(path: Path, kind: type[T]) -> T:
@@ -20,9 +21,19 @@ def read_json(path: Path, kind: type[T]) -> T:
         raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. It may hold `Infinity`, as Mamba's configs do, which msgspec would refuse."""
+    try:
+        values = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
+    checked: dict[str, Any] = convert(values, dict[str, Any], path)
+    return checked
+
+
 def read_optional(path: Path) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if there is no such file."""
-    return read_json(path, dict[str, Any]) if path.is_file() else {}
+    return read_object(path) if path.is_file() else {}
 
 
 def convert(values: Any, kind: Any, path: Path) -> Any:

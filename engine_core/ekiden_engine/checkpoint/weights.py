@@ -25,6 +25,10 @@ _TYPES = {
     "I64": torch.int64,
 }
 
+# What follows the name of a tensor of stacked experts, and what a single expert's module calls that part.
+_STACKED_PARTS = {"": "weight", "_bias": "bias", "_scale_inv": "weight_scale_inv", "_scale": "weight_scale"}
+_STACKED_PARTS |= {"_blocks": "weight_packed", "_scales": "weight_scale"}
+
 
 class StoredTensor(NamedTuple):
     """A tensor's entry in the header of a safetensors file."""
@@ -34,6 +38,17 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     start: int  # In bytes, from the start of the file.
     stop: int
+    is_transposed: bool = False  # Then `shape` is the reverse of the stored one.
+
+    def part(self, index: int, is_transposed: bool) -> "StoredTensor":
+        """One entry of its first dimension. A matrix that is stored in blocks gets plain rows."""
+        count, *shape = self.shape
+        size = (self.stop - self.start) // count
+        if len(shape) == 3:
+            shape = [shape[0], shape[1] * shape[2]]
+        start = self.start + index * size
+        own = tuple(reversed(shape) if is_transposed else shape)
+        return self._replace(shape=own, start=start, stop=start + size, is_transposed=is_transposed and len(own) == 2)
 
     def map(self) -> Tensor:
         """The tensor, in a mapping of its own, so that its pages are let go with it."""
@@ -44,7 +59,8 @@ class StoredTensor(NamedTuple):
             raise StartupError(f"cannot read {self.path} ({first_line(error)})") from None
         if self.start % self.dtype.itemsize:  # Old files do not align their tensors.
             data = data.clone()
-        return data.view(self.dtype).view(self.shape)
+        values = data.view(self.dtype)
+        return values.view(self.shape[::-1]).T if self.is_transposed else values.view(self.shape)
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
@@ -97,6 +113,24 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         return name in self._stored
+
+    def stacked_shape(self, experts: str, module: str) -> tuple[int, ...] | None:
+        """The stored shape of a matrix that all of the module `experts` have in one tensor, if they do."""
+        names = (f"{experts}.{module}{suffix}" for suffix in ("", "_blocks"))
+        return next((self._stored[name].shape for name in names if name in self._stored), None)
+
+    def unstack(self, experts: str, module: str, count: int, is_transposed: bool) -> None:
+        """Let such a matrix, and its scales and biases, be read under `{experts}.{index}.{module}`."""
+        for suffix, part in _STACKED_PARTS.items():
+            name = f"{experts}.{module}{suffix}"
+            if name not in self._stored:
+                continue
+            if self._stored[name].shape[:1] != (count,):
+                raise StartupError(
+                    f"tensor {name} does not have the {count} experts of config.json; download both again"
+                )
+            for index in range(count):
+                self._stored[f"{experts}.{index}.{module}.{part}"] = self._stored[name].part(index, is_transposed)
 
     def find_prefix(self, name: str, *prefixes: str) -> str:
         """The first of `prefixes` under which the tensor is stored, or the first of all if it is under none."""

@@ -27,12 +27,16 @@ class Collectives(Ranks):
 
         An all-reduce would choose its order by the message's size, and so by the batch.
         """
-        parts = x.new_empty(self.size * len(x), x.shape[1])
-        distributed.all_gather(list(parts.chunk(self.size)), x.contiguous())
-        total = parts[: len(x)].float()
-        for part in parts.chunk(self.size)[1:]:
+        first, *others = self.gather(x)
+        total = first.float()
+        for part in others:
             total += part
         return x.copy_(total)
+
+    def gather(self, x: Tensor) -> list[Tensor]:
+        parts = list(x.new_empty(self.size * len(x), x.shape[1]).chunk(self.size))
+        distributed.all_gather(parts, x.contiguous())
+        return parts
 
     def broadcast(self, values: Tensor) -> None:
         """On rank 0: send a tensor to all the others."""

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
-from ekiden_engine.backends.ops import Batch, Ops
-from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.backends.ops import Ops
 from ekiden_engine.group.collectives import Collectives
 from ekiden_engine.group.messages import (
     Allocate,
@@ -48,6 +48,7 @@ class Follower:
         self._transfers = transfers
         self._ranks = Collectives(setup.rank, config.tensor_parallel_size, setup.store_path, config.device == "cuda")
         self._model = load_model(config, open_source(config, Path(setup.folder)), ops, self._ranks)
+        self._placement = ops.place(self._model.cache_specs)
         self._allocate(1)  # Enough for a rehearsal.
 
     def follow(self) -> None:
@@ -57,11 +58,11 @@ class Follower:
                 case Forward(batch_header):
                     self._forward(batch_header)
                 case CopyBlocks(pairs):
-                    self._kv.copy_blocks(pairs)
+                    self._ops.copy_blocks(self._kv, pairs)
                 case Allocate(num_blocks):
                     self._allocate(num_blocks)
                     own = RankKv(self._kv.pool)
-                    arguments = self._transfers, own, self._kv.tensor.device
+                    arguments = self._transfers, own, self._kv.blocks.device
                     threading.Thread(target=_move_kv, args=arguments, daemon=True).start()
                     self._steps.send(own.source)
                 case MeasureMemory():
@@ -72,7 +73,7 @@ class Follower:
                     return
 
     def _allocate(self, num_blocks: int) -> None:
-        self._kv = self._ops.allocate_kv(self._model.num_layers, self._model.heads, num_blocks, BLOCK_SIZE)
+        self._kv = self._ops.allocate_kv(self._placement, num_blocks)
 
     def _self_test(self, max_tokens: int) -> None:
         def exercise() -> None:
@@ -91,9 +92,8 @@ class Follower:
         self._steps.send(Verdict(self._ops.fallbacks))
 
     def _forward(self, batch_header: bytes) -> None:
-        kv = self._kv.tensor
-        batch = Batch.deserialize(batch_header, functools.partial(self._ranks.receive, kv), self._ops)
-        self._model.forward(batch, kv)
+        receive = functools.partial(self._ranks.receive, self._kv.blocks)
+        self._model.forward(Batch.deserialize(batch_header, receive, self._ops.matrix), self._kv)
 
 
 def _move_kv(transfers: Pipe, own: RankKv, device: torch.device) -> None:

@@ -12,7 +12,8 @@ from ekiden_transport.kv.pool import Completion, Done, KvPool
 class GroupPool:
     """The pools of all the ranks, as one `KvPool`.
 
-    Its blocks have each KV head once, as those of a lone engine do. So groups of any size can exchange them.
+    Its blocks have each KV head once, as those of a lone engine do. So groups of any size can exchange them. If the
+    layers' heads are not all alike, a block is each rank's in turn, and counts as one layer with a head for each rank.
     """
 
     def __init__(self, group: Group, own: KvPool, num_layers: int, num_kv_heads: int) -> None:

@@ -34,7 +34,9 @@ from ekiden_transport.support.logs import child_log, finish_child_log, log_optio
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ekiden_engine.backends.ops import Batch, Ops
+    from ekiden_engine.backends.batch import Batch
+    from ekiden_engine.backends.kv_cache import KvCache
+    from ekiden_engine.backends.ops import Ops
     from ekiden_engine.group.collectives import Collectives
     from ekiden_engine.models.model import Model
 
@@ -135,13 +137,12 @@ class LeadingModel:
     """Rank 0's share of a model, which takes the other ranks along."""
 
     def __init__(self, model: "Model", group: Group, ranks: "Collectives") -> None:
-        self.heads = model.heads
-        self.num_layers = model.num_layers
+        self.cache_specs = model.cache_specs
         self._model = model
         self._group = group
         self._ranks = ranks
 
-    def forward(self, batch: "Batch", kv: "Tensor", after_layer: Callable[[], None] = lambda: None) -> "Tensor":
+    def forward(self, batch: "Batch", cache: "KvCache", after_layer: Callable[[], None] = lambda: None) -> "Tensor":
         """Send the batch to the other ranks, and run it with them."""
         header, tensors = batch.serialize()
         self._group.send(Forward(header))
@@ -149,9 +150,9 @@ class LeadingModel:
             for tensor in tensors:
                 self._ranks.broadcast(tensor)
             # A pause may wait for another rank's GPU, which waits for exchanges that this rank has yet to queue.
-            if kv.is_cuda:
-                return self._model.forward(batch, kv)
-            return self._model.forward(batch, kv, after_layer)
+            if cache.blocks.is_cuda:
+                return self._model.forward(batch, cache)
+            return self._model.forward(batch, cache, after_layer)
 
     def logits(self, hidden: "Tensor") -> "Tensor":
         return self._model.logits(hidden)

@@ -60,6 +60,11 @@ class Context:
         """How many blocks that many positions take."""
         return ceil_div(num_tokens, self.info.block_size)
 
+    def transfer_end(self, end: int) -> int:
+        """Where the transfer of a prefix ends: after the tail, if the model has one, as `peer_messages` counts it."""
+        num_tail_blocks = self.scheduler.cache.layout.num_tail_blocks(end) if end else 0
+        return (self.num_blocks(end) + num_tail_blocks) * self.info.block_size if num_tail_blocks else end
+
     def choose_link(self, sources: dict[str, str]) -> KvLink | None:
         """The fastest link that reaches a sender with these sources, and has not been caught changing bytes."""
         for link in self.links:

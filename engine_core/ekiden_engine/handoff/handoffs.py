@@ -36,7 +36,10 @@ class Handoffs:
 
     def export_kv(self, opened: OpenRequest) -> None:
         """Run the request, and hold its prompt's KV for whoever brings the ticket in its first output."""
-        self._lease(opened, range(len(opened.request.prompt_token_ids) - 1))
+        request = opened.request
+        # A resumed request's tail has moved on from its prompt, so it has nothing of use to hold.
+        has_moved_on = request.output_token_ids and self._context.scheduler.cache.layout.has_tail
+        self._lease(opened, range(0 if has_moved_on else len(request.prompt_token_ids) - 1))
 
     def import_kv(self, opened: OpenRequest, ticket_text: str) -> None:
         """Pull the KV that another engine holds under this ticket, and then run the request."""

@@ -52,6 +52,7 @@ class Lease:
         self._first_block = window.start // context.info.block_size
         self._block_ids: list[int] = []  # Those that it holds, from `_first_block` on.
         self._digest = b""
+        self._earliest_state = 0
         self._deadline_s = context.deadline_s(has_peer=True) if receiver else float("inf")
         sequence.is_silent = self.is_send
         sequence.watcher = self._watch
@@ -92,6 +93,7 @@ class Lease:
             self._block_ids.copy(),
             sources,
             self._digest,
+            self._earliest_state,
         )
         self._context.peers.send(self.peer, offer)
 
@@ -143,12 +145,19 @@ class Lease:
             sequence.kv_ticket = self.hold()
 
     def _extend(self, ready: int) -> None:
-        if ready > self._ready:
-            added = self._sequence.block_ids[self._first_block + len(self._block_ids) : self._context.num_blocks(ready)]
-            self._context.scheduler.pool.share(added)
-            self._block_ids += added
-            self._ready = ready
-            self.send_offer()
+        if ready <= self._ready:
+            return
+        context, sequence = self._context, self._sequence
+        added = sequence.block_ids[self._first_block + len(self._block_ids) : context.num_blocks(ready)]
+        tails = context.scheduler.cache.tails
+        if ready == self._end and tails is not None:
+            tail_ids, self._earliest_state = tails.lend(sequence, ready)
+            added += tail_ids
+            ready = context.transfer_end(ready)
+        context.scheduler.pool.share(added)
+        self._block_ids += added
+        self._ready = ready
+        self.send_offer()
 
     def _release_before(self, index: int) -> None:
         self._context.scheduler.pool.release(self._block_ids[: index - self._first_block])

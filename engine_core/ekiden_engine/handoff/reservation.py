@@ -70,12 +70,16 @@ class Reservation:
         self._end = end
         can_use_kv = sequence.prompt_logprobs is None and not context.info.needs_whole_prompts
         self._needed = end if can_use_kv else 0  # To start with less KV than this counts as a fallback.
-        self._copied = 0  # Beyond `sequence.num_computed`, copies await the sender's confirmation.
+        self._transfer_end = context.transfer_end(end)
+        self._copied = 0
+        self._adopted = 0  # Copies beyond this await the sender's confirmation.
+        self._block_ids: list[int] = []  # Those that the transfer fills: the prefix's, and then the tail's.
         self._num_resident_blocks = 0
         self._pull: _RunningPull | None = None
         self._arrival: _Arrival | None = None
         self._deadline_s = context.deadline_s(has_peer=True) if sender else float("inf")
         sequence.is_parked = True
+        sequence.handoff_end = self._needed
         sequence.watcher = self._watch
         opened.waits.append(self)
 
@@ -97,9 +101,9 @@ class Reservation:
         """Touch a few of the blocks that still await KV, and return whether there were any."""
         context = self._context
         first = max(self._num_resident_blocks, context.num_blocks(self._copied))
-        block_ids = self._sequence.block_ids[first : first + 1 + _BYTES_PREPARED_AT_ONCE // context.pool.block_bytes]
+        block_ids = self._block_ids[first : first + 1 + _BYTES_PREPARED_AT_ONCE // context.pool.block_bytes]
         self._num_resident_blocks = first + len(block_ids)
-        return bool(block_ids) and context.pool.make_resident(block_ids.tolist())
+        return bool(block_ids) and context.pool.make_resident(block_ids)
 
     def send_progress(self) -> None:
         """Tell the sender, if one is known, how much has been copied. It answers with an offer."""
@@ -147,7 +151,8 @@ class Reservation:
 
     def _announce(self) -> None:
         context = self._context
-        self._copied = min(self._sequence.num_computed, self._end) if self._needed else self._end
+        sequence = self._sequence
+        self._copied = self._adopted = min(sequence.num_computed, self._end) if self._needed else self._end
         context.counters.handoff_tokens_wanted += self._end - self._copied
         if not self._starts_itself:
             self._deadline_s = context.deadline_s(has_peer=False)
@@ -156,6 +161,7 @@ class Reservation:
         if self._copied == self._end:
             self.fire(Event.COMPLETE)
         else:
+            self._block_ids = [*sequence.block_ids[: context.num_blocks(self._end)], *sequence.tail.block_ids]
             self.send_progress()
 
     def _take_offer(self, peer: Peer, offer: Offer) -> None:
@@ -168,16 +174,20 @@ class Reservation:
         self._deadline_s = context.deadline_s(has_peer=True)
         if self._state is not State.RECEIVING:
             return
-        if sequence.num_computed < self._copied <= offer.confirmed:
+        if self._adopted < self._copied <= offer.confirmed:
             if not self._arrived_unchanged(offer):
                 self.fire(Event.BREAK)
                 return
-            context.counters.handoff_tokens += self._copied - sequence.num_computed
-            context.scheduler.advance(sequence, self._copied)
-        if sequence.num_computed == self._end:
+            self._adopted = self._copied
+            num_computed = min(self._adopted, self._end)
+            context.counters.handoff_tokens += num_computed - sequence.num_computed
+            context.scheduler.cache.advance(sequence, num_computed)
+        if self._adopted == self._transfer_end:
+            if (tails := context.scheduler.cache.tails) is not None:
+                tails.adopt(sequence, offer.earliest_state)
             context.counters.handoffs += 1
             self.fire(Event.COMPLETE)
-        elif sequence.num_computed == self._copied < offer.ready:
+        elif self._adopted == self._copied < offer.ready:
             self._start_pull(peer, offer)
 
     def _start_pull(self, peer: Peer, offer: Offer) -> None:
@@ -192,14 +202,14 @@ class Reservation:
         most_blocks = link.blocks_per_pull(context.pool)
         if (link.name, source) not in context.is_link_sound:
             most_blocks = min(most_blocks, _BLOCKS_COMPARED)
-        end = min(self._end, offer.ready, self._copied + size * most_blocks)
+        end = min(self._transfer_end, offer.ready, self._copied + size * most_blocks)
         first, last = self._copied // size, context.num_blocks(end)
         source_block_ids = offer.block_ids[first - offer.first_block : last - offer.first_block]
         if first < offer.first_block or len(source_block_ids) != last - first:
             self.fire(Event.BREAK)
             return
         on_done = functools.partial(self._finish_pull, end, context.clock())
-        pull = Pull(peer, source, source_block_ids, self._sequence.block_ids[first:last].tolist(), on_done)
+        pull = Pull(peer, source, source_block_ids, self._block_ids[first:last], on_done)
         self._pull = _RunningPull(link, pull)
         link.start(pull)
 
@@ -261,6 +271,7 @@ class Reservation:
             return
         self._deadline_s = self._context.deadline_s(has_peer=False)
         if self._state is State.RELEASED:
+            self._block_ids = []
             self._context.scheduler.withdraw(self._sequence)
 
     def _close(self) -> None:
@@ -269,7 +280,7 @@ class Reservation:
         self._on_end(self)
         self._opened.waits.remove(self)
         if self._state is State.STARTED:
-            if self._sequence.num_computed < self._needed:
+            if self._sequence.num_computed < self._needed or (self._needed and self._sequence.tail.is_awaited):
                 context.counters.handoff_fallbacks += 1
             context.scheduler.unpark(self._sequence)
         elif self._state is State.EXPIRED:

@@ -1,62 +1,56 @@
-"""The decoder-only transformer of every generating family, written against `Ops`."""
+"""The decoder of every generating family, written against `Ops`."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from ekiden_engine.backends.ops import Batch, Experts
-from ekiden_engine.models.decoder_loader import DecoderLoader, Layer
+from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.kv_cache import KvCache
+from ekiden_engine.models.decoder_loader import DecoderLoader
 from ekiden_engine.models.model import Progress
-from ekiden_engine.models.rope import rope_table
+from ekiden_engine.models.step import NO_NORM, Step
 
 
 class Decoder:
-    """A `Model` that generates. What differs between families is data in its layers."""
+    """A `Model` that generates. What differs between families is data in its blocks."""
 
-    def __init__(self, loader: DecoderLoader, max_len: int, progress: Progress = iter) -> None:
-        config, ops = loader.config, loader.ops
-        self.heads = loader.heads
-        self.num_layers = len(config.windows)
-        self._ops = ops
-        self._sum_over_ranks = loader.ranks.sum
-        tables = {
-            rope: ops.upload(rope_table(rope, config.head_dim, max_len)) for rope in {config.rope, config.window_rope}
-        }
-        self._rope, self._window_rope = tables[config.rope], tables[config.window_rope]
-        self._embedding_scale = config.hidden_size**0.5 if config.family.scales_embeddings else 1
+    def __init__(self, loader: DecoderLoader, progress: Progress = iter) -> None:
+        self._config, self._ops, self._ranks = loader.config, loader.ops, loader.ranks
+        self.cache_specs = list(self._config.cache_specs(self._ranks.size).values())
         self._embedding = loader.embedding()
-        self._layers = [loader.layer(index) for index in progress(range(self.num_layers))]
+        self._layers = [loader.layer(index) for index in progress(range(len(self._config.layers)))]
         self._norm = loader.final_norm()
-        self._head = loader.head() or self._embedding
+        self._head = loader.head(self._embedding)
+        self._last_writer = [block for layer in self._layers for block in layer if block.writes_cache][-1]
 
-    def forward(self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
-        """Write the batch's keys and values to `kv`, and return its final hidden states."""
+    def forward(self, batch: Batch, cache: KvCache, after_layer: Callable[[], None] = lambda: None) -> Tensor:
+        """Write what the layers keep of the batch to `cache`, and return its final hidden states."""
         ops = self._ops
-        residual = ops.embed(self._embedding, batch, self._embedding_scale)
+        residual = ops.embed(self._embedding, batch, self._config.embedding_scale)
         for insert in batch.inserts:
             ops.mix_rows(residual, insert.embeddings, insert.rows, replaces=True)
+        embeddings = ops.add_norm(residual, None, NO_NORM) if self._config.layer_input_size else None
+        step = Step(ops, self._ranks, batch, cache.layers, residual, embeddings)
         update = None  # Each norm first adds the last block's output to the residual.
-        for layer, layer_kv in zip(self._layers, kv, strict=True):
-            update = self._attend(ops.add_norm(residual, update, layer.attention_norm), layer, layer_kv, batch)
-            if batch.ends_only and layer is self._layers[-1]:  # The other tokens have written all of their KV.
-                ends = batch.row_starts[1:] - 1
-                residual, update = ops.take_rows(residual, ends), ops.take_rows(update, ends)
-            update = self._feed_forward(ops.add_norm(residual, update, layer.mlp_norm), layer)
+        for layer in self._layers:
+            for block in layer:
+                update = block.body(ops.add_norm(step.residual, update, block.norm), step)
+                if block.output_norm is not None:
+                    update = ops.add_norm(update, None, block.output_norm)
+                if batch.ends_only and block is self._last_writer:
+                    update = _keep_last_tokens(step, update)
             after_layer()
-        return ops.add_norm(residual, update, self._norm)
+        return ops.add_norm(step.residual, update, self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._ops.logits(hidden, self._head)
 
-    def _attend(self, x: Tensor, layer: Layer, kv: Tensor, batch: Batch) -> Tensor:
-        ops = self._ops
-        rope = self._window_rope if layer.window else self._rope
-        x = ops.rotate_and_cache(ops.linear(x, layer.qkv), kv, batch, self.heads, rope, layer.qk_norms)
-        x = self._sum_over_ranks(ops.linear(ops.attention(x, kv, batch, self.heads, layer.window), layer.output))
-        return ops.add_norm(x, None, layer.output_norms[0]) if layer.output_norms else x
 
-    def _feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        ops, mlp = self._ops, layer.mlp
-        x = ops.mix_experts(x, mlp) if isinstance(mlp, Experts) else ops.linear(ops.linear(x, mlp.gate_up), mlp.down)
-        x = self._sum_over_ranks(x)
-        return ops.add_norm(x, None, layer.output_norms[1]) if layer.output_norms else x
+def _keep_last_tokens(step: Step, update: Tensor) -> Tensor:
+    """Go on with only each row's last token, now that the others have left all that they must in the cache."""
+    ops, ends = step.ops, step.batch.row_starts[1:] - 1
+    step.batch = step.batch.last_tokens()
+    step.residual = ops.take_rows(step.residual, ends)
+    if step.embeddings is not None:
+        step.embeddings = ops.take_rows(step.embeddings, ends)
+    return ops.take_rows(update, ends)

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
-from ekiden_engine.backends.ops import Batch, Heads, Linear, Norm, Ops
+from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.kv_cache import KvCache, LayerKv
+from ekiden_engine.backends.ops import Ops
+from ekiden_engine.backends.parts import Heads, Linear, Norm, Rotation
+from ekiden_engine.cache.specs import CacheSpec
 from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.checkpoint.weights import Checkpoint
 from ekiden_engine.models.model import Progress
 from ekiden_engine.models.preparing import as_served
-from ekiden_engine.models.rope import unrotated_table
 from ekiden_engine.weight import join
 
 _BERT_PARTS = (
@@ -82,17 +85,19 @@ class EncoderStack:
         self._heads = heads
         self._first_norm = first_norm
         self._layers = layers
-        self._no_rotation = ops.upload(unrotated_table(heads.dim, max_len))
+        self._no_rotation = Rotation(ops.upload(torch.empty(max_len, 0)), gap=0)
 
     def run(
-        self, residual: Tensor, update: Tensor | None, batch: Batch, kv: Tensor, after_layer: Callable[[], None]
+        self, residual: Tensor, update: Tensor | None, batch: Batch, cache: KvCache, after_layer: Callable[[], None]
     ) -> Tensor:
         """The final hidden states of the embeddings `residual + update`."""
         ops, heads = self._ops, self._heads
+        (kv,) = cache.layers
+        assert isinstance(kv, LayerKv)
         x = ops.add_norm(residual, update, self._first_norm)
         for layer in self._layers:
-            x = ops.rotate_and_cache(ops.linear(x, layer.qkv), kv[0], batch, heads, self._no_rotation, None)
-            x = ops.attention(x, kv[0], batch, heads, None, causal=False)
+            x = ops.rotate_and_cache(ops.linear(x, layer.qkv), kv, batch, heads, self._no_rotation)
+            x = ops.attention(x, kv, batch, heads, None, causal=False)
             x = ops.add_norm(residual, ops.linear(x, layer.output), layer.middle_norm)
             x = ops.add_norm(residual, ops.linear(ops.linear(x, layer.up), layer.down), layer.next_norm)
             after_layer()
@@ -102,12 +107,11 @@ class EncoderStack:
 class Bert:
     """A `Model` of BERT's family, which gives embeddings."""
 
-    num_layers = 1
-
     def __init__(
         self, config: ModelConfig, checkpoint: Checkpoint, ops: Ops, int8: bool, progress: Progress = iter
     ) -> None:
-        self.heads = Heads(config.num_query_heads, config.num_kv_heads, config.head_dim)
+        heads = Heads(config.attention.num_query_heads, config.attention.num_kv_heads, config.attention.head_dim)
+        self.cache_specs: list[CacheSpec] = [heads.kv_spec()]
         self._ops = ops
         hidden = config.hidden_size
         body = checkpoint.find_prefix("embeddings.word_embeddings.weight", "", "bert.", "roberta.")
@@ -119,19 +123,17 @@ class Bert:
         self._words = ops.prepare_linear(as_served(words, ops, int8))
         positions = table("position", config.first_position + config.max_positions)[config.first_position :]
         self._positions = ops.upload(positions.float() + table("token_type", config.num_token_types)[0].float())
-        sizes = hidden, config.intermediate_size, config.activation, config.norm_eps
+        sizes = hidden, config.layers[0].mlp_width, config.activation, config.norm_eps
         loader = EncoderLoader(checkpoint, ops, *sizes, norms_replace_residual=True, int8=int8)
-        prefixes = (f"{body}encoder.layer.{index}" for index in progress(range(len(config.windows))))
+        prefixes = (f"{body}encoder.layer.{index}" for index in progress(range(len(config.layers))))
         layers = [loader.layer(prefix, _BERT_PARTS, f"{prefix}.output.LayerNorm") for prefix in prefixes]
-        self._stack = EncoderStack(
-            ops, self.heads, config.max_positions, loader.norm(f"{body}embeddings.LayerNorm"), layers
-        )
+        self._stack = EncoderStack(ops, heads, config.max_positions, loader.norm(f"{body}embeddings.LayerNorm"), layers)
 
-    def forward(self, batch: Batch, kv: Tensor, after_layer: Callable[[], None] = lambda: None) -> Tensor:
-        """The final hidden states of a batch of whole prompts. `kv` is only scratch space."""
+    def forward(self, batch: Batch, cache: KvCache, after_layer: Callable[[], None] = lambda: None) -> Tensor:
+        """The final hidden states of a batch of whole prompts. `cache` is only scratch space."""
         residual = self._ops.embed(self._words, batch)
         self._ops.mix_rows(residual, self._positions, batch.positions, replaces=False)
-        return self._stack.run(residual, None, batch, kv, after_layer)
+        return self._stack.run(residual, None, batch, cache, after_layer)
 
     def logits(self, hidden: Tensor) -> Tensor:
         raise TypeError("an encoder does not generate")

@@ -16,6 +16,10 @@ class Ranks:
         """Each rank gets the sum of every rank's `x`, added in rank order."""
         return x
 
+    def gather(self, x: Tensor) -> list[Tensor]:
+        """Each rank gets every rank's `x`, in rank order, as parts for `Ops.concat`."""
+        return [x]
+
     def share(self, count: int, unit: int = 1) -> slice:
         """This rank's part of `count` units. With fewer units than ranks, neighbouring ranks have the same one."""
         first = self.rank * count // self.size

@@ -11,25 +11,16 @@ from ekiden_engine.checkpoint.rope_config import RopeConfig
 _POSITIONS_AT_ONCE = 4096
 
 
-def unrotated_table(head_dim: int, num_positions: int) -> Tensor:
-    """A table like `rope_table`'s in which every angle is 0, so that it rotates nothing."""
-    return torch.cat([torch.ones(num_positions, head_dim // 2), torch.zeros(num_positions, head_dim // 2)], 1)
-
-
-def rotary_order(rope: RopeConfig, head_dim: int) -> list[int]:
-    """How to reorder a head's dimensions when only some of them are rotated.
-
-    The kernels pair each dimension in a head's first half with the same one in its second. This order puts the rotated
-    pairs there.
-    """
-    num_rotated = rope.num_rotated(head_dim)
-    half = num_rotated // 2
-    rest = range(num_rotated, head_dim)
-    return [*range(half), *rest[::2], *range(half, 2 * half), *rest[1::2]]
+def query_scales(rope: RopeConfig, num_positions: int) -> Tensor | None:
+    """The factor on each position's queries, which grows with each original context's length, if there is one."""
+    if rope.llama_4_scaling_beta is None:
+        return None
+    num_contexts = np.arange(num_positions) // rope.original_max_position_embeddings
+    return torch.from_numpy(1 + rope.llama_4_scaling_beta * np.log1p(num_contexts)).float()
 
 
 def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
-    """[positions, head_dim] float32: the cosines of each position's angles, then their sines."""
+    """[positions, 2 * pairs] float32: the cosines of each position's angles, then their sines."""
     dim = rope.num_rotated(head_dim)
     frequencies = 1 / _powers(rope.rope_theta, torch.arange(0, dim, 2).float() / dim)
     if rope.rope_type == "longrope":  # Chosen once, since a position must not depend on how long its sequence gets.
@@ -39,8 +30,9 @@ def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
         slowed = _share_slowed(rope, frequencies, dim)
         frequencies = frequencies / rope.factor * slowed + frequencies * (1 - slowed)
     magnitude = _magnitude(rope)
-    table = unrotated_table(head_dim, num_positions)
-    rotated = table.numpy().reshape(num_positions, 2, -1)[:, :, : dim // 2]
+    frequencies = frequencies[: rope.num_pairs(head_dim)]
+    table = torch.empty(num_positions, 2 * len(frequencies))
+    rotated = table.numpy().reshape(num_positions, 2, -1)
     for start in range(0, num_positions, _POSITIONS_AT_ONCE):
         # Angles round to float32, as in training. Their cosines are then exact enough not to depend on the library.
         positions = np.arange(start, min(num_positions, start + _POSITIONS_AT_ONCE), dtype=np.float32)

@@ -8,7 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ekiden_engine.backends.ops import Batch, Heads, Ops
+from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.ops import Ops
+from ekiden_engine.backends.parts import Heads
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.checkpoint.vision_config import VisionConfig
 from ekiden_engine.checkpoint.weights import Checkpoint
@@ -53,7 +55,7 @@ class VisionTower:
             checkpoint.matrix("model.connector.modality_projection.proj.weight", *shape)
         )
 
-        self._kv = ops.allocate_kv(1, heads, ceil_div(num_patches, BLOCK_SIZE), BLOCK_SIZE)
+        self._kv = ops.allocate_kv(ops.place([heads.kv_spec()]), ceil_div(num_patches, BLOCK_SIZE))
         self._batch = _one_row(ops, num_patches)
 
     def encode(self, tile: bytes, after_layer: Callable[[], None]) -> Tensor:
@@ -65,9 +67,7 @@ class VisionTower:
         # This stays in NumPy: glibc fails to reuse torch's aligned blocks, and the heap would grow with every tile.
         patches = self._by_token(pixels.reshape(side, patch, side, patch, 3).transpose(0, 2, 4, 1, 3))
         update = ops.linear(ops.matrix(torch.from_numpy(patches)), self._patches)
-        x = self._stack.run(
-            ops.matrix(self._positions, is_residual=True), update, self._batch, self._kv.tensor, after_layer
-        )
+        x = self._stack.run(ops.matrix(self._positions, is_residual=True), update, self._batch, self._kv, after_layer)
         return ops.linear(ops.matrix(x.reshape(-1, self._connector.num_inputs)), self._connector)
 
     def _by_token(self, grid: NDArray[Any]) -> NDArray[Any]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
+from ekiden_engine.cache.layout import CacheLayout
+from ekiden_engine.cache.tail import Tail
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.plan import NO_POSITIONS, Row
@@ -14,6 +16,7 @@ from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import EngineInfo, Submit
 
 _LONGEST_ROW = 700  # Three of attention's segments.
+_MOST_STATES = 8
 _CUBLAS_TOLERANCE = 0.2  # It may sum in another order within a graph. A stale input is wrong by about 1.
 
 
@@ -21,7 +24,7 @@ def find_wrong_graph(runner: Runner, ops: Ops, info: EngineInfo) -> int | None:
     """The size of a graph that differs, if one does. Graphs were captured on padding, so any stale input shows."""
     rng = random.Random(0)
     for size in runner.decode_sizes:
-        rows = _decode_rows(rng, size, runner.pool.num_blocks, info)
+        rows = _decode_rows(rng, size, runner.pool.num_blocks, runner.layout, info)
         # The first row takes its token from the step before, as rows do while the host runs ahead.
         runner.inputs.next_token_ids = {rows[0].sequence: -1}
         ops.upload(torch.tensor([info.vocab_size - 1], dtype=torch.int32), runner.inputs.drawn[:1])
@@ -32,22 +35,30 @@ def find_wrong_graph(runner: Runner, ops: Ops, info: EngineInfo) -> int | None:
     return None
 
 
-def _decode_rows(rng: random.Random, size: int, num_blocks: int, info: EngineInfo) -> list[Row]:
-    """Rows of many lengths, each of which writes a slot of its own and reads those of the others."""
+def _decode_rows(rng: random.Random, size: int, num_blocks: int, layout: CacheLayout, info: EngineInfo) -> list[Row]:
+    """Rows of many lengths, each of which writes a slot and a state of its own, and reads the others' slots."""
     longest = min(_LONGEST_ROW, info.max_sequence_len)
     slots_per_block = min(info.block_size, longest)
-    num_blocks = min(num_blocks, size + 2)
-    slots = range(num_blocks * slots_per_block)
-    prompts: list[list[int]] = [[], rng.choices(range(info.vocab_size), k=longest)]
-    drawing, known = (Sequence(hold(Submit("graph check", each), info), 0, 0, info) for each in prompts)
+    # Each table has blocks of its own, and the states have those after them.
+    num_tables, state_len = 1 + layout.num_window_tables, layout.num_state_blocks
+    if state_len:
+        size = min(size, _MOST_STATES, (num_blocks - num_tables) // state_len)
+    num_each = min((num_blocks - size * state_len) // num_tables, size + 2)
+    slots = range(num_each * slots_per_block)
+    prompt = rng.choices(range(info.vocab_size), k=longest)
+    known = hold(Submit("graph check", prompt), info)
     rows: list[Row] = []
     for slot in rng.sample(slots, min(size, len(slots))):
         block_id, offset = divmod(slot, slots_per_block)
         position = rng.choice(range(offset, longest, info.block_size))
-        earlier_ids = rng.choices(range(num_blocks), k=position // info.block_size)
-        sequence = known if rows else drawing
-        block_ids = array("i", [*earlier_ids, block_id])
-        rows.append(Row(sequence, block_ids, position, position + 1, True, NO_POSITIONS, ()))
+        block_ids = array("i", [*rng.choices(range(num_each), k=position // info.block_size), block_id])
+        in_window = layout.window_blocks(position).start
+        window_ids = [each + table * num_each for each in block_ids[in_window:] for table in range(1, num_tables)]
+        first_state_block = num_tables * num_each + len(rows) * state_len
+        state_ids = range(first_state_block, first_state_block + state_len)
+        tail = Tail(in_window, array("i", window_ids), array("i", state_ids))
+        sequence = Sequence(known if rows else hold(Submit("graph check", prompt[:position]), info), 0, 0, info)
+        rows.append(Row(sequence, block_ids, position, position + 1, True, NO_POSITIONS, (), (), tail))
     return rows
 
 

@@ -6,7 +6,8 @@ from collections import OrderedDict
 import torch
 from torch import Tensor
 
-from ekiden_engine.backends.ops import Insert, Ops
+from ekiden_engine.backends.batch import Insert
+from ekiden_engine.backends.ops import Ops
 from ekiden_engine.models.vision import VisionTower
 from ekiden_engine.scheduling.image_tiles import ImageTile
 from ekiden_engine.scheduling.plan import Pause, Row

@@ -6,13 +6,16 @@ from array import array
 import numpy as np
 import torch
 
-from ekiden_engine.backends.ops import Batch, Insert, Ops
+from ekiden_engine.backends.batch import Batch, Insert
+from ekiden_engine.backends.ops import Ops
+from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.plan import Row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import EngineInfo
 
 _ALIGNMENT = 4  # In words. Triton compiles a kernel again for a pointer that is not 16-byte aligned.
+_TAIL_FIELDS = "window_starts", "state_starts", "run_ends", "settled"
 
 
 class BatchInputs:
@@ -21,18 +24,21 @@ class BatchInputs:
     All the fields are in one buffer, with the block tables last, so that one short copy uploads a step.
     """
 
-    def __init__(self, info: EngineInfo, ops: Ops) -> None:
+    def __init__(self, info: EngineInfo, layout: CacheLayout, ops: Ops) -> None:
         num_tokens = info.max_num_batched_tokens
         num_rows = info.max_rows
-        num_block_ids = num_rows * ceil_div(info.max_sequence_len, info.block_size)
-        # Of `token_ids`, `positions`, `token_rows`, `row_starts`, `table_starts` and `block_ids`.
-        lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows + 1, num_block_ids
+        # A window may hold two chunks, while the host runs ahead.
+        num_block_ids = num_rows * layout.num_blocks(info.max_sequence_len, chunk=2 * num_tokens)
+        # Of `token_ids`, `positions`, `token_rows`, `row_starts`, `table_starts`, the tails' fields and `block_ids`.
+        for_tails = [num_rows] * len(_TAIL_FIELDS) if layout.has_tail else []
+        lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows + 1, *for_tails, num_block_ids
         padded_lengths = [ceil_div(each, _ALIGNMENT) * _ALIGNMENT for each in lengths]
         self._starts = list(itertools.accumulate(padded_lengths, initial=0))
         self._words = np.zeros(self._starts[-1], np.int32).data
         self._host = torch.frombuffer(self._words, dtype=torch.int32)
         self._device = ops.upload(self._host)  # The same tensor, if the backend computes on the host.
         self._ops = ops
+        self._layout = layout
         self._num_block_ids = 0
         self._max_len = info.max_sequence_len
         # Each row may draw, and the row that ends a prompt draws for its other choices too.
@@ -75,8 +81,9 @@ class BatchInputs:
         row_starts += range(row_starts[-1] + 1, len(positions) + 1)
         table_starts += [0] * num_padding_rows
 
-        block_ids = b"".join([row.block_ids for row in rows])
-        fields = token_ids, positions, token_rows, row_starts, table_starts, block_ids
+        tables = [row.block_ids for row in rows]
+        for_tails = self._lay_out_tails(rows, row_starts, tables) if self._layout.has_tail else []
+        fields = token_ids, positions, token_rows, row_starts, table_starts, *for_tails, b"".join(tables)
         for start, values in zip(self._starts, fields, strict=False):
             words = array("i", values)
             self._words[start : start + len(words)] = words
@@ -94,8 +101,9 @@ class BatchInputs:
         inserts: tuple[Insert, ...] = (),
     ) -> Batch:
         """A batch whose tensors are views of the buffer, so that it shows whatever `fill` has put there last."""
-        lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows, len(self._host)
-        token_ids, positions, token_rows, row_starts, table_starts, block_ids = (
+        tail_names = _TAIL_FIELDS if self._layout.has_tail else ()
+        lengths = num_tokens, num_tokens, num_tokens, num_rows + 1, *[num_rows] * (1 + len(tail_names)), len(self._host)
+        token_ids, positions, token_rows, row_starts, table_starts, *for_tails, block_ids = (
             self._device[start : start + length] for start, length in zip(self._starts, lengths, strict=False)
         )
         return Batch(
@@ -111,4 +119,26 @@ class BatchInputs:
             ends_only=ends_only,
             num_block_ids=self._num_block_ids,
             inserts=inserts,
+            **dict(zip(tail_names, for_tails, strict=True)),
         )
+
+    def _lay_out_tails(self, rows: list[Row], row_starts: list[int], tables: list["array[int]"]) -> list[list[int]]:
+        """Append the rows' tails to `tables`, and return the values of `_TAIL_FIELDS`."""
+        layout = self._layout
+        run_ends = row_starts[:-1]  # Empty, which is right for padding.
+        window_starts, state_starts, settled = ([0] * len(run_ends) for _ in range(3))
+        first = 0
+        for index, row in enumerate(rows):
+            if index and row.sequence is rows[index - 1].sequence:
+                window_starts[index] = window_starts[first]
+            else:
+                first, tail = index, row.tail
+                if layout.num_window_tables:  # A draft model has none, whatever its target has.
+                    window_starts[index] = self._num_block_ids - tail.first_window_block * layout.num_window_tables
+                    tables.append(tail.window_ids)
+                    self._num_block_ids += len(tail.window_ids)
+                state_starts[index], settled[index] = self._num_block_ids, row.settled(layout.block_size)
+                tables.append(tail.state_ids[: layout.num_state_blocks])
+                self._num_block_ids += layout.num_state_blocks
+            run_ends[first] = row_starts[index + 1]
+        return [window_starts, state_starts, run_ends, settled]

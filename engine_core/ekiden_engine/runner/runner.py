@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ekiden_engine.backends.ops import KvCache, Ops
+from ekiden_engine.backends.kv_cache import KvCache
+from ekiden_engine.backends.ops import Ops
 from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.group.leader import Group
 from ekiden_engine.models.model import Model
@@ -46,7 +47,8 @@ class Runner:
     """The `StepRunner` of a real model.
 
     What goes wrong for one row, such as its grammar or its logits, is that row's result. If the model or the device
-    raises, nobody knows which row is to blame, so each is run again alone. That only writes the same KV again.
+    raises, nobody knows which row is to blame, so each is run again alone. That only writes the same KV again, and a
+    recurrent state replays a decode from its log. A state cannot go back by a whole chunk, so that prefill starts over.
     """
 
     def __init__(
@@ -60,13 +62,13 @@ class Runner:
         group: Group | None = None,
     ) -> None:
         self.pool = kv.pool
+        self.layout = kv.placement.layout
         self.runs_ahead = ops.runs_ahead
-        self.inputs = BatchInputs(info, ops)
+        self.inputs = BatchInputs(info, self.layout, ops)
         self.decode_sizes: list[int] = []
         self._model = model
         self._ops = ops
-        self._kv_cache = kv
-        self._kv = kv.tensor
+        self._kv = kv
         self._pooling = pooling
         self._images = images
         self._group = group
@@ -90,10 +92,7 @@ class Runner:
 
     def forward(self, plan: StepPlan, pause: Pause) -> Step:
         """Copy the plan's blocks, and start its forward pass."""
-        if plan.block_copies:
-            self._kv_cache.copy_blocks(plan.block_copies)
-            if self._group is not None:
-                self._group.copy_blocks(plan.block_copies)
+        self._copy_blocks(plan.block_copies)
         step = Step(plan, split_verifications(plan))
         try:
             step.hidden = self._forward(step.rows, marking_errors(pause))
@@ -101,6 +100,8 @@ class Runner:
             raise wrapper.error from None
         except Exception:
             logger.warning("A forward pass raised, so its rows are run one by one", exc_info=True)
+        if plan.snapshots:
+            self._copy_blocks(plan.snapshot_copies)
         return step
 
     def sample(self, step: Step) -> None:
@@ -113,12 +114,20 @@ class Runner:
             step.hidden = None  # The next forward pass needs the memory.
         if step.outcome is None:
             step.outcome = self._run_one_by_one(step.rows)
+            self._copy_blocks(step.plan.snapshot_copies)
+            self._ops.check_device()  # The results are here already, so nothing else waits for those copies.
 
     def collect(self, step: Step, pause: Pause) -> list[RowResult]:
         """Wait for the result of each row of the step's plan."""
         assert step.outcome is not None, "the step has not been sampled"
         results = step.outcome if isinstance(step.outcome, list) else step.outcome.results(pause)
         return join_verifications(step.plan, results)
+
+    def _copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        if pairs:
+            self._ops.copy_blocks(self._kv, pairs)
+            if self._group is not None:
+                self._group.copy_blocks(pairs)
 
     def _run_one_by_one(self, rows: list[Row]) -> list[RowResult]:
         self._ops.check_device()
@@ -133,9 +142,11 @@ class Runner:
 
     def _run_alone(self, row: Row) -> RowResult:
         try:
-            return self._read_out([row], self._forward([row], no_pause)).results(no_pause)[0]
+            result = self._read_out([row], self._forward([row], no_pause)).results(no_pause)[0]
         except Exception as error:
             return RowResult(error=row_error(row.sequence, error))
+        has_gone_past_start = not row.is_decode and 0 < row.start < row.settled(self.layout.block_size)
+        return RowResult(is_spoiled=True) if self.layout.num_state_blocks and has_gone_past_start else result
 
     def _forward(self, rows: list[Row], pause: Pause) -> _Hidden:
         inserts = self._images.inserts(rows, pause) if self._images else ()

@@ -6,7 +6,9 @@ that has no others replays a recorded CPU program or a CUDA graph. The bits are 
 
 import itertools
 
-from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, RowResult, StepPlan
+from msgspec.structs import replace
+
+from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 
 
 def split_verifications(plan: StepPlan) -> list[Row]:
@@ -19,9 +21,7 @@ def split_verifications(plan: StepPlan) -> list[Row]:
             rows.append(row)
             continue
         for count, at in enumerate(range(row.start, row.end)):
-            rows.append(
-                Row(row.sequence, row.block_ids, at, at + 1, True, NO_POSITIONS, row.choices, row.drafts[:count])
-            )
+            rows.append(replace(row, start=at, end=at + 1, drafts=row.drafts[:count]))
     return rows
 
 

@@ -8,6 +8,9 @@ from msgspec.structs import replace
 
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, RestartNeededError
 from ekiden_engine.backends.ops import Ops
+from ekiden_engine.cache.layout import CacheLayout
+from ekiden_engine.cache.placement import Placement
+from ekiden_engine.cache.tail import Tail
 from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.models.model import Model
 from ekiden_engine.runner.graph_check import find_wrong_graph
@@ -16,7 +19,7 @@ from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.image_tiles import ImageTile
-from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, StepPlan, no_pause
+from ekiden_engine.scheduling.plan import Row, StepPlan, next_prefill_row, no_pause
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import StartupError, first_line
 from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
@@ -24,24 +27,26 @@ from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submi
 logger = logging.getLogger(__name__)
 
 
-def rehearse(model: Model, ops: Ops, info: EngineInfo) -> None:
+def rehearse(model: Model, placement: Placement, ops: Ops, info: EngineInfo) -> None:
     """Allocate what the largest step does. Its rows are all padding, so one block of KV is enough."""
     num_tokens = info.max_num_batched_tokens
-    inputs = BatchInputs(replace(info, max_num_seqs=num_tokens, kv_tokens=info.block_size), ops)
+    kv = ops.allocate_kv(placement, 1)
+    inputs = BatchInputs(replace(info, max_num_seqs=num_tokens, kv_tokens=info.block_size), placement.layout, ops)
     inputs.fill([], num_tokens)
-    kv = ops.allocate_kv(model.num_layers, model.heads, 1, info.block_size)
-    hidden = model.forward(inputs.batch(num_tokens, num_tokens, 0), kv.tensor)
+    hidden = model.forward(inputs.batch(num_tokens, num_tokens, 0), kv)
     # Sampling copies the logits, and one part is computed while the part before is still held.
     logits = hidden if info.embedding_size else model.logits(hidden[: ops.logit_rows_at_once])
     _held = [torch.empty_like(logits) for _ in range(2)]
     ops.check_device()  # The pool goes with this call, so nothing may still be queued on it.
 
 
-def exercise(model: Model, ops: Ops, info: EngineInfo, pooling: Pooling | None, images: ImageInputs | None) -> None:
+def exercise(
+    model: Model, placement: Placement, ops: Ops, info: EngineInfo, pooling: Pooling | None, images: ImageInputs | None
+) -> None:
     """Call each operation in each way that serving does, for the self-test to see. No result is read."""
-    kv = ops.allocate_kv(model.num_layers, model.heads, 1, info.block_size)
+    kv = ops.allocate_kv(placement, placement.layout.num_blocks(1, chunk=1))
     runner = Runner(model, ops, kv, replace(info, kv_tokens=info.block_size), pooling, images)
-    rows = _first_rows(info)
+    rows = _first_rows(info, runner.layout)
     if images is not None and info.image_format is not None:
         rows[0].sequence.image_tiles = [ImageTile(b"self-test", bytes(3 * info.image_format.tile_size**2), [0])]
     for row in rows:
@@ -71,7 +76,7 @@ def capture_graphs(runners: list[Runner], ops: Ops, info: EngineInfo) -> None:
 def warm_up(runner: Runner, info: EngineInfo) -> None:
     """Run a prefill and a decode, and make the copies that choices and links make."""
     block_copies = [(0, 1)] if runner.pool.num_blocks > 1 else []
-    for row in _first_rows(info):
+    for row in _first_rows(info, runner.layout):
         step = runner.forward(StepPlan([row], block_copies), no_pause)
         runner.sample(step)
         error = runner.collect(step, no_pause)[0].error
@@ -83,8 +88,8 @@ def warm_up(runner: Runner, info: EngineInfo) -> None:
     copy.synchronize()
 
 
-def _first_rows(info: EngineInfo) -> list[Row]:
-    """A prefill and a decode in block 0, with every feature of sampling."""
+def _first_rows(info: EngineInfo, layout: CacheLayout) -> list[Row]:
+    """A prefill and a decode in the first blocks, with every feature of sampling."""
     if info.max_sequence_len < 2:
         raise StartupError("--max-model-len must be at least 2")
     sampling = SamplingParams(seed=0, logprobs=1, logit_bias={0: 1})
@@ -92,5 +97,9 @@ def _first_rows(info: EngineInfo) -> list[Row]:
     for length in (min(8, info.max_num_batched_tokens, info.max_sequence_len - 1), 1):
         sequence = Sequence(hold(Submit("warm-up", [0] * length, sampling), info), 0, 0, info)
         sequence.lead([])
-        rows.append(Row(sequence, array("i", [0]), 0, length, False, NO_POSITIONS, (0,)))
+        block_ids = array("i", range(layout.num_blocks(1, chunk=1)))
+        first_state_block = 1 + layout.num_window_tables
+        sequence.block_ids = block_ids[:1]
+        sequence.tail = Tail(0, block_ids[1:first_state_block], block_ids[first_state_block:])
+        rows.append(next_prefill_row(sequence, length))
     return rows

@@ -10,8 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ekiden_engine.cache.pool import BlockPool
-from ekiden_engine.rounding import ceil_div
+from ekiden_engine.scheduling.cache_manager import CacheManager, Match
 from ekiden_engine.scheduling.plan import StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import EngineInfo
@@ -29,46 +28,31 @@ class Admission:
     def __init__(
         self,
         info: EngineInfo,
-        pool: BlockPool,
+        cache: CacheManager,
         running: list[Sequence],
         waiting: list[Sequence],
         in_flight: Iterable[StepPlan],
     ) -> None:
         self._info = info
-        self._pool = pool
+        self._cache = cache
+        self._pool = cache.pool
         self._running = running
         self._waiting = waiting
         self._in_flight = in_flight
         self._next_to_look_at: tuple[int, ...] = ()  # An urgency. The empty one comes before all others.
 
-    def num_blocks(self, sequence: Sequence) -> int:
-        """How many blocks it needs: those for the tokens that it has now, and none for those that it may generate."""
-        return ceil_div(sequence.num_tokens, self._info.block_size)
-
-    def num_reusable_blocks(self, sequence: Sequence) -> int:
-        """How many leading blocks the cache may serve: those before the first position whose logits are needed."""
-        if not self._info.enable_prefix_caching:
-            return 0
-        unscored = sequence.unscored_positions
-        first_needed = unscored.start if unscored else sequence.num_tokens - 1
-        return first_needed // self._info.block_size
-
-    def cached_blocks(self, sequence: Sequence) -> list[int]:
-        """The leading blocks that the cache does serve."""
-        return self._pool.match(map(sequence.block_hash, range(self.num_reusable_blocks(sequence))))
-
-    def has_room(self, sequence: Sequence, cached: list[int]) -> bool:
+    def has_room(self, sequence: Sequence, cached: Match) -> bool:
         """Whether there are blocks for it, and a slot for each of its choices."""
         return self._num_lacking_blocks(sequence, cached) <= 0 and self._has_slots(sequence, self._running)
 
     def is_kept_out_by_less_urgent(self, sequence: Sequence) -> bool:
         """Whether it has no room, but would once the less urgent sequences and the step in flight had let go."""
         place = bisect.bisect(self._running, sequence)
-        yielding = [each.block_ids for each in self._running[place:]]
+        yielding = [each.held_block_ids for each in self._running[place:]]
         yielding += [block_ids for plan in self._in_flight for block_ids in plan.released]
         if not (yielding and self._has_slots(sequence, self._running[:place])):
             return False
-        cached = self.cached_blocks(sequence)
+        cached = self._cache.match(sequence)
         num_lacking = self._num_lacking_blocks(sequence, cached)
         if num_lacking <= 0:
             return not self._has_slots(sequence, self._running)
@@ -76,7 +60,7 @@ class Admission:
             return False
         # A block comes free only if they are all of its holders. One that the sequence would share is no gain.
         holders = Counter(itertools.chain.from_iterable(yielding))
-        unshared = holders.keys() - cached
+        unshared = holders.keys() - cached.block_ids
         return num_lacking <= sum(holders[block_id] == self._pool.num_holders(block_id) for block_id in unshared)
 
     def must_preempt_for(self, sequence: Sequence) -> bool:
@@ -98,10 +82,10 @@ class Admission:
         if first_to_run is None or first_to_run < self._waiting[0]:
             return False
         head = self._waiting[0]
-        return not (self.has_room(head, self.cached_blocks(head)) or self.is_kept_out_by_less_urgent(head))
+        return not (self.has_room(head, self._cache.match(head)) or self.is_kept_out_by_less_urgent(head))
 
-    def overtakers(self, blocked: Sequence, is_idle: bool) -> Iterator[tuple[Sequence, list[int]]]:
-        """Yield sequences that wait behind `blocked` and may go first, each with its cached blocks.
+    def overtakers(self, blocked: Sequence, is_idle: bool) -> Iterator[tuple[Sequence, Match]]:
+        """Yield sequences that wait behind `blocked` and may go first, each with its match.
 
         The caller may admit each before it takes the next. An idle engine has the time to look at the whole queue.
         """
@@ -121,8 +105,8 @@ class Admission:
             num_looks += 1
             if len(sequence.forks) >= num_free_slots:
                 continue
-            cached = self.cached_blocks(sequence)
-            num_looks += len(cached) // _CACHED_BLOCKS_PER_LOOK
+            cached = self._cache.match(sequence)
+            num_looks += len(cached.block_ids) // _CACHED_BLOCKS_PER_LOOK
             has_blocks = self._num_lacking_blocks(sequence, cached) + self._num_blocks_to_spare(sequence) <= 0
             if has_blocks and self._has_slots(sequence, self._running):
                 yield sequence, cached
@@ -132,10 +116,10 @@ class Admission:
         num_steps = min(overtaker.max_len - overtaker.num_tokens, _STEPS_TO_SPARE_FOR)
         return num_steps * (len(self._running) + 1 + len(overtaker.forks)) // self._info.block_size
 
-    def _num_lacking_blocks(self, sequence: Sequence, cached: list[int]) -> int:
+    def _num_lacking_blocks(self, sequence: Sequence, cached: Match) -> int:
         """Negative if free blocks would be left over."""
-        already_held = sum(self._pool.num_holders(block_id) > 0 for block_id in cached)
-        return self.num_blocks(sequence) - already_held - self._pool.num_free
+        already_held = sum(self._pool.num_holders(block_id) > 0 for block_id in cached.block_ids)
+        return self._cache.num_blocks(sequence) - already_held - self._pool.num_free
 
     def _has_slots(self, sequence: Sequence, beside: list[Sequence]) -> bool:
         max_num_seqs = self._info.max_num_seqs

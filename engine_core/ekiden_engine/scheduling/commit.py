@@ -6,8 +6,10 @@ from ekiden_engine.scheduling.plan import Row, RowResult, StepPlan
 from ekiden_engine.scheduling.requests import OpenRequest, RequestTable
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.errors import EkidenError
+from ekiden_transport.errors import EkidenError, RequestFailedError
 from ekiden_transport.protocol.messages import Outputs, PromptScores, TokenLogprobs, TokenOutput
+
+_MOST_RESTARTS = 3  # A fault that shows only in company would otherwise restart a long prompt for ever.
 
 
 class Committer:
@@ -19,7 +21,13 @@ class Committer:
 
     def commit(self, plan: StepPlan, results: list[RowResult]) -> None:
         """Report the step's tokens, and then end each request that had a row with an error."""
-        self._scheduler.end_step()
+        with self._scheduler.ending_step():
+            outputs, errors = self._commit_rows(plan, results)
+        self._requests.report(outputs)
+        for opened, error in errors.items():
+            self._requests.fail(opened, error)
+
+    def _commit_rows(self, plan: StepPlan, results: list[RowResult]) -> tuple[Outputs, dict[OpenRequest, EkidenError]]:
         outputs: list[TokenOutput] = []
         scores: list[PromptScores] = []
         errors: dict[OpenRequest, EkidenError] = {}
@@ -31,19 +39,25 @@ class Committer:
                 continue
             if result.error is not None:
                 errors[self._requests.owner_of(sequence)] = result.error
+            elif result.is_spoiled:
+                sequence.num_spoiled_states += 1
+                if sequence.num_spoiled_states > _MOST_RESTARTS:
+                    errors[self._requests.owner_of(sequence)] = RequestFailedError(
+                        "the steps of its prompt keep failing"
+                    )
+                else:
+                    self._scheduler.preempt(sequence)
             elif result.is_put_off:
                 self._scheduler.take_back(sequence)
             elif row.drafts:
                 outputs += self._commit_verification(row, result)
             elif row.is_decode:
-                self._scheduler.advance(sequence, row.end)
+                self._scheduler.cache.advance(sequence, row.end)
                 outputs.append(self._extend(sequence, result.token_ids, result.logprobs))
             else:
                 scores += _commit_scores(sequence, result.prompt_logprobs)
                 outputs += self._commit_prefill(row, result)
-        self._requests.report(Outputs(outputs, scores=scores))
-        for opened, error in errors.items():
-            self._requests.fail(opened, error)
+        return Outputs(outputs, scores=scores), errors
 
     def _commit_verification(self, row: Row, result: RowResult) -> list[TokenOutput]:
         """The token drawn after a draft counts only if that draft is the very token that the model drew before it."""
@@ -54,7 +68,7 @@ class Committer:
                 if sequence.is_finished or sequence.output_token_ids[-1] != row.drafts[index - 1]:
                     break
                 self._scheduler.counters.count_accepted(index - 1)
-            self._scheduler.advance(sequence, row.start + index + 1)
+            self._scheduler.cache.advance(sequence, row.start + index + 1)
             outputs.append(self._extend(sequence, [token_id], result.logprobs[index : index + 1]))
         return outputs
 
@@ -62,7 +76,7 @@ class Committer:
         """Only a sequence's last chunk has outputs: the next token of its own choice, and the first of each fork."""
         sequence = row.sequence
         self._scheduler.counters.prefill_tokens += row.end - row.start
-        self._scheduler.advance(sequence, row.end)
+        self._scheduler.cache.advance(sequence, row.end)
         sequence.notify("chunk computed")
         if row.end < sequence.num_tokens:
             return []

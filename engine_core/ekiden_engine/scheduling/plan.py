@@ -3,10 +3,12 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from ekiden_engine.cache.layout import CacheLayout
+from ekiden_engine.cache.tail import NO_TAIL, Tail
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.errors import EkidenError
 from ekiden_transport.kv.pool import KvPool
@@ -36,15 +38,35 @@ class Row(Struct, frozen=True):
     # Guesses at the tokens between the sequence's own and `end`. Once the runner has split a verification into its
     # positions, some of them come before `start`.
     drafts: tuple[int, ...] = ()
+    tail: Tail = NO_TAIL
+
+    def settled(self, block_size: int) -> int:
+        """The position at which the row leaves a recurrent state's matrix. The state then serves any later one.
+
+        It takes in neither a draft nor a token that is in flight, nor the last known one, whose draw may be put off.
+        Until a reply starts it stays at the start of a block, so that a copy of it is a snapshot for that prefix.
+        """
+        last = max(0, min(self.end, self.sequence.num_tokens) - 1)
+        return last if self.is_decode and self.sequence.output_token_ids else last - last % block_size
 
     @property
     def is_void(self) -> bool:
         """Whether it has come to nothing since it was planned. Ask once the step before it has been committed.
 
-        Its sequence may have been aborted, or that step may have ended it, or put off the token that this row needs.
+        Its sequence may have been aborted, or that step may have ended it, spoiled its state, or put off the token
+        that this row needs.
         """
         sequence = self.sequence
-        return sequence.is_finished or self.start >= sequence.num_tokens + len(self.drafts)
+        has_lost_blocks = sequence.is_finished or sequence.block_ids is not self.block_ids
+        return has_lost_blocks or self.start >= sequence.num_tokens + len(self.drafts)
+
+
+class Snapshot(NamedTuple):
+    """A copy of a recurrent state, to be made after the forward pass, and cached if its row reaches `position`."""
+
+    position: int
+    source_ids: "array[int]"
+    target_ids: "array[int]"
 
 
 @dataclass(slots=True)
@@ -53,6 +75,7 @@ class StepPlan:
 
     rows: list[Row] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
+    snapshots: dict[Sequence, list[Snapshot]] = field(default_factory=dict)
     num_draft_tokens: int = 0
     newcomers: list[Sequence] = field(default_factory=list)  # Those with their first row since they were given blocks.
     released: list["array[int]"] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
@@ -61,6 +84,11 @@ class StepPlan:
     def num_tokens(self) -> int:
         """How many positions the step computes."""
         return sum([row.end - row.start for row in self.rows])
+
+    @property
+    def snapshot_copies(self) -> list[tuple[int, int]]:
+        snapshots = [each for own in self.snapshots.values() for each in own]
+        return [pair for each in snapshots for pair in zip(each.source_ids, each.target_ids, strict=True)]
 
 
 class RowResult(Struct):
@@ -73,6 +101,7 @@ class RowResult(Struct):
     embedding: bytes | None = None
     error: EkidenError | None = None
     is_put_off: bool = False  # The step had no time left for its grammar's mask, so its tokens mean nothing.
+    is_spoiled: bool = False  # It was run twice, and its recurrent state cannot go back so far.
 
     @property
     def is_usable(self) -> bool:
@@ -83,6 +112,7 @@ class StepRunner(Protocol):
     """Computes plans. A step has three stages, so that the host can work on one step while a GPU runs another."""
 
     pool: KvPool
+    layout: CacheLayout
     runs_ahead: bool  # Whether a step's forward pass starts before the step before it is committed.
 
     def forward(self, plan: StepPlan, pause: Pause) -> Any:
@@ -103,7 +133,7 @@ def next_decode_row(sequence: Sequence) -> Row:
     """Plan the sequence's next position."""
     start = sequence.num_planned
     sequence.num_planned = end = start + 1
-    return Row(sequence, sequence.block_ids, start, end, True, NO_POSITIONS, (sequence.choice,))
+    return Row(sequence, sequence.block_ids, start, end, True, NO_POSITIONS, (sequence.choice,), (), sequence.tail)
 
 
 def next_prefill_row(sequence: Sequence, budget: int) -> Row:
@@ -121,4 +151,4 @@ def next_prefill_row(sequence: Sequence, budget: int) -> Row:
     choices: tuple[int, ...] = ()
     if end == length and length < sequence.max_len:
         choices = sequence.choice, *(fork.choice for fork in sequence.forks)
-    return Row(sequence, sequence.block_ids, start, end, False, scored, choices)
+    return Row(sequence, sequence.block_ids, start, end, False, scored, choices, (), sequence.tail)

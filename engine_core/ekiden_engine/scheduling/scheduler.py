@@ -4,40 +4,44 @@ Every decision follows one order, `Sequence.urgency`. A sequence is only ever pr
 sequence outgrows the pool, so the most urgent one always advances, once any handoffs have let go of their blocks.
 `admission.py` says when a sequence may overtake one that does not fit.
 
-Sequences may be added, removed and unparked between `plan` and `end_step`. A second step may be planned before the
+Sequences may be added, removed and unparked between `plan` and `ending_step`. A second step may be planned before the
 first has ended, if `can_plan_ahead` says so.
 """
 
 import bisect
+import contextlib
 import itertools
-from array import array
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from msgspec.structs import replace
 
-from ekiden_engine.cache.pool import BlockPool
+from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.scheduling.admission import Admission, count_choices
+from ekiden_engine.scheduling.cache_manager import CacheManager, Match
 from ekiden_engine.scheduling.counters import Counters
 from ekiden_engine.scheduling.held_request import HeldRequest
 from ekiden_engine.scheduling.plan import Row, StepPlan, next_decode_row, next_prefill_row
 from ekiden_engine.scheduling.sequence import Sequence
-from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import EngineInfo, EngineMetrics
+
+_WAITING_COMPARED = 16  # How many of the queue are searched for a prefix that a prefill could leave for them.
 
 
 class Scheduler:
     """Queues sequences, gives them blocks, and plans each step: decodes first, and prefill chunks in what is left."""
 
-    def __init__(self, info: EngineInfo) -> None:
-        self.pool = BlockPool(info.kv_tokens // info.block_size)
+    def __init__(self, info: EngineInfo, layout: CacheLayout, num_blocks: int) -> None:
+        self.cache = CacheManager(info, layout, num_blocks)
+        self.pool = self.cache.pool
         self.running: list[Sequence] = []  # Those that hold blocks. Both lists have the most urgent first.
         self.waiting: list[Sequence] = []
         self.counters = Counters()
         self._info = info
         self._arrivals = itertools.count()
         self._in_flight: deque[StepPlan] = deque()
-        self.admission = Admission(info, self.pool, self.running, self.waiting, self._in_flight)
+        self.admission = Admission(info, self.cache, self.running, self.waiting, self._in_flight)
         self._without_row: set[Sequence] = set()  # Those that have had no row since they were admitted.
 
     def add(self, request: HeldRequest) -> list[Sequence]:
@@ -46,7 +50,7 @@ class Scheduler:
         leader, *forks = (Sequence(request, choice, arrival, self._info) for choice in range(request.sampling.n))
         leader.lead(forks)
         if request.pin_prompt:
-            self._check_room_to_pin(leader)
+            self.cache.check_room_to_pin(leader)
         bisect.insort(self.waiting, leader)
         return [leader, *forks]
 
@@ -71,39 +75,30 @@ class Scheduler:
         """Let the forks of a computed prompt run on their own, sharing its blocks, and return them."""
         forks = leader.forks
         leader.forks = []
-        if forks:
-            self.pool.share(leader.block_ids, len(forks))
+        self.cache.fork(leader, forks)
         for fork in forks:
-            fork.inherit(leader)
             bisect.insort(self.running, fork)
         return forks
 
     def admit_parked(self) -> None:
         """Give blocks to the parked sequences at the head of the queue. They need no step, so any time will do."""
         while self.waiting and self.waiting[0].is_parked and self._can_park():
-            cached = self.admission.cached_blocks(self.waiting[0])
+            cached = self.cache.match(self.waiting[0])
             if not self.admission.has_room(self.waiting[0], cached):
                 return
             self._admit(self.waiting.pop(0), cached)
 
-    def advance(self, sequence: Sequence, end: int) -> None:
-        """Record that the KV before `end` is in the sequence's blocks, whichever engine computed it."""
-        first = sequence.num_computed // self._info.block_size
-        last = end // self._info.block_size
-        if first < last and self._info.enable_prefix_caching:
-            self._publish(sequence, range(first, last))
-        if sequence.request.pin_prompt and self._info.enable_prefix_caching:
-            completes_prompt = sequence.num_computed < sequence.prompt_len <= end
-            if completes_prompt:
-                self.pool.pin(self._prompt_blocks(sequence))
-        sequence.num_computed = end
-        if sequence.num_planned < end:
-            sequence.num_planned = end
-
     def take_back(self, sequence: Sequence) -> None:
         """After a row whose draw was put off, have the sequence's last position computed again, as a decode."""
-        self.advance(sequence, sequence.num_tokens - 1)
+        self.cache.advance(sequence, sequence.num_tokens - 1)
         sequence.num_planned = sequence.num_computed
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a running sequence's blocks, and queue it to be computed again."""
+        self.withdraw(sequence)
+        bisect.insort(self.waiting, sequence)
+        self.counters.preemptions += 1
+        sequence.notify("preempted")
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take a sequence out of the queues, and release its blocks. `unpark` can put it back."""
@@ -113,7 +108,7 @@ class Scheduler:
     def unpark(self, sequence: Sequence) -> None:
         """Let a sequence run, now that its handoff is over. It computes whatever KV has not arrived."""
         sequence.is_parked = False
-        if not sequence.block_ids:
+        if not sequence.block_ids or sequence.tail.is_awaited:  # KV is of no use without the tail at its end.
             self.withdraw(sequence)
             bisect.insort(self.waiting, sequence)
 
@@ -122,8 +117,8 @@ class Scheduler:
         if not (self.pool.pinned and self.waiting):
             return False
         head = self.waiting[0]
-        in_the_way = self.pool.pinned.difference(self.admission.cached_blocks(head))
-        if self.admission.num_blocks(head) + len(in_the_way) <= self.pool.num_blocks:
+        in_the_way = self.pool.pinned.difference(self.cache.match(head).block_ids)
+        if self.cache.num_blocks(head) + len(in_the_way) <= self.pool.num_blocks:
             return False
         self.pool.unpin_all()
         return True
@@ -154,17 +149,17 @@ class Scheduler:
             return False
         if self.waiting and self.admission.must_preempt_for(self.waiting[0]):
             return False
-        if self.pool.num_free >= len(self.running):
+        if self.cache.tails is None and self.pool.num_free >= len(self.running):
             return True
-        num_needed = sum(each.is_decoding and self._needs_block(each) for each in self.running)
-        return self.pool.num_free >= num_needed
+        growing = (each for each in self.running if each.is_decoding or each.is_prefilling)
+        return self.pool.num_free >= sum(map(self.cache.num_lacking, growing))
 
     def plan(self) -> StepPlan:
-        """Choose the next step's rows. If there are any, the step is in flight until `end_step`."""
+        """Choose the next step's rows. If there are any, the step is in flight until `ending_step`."""
         plan = StepPlan()
         self._preempt_for_first_in_queue()
         can_admit = self._plan_decodes(plan)
-        if can_admit:
+        if can_admit and not plan.block_copies:
             self.admit_parked()
         self._plan_prefills(plan, can_admit)
         if self._without_row:
@@ -177,11 +172,8 @@ class Scheduler:
     def make_room_for_drafts(self, sequence: Sequence, count: int) -> int:
         """Take blocks for up to `count` drafts, and return how many fit. Guesses are not worth a preemption."""
         length = sequence.num_tokens
-        size = self._info.block_size
         count = min(count, sequence.max_len - length - 1)
-        while len(sequence.block_ids) * size < length + count and self.pool.num_free > len(self.running):
-            sequence.block_ids.append(self.pool.allocate())
-        return min(count, len(sequence.block_ids) * size - length)
+        return min(count, self.cache.reserve_spare(sequence, length + count, len(self.running)) - length)
 
     def add_drafts(self, plan: StepPlan, drafts: dict[Sequence, list[int]]) -> None:
         """Lengthen these sequences' decode rows into verifications of their drafts."""
@@ -192,28 +184,26 @@ class Scheduler:
                 self.counters.drafts += 1
                 self.counters.draft_tokens += len(own)
 
-    def end_step(self) -> None:
-        """Note that the oldest step in flight has stopped writing, and release the blocks that waited for that."""
+    def add_snapshots(self, plan: StepPlan) -> None:
+        """Have a plan whose rows are final leave copies of recurrent states for the prefix cache."""
+        if self.cache.tails is not None:
+            self.cache.tails.plan_snapshots(plan)
+
+    @contextlib.contextmanager
+    def ending_step(self) -> Iterator[None]:
+        """Commit the oldest step in flight, which has stopped writing. The blocks that waited for it then go."""
         self.counters.steps += 1
-        for block_ids in self._in_flight.popleft().released:
+        plan, tails = self._in_flight.popleft(), self.cache.tails
+        if tails is not None:
+            tails.finished_snapshots = plan.snapshots
+        yield
+        if tails is not None:
+            tails.finished_snapshots = {}
+        for block_ids in plan.released:
             self.pool.release(block_ids)
 
-    def _publish(self, sequence: Sequence, indexes: range) -> None:
-        for index in indexes:
-            is_new = self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
-            if is_new and self.pool.events is not None:
-                self.pool.events.append(sequence.describe_block(index))
-
-    def _prompt_blocks(self, sequence: Sequence) -> list[int]:
-        return self.pool.match(map(sequence.block_hash, range(sequence.prompt_len // self._info.block_size)))
-
-    def _check_room_to_pin(self, sequence: Sequence) -> None:
-        num_others = len(self.pool.pinned.difference(self._prompt_blocks(sequence)))
-        if num_others + sequence.prompt_len // self._info.block_size > self.pool.num_blocks // 2:
-            raise InvalidRequestError("pinned prompts may take only half of the KV pool", "debug_config")
-
     def _can_park(self) -> bool:
-        """A preemption may have freed a block that is still to be copied, and a link could overwrite it."""
+        """A block that is still to be copied may be free already, and a link could overwrite it."""
         return not any(plan.block_copies for plan in self._in_flight)
 
     def _preempt_for_first_in_queue(self) -> None:
@@ -224,41 +214,30 @@ class Scheduler:
         if not self.admission.must_preempt_for(head):
             head.num_steps_kept_out += 1
             return
-        while not self.admission.has_room(head, self.admission.cached_blocks(head)):
+        while not self.admission.has_room(head, self.cache.match(head)):
             self._preempt_least_urgent()
 
-    def _needs_block(self, sequence: Sequence) -> bool:
-        """Whether its next position lies beyond its blocks, or in one that it shares."""
-        index = sequence.num_planned // self._info.block_size
-        return index == len(sequence.block_ids) or self.pool.num_holders(sequence.block_ids[index]) > 1
-
     def _plan_decodes(self, plan: StepPlan) -> bool:
-        """Give each decoding sequence its row. Return False if blocks ran out."""
-        num_running = len(self.running)
+        """Give each decoding sequence its row, and each prefill room for its next. Return False if blocks ran out."""
+        num_running, has_tails = len(self.running), self.cache.tails is not None
         for sequence in self.running:  # Preemption shortens the list from its end.
             if len(plan.rows) == self._info.max_num_batched_tokens:
                 break
-            if not sequence.is_decoding or (sequence.grammar and sequence.awaits_mask()):
-                continue
-            if not self._needs_block(sequence) or self._make_last_block_writable(sequence, plan):
-                plan.rows.append(next_decode_row(sequence))
+            if not sequence.is_decoding:
+                if has_tails and sequence.is_prefilling:  # Later on in the plan, it could not preempt for room.
+                    self._reserve(sequence, plan)
+            elif not (sequence.grammar and sequence.awaits_mask()):
+                has_blocks = not (has_tails or self.cache.num_lacking(sequence))
+                if has_blocks or self._reserve(sequence, plan):
+                    plan.rows.append(next_decode_row(sequence))
         return len(self.running) == num_running
 
-    def _make_last_block_writable(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Find a block of its own for the sequence's next position. Return False if it was itself preempted."""
-        blocks = sequence.block_ids
-        index = sequence.num_planned // self._info.block_size
-        while self._needs_block(sequence):
-            if self.pool.num_free == 0:
-                if self._preempt_least_urgent() is sequence:
-                    return False
-            elif index == len(blocks):
-                blocks.append(self.pool.allocate())
-            else:  # Choices share the prompt's partial block until they write to it.
-                shared = blocks[index]
-                blocks[index] = self.pool.allocate()
-                plan.block_copies.append((shared, blocks[index]))
-                self.pool.release([shared])
+    def _reserve(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Find blocks for the sequence's next row. Return False if it was itself preempted."""
+        while self.cache.num_lacking(sequence) > self.pool.num_free:
+            if self._preempt_least_urgent() is sequence:
+                return False
+        self.cache.reserve(sequence, plan)
         return True
 
     def _plan_prefills(self, plan: StepPlan, can_admit: bool) -> None:
@@ -275,8 +254,9 @@ class Scheduler:
 
         def add_chunk(sequence: Sequence) -> None:
             nonlocal budget
-            if fits(sequence):
-                row = next_prefill_row(sequence, budget)
+            if fits(sequence) and self.cache.num_lacking(sequence) <= self.pool.num_free:
+                self.cache.reserve(sequence, plan)
+                row = self._next_chunk(sequence, budget)
                 chunks.append(row)
                 plan.rows.append(row)
                 budget -= row.end - row.start
@@ -285,9 +265,11 @@ class Scheduler:
             """Give the more urgent prefills their chunks, and say whether the step can still take this sequence."""
             while prefilling and prefilling[0] < sequence:
                 add_chunk(prefilling.popleft())
-            return self._can_park() if sequence.is_parked else fits(sequence)
+            if sequence.is_parked:
+                return self._can_park() and not plan.block_copies
+            return fits(sequence)
 
-        def start(sequence: Sequence, cached: list[int]) -> None:
+        def start(sequence: Sequence, cached: Match) -> None:
             self._admit(sequence, cached)
             admitted.append(sequence)
             if not sequence.is_parked:
@@ -297,8 +279,8 @@ class Scheduler:
         blocked = None
         queue = self.waiting if can_admit else []
         for sequence in itertools.takewhile(can_start, queue):
-            cached = self.admission.cached_blocks(sequence)
-            if self._awaits_prefix(sequence, len(cached), chunks):
+            cached = self.cache.match(sequence)
+            if self.cache.awaits_prefix(sequence, cached, chunks):
                 continue
             if not self.admission.has_room(sequence, cached):
                 blocked = sequence
@@ -308,31 +290,23 @@ class Scheduler:
             for sequence, cached in self.admission.overtakers(blocked, is_idle=not (plan.rows or prefilling)):
                 if not can_start(sequence):
                     break
-                if not self._awaits_prefix(sequence, len(cached), chunks):
+                if not self.cache.awaits_prefix(sequence, cached, chunks):
                     start(sequence, cached)
         for sequence in prefilling:
             add_chunk(sequence)
         for sequence in admitted:
             _discard(self.waiting, sequence)
 
-    def _awaits_prefix(self, sequence: Sequence, index: int, prefills: list[Row]) -> bool:
-        """Whether one of these rows will publish the first block that the sequence lacks, and would have to compute."""
-        if sequence.is_parked or index >= self.admission.num_reusable_blocks(sequence):
-            return False
-        return any(
-            row.start < (index + 1) * self._info.block_size <= row.end
-            and row.sequence.block_hash(index) == sequence.block_hash(index)
-            for row in prefills
-        )
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Row:
+        tails = self.cache.tails
+        if tails is not None and not self._info.needs_whole_prompts:
+            tails.note_branches(sequence, self.waiting[:_WAITING_COMPARED])
+            budget = min(budget, tails.longest_chunk(sequence))
+        return next_prefill_row(sequence, budget)
 
-    def _admit(self, sequence: Sequence, cached: list[int]) -> None:
+    def _admit(self, sequence: Sequence, cached: Match) -> None:
         """Give the sequence its blocks, and enter it among the running ones."""
-        self.pool.share(cached)
-        sequence.block_ids = array("i", cached)
-        sequence.block_ids.extend(
-            self.pool.allocate() for _ in range(self.admission.num_blocks(sequence) - len(cached))
-        )
-        sequence.num_computed = sequence.num_planned = len(cached) * self._info.block_size
+        self.cache.admit(sequence, cached)
         bisect.insort(self.running, sequence)
         self._without_row.add(sequence)
         sequence.num_steps_kept_out = 0
@@ -344,22 +318,18 @@ class Scheduler:
         sequence.notify("admitted")
 
     def _preempt_least_urgent(self) -> Sequence:
-        sequence = self.running.pop()
-        self._release_blocks(sequence)
-        bisect.insort(self.waiting, sequence)
-        self.counters.preemptions += 1
-        sequence.notify("preempted")
+        sequence = self.running[-1]
+        self.preempt(sequence)
         return sequence
 
     def _release_blocks(self, sequence: Sequence) -> None:
+        block_ids = self.cache.take_blocks(sequence)
         if self._in_flight:
-            self._in_flight[-1].released.append(sequence.block_ids)
+            self._in_flight[-1].released.append(block_ids)
         else:
-            self.pool.release(sequence.block_ids)
-        sequence.block_ids = array("i")
+            self.pool.release(block_ids)
         self._without_row.discard(sequence)
         sequence.draft_state = None
-        sequence.num_computed = sequence.num_planned = 0
 
 
 def _discard(ordered: list[Sequence], sequence: Sequence) -> None:

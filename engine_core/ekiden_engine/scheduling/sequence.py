@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from ekiden_engine.cache.pool import short_hash
+from ekiden_engine.cache.tail import NO_TAIL
 from ekiden_engine.grammar import GrammarState
 from ekiden_engine.scheduling.held_request import HeldRequest
 from ekiden_engine.scheduling.image_tiles import ImageTile, tiles_within
@@ -51,11 +52,14 @@ class Sequence:
         self.num_computed = 0  # How many positions have KV.
         self.num_planned = 0  # The same, with the steps in flight. Drafts do not count.
         self.block_ids = array("i")  # So that a step's tables are joined without a look at each id.
+        self.tail = NO_TAIL
+        self.num_spoiled_states = 0  # How often a failed step has cost it its recurrent state.
         self.forks: list[Sequence] = []
         self.is_finished = False
         self.num_steps_kept_out = 0  # At the head of the queue, by sequences that are less urgent.
         # For handoffs. A parked sequence takes its turn for blocks, and then waits for their KV instead of running.
         self.is_parked = False
+        self.handoff_end = 0  # The position that the awaited KV reaches.
         self.is_silent = False  # It computes for another engine, so its end is not an output.
         self.watcher: Callable[[Milestone], None] | None = None
         # These are reported with the first output.
@@ -80,11 +84,16 @@ class Sequence:
         return self.tokens(0, self.num_tokens)
 
     @property
+    def held_block_ids(self) -> "array[int]":
+        """Its main table, and then its tail."""
+        return self.block_ids if self.tail is NO_TAIL else self.block_ids + self.tail.block_ids
+
+    @property
     def is_decoding(self) -> bool:
         """Whether its next row is one generated token: its last, or one that a step in flight is about to draw."""
         length = self.num_tokens
-        if self.num_planned == length:  # The token is in flight.
-            return not self.forks and length + 1 < self.max_len
+        if self.num_planned == length:  # The token is in flight. Forks and leases must first take their shares.
+            return not self.forks and self.watcher is None and length + 1 < self.max_len
         return length > self.prompt_len and self.num_planned == length - 1
 
     @property
@@ -140,11 +149,6 @@ class Sequence:
         self.forks = forks
         if self.request.sampling.prompt_logprobs is not None:
             self.prompt_logprobs = []
-
-    def inherit(self, leader: "Sequence") -> None:
-        """Start from the blocks of the leader. The caller accounts for them."""
-        self.num_computed = self.num_planned = leader.num_computed
-        self.block_ids = leader.block_ids[:]
 
     def describe_block(self, index: int) -> BlockStored:
         """The KV event that announces a full block."""

@@ -40,6 +40,7 @@ def locate_draft_model(config: EngineConfig, path: Path) -> Path | None:
         return None
     if read_model_config(path).pooling:
         raise StartupError(f"--speculative is for models that generate, and {config.model} gives embeddings")
+    config.check_drafts(read_model_config(path))
     if config.speculative == "ngram":
         return None
     draft_path = locate_model(config.speculative, config.reads_weights)
@@ -52,6 +53,8 @@ def check_can_draft(config: EngineConfig, path: Path, draft_path: Path) -> None:
     target, draft = read_model_config(path), read_model_config(draft_path)
     if draft.pooling:
         raise StartupError(f"--speculative {config.speculative} gives embeddings, so it cannot draft")
+    if draft.has_state and not target.has_state:
+        raise StartupError(f"--speculative {config.speculative} has a recurrent state, so its target must have one too")
     ours, theirs = _tokens(path), _tokens(draft_path)
     # Models that share a tokenizer may pad their vocabularies differently, so sizes count only if one has none.
     has_tokenizers = bool(ours and theirs)

@@ -1,9 +1,12 @@
 """The two sources of drafts: the sequence's own earlier text, and a small model."""
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from ekiden_engine.scheduling.plan import NO_POSITIONS, Row, RowResult, StepPlan, StepRunner, no_pause
 from ekiden_engine.scheduling.prompt import Prompt
@@ -100,6 +103,7 @@ class _Progress(NamedTuple):
 
     num_read: int = 0  # This many of the sequence's own tokens,
     guesses: tuple[int, ...] = ()  # and then these drafts.
+    state_ids: "array[int] | None" = None  # The blocks in which any recurrent state was left.
 
 
 class ModelDrafter:
@@ -118,7 +122,10 @@ class ModelDrafter:
         """Work out how much of the sequence has KV: from drafts that were right, and in blocks that it shares."""
         size = self._info.block_size
         length = sequence.num_tokens
-        num_read, guesses = sequence.draft_state or _Progress()
+        has_state = self._runner.layout.num_state_blocks > 0
+        num_read, guesses, state_ids = sequence.draft_state or _Progress()
+        if has_state and state_ids is not sequence.tail.state_ids:  # Copies are made only in the target's pool.
+            num_read, guesses = 0, ()
         for token_id, guess in zip(
             sequence.tokens(num_read, min(length - 1, num_read + len(guesses))), guesses, strict=False
         ):
@@ -126,10 +133,10 @@ class ModelDrafter:
                 break
             num_read += 1
         for index in range(num_read // size, (length - 1) // size):
-            if self._contents.get(sequence.block_ids[index]) != sequence.block_hash(index):
+            if has_state or self._contents.get(sequence.block_ids[index]) != sequence.block_hash(index):
                 break
             num_read = (index + 1) * size
-        sequence.draft_state = _Progress(num_read)
+        sequence.draft_state = _Progress(num_read, (), sequence.tail.state_ids)
         return DraftEstimate(kind=0, num_unread=max(0, length - num_read - _READ_WHILE_DRAFTING))
 
     def catch_up(self, sequences: list[Sequence]) -> int:
@@ -140,7 +147,7 @@ class ModelDrafter:
             if budget and not _has_caught_up(sequence):
                 start = sequence.draft_state.num_read
                 end = min(sequence.num_tokens - 1, start + budget)
-                rows.append(Row(sequence, sequence.block_ids, start, end, False, NO_POSITIONS, ()))
+                rows.append(Row(sequence, sequence.block_ids, start, end, False, NO_POSITIONS, (), (), sequence.tail))
                 budget -= end - start
         self._run(rows)
         return self._info.max_num_batched_tokens - budget
@@ -170,7 +177,7 @@ class ModelDrafter:
         size = self._info.block_size
         for row in rows:
             num_own = min(row.end, row.sequence.num_tokens)
-            row.sequence.draft_state = _Progress(num_own, row.drafts)
+            row.sequence.draft_state = _Progress(num_own, row.drafts, row.tail.state_ids)
             for index in range(row.start // size, (row.end - 1) // size + 1):
                 is_whole = (index + 1) * size <= num_own
                 self._contents[row.block_ids[index]] = row.sequence.block_hash(index) if is_whole else b""
@@ -186,5 +193,7 @@ def _decode_rows(sequence: Sequence, guesses: tuple[int, ...]) -> list[Row]:
     """A row for each position that the draft model has yet to read. The last one draws the next guess."""
     last = sequence.num_tokens + len(guesses) - 1
     first = last if guesses else sequence.draft_state.num_read
-    rows = [Row(sequence, sequence.block_ids, at, at + 1, True, NO_POSITIONS, ()) for at in range(first, last)]
-    return [*rows, Row(sequence, sequence.block_ids, last, last + 1, True, NO_POSITIONS, (sequence.choice,), guesses)]
+    drawing = Row(
+        sequence, sequence.block_ids, last, last + 1, True, NO_POSITIONS, (sequence.choice,), guesses, sequence.tail
+    )
+    return [*(replace(drawing, start=at, end=at + 1, choices=()) for at in range(first, last)), drawing]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ekiden_engine.backends.cpu.ops import CpuOps
 from ekiden_engine.backends.cpu.target import HAS_BFLOAT16_DOT
-from ekiden_engine.backends.ops import Heads
+from ekiden_engine.backends.parts import Heads
 from ekiden_engine.weight import Weight
 from tests.engine.backends.test_cpu_kernels import REFERENCE, attend, batch, seeds
 from tests.engine.models.test_accuracy import BFLOAT16_BOUND, assert_rounding_is_within

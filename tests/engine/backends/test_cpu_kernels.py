@@ -7,8 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cpu.ops import CpuOps
-from ekiden_engine.backends.ops import Batch, Heads, Norm, Sampling
+from ekiden_engine.backends.ops import Sampling
+from ekiden_engine.backends.parts import Heads, Norm
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.weight import Weight
 

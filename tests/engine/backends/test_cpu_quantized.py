@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from ekiden_engine.backends.cpu.ops import CpuOps
-from ekiden_engine.backends.ops import Experts
+from ekiden_engine.backends.parts import Experts
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.weight import WHOLE_ROW, Weight
 from tests.engine.backends.test_cpu_kernels import batch, seeds

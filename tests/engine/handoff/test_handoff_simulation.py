@@ -12,7 +12,7 @@ from ekiden_engine.handoff.states import LEASE_TRANSITIONS, RESERVATION_TRANSITI
 from ekiden_transport.errors import NotFoundError
 from ekiden_transport.protocol.messages import PrepRecv, RemoteSend, Submit
 from tests.support.engines import Answer, Collector
-from tests.support.fake_model import audit_blocks, count_drafts, expected_answer, fake_engine, random_request
+from tests.support.fake_model import LAYOUTS, audit_blocks, count_drafts, expected_answer, fake_engine, random_request
 from tests.support.network import Network
 
 TICK_S = 0.1
@@ -129,8 +129,11 @@ def simulate(seed, is_hostile):
         "kv_lease_timeout_s": 4,
         "runs_ahead": rng.random() < 0.5,
         "max_draft_len": (0, 2, 6)[seed % 3],
+        "layout": list(LAYOUTS)[seed % len(LAYOUTS)],
     }
     nodes = [Node(network, name, **options) for name in "abc"]
+    for node in nodes:
+        node.runner.is_put_off = lambda: rng.random() < 0.03
     unsent = [Plan(random_request(rng, str(i), nodes[0].engine.info), *rng.choices(nodes, k=2)) for i in range(20)]
     plans, routers = [], []
     while unsent or routers or not all(node.is_dead or node.engine.is_empty() for node in nodes):

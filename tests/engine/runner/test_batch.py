@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from ekiden_engine.backends.ops import Batch, Insert
+from ekiden_engine.backends.batch import Batch, Insert
 from ekiden_engine.backends.reference import ReferenceOps
 
 

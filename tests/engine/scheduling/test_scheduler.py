@@ -7,11 +7,12 @@ from ekiden_engine.scheduling import admission
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
 from tests.support.engines import Collector, request, run
 from tests.support.fairness import audit_admission
-from tests.support.fake_model import audit_blocks, count_drafts, expected_answer, fake_engine, random_request
+from tests.support.fake_model import LAYOUTS, audit_blocks, count_drafts, expected_answer, fake_engine, random_request
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_simulation_keeps_blocks_counted_admission_fair_and_answers_right(seed, monkeypatch):
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(150))
+def test_simulation_keeps_blocks_counted_admission_fair_and_answers_right(seed, layout, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(admission, "GRACE_STEPS", (0, 2, 64, 5, 1)[seed % 5])
     engine, runner = fake_engine(
@@ -21,7 +22,10 @@ def test_simulation_keeps_blocks_counted_admission_fair_and_answers_right(seed, 
         enable_prefix_caching=rng.random() < 0.8,
         runs_ahead=seed % 2,
         max_draft_len=(0, 2, 6)[seed % 3],
+        layout=layout,
     )
+    runner.is_put_off = lambda: rng.random() < 0.05
+    runner.is_spoiled = lambda: rng.random() < 0.03
     engine.on_outputs = collector = Collector()
     audit_admission(engine)
     unsent = [random_request(rng, str(index), engine.info) for index in range(25)]

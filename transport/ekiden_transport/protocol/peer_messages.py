@@ -1,4 +1,8 @@
-"""The messages between two engines. Positions count tokens."""
+"""The messages between two engines. Positions count tokens.
+
+A sequence's tail, its windows and its recurrent state, is sent last. It counts as further full blocks of positions,
+after the last block of the prefix.
+"""
 
 from typing import Any, Literal
 
@@ -26,6 +30,7 @@ class Offer(_Message, frozen=True):
     block_ids: list[int]
     sources: dict[str, str]  # How each of the sender's links reaches its pool.
     digest: bytes = b""  # Of the blocks that the receiver last asked about.
+    earliest_state: int = 0  # Once the tail is ready: the earliest position that its state serves.
 
 
 class Progress(_Message, frozen=True):

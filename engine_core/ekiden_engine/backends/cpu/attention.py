@@ -17,10 +17,12 @@ from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.tiles import key_tile, value_tile
 from ekiden_engine.backends.cpu.vectors import (
     advance,
+    cast_like,
     claim,
     emitted,
     exp_nonpositive,
     fma,
+    is_null,
     lane_max,
     largest,
     load,
@@ -31,6 +33,8 @@ from ekiden_engine.cache.layout import BLOCK_SIZE
 
 SEGMENT = 256
 QUERIES_PER_TASK = 48  # Enough to pay for bringing a segment into the cache.
+_BLOCKS_PER_SEGMENT = SEGMENT // BLOCK_SIZE
+_EXPONENT = 0x7F80  # In a bfloat16 that is not finite, all of these bits are set.
 _SCORE_STRIDE = SEGMENT + LANES  # Not a power of two, which would crowd a tile's rows into few cache sets.
 
 
@@ -43,29 +47,41 @@ class AttentionArguments(NamedTuple):
     y_stride: Int
     kv: Typed
     kv_head_stride: Int
-    value_stride: Int
+    kv_block_stride: Int
+    table_starts: Ints
+    table_stride: Int
+    block_ids: Ints
     positions: Ints
     token_rows: Ints
     row_starts: Ints
-    table_starts: Ints
-    block_ids: Ints
     num_tokens: Int
     group: Int  # Query heads for each KV head.
     dim: Int
+    query_room: Int  # `dim`, rounded up to whole panels.
+    value_dim: Int
+    value_room: Int  # Likewise. It is the stride of cached values.
+    is_latent: Int
     window: Int
     scale: Float
     causal: Int
+    sinks: Floats  # May be null.
 
 
-def scratch_floats(group: int, value_stride: int) -> int:
-    """An upper bound on what `attention` lays out in its thread's scratch memory."""
+def scratch_floats(group: int, room: int) -> int:
+    """An upper bound on what `attention` lays out in its thread's scratch memory, for heads as wide as `room`."""
     num_queries = max(group, QUERIES_PER_TASK)
-    return 4 * SEGMENT + TILE_ROWS * (_SCORE_STRIDE + value_stride) + num_queries * (2 * value_stride + 2)
+    tables = 4 * SEGMENT + _BLOCKS_PER_SEGMENT
+    return tables + SEGMENT * room + TILE_ROWS * (_SCORE_STRIDE + room) + num_queries * (2 * room + 2)
 
 
 @emitted(types.CPointer(types.int64), None)
 def _as_longs(b: Any, pointer: Any) -> Any:
     return b.bitcast(pointer, ir.IntType(64).as_pointer())
+
+
+@emitted(types.CPointer(types.uint16), None)
+def _as_bits(b: Any, pointer: Any) -> Any:
+    return b.bitcast(pointer, ir.IntType(16).as_pointer())
 
 
 @helper
@@ -99,12 +115,41 @@ def _merge(state: Floats, sums: Floats, peak: float, total: float, part: Floats,
 @helper
 def _score(a: Any, kv: Typed, table: Ints, queries: Floats, height: int, scores: Floats, start: int, end: int) -> None:
     """Score positions [start, end) of a segment, rounded out to panels. `table` starts at the segment's first block."""
-    block_stride, step = BLOCK_SIZE * (a.dim + a.value_stride), inputs_per_step(kv)
+    block_stride, step = a.kv_block_stride, inputs_per_step(kv)
     for index in range(start - start % PANEL, end, PANEL):
         second = index + LANES if index + LANES < end else index  # The table may end before the panel does.
         low = advance(kv, table[index // BLOCK_SIZE] * block_stride + index % BLOCK_SIZE * step)
         high = advance(kv, table[second // BLOCK_SIZE] * block_stride + second % BLOCK_SIZE * step)
-        key_tile(height, queries, a.value_stride, advance(scores, index), _SCORE_STRIDE, a.dim // step, low, high)
+        key_tile(height, queries, a.query_room, advance(scores, index), _SCORE_STRIDE, a.dim // step, low, high)
+
+
+@helper
+def _block_id(a: Any, token: int, position: int, last: int) -> int:
+    """The block of a position in a token's row, or else the nearest one that it sees. A table has no others."""
+    seen = min(last, max(position, a.positions[token] - a.window + 1))
+    return int(a.block_ids[a.table_starts[a.token_rows[token]] + seen // BLOCK_SIZE * a.table_stride])
+
+
+@helper
+def _clear_partner(a: Any, block: Typed, slot: int) -> None:
+    """In bfloat16, the slot after a run's last is multiplied too, by 0. If it is unwritten, it must still be finite."""
+    partner = advance(_as_bits(block), a.dim * BLOCK_SIZE + slot * a.value_room + 1)
+    for index in range(0, 2 * a.value_dim, 2):
+        if partner[index] & _EXPONENT == _EXPONENT:
+            partner[index] = 0
+
+
+@helper
+def _copy_latents(a: Any, kv: Typed, table: Ints, values: Typed, offsets: Longs, length: int) -> None:
+    """Lay out the latents in a segment's keys as cached values are, and fill `offsets` as `_locate_values` does."""
+    step, target = inputs_per_step(kv), _as_bits(values)
+    for position in range(length + length % step):
+        keys = _as_bits(advance(kv, table[position // BLOCK_SIZE] * a.kv_block_stride + position % BLOCK_SIZE * step))
+        offsets[position // step] = position // step * step * a.value_room
+        row = advance(target, offsets[position // step] + position % step)
+        for index in range(0, a.value_dim, step):
+            for part in range(step):
+                row[(index + part) * step] = keys[index * BLOCK_SIZE + part] if position < length else 0
 
 
 @helper
@@ -115,9 +160,9 @@ def _locate_values(a: Any, table: Ints, offsets: Longs, length: int) -> None:
     """
     step = inputs_per_step(a.kv)
     for block in range((length + BLOCK_SIZE - 1) // BLOCK_SIZE):
-        values = BLOCK_SIZE * (table[block] * (a.dim + a.value_stride) + a.dim)
+        values = table[block] * a.kv_block_stride + BLOCK_SIZE * a.dim
         for slot in range(0, BLOCK_SIZE, step):
-            offsets[(block * BLOCK_SIZE + slot) // step] = values + slot * a.value_stride
+            offsets[(block * BLOCK_SIZE + slot) // step] = values + slot * a.value_room
 
 
 @helper
@@ -132,9 +177,8 @@ def _locate_next_keys(a: Any, token: int, base: int, offsets: Longs, length: int
     if base > a.positions[token]:
         token = min(token + 1, a.num_tokens - 1)
         base = max(0, a.positions[token] - a.window + 1) // SEGMENT * SEGMENT
-    table, last = advance(a.block_ids, a.table_starts[a.token_rows[token]]), a.positions[token] // BLOCK_SIZE
     for block in range((length + BLOCK_SIZE - 1) // BLOCK_SIZE):
-        keys = BLOCK_SIZE * table[min(last, base // BLOCK_SIZE + block)] * (a.dim + a.value_stride)
+        keys = _block_id(a, token, base + block * BLOCK_SIZE, a.positions[token]) * a.kv_block_stride
         for slot in range(0, BLOCK_SIZE, step):
             offsets[(block * BLOCK_SIZE + slot) // step] = keys + slot * PANEL
 
@@ -151,7 +195,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
     if (token - a.row_starts[row]) % run_len:
         return
     run_len = min(run_len, a.row_starts[row + 1] - token)
-    num_queries, width = run_len * a.group, a.value_stride
+    num_queries, width = run_len * a.group, a.value_room
     # Query q sees as far as `position + q // per_position`.
     position, per_position = a.positions[token], a.group
     if not a.causal:
@@ -161,24 +205,38 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
 
     offsets = _as_longs(scratch)
     next_offsets = advance(offsets, SEGMENT)
-    scores = advance(scratch, 4 * SEGMENT)
+    table = cast_like(a.block_ids, advance(scratch, 4 * SEGMENT))
+    scores = advance(scratch, 4 * SEGMENT + _BLOCKS_PER_SEGMENT)
     parts = advance(scores, TILE_ROWS * _SCORE_STRIDE)
     queries = advance(parts, TILE_ROWS * width)
-    sums = advance(queries, num_queries * width)
+    sums = advance(queries, num_queries * a.query_room)
     states = advance(sums, num_queries * width)
+    values = cast_like(kv, advance(states, 2 * num_queries)) if a.is_latent else kv
     for query in range(num_queries):
-        row_of_query, column = token + query // a.group, (head * a.group + query % a.group) * a.dim
-        source = row_of_query * a.query_stride + column
-        claim(advance(a.y, row_of_query * a.y_stride + column), a.dim + LANES)
+        row_of_query, query_head = token + query // a.group, head * a.group + query % a.group
+        source = row_of_query * a.query_stride + query_head * a.dim
+        claim(advance(a.y, row_of_query * a.y_stride + query_head * a.value_dim), a.value_dim + LANES)
+        for index in range(0, a.dim, LANES):
+            scaled = load(a.queries, source + index) * splat(a.scale)
+            store_inputs(advance(queries, query * a.query_room), index, scaled, kv)
         for index in range(0, width, LANES):
-            store_inputs(advance(queries, query * width), index, load(a.queries, source + index) * splat(a.scale), kv)
             store(sums, query * width + index, splat(0))
         states[2 * query], states[2 * query + 1] = -math.inf, 0
+        if not is_null(a.sinks):
+            states[2 * query], states[2 * query + 1] = a.sinks[query_head], 1
+    last = end_position - 1
+    if end_position % step and not a.is_latent:
+        _clear_partner(a, advance(kv, _block_id(a, token, last, last) * a.kv_block_stride), last % BLOCK_SIZE)
 
     for base in range(max(0, position - a.window + 1) // SEGMENT * SEGMENT, end_position, SEGMENT):
-        table = advance(a.block_ids, a.table_starts[row] + base // BLOCK_SIZE)
-        _locate_values(a, table, offsets, min(SEGMENT, end_position - base))
-        _locate_next_keys(a, token, base, next_offsets, min(SEGMENT, end_position - base))
+        length = min(SEGMENT, end_position - base)
+        for block in range(_BLOCKS_PER_SEGMENT):
+            table[block] = _block_id(a, token, base + block * BLOCK_SIZE, last)
+        if a.is_latent:
+            _copy_latents(a, kv, table, values, offsets, length)
+        else:
+            _locate_values(a, table, offsets, length)
+        _locate_next_keys(a, token, base, next_offsets, length)
         after = position + 1 - base  # Where the first query's view ends, counted from the segment's start.
         for first in range(0, num_queries, TILE_ROWS):
             height = min(TILE_ROWS, num_queries - first)
@@ -186,7 +244,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
             end = min(SEGMENT, after + (first + height - 1) // per_position)
             if start >= end:
                 continue
-            _score(a, kv, table, advance(queries, first * width), height, scores, start, end)
+            _score(a, kv, table, advance(queries, first * a.query_room), height, scores, start, end)
             for index in range(height):
                 own_end = after + (first + index) // per_position
                 visible = max(0, own_end - a.window), min(SEGMENT, own_end)
@@ -200,7 +258,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
             for column in range(0, width, PANEL):
                 part, cache, ahead = (
                     advance(parts, column),
-                    advance(kv, column * step),
+                    advance(values, column * step),
                     advance(kv, column * BLOCK_SIZE),
                 )
                 value_tile(height, weights, _SCORE_STRIDE, part, width, depth, cache, ahead, places, next_offsets)
@@ -211,7 +269,7 @@ def attention(arguments: Any, task: int, scratch: Floats) -> None:
                     _merge(state, advance(sums, query * width), own[SEGMENT], own[SEGMENT + 1], part, width)
 
     for query in range(num_queries):
-        y = advance(a.y, (token + query // a.group) * a.y_stride + (head * a.group + query % a.group) * a.dim)
+        y = advance(a.y, (token + query // a.group) * a.y_stride + (head * a.group + query % a.group) * a.value_dim)
         reciprocal = float32(1) / states[2 * query + 1]
-        for index in range(a.dim):
+        for index in range(a.value_dim):
             y[index] = sums[query * width + index] * reciprocal

@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 
 from numba import float32
 
-from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints
+from ekiden_engine.backends.cpu.activations import sigmoid
+from ekiden_engine.backends.cpu.compiler import Floats, Int, Ints, helper
 from ekiden_engine.backends.cpu.sums import add_values, no_sums, total_of
 from ekiden_engine.backends.cpu.target import LANES
 from ekiden_engine.backends.cpu.vectors import (
     advance,
     exp_nonpositive,
     fma,
+    is_null,
     largest,
     load,
     load_before,
@@ -24,7 +26,7 @@ from ekiden_engine.backends.cpu.vectors import (
 
 
 class RoutingArguments(NamedTuple):
-    """The arguments of `route` and `group`."""
+    """The arguments of `route` and `group`, with the fields of `Routing`. `bias` and `scales` may be null."""
 
     logits: Floats
     logit_stride: Int
@@ -32,6 +34,11 @@ class RoutingArguments(NamedTuple):
     num_experts: Int
     num_chosen: Int
     renormalizes: Int
+    is_sigmoid: Int
+    bias: Floats
+    num_groups: Int
+    num_chosen_groups: Int
+    scales: Floats
     shares: Floats  # These three are [tokens, chosen].
     choices: Ints
     slots: Ints
@@ -39,25 +46,62 @@ class RoutingArguments(NamedTuple):
     expert_starts: Ints
 
 
+@helper
+def _take_best(merits: Floats, count: int) -> int:
+    """The first of the largest merits, which is then struck out."""
+    best = 0
+    for index in range(1, count):
+        best = index if merits[index] > merits[best] else best
+    merits[best] = -math.inf
+    return best
+
+
+@helper
+def _close_groups(a: Any, merits: Floats, scratch: Floats) -> None:
+    """Strike out the merits of all experts but those in the best groups."""
+    size = a.num_experts // a.num_groups
+    for group in range(a.num_groups):
+        best = second = float32(-math.inf)
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, merits[expert]), max(second, min(best, merits[expert]))
+        scratch[group] = best + second
+    for _ in range(a.num_chosen_groups):
+        _take_best(scratch, a.num_groups)
+    for expert in range(a.num_experts):
+        if scratch[expert // size] != -math.inf:
+            merits[expert] = -math.inf
+
+
 def route(arguments: Any, token: int, scratch: Floats) -> None:
-    """Choose one token's experts, likeliest first, and write them to `choices` and their weights to `shares`."""
+    """Choose one token's experts, best first, and write them to `choices` and their weights to `shares`."""
     a = arguments[0]
     size = a.num_experts + -a.num_experts % LANES
+    merits, scores = scratch, advance(scratch, size)
     for index in range(0, size, LANES):
-        store(scratch, index, load_before(advance(a.logits, token * a.logit_stride), index, a.num_experts, -math.inf))
-    peak, total = splat(largest(scratch, 0, size)), no_sums()
+        store(merits, index, load_before(advance(a.logits, token * a.logit_stride), index, a.num_experts, -math.inf))
+    peak, sums = splat(largest(merits, 0, size)), no_sums()
     for index in range(0, size, LANES):
-        store(scratch, size + index, exp_nonpositive(load(scratch, index) - peak))
-        total = add_values(total, load(scratch, size + index))
-    shares, chosen_total = advance(a.shares, token * a.num_chosen), float32(0)
+        logits = load(merits, index)
+        store(scores, index, sigmoid(logits) if a.is_sigmoid else exp_nonpositive(logits - peak))
+        sums = add_values(sums, load(scores, index))
+    if a.is_sigmoid:
+        for expert in range(a.num_experts):
+            merits[expert] = scores[expert] if is_null(a.bias) else scores[expert] + a.bias[expert]
+    if a.num_groups > 1:
+        _close_groups(a, merits, advance(scores, size))
+
+    choices, shares = advance(a.choices, token * a.num_chosen), advance(a.shares, token * a.num_chosen)
+    chosen_total = float32(0)
     for place in range(a.num_chosen):
-        best = 0
-        for expert in range(1, a.num_experts):
-            best = expert if scratch[expert] > scratch[best] else best
-        a.choices[token * a.num_chosen + place], shares[place], scratch[best] = best, scratch[size + best], -math.inf
-        chosen_total += shares[place]
+        choices[place] = _take_best(merits, a.num_experts)
+        chosen_total += scores[choices[place]]
+    total = float32(1) if a.is_sigmoid else total_of(sums)
+    if a.renormalizes:
+        total = chosen_total + float32(1e-20)
     for place in range(a.num_chosen):
-        shares[place] /= chosen_total if a.renormalizes else total_of(total)
+        shares[place] = scores[choices[place]] / total
+        if not is_null(a.scales):
+            shares[place] *= a.scales[choices[place]]
 
 
 def group(arguments: Any, task: int, scratch: Floats) -> None:

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from ekiden_engine.backends.cpu.activations import NONE, activate
+from ekiden_engine.backends.cpu.activations import CLAMPED_SILU, NONE, activate, clamp
 from ekiden_engine.backends.cpu.compiler import Float, Floats, Int, Ints, Typed, helper
 from ekiden_engine.backends.cpu.target import LANES, PANEL, TILE_ROWS
 from ekiden_engine.backends.cpu.tiles import PLANES, twin_tile, unpack_weights, weight_tile
-from ekiden_engine.backends.cpu.vectors import advance, advance_bytes, claim, is_null, load, store
+from ekiden_engine.backends.cpu.vectors import advance, advance_bytes, claim, is_null, load, splat, store
 
 _NEAR_PREFETCH_BYTES = 1024
 
@@ -24,6 +24,7 @@ class MatmulArguments(NamedTuple):
     scales: Floats
     bias: Floats
     activation: Int
+    limit: Float
     gated: Int  # A gated panel holds one vector of gates and the matching vector of up-projections.
     num_rows: Int
     num_inputs: Int  # Or pairs of them, with bfloat16 dot products.
@@ -41,8 +42,10 @@ def finish_row(a: Any, sums: Floats, y: Floats, column: int) -> None:
     if not is_null(a.bias):
         low, high = low + load(a.bias, column), high + load(a.bias, column + LANES)
     if a.activation != NONE:
-        low = activate(low, a.activation)
-        high = high if a.gated else activate(high, a.activation)
+        low = activate(low, a.activation, a.limit)
+        high = high if a.gated else activate(high, a.activation, a.limit)
+        if a.activation == CLAMPED_SILU:
+            high = clamp(high, -a.limit, a.limit) + splat(1)
     store(y, 0, low * high if a.gated else low)
     if not a.gated:
         store(y, LANES, high)

@@ -13,6 +13,7 @@ from numba import types
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
+from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cpu import activations, attention, matmul, rowwise
 from ekiden_engine.backends.cpu.bfloat16 import BFLOAT16, RoundingArguments, round_to_bfloat16
 from ekiden_engine.backends.cpu.compiler import Kernel
@@ -21,22 +22,16 @@ from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
 from ekiden_engine.backends.cpu.packing import Arithmetic, JoinedLinear, PackedLinear, interleave, pack, pad_rows
 from ekiden_engine.backends.cpu.quantized.inputs import CHUNK_RUNS, ROW_WORDS, round_to_int8
 from ekiden_engine.backends.cpu.quantized.layout import RUN
+from ekiden_engine.backends.cpu.recurrence import RecurrenceArguments, page_bytes, recur, rooms
 from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
 from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS, WIDEST_PANEL
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Team, encode_launch
 from ekiden_engine.backends.cpu.tiles import TWIN_ROWS
-from ekiden_engine.backends.ops import (
-    Batch,
-    Experts,
-    Heads,
-    KvCache,
-    Linear,
-    Norm,
-    Ops,
-    Sampling,
-    Scores,
-)
+from ekiden_engine.backends.kv_cache import LayerKv, LayerState
+from ekiden_engine.backends.ops import Ops, Sampling, Scores
+from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
 from ekiden_engine.cache.layout import BLOCK_SIZE
+from ekiden_engine.cache.specs import CacheSpec, StateSpec
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.weight import Weight, join
 
@@ -64,6 +59,7 @@ class CpuOps(Ops):
         self._team = Team(num_threads)
         self._weights = WeightArena()
         self._captured_activations = ActivationPool()
+        self._head_starts: dict[tuple[int, int], Tensor] = {}  # Kept for the captured steps that read them.
         self._recording: list[bytes] | None = None
 
     @property
@@ -74,14 +70,14 @@ class CpuOps(Ops):
         self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none"
     ) -> PackedLinear:
         layer = pack(weight.rearrange(pad_rows), self._arithmetic, self._weights)
-        padded_bias = None if bias is None else pad_rows(bias.float()[:, None]).contiguous()
+        padded_bias = None if bias is None else pad_rows(bias.float()[..., None]).contiguous()
         return replace(layer, bias=padded_bias, num_outputs=weight.num_outputs, activation=activation)
 
     def prepare_gated_linear(
         self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
         layer = pack(join([gate, up], interleave), self._arithmetic, self._weights)
-        bias = None if biases is None else interleave([each.float()[:, None] for each in biases])
+        bias = None if biases is None else interleave([each.float()[..., None] for each in biases])
         return replace(layer, bias=bias, num_outputs=gate.num_outputs, gated=True, activation=activation)
 
     def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
@@ -93,15 +89,14 @@ class CpuOps(Ops):
             return layers[0]
         return JoinedLinear(torch.empty(0), None, parts[0].num_inputs, sum(widths), parts=layers)
 
-    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
-        return heads.num_kv * block_size * (heads.dim + _value_stride(heads)) * 2
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self._arithmetic.bfloat16 else torch.float16
 
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
-        assert block_size == BLOCK_SIZE
-        assert attention.scratch_floats(heads.num_query // heads.num_kv, _value_stride(heads)) <= SCRATCH_FLOATS
-        width = heads.dim + _value_stride(heads)
-        dtype = torch.bfloat16 if self._arithmetic.bfloat16 else torch.float16
-        return KvCache.on_host(dtype, num_layers, heads.num_kv, num_blocks, block_size, width)
+    def head_bytes(self, spec: CacheSpec) -> int:
+        if isinstance(spec, StateSpec):
+            return page_bytes(spec)
+        return 2 * BLOCK_SIZE * (spec.dim + (0 if spec.latent_dim else _room(spec.dim)))
 
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         assert isinstance(table, PackedLinear)
@@ -129,77 +124,132 @@ class CpuOps(Ops):
             column += part.num_outputs
         return y[:, :column]
 
-    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
+    def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
+        """The heads are sorted as the uses of experts are, and then put back."""
+        num_tokens, num_heads = x.shape[0], layer.num_experts
+        if (num_tokens, num_heads) not in self._head_starts:
+            self._head_starts[num_tokens, num_heads] = torch.arange(num_heads + 1, dtype=torch.int32) * num_tokens
+        rows = self.activations.take(num_heads * num_tokens, layer.num_inputs)
+        self._copy_heads(_by_token(x, num_heads), _by_head(rows, num_heads))
+        products = self.linear(rows, layer, self._head_starts[num_tokens, num_heads])
+        y = self.activations.take(num_tokens, num_heads * layer.num_outputs)
+        self._copy_heads(_by_head(products, num_heads), _by_token(y, num_heads))
+        return y
+
+    def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
+        routing = experts.routing
         num_tokens, width = x.shape
         num_experts = experts.router.num_outputs
-        num_slots = num_tokens * experts.num_chosen
-        logits = self.linear(x, experts.router)
+        num_slots = num_tokens * routing.num_chosen
+        logits = self.linear(x if router_input is None else router_input, experts.router)
         tables = self.activations.take(5, max(num_slots, num_experts + 1))  # The kernels give each row its type.
         shares, _, slots, slot_tokens, starts = tables
-        sizes = num_tokens, num_experts, experts.num_chosen, experts.renormalizes
-        routing = RoutingArguments(*_matrix(logits), *sizes, *(row.data_ptr() for row in tables))
-        self._launch(route, num_tokens, routing)
-        self._launch(group, 1, routing)
+        arguments = RoutingArguments(
+            *_matrix(logits),
+            *(num_tokens, num_experts, routing.num_chosen, routing.renormalizes, routing.is_sigmoid),
+            *(_address(routing.bias), routing.num_groups, routing.num_chosen_groups, _address(routing.scales)),
+            *(row.data_ptr() for row in tables),
+        )
+        self._launch(route, num_tokens, arguments)
+        self._launch(group, 1, arguments)
         outputs = self.take_rows(x, slot_tokens[:num_slots])
-        outputs = self.linear(self.linear(outputs, experts.gate_up, starts), experts.down, starts)
+        outputs = self.linear(self.linear(outputs, experts.up, starts), experts.down, starts)
         y = self.activations.take(num_tokens, width)
-        chosen = experts.num_chosen, shares.data_ptr(), slots.data_ptr()
+        chosen = routing.num_chosen, shares.data_ptr(), slots.data_ptr()
         self._launch(combine, num_tokens, CombineArguments(*_matrix(outputs), *_matrix(y), width, *chosen))
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         num_rows, width = residual.shape
         y = self.activations.take(num_rows, width)
-        settings = norm.weight.data_ptr(), _address(norm.bias), width, norm.eps, norm.replaces_residual
-        arguments = rowwise.NormArguments(*_matrix(residual), *_matrix(update), *_matrix(y), *settings)
+        settings = _address(norm.weight), _address(norm.bias), width, norm.eps, norm.replaces_residual, norm.num_groups
+        scales = norm.update_scale, norm.residual_scale
+        arguments = rowwise.NormArguments(*_matrix(residual), *_matrix(update), *_matrix(y), *settings, *scales)
         self._launch(rowwise.add_norm, num_rows, arguments)
         return y
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._add_or_multiply(x, y, adds=True)
+
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._add_or_multiply(x, y, adds=False)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        y = self.activations.take(parts[0].shape[0], sum(widths))
+        for part, place in zip(parts, torch.split(y, widths, 1), strict=True):
+            self._copy_heads(part[:, None], place[:, None])
+        return y
+
     def rotate_and_cache(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, kv: LayerKv | None, batch: Batch, heads: Heads, rotation: Rotation
     ) -> Tensor:
+        norms = rotation.query_norm, rotation.key_norm, rotation.value_norm
+        query_norm, key_norm, value_norm = (_address(norm.weight) if norm else 0 for norm in norms)
+        paged = _paged(kv, batch) if kv else (0, 0, 0, 0, 0, 0)
         arguments = rowwise.RotaryArguments(
             *_matrix(qkv),
-            *_matrix(kv),
-            _value_stride(heads),
-            batch.positions.data_ptr(),
-            batch.token_rows.data_ptr(),
-            batch.table_starts.data_ptr(),
-            batch.block_ids.data_ptr(),
-            rope.data_ptr(),
-            heads.num_query,
-            heads.num_kv,
-            heads.dim,
-            query_norm=norms[0].weight.data_ptr() if norms else 0,
-            key_norm=norms[1].weight.data_ptr() if norms else 0,
-            eps=norms[0].eps if norms else 0,
+            *paged,
+            0 if heads.latent_dim else _room(heads.dim),
+            *(batch.positions.data_ptr(), batch.token_rows.data_ptr()),
+            *(heads.num_query, heads.num_kv if kv else 0, heads.dim),
+            *(rotation.table.data_ptr(), rotation.num_pairs, rotation.first, rotation.gap),
+            *(query_norm, key_norm, value_norm),
+            next((norm.eps for norm in norms if norm), 0),
+            _address(rotation.query_scales),
         )
-        self._launch(rowwise.rotate_and_cache, qkv.shape[0], arguments, _KV_TYPES[kv.dtype])
+        self._launch(rowwise.rotate_and_cache, qkv.shape[0], arguments, _KV_TYPES[self.kv_dtype])
         return qkv[:, : heads.num_query * heads.dim]
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+        self,
+        queries: Tensor,
+        kv: LayerKv,
+        batch: Batch,
+        heads: Heads,
+        window: int | None,
+        causal: bool = True,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        num_tokens, width = queries.shape
-        y = self.activations.take(num_tokens, width)
+        num_tokens, group = queries.shape[0], heads.num_query // heads.num_kv
+        assert attention.scratch_floats(group, _room(heads.dim)) <= SCRATCH_FLOATS
+        y = self.activations.take(num_tokens, heads.num_query * heads.value_dim)
         arguments = attention.AttentionArguments(
             *_matrix(queries),
             *_matrix(y),
-            *_matrix(kv),
-            _value_stride(heads),
+            *_paged(kv, batch),
             batch.positions.data_ptr(),
             batch.token_rows.data_ptr(),
             batch.row_starts.data_ptr(),
-            batch.table_starts.data_ptr(),
-            batch.block_ids.data_ptr(),
             num_tokens,
-            group=heads.num_query // heads.num_kv,
+            group=group,
             dim=heads.dim,
+            query_room=_room(heads.dim),
+            value_dim=heads.value_dim,
+            value_room=_room(heads.value_dim),
+            is_latent=heads.latent_dim > 0,
             window=window or _NO_WINDOW,
-            scale=heads.dim**-0.5,
+            scale=heads.score_scale,
             causal=causal,
+            sinks=_address(sinks),
         )
-        self._launch(attention.attention, heads.num_kv * num_tokens, arguments, _KV_TYPES[kv.dtype])
+        self._launch(attention.attention, heads.num_kv * num_tokens, arguments, _KV_TYPES[self.kv_dtype])
+        return y
+
+    def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
+        spec, pages = recurrence.spec, state.pages
+        y = self.activations.take(x.shape[0], spec.num_heads * spec.value_dim)
+        arguments = RecurrenceArguments(
+            *_matrix(x),
+            *_matrix(y),
+            *(*_matrix(pages), pages.shape[2], pages.shape[1], state.first_page),
+            *(batch.positions.data_ptr(), batch.row_starts.data_ptr(), _address(batch.run_ends)),
+            *(_address(batch.settled), _address(batch.state_starts), batch.block_ids.data_ptr()),
+            *(spec.num_heads, recurrence.num_key_heads, spec.key_dim, spec.value_dim, *rooms(spec)),
+            *(recurrence.taps.data_ptr(), recurrence.tap_bias.data_ptr(), recurrence.decay_rates.data_ptr()),
+            *(recurrence.step_bias.data_ptr(), _address(recurrence.skips)),
+        )
+        self._launch(recur, len(batch.table_starts) * spec.num_heads, arguments, types.uint16)
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -273,6 +323,21 @@ class CpuOps(Ops):
 
         return replay
 
+    def _add_or_multiply(self, left: Tensor, right: Tensor, adds: bool) -> Tensor:
+        num_rows, width = left.shape
+        y = self.activations.take(num_rows, width)
+        arguments = rowwise.PairArguments(
+            *_matrix(left), *_matrix(right), *_matrix(y), width, adds, right.shape[1] == 1
+        )
+        self._launch(rowwise.add_or_multiply, num_rows, arguments)
+        return y
+
+    def _copy_heads(self, source: Tensor, target: Tensor) -> None:
+        """Both are [tokens, heads, width]."""
+        num_tokens, num_heads, width = source.shape
+        places = *_matrix(source), source.stride(1), *_matrix(target), target.stride(1)
+        self._launch(rowwise.copy_heads, num_tokens, rowwise.CopyArguments(*places, num_heads, width))
+
     def _round_inputs(self, x: Tensor, input_type: torch.dtype) -> Tensor:
         """`x` as the matmuls for this type take it. The result's elements are only 32-bit words."""
         num_rows, width = x.shape
@@ -302,6 +367,7 @@ class CpuOps(Ops):
             _address(layer.scales),
             _address(layer.bias),
             activations.CODES[layer.activation],
+            layer.limit,
             layer.gated,
             num_rows,
             num_inputs,
@@ -345,6 +411,22 @@ def _logits(logits: Tensor) -> tuple[int, int, int]:
     return *_matrix(logits), logits.shape[1]
 
 
-def _value_stride(heads: Heads) -> int:
-    """The width of a value in the cache: the head's dimension, rounded up to whole panels of any CPU."""
-    return heads.dim + -heads.dim % WIDEST_PANEL
+def _paged(kv: LayerKv, batch: Batch) -> tuple[int, int, int, int, int, int]:
+    """A layer's KV as kernel arguments: its address and strides, and its table's starts, stride and entries."""
+    starts, stride, offset = batch.table(kv)
+    return *_matrix(kv.tensor), kv.tensor.stride(1), starts.data_ptr(), stride, batch.block_ids.data_ptr() + 4 * offset
+
+
+def _by_token(x: Tensor, num_heads: int) -> Tensor:
+    """[tokens, heads, width], from a matrix with a row for each token."""
+    return torch.unflatten(x, 1, (num_heads, -1))
+
+
+def _by_head(x: Tensor, num_heads: int) -> Tensor:
+    """The same, from a matrix with the first head's rows, then the second's, and so on."""
+    return torch.unflatten(x, 0, (num_heads, -1)).transpose(0, 1)
+
+
+def _room(dim: int) -> int:
+    """A head's dimension, rounded up to whole panels of any CPU."""
+    return dim + -dim % WIDEST_PANEL

@@ -15,7 +15,7 @@ from ekiden_engine.backends.cpu.memory import WeightArena
 from ekiden_engine.backends.cpu.quantized import kernels, layout
 from ekiden_engine.backends.cpu.target import LANES, PANEL
 from ekiden_engine.backends.cpu.tiles import PLANES
-from ekiden_engine.backends.ops import Linear
+from ekiden_engine.backends.parts import Linear
 from ekiden_engine.weight import Weight
 
 # What a dense kernel's weight pointer points to, which tells the tile how to widen it.

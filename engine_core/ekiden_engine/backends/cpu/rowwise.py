@@ -1,4 +1,4 @@
-"""The kernels whose task is one token: norm, rotary with the KV write, and row copies."""
+"""The kernels whose task is one token: norm, rotary with the KV write, sums, products and copies."""
 
 import math
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ def _layer_norm(x: Floats, y: Floats, weight: Floats, bias: Floats, width: int, 
 
 
 class NormArguments(NamedTuple):
-    """The arguments of `add_norm`. `update` and `bias` may be null."""
+    """The arguments of `add_norm`. `update`, `weight` and `bias` may be null."""
 
     residual: Floats
     residual_stride: Int
@@ -60,6 +60,9 @@ class NormArguments(NamedTuple):
     width: Int
     eps: Float
     replaces_residual: Int
+    num_groups: Int
+    update_scale: Float
+    residual_scale: Float
 
 
 def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
@@ -70,9 +73,15 @@ def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
     claim(y, a.width)
     if not is_null(a.update):
         for index in range(0, a.width, LANES):
-            store(residual, index, load(residual, index) + load(update, index))
-    if is_null(a.bias):
-        _rms_norm(residual, y, a.weight, a.width, a.eps)
+            total = load(residual, index) + load(update, index) * splat(a.update_scale)
+            store(residual, index, total * splat(a.residual_scale))
+    if is_null(a.weight):
+        for index in range(0, a.width, LANES):
+            store(y, index, load(residual, index))
+    elif is_null(a.bias):
+        size = a.width // a.num_groups
+        for first in range(0, a.width, size):
+            _rms_norm(advance(residual, first), advance(y, first), advance(a.weight, first), size, a.eps)
     else:
         _layer_norm(residual, y, a.weight, a.bias, a.width, a.eps)
     for index in range(0, a.width if a.replaces_residual else 0, LANES):
@@ -80,57 +89,121 @@ def add_norm(arguments: Any, token: int, scratch: Floats) -> None:
 
 
 class RotaryArguments(NamedTuple):
-    """The arguments of `rotate_and_cache`. The two norms are null together, or not at all."""
+    """The arguments of `rotate_and_cache`, with the fields of `Rotation`. Its norms and scales may be null."""
 
     qkv: Floats
     qkv_stride: Int
-    # A block of one head is its keys as [dim, BLOCK_SIZE], then its values as [BLOCK_SIZE, value_stride]. In bfloat16,
+    # A block of one head is its keys as [dim, BLOCK_SIZE], then any values as [BLOCK_SIZE, value_stride]. In bfloat16,
     # each two rows of these are interleaved.
     kv: Typed
     kv_head_stride: Int
-    value_stride: Int
+    kv_block_stride: Int
+    table_starts: Ints
+    table_stride: Int
+    block_ids: Ints
+    value_stride: Int  # 0 if values are latent.
     positions: Ints
     token_rows: Ints
-    table_starts: Ints
-    block_ids: Ints
-    rope: Floats
     num_query_heads: Int
-    num_kv_heads: Int
+    num_kv_heads: Int  # 0 if there is nothing to write.
     dim: Int
+    rope: Floats
+    num_pairs: Int
+    first: Int
+    gap: Int
     query_norm: Floats
     key_norm: Floats
+    value_norm: Floats
     eps: Float
+    query_scales: Floats
 
 
 def rotate_and_cache(arguments: Any, token: int, scratch: Floats) -> None:
-    """Normalise and rotate one token's queries and keys in place, and write its keys and values to the cache."""
+    """Normalise and rotate one token's heads in place, and write its keys and values to the cache."""
     a = arguments[0]
-    qkv, position, half = advance(a.qkv, token * a.qkv_stride), a.positions[token], a.dim // 2
-    cos, sin = advance(a.rope, position * a.dim), advance(a.rope, position * a.dim + half)
-    block_id = a.block_ids[a.table_starts[a.token_rows[token]] + position // BLOCK_SIZE]
-    claim(qkv, (a.num_query_heads + a.num_kv_heads) * a.dim)
-    for head in range(a.num_query_heads + a.num_kv_heads):
-        x = advance(qkv, head * a.dim)
-        if not is_null(a.query_norm):
-            _rms_norm(x, x, a.query_norm if head < a.num_query_heads else a.key_norm, a.dim, a.eps)
-        for index in range(half):
-            low, high = x[index], x[half + index]
-            x[index] = low * cos[index] - high * sin[index]
-            x[half + index] = high * cos[index] + low * sin[index]
+    qkv, position = advance(a.qkv, token * a.qkv_stride), a.positions[token]
+    cos = advance(a.rope, position * 2 * a.num_pairs)
+    sin, num_rotated = advance(cos, a.num_pairs), a.num_query_heads + a.num_kv_heads
+    claim(qkv, num_rotated * a.dim)
+    for head in range(num_rotated):
+        x, norm = advance(qkv, head * a.dim), a.query_norm if head < a.num_query_heads else a.key_norm
+        if not is_null(norm):
+            _rms_norm(x, x, norm, a.dim, a.eps)
+        lows, highs = advance(x, a.first), advance(x, a.first + a.gap)
+        for index in range(a.num_pairs):
+            low, high = lows[index], highs[index]
+            lows[index] = low * cos[index] - high * sin[index]
+            highs[index] = high * cos[index] + low * sin[index]
+    if not is_null(a.query_scales):
+        for index in range(a.num_query_heads * a.dim):
+            qkv[index] *= a.query_scales[position]
+    if not is_null(a.value_norm):
+        for head in range(num_rotated, num_rotated + a.num_kv_heads):
+            _rms_norm(advance(qkv, head * a.dim), advance(qkv, head * a.dim), a.value_norm, a.dim, a.eps)
+    if a.num_kv_heads:
+        _write_to_cache(a, advance(qkv, a.num_query_heads * a.dim), token, cast_like(a.kv, scratch))
 
-    rounded, width = cast_like(a.kv, scratch), a.num_kv_heads * a.dim
-    for index in range(0, 2 * width, LANES):
-        store_for_cache(rounded, index, load(qkv, a.num_query_heads * a.dim + index))
+
+@helper
+def _write_to_cache(a: Any, keys_and_values: Floats, token: int, rounded: Typed) -> None:
+    position, width = a.positions[token], a.num_kv_heads * a.dim
+    for index in range(0, 2 * width if a.value_stride else width, LANES):
+        store_for_cache(rounded, index, load(keys_and_values, index))
+    block_id = a.block_ids[a.table_starts[a.token_rows[token]] + position // BLOCK_SIZE * a.table_stride]
     slot, step = position % BLOCK_SIZE, inputs_per_step(a.kv)
     for head in range(a.num_kv_heads):
-        block = advance(a.kv, head * a.kv_head_stride + block_id * BLOCK_SIZE * (a.dim + a.value_stride))
+        block = advance(a.kv, head * a.kv_head_stride + block_id * a.kv_block_stride)
         keys = advance(block, slot * step)
         values = advance(block, a.dim * BLOCK_SIZE + slot // step * step * a.value_stride + slot % step)
         for index in range(0, a.dim, step):
             for part in range(step):
                 keys[index * BLOCK_SIZE + part] = rounded[head * a.dim + index + part]
-        for index in range(a.dim):
+        for index in range(a.dim if a.value_stride else 0):
             values[index * step] = rounded[width + head * a.dim + index]
+
+
+class PairArguments(NamedTuple):
+    """The arguments of `add_or_multiply`."""
+
+    left: Floats
+    left_stride: Int
+    right: Floats
+    right_stride: Int
+    y: Floats
+    y_stride: Int
+    width: Int
+    adds: Int
+    is_one_column: Int  # Whether `right` is.
+
+
+def add_or_multiply(arguments: Any, token: int, scratch: Floats) -> None:
+    a = arguments[0]
+    left, right = advance(a.left, token * a.left_stride), advance(a.right, token * a.right_stride)
+    for index in range(0, a.width, LANES):
+        first, second = load(left, index), splat(right[0]) if a.is_one_column else load(right, index)
+        store(a.y, token * a.y_stride + index, first + second if a.adds else first * second)
+
+
+class CopyArguments(NamedTuple):
+    """The arguments of `copy_heads`. Each matrix has a stride for its tokens, and one for a token's heads."""
+
+    x: Floats
+    x_stride: Int
+    x_head_stride: Int
+    y: Floats
+    y_stride: Int
+    y_head_stride: Int
+    num_heads: Int
+    width: Int
+
+
+def copy_heads(arguments: Any, token: int, scratch: Floats) -> None:
+    a = arguments[0]
+    for head in range(a.num_heads):
+        x = advance(a.x, token * a.x_stride + head * a.x_head_stride)
+        y = advance(a.y, token * a.y_stride + head * a.y_head_stride)
+        for index in range(a.width):
+            y[index] = x[index]
 
 
 class TakeArguments(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 from ekiden_engine.checkpoint.quantized.compressed_settings import read_compressed_tensors
 from ekiden_engine.checkpoint.quantized.float_settings import read_fp8, read_modelopt
 from ekiden_engine.checkpoint.quantized.gptq_settings import read_auto_round, read_awq, read_gptq
-from ekiden_engine.checkpoint.quantized.schemes import Quantization, unsupported
+from ekiden_engine.checkpoint.quantized.schemes import Mxfp4, Quantization, unsupported
 from ekiden_engine.checkpoint.settings import convert, read_json
 
 # Older checkpoints declare their quantization only in one of these files, whose name implies the method.
@@ -20,6 +20,7 @@ _METHODS: dict[str, Callable[[dict[str, Any], Path], Quantization]] = {
     "fp8": read_fp8,
     "gptq": read_gptq,
     "modelopt": read_modelopt,
+    "mxfp4": lambda settings, path: Quantization.of("MXFP4", [Mxfp4()]),
 }
 
 
@@ -30,8 +31,6 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization | No
         return None
     settings, path = found
     method = _name_method(settings, path)
-    if method == "mxfp4":
-        raise unsupported("quant_method = 'mxfp4', the layout of gpt-oss")
     if method not in _METHODS:
         raise unsupported(f"quant_method = {method!r} (the supported ones are {', '.join(_METHODS)})")
     quantization = _METHODS[method](settings, path)
