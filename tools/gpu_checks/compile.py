@@ -12,7 +12,7 @@ from packaging.version import Version
 from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test import weights
-from ekiden_engine.backends.cuda.self_test.attention import batch_of
+from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.cuda.tiles import Limits

@@ -9,9 +9,9 @@ from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear, unpack
 from ekiden_engine.backends.cuda.self_test import weights
-from ekiden_engine.backends.cuda.self_test.attention import batch_of
+from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
-from ekiden_engine.backends.ops import Linear
+from ekiden_engine.backends.parts import Linear
 from ekiden_engine.weight import Weight
 
 from .plan import Sizes

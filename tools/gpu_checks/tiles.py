@@ -8,7 +8,7 @@ from torch import Tensor
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
 from ekiden_engine.backends.cuda.tiles import TILES, Tile, fit_stages
-from ekiden_engine.backends.ops import Linear
+from ekiden_engine.backends.parts import Linear
 from ekiden_engine.weight import Weight
 
 from .plan import Plan

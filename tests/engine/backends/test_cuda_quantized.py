@@ -8,9 +8,9 @@ import torch
 from ekiden_engine.backends.cuda import tiles
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test import weights
-from ekiden_engine.backends.cuda.self_test.attention import batch_of
+from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial, ints
-from ekiden_engine.backends.ops import Experts
+from ekiden_engine.backends.parts import Experts, Routing
 from ekiden_engine.weight import DOUBLED_FP4, WHOLE_ROW, Groups, Weight, join
 from gpu_checks import engines
 from gpu_checks.forms import check_form
@@ -139,7 +139,7 @@ def test_experts(gpu, form):
 
     def experts(backend):
         layers = backend.prepare_gated_linear(gate, up), backend.prepare_linear(down)
-        return Experts(backend.prepare_linear(Weight(torch.eye(3, 96))), *layers, 2, True)
+        return Experts(backend.prepare_linear(Weight(torch.eye(3, 96))), *layers, Routing(2, True))
 
     x = random_rows(ops, 5, 96)
     assert_close(ops.mix_experts(x, experts(ops)), REFERENCE.mix_experts(x.cpu().float(), experts(REFERENCE)))

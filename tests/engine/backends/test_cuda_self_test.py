@@ -12,10 +12,11 @@ from ekiden_engine.backends.cuda import launcher
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.cuda.launcher import KernelError
 from ekiden_engine.backends.cuda.ops import CudaOps
-from ekiden_engine.backends.cuda.self_test.attention import batch_of
+from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import CHECKS, SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
-from ekiden_engine.backends.ops import Heads, Norm
+from ekiden_engine.backends.kv_cache import LayerKv
+from ekiden_engine.backends.parts import Heads, Norm
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
@@ -46,7 +47,8 @@ def try_matmul(ops):
 
 def try_attention(ops):
     queries, kv = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((1, 128), (1, 1, 16, 128)))
-    ops.self_test(lambda: ops.attention(queries, kv, batch_of([(0, 0, 1)], ints([0])[None]), Heads(2, 1, 64), None), 9)
+    batch = batch_of([(0, 0, 1)], ints([0])[None])
+    ops.self_test(lambda: ops.attention(queries, LayerKv(kv), batch, Heads(2, 1, 64), None), 9)
     return ops.fallbacks
 
 

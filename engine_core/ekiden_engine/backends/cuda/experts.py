@@ -8,31 +8,62 @@ import triton.language as tl
 
 
 @triton.jit
+def _places(merits: tl.tensor, ids: tl.tensor, is_candidate: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """The place of each id among the `count` best, lowest id first among equals. The others get `count`."""
+    places = tl.full(merits.shape, count, tl.int32)
+    for place in range(count):
+        # Even among NaNs, each place gets an id of its own.
+        is_open = (places == count) & is_candidate
+        is_best = is_open & ~(merits < tl.max(tl.where(is_open, merits, -float("inf"))))
+        places = tl.where(ids == tl.min(tl.where(is_best, ids, 1 << 30)), place, places)
+    return places
+
+
+@triton.jit
 def route(
     logits: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
     shares: tl.tensor,
     choices: tl.tensor,
     num_experts: tl.constexpr,
     num_chosen: tl.constexpr,
-    block: tl.constexpr,
+    num_groups: tl.constexpr,
+    num_chosen_groups: tl.constexpr,
+    is_sigmoid: tl.constexpr,
     renormalizes: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
-    """Choose a token's experts, likeliest first, and write them to `choices` and their weights to `shares`.
+    """Choose a token's experts as `Routing` says. Write them to `choices`, best first, and their weights to `shares`.
 
     A program is one token.
     """
     token, experts = tl.program_id(0), tl.arange(0, block)
-    scores = tl.load(logits + token * num_experts + experts, mask=experts < num_experts, other=-float("inf"))
-    weights = tl.exp(scores - tl.max(scores))
-    places = tl.full((block,), num_chosen, tl.int32)
-    for place in range(num_chosen):
-        # Even among NaNs, each place gets an expert of its own.
-        is_open = (places == num_chosen) & (experts < num_experts)
-        is_best = is_open & ~(scores < tl.max(tl.where(is_open, scores, -float("inf"))))
-        places = tl.where(experts == tl.min(tl.where(is_best, experts, block)), place, places)
+    is_expert = experts < num_experts
+    merits = tl.load(logits + token * num_experts + experts, mask=is_expert, other=-float("inf"))
+    if is_sigmoid:
+        weights = tl.sigmoid(merits)
+        merits = weights
+    else:
+        weights = tl.exp(merits - tl.max(merits))
+    if bias is not None:
+        merits += tl.load(bias + experts, is_expert, 0.0)
+    if num_chosen_groups < num_groups:
+        groups, group_merits = experts // (num_experts // num_groups), tl.zeros((block,), tl.float32)
+        for each in range(num_groups):
+            best_two = tl.where(_places(merits, experts, groups == each, 2) < 2, merits, 0.0)
+            group_merits = tl.where(groups == each, tl.sum(best_two), group_merits)
+        is_open = _places(group_merits, groups, is_expert, num_chosen_groups) < num_chosen_groups
+        merits = tl.where(is_open, merits, -float("inf"))
+    places = _places(merits, experts, is_expert, num_chosen)
     is_chosen = places < num_chosen
-    total = tl.sum(tl.where(is_chosen, weights, 0.0) if renormalizes else weights)
-    tl.store(shares + token * num_chosen + places, weights / total, mask=is_chosen)
+    if renormalizes:
+        weights /= tl.sum(tl.where(is_chosen, weights, 0.0)) + 1e-20
+    elif not is_sigmoid:
+        weights /= tl.sum(weights)
+    if scales is not None:
+        weights *= tl.load(scales + experts, is_expert, 0.0)
+    tl.store(shares + token * num_chosen + places, weights, mask=is_chosen)
     tl.store(choices + token * num_chosen + places, experts, mask=is_chosen)
 
 

@@ -12,30 +12,28 @@ from triton import cdiv, next_power_of_2
 from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
+from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda import attention, matmul, rowwise
+from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
 from ekiden_engine.backends.cuda.pool import CudaPool
+from ekiden_engine.backends.cuda.recurrence import LARGEST_MATRIX, page_bytes, recur
+from ekiden_engine.backends.cuda.rotation import rotate_and_cache
 from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
 from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
-from ekiden_engine.backends.ops import (
-    EDIT_PASSES,
-    Batch,
-    Experts,
-    Heads,
-    KvCache,
-    Linear,
-    Norm,
-    Ops,
-    Sampling,
-    Scores,
-)
+from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
+from ekiden_engine.backends.ops import EDIT_PASSES, Ops, Sampling, Scores
+from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
+from ekiden_engine.cache.layout import BLOCK_SIZE, CacheLayout
+from ekiden_engine.cache.placement import Placement
+from ekiden_engine.cache.specs import CacheSpec, KvSpec, StateSpec
 from ekiden_engine.weight import Weight, join
 from ekiden_transport.errors import StartupError
-from ekiden_transport.kv.pool import Completion
+from ekiden_transport.kv.pool import Completion, KvPool
 
 # For each `--dtype` that a GPU takes. `choose_device` refuses the other.
 FORCED_DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -43,6 +41,10 @@ _NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
 _MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS, _MERGE_STAGES = 8, 32, 8
+_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS = 16, 4096  # In one program.
+_CELLS_PER_WARP = 2048  # Of a state's matrix: 64 registers in each thread.
+_BLOCKS_PER_SEGMENT = attention.SEGMENT.value // BLOCK_SIZE
+_MOST_PART_BYTES = 1 << 28  # For the segments of a step's split decodes.
 _VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
@@ -95,7 +97,7 @@ class CudaOps(Ops):
         self, gate: Weight, up: Weight, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
     ) -> Linear:
         weight = join([gate, up], lambda pair: torch.stack([each.to(self.device) for each in pair], -2).flatten(-3, -2))
-        bias = None if biases is None else torch.stack(biases, 1).flatten()
+        bias = None if biases is None else torch.stack(biases, -1).flatten(-2)
         return self._prepare(weight, bias, True, activation)
 
     def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
@@ -108,17 +110,34 @@ class CudaOps(Ops):
         layers = tuple(self.prepare_linear(join(run), own) for run, own in zip(runs, biases, strict=True))
         return SplitLinear(self.gpu.empty(0, dtype=self._dtype), None, parts[0].num_inputs, sum(widths), parts=layers)
 
-    def kv_block_bytes(self, heads: Heads, block_size: int) -> int:
-        return heads.num_kv * block_size * 2 * heads.dim * self._dtype.itemsize
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self._dtype
 
-    def allocate_kv(self, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> KvCache:
-        if heads.num_query // heads.num_kv > attention.QUERIES.value or heads.dim > 256:
-            raise StartupError(
-                "the GPU kernels take heads of up to 256 dimensions, and up to 64 for each KV head; use --device cpu"
-            )
-        plane_block_bytes = self.kv_block_bytes(heads, block_size) // heads.num_kv
-        pool = CudaPool(self.gpu, num_layers * heads.num_kv, num_blocks, plane_block_bytes)
-        return KvCache(pool.memory.view(self._dtype).view(num_layers, heads.num_kv, num_blocks, block_size, -1), pool)
+    def head_bytes(self, spec: CacheSpec) -> int:
+        return page_bytes(spec) if isinstance(spec, StateSpec) else BLOCK_SIZE * spec.width * self._dtype.itemsize
+
+    def place(self, specs: Sequence[CacheSpec], leader: CacheLayout | None = None) -> Placement:
+        for spec in specs:
+            if isinstance(spec, KvSpec) and (spec.dim > WIDEST_HEAD or spec.dim % 2):
+                raise StartupError(
+                    f"the GPU kernels take attention heads of an even size up to {WIDEST_HEAD}, and this model's have "
+                    f"{spec.dim} dimensions; use --device cpu"
+                )
+            if isinstance(spec, StateSpec) and math.prod(_matrix_block(spec)) > LARGEST_MATRIX:
+                raise StartupError(
+                    f"the GPU kernels take a recurrent state of up to 128 by {LARGEST_MATRIX // 128} for each head, "
+                    f"and this model's is {spec.key_dim} by {spec.value_dim}; use --device cpu"
+                )
+        return super().place(specs, leader)
+
+    def allocate_blocks(self, num_planes: int, num_blocks: int, plane_bytes: int) -> tuple[Tensor, KvPool]:
+        pool = CudaPool(self.gpu, num_planes, num_blocks, plane_bytes)
+        return pool.memory.view(num_planes, num_blocks, plane_bytes), pool
+
+    def copy_blocks(self, cache: KvCache, pairs: list[tuple[int, int]]) -> None:
+        assert isinstance(cache.pool, CudaPool)
+        cache.pool.copy_in_order(pairs)
 
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         weight, width = table.weight, table.num_inputs
@@ -139,90 +158,165 @@ class CudaOps(Ops):
     def logits(self, x: Tensor, layer: Linear) -> Tensor:
         return self.multiply(x, layer, torch.float32)
 
-    def mix_experts(self, x: Tensor, experts: Experts) -> Tensor:
-        num_experts, num_chosen = experts.router.num_outputs, experts.num_chosen
-        num_slots = len(x) * num_chosen
-        shares = self.gpu.empty(num_slots, dtype=torch.float32)
-        y = torch.empty_like(x)
-        choices, slots, slot_tokens, starts = (
-            self.gpu.empty(length, dtype=torch.int32) for length in (num_slots, num_slots, num_slots, num_experts + 1)
+    def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
+        assert isinstance(layer, PackedLinear)
+        tile = self.expert_tile(layer)
+        grid = cdiv(x.shape[0], tile.rows), layer.num_column_tiles(tile), layer.num_experts
+        return self._launch_matmul(grid, x, layer, self._dtype, tile, by_head=True)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's experts, best first, and their weights. Both are [T, chosen]."""
+        num_tokens, num_experts = logits.shape
+        choices = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.int32)
+        shares = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.float32)
+        self.launch(
+            route,
+            (num_tokens,),
+            *(logits, routing.bias, routing.scales, shares, choices),
+            *(num_experts, routing.num_chosen, routing.num_groups, routing.num_chosen_groups),
+            *(routing.is_sigmoid, routing.renormalizes, next_power_of_2(num_experts)),
+            num_warps=1,
         )
-        sizes = num_experts, num_chosen, next_power_of_2(num_experts), experts.renormalizes
-        self.launch(route, (len(x),), self.logits(x, experts.router), shares, choices, *sizes, num_warps=1)
+        return choices, shares
+
+    def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
+        num_experts, num_chosen = experts.router.num_outputs, experts.routing.num_chosen
+        num_slots = len(x) * num_chosen
+        y = torch.empty_like(x)
+        slots, slot_tokens, starts = (
+            self.gpu.empty(length, dtype=torch.int32) for length in (num_slots, num_slots, num_experts + 1)
+        )
+        logits = self.logits(x if router_input is None else router_input, experts.router)
+        choices, shares = self.route(logits, experts.routing)
         self.launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
-        outputs = self._multiply_by_experts(self.take_rows(x, slot_tokens), experts.gate_up, starts)
+        outputs = self._multiply_by_experts(self.take_rows(x, slot_tokens), experts.up, starts)
         outputs = self._multiply_by_experts(outputs, experts.down, starts)
         self.launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         y = self.gpu.empty(*residual.shape, dtype=self._dtype)
-        width = residual.shape[1]
+        width = residual.shape[1] // norm.num_groups
         block = next_power_of_2(width)
-        arguments = residual, update, norm.weight, norm.bias, y, norm.eps, norm.replaces_residual, width, block
-        self.launch(rowwise.add_norm, (y.shape[0],), *arguments, num_warps=min(16, max(1, block // 512)))
+        self.launch(
+            rowwise.add_norm,
+            (y.shape[0] * norm.num_groups,),
+            *(residual, update, norm.weight, norm.bias, y),
+            *(float(norm.eps), float(norm.update_scale), float(norm.residual_scale)),
+            *(norm.replaces_residual, norm.num_groups, width, block),
+            num_warps=min(16, max(1, block // 512)),
+        )
         return y
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.add_or_multiply(x, y, multiplies=False)
+
+    def product(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.add_or_multiply(x, y, multiplies=True)
+
+    def add_or_multiply(self, x: Tensor, y: Tensor, multiplies: bool) -> Tensor:
+        """`add` or `product`, which are one kernel."""
+        result = self.gpu.empty(*x.shape, dtype=self._dtype)
+        settings = x.shape[1], _COPY_BLOCK, multiplies, y.shape[1] == 1
+        self.launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
+        return result
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), 1)
+
     def rotate_and_cache(
-        self, qkv: Tensor, kv: Tensor, batch: Batch, heads: Heads, rope: Tensor, norms: tuple[Norm, Norm] | None
+        self, qkv: Tensor, kv: LayerKv | None, batch: Batch, heads: Heads, rotation: Rotation
     ) -> Tensor:
         queries = self.gpu.empty(qkv.shape[0], heads.num_query * heads.dim, dtype=self._dtype)
+        num_keys = 0 if kv is None else heads.num_kv
+        counts = heads.num_query, num_keys, 0 if heads.latent_dim else num_keys
+        norms = rotation.query_norm, rotation.key_norm, rotation.value_norm
+        eps = next((float(norm.eps) for norm in norms if norm), 0.0)
+        block_dim = next_power_of_2(heads.dim)
+        block_heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS // block_dim)
         self.launch(
-            rowwise.rotate_and_cache,
-            (qkv.shape[0], cdiv(heads.num_query + 2 * heads.num_kv, 2 * _HEADS_PER_PROGRAM)),
-            *(qkv, queries, kv, kv.stride(0), rope),
-            *((norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0.0)),
-            *(batch.positions, batch.token_rows, batch.table_starts, batch.block_ids),
-            *(heads.num_query, heads.num_kv, heads.dim, 2 * _HEADS_PER_PROGRAM, next_power_of_2(heads.dim // 2)),
+            rotate_and_cache,
+            (qkv.shape[0], cdiv(sum(counts), block_heads)),
+            *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
+            *(batch.block_ids, batch.positions, batch.token_rows),
+            *(rotation.table if rotation.num_pairs else None, rotation.query_scales),
+            *(*(norm.weight if norm else None for norm in norms), eps),
+            *(*counts, heads.dim, rotation.num_pairs, rotation.first, rotation.gap),
+            *(block_heads, next_power_of_2(rotation.num_pairs), block_dim),
             largest=torch.finfo(self._dtype).max,
         )
         return queries
 
     def attention(
-        self, queries: Tensor, kv: Tensor, batch: Batch, heads: Heads, window: int | None, causal: bool = True
+        self,
+        queries: Tensor,
+        kv: LayerKv,
+        batch: Batch,
+        heads: Heads,
+        window: int | None,
+        causal: bool = True,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        y = torch.empty_like(queries)
+        y = self.gpu.empty(queries.shape[0], heads.num_query * heads.value_dim, dtype=queries.dtype)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         num_rows = batch.table_starts.shape[0]
-        group = heads.num_query // heads.num_kv
         max_segments = cdiv(batch.max_len, attention.SEGMENT.value)
-        block_dim = max(16, next_power_of_2(heads.dim))
-        block_values = min(block_dim, 128)  # Two sets of wider sums would not fit the registers.
-        num_lanes = heads.num_kv * block_dim // block_values
+        tile = choose_attention_tile(heads, self.gpu.limits)
+        num_lanes = tile.num_lanes(heads)
         num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
-        in_halves = block_values > attention.QUERIES.value and not self.gpu.limits.has_async_mma
         low_bits = int(self.shows_low_bits)
+        # Many wide heads lower the limit on split decodes. The warm-up's steps, which are small, settle it.
+        affordable_parts = _MOST_PART_BYTES // (4 * y.shape[1])
+        self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
 
         def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
             self.launch(
                 attention.attention,
                 grid,
-                *(queries, kv, kv.stride(0), y, parts, stats),
-                *(batch.positions, batch.row_starts, batch.table_starts, batch.block_ids, num_split, num_rows),
-                *(window, heads.dim**-0.5 * math.log2(math.e), low_bits),
-                *(heads.num_query, group, heads.dim, block_dim, block_values, causal, in_halves),
-                tile=64 if block_dim <= 64 else 32,  # Any more, and a prefill's two sets of sums spill.
-                num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
+                *(queries, *_cache_arguments(kv, batch), batch.block_ids, sinks, y, parts, stats),
+                *(batch.positions, batch.row_starts, batch.table_starts, num_split, num_rows),
+                *(window, heads.score_scale * attention.LOG2_E.value, low_bits),
+                *(heads.num_query, heads.num_kv, heads.dim, heads.latent_dim, causal),
+                **tile._asdict(),
             )
 
         if num_split:  # The decodes: each is split over programs by segment, and then merged.
-            most_parts = min(num_split * max_segments, self.max_decode_blocks * kv.shape[2] // attention.SEGMENT.value)
+            most_parts = min(num_split * max_segments, self.max_decode_blocks // _BLOCKS_PER_SEGMENT)
             parts, stats = (
                 self.gpu.empty(most_parts + num_split, heads.num_query, width, dtype=torch.float32)
-                for width in (heads.dim, 2)
+                for width in (heads.value_dim, 2)
             )
             # At least four, so that one long sequence among short ones is still shared out.
             splits = min(max_segments, max(4, cdiv(4 * self.gpu.limits.num_sms, num_split * num_lanes)))
             attend((num_split, num_lanes, splits), parts, stats)
-            grid = num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.dim, _MERGED_DIMS)
-            stages = _MERGE_STAGES if self.launch.is_pipelined else 1  # A loop with no matmul ignores `num_stages`.
-            settings = window, low_bits, heads.num_query, heads.dim, _HEADS_PER_PROGRAM, _MERGED_DIMS, stages
-            self.launch(attention.merge_segments, grid, parts, stats, y, batch.positions, batch.table_starts, *settings)
+            self.launch(
+                attention.merge_segments,
+                (num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.value_dim, _MERGED_DIMS)),
+                *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, low_bits),
+                *(heads.num_query, heads.value_dim, _HEADS_PER_PROGRAM, _MERGED_DIMS),
+                _MERGE_STAGES if self.launch.is_pipelined else 1,  # A loop with no matmul ignores `num_stages`.
+            )
         if num_split < num_rows:  # The other rows, in one pass.
-            run_len = attention.QUERIES.value // group
+            run_len = QUERIES // tile.group
             # Runs are numbered as in `common.find_run`.
             first_run, end_run = num_split // run_len + num_split, y.shape[0] // run_len + num_rows
             attend((end_run - first_run, num_lanes, 1), None, None)
+        return y
+
+    def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
+        spec, pages = recurrence.spec, state.pages.view(torch.float32)
+        y = self.gpu.empty(x.shape[0], spec.num_heads * spec.value_dim, dtype=self._dtype)
+        block = _matrix_block(spec)
+        self.launch(
+            recur,
+            (batch.table_starts.shape[0], spec.num_heads),
+            *(x.to(self._dtype), y, pages, pages.stride(0), pages.shape[1], state.first_page),
+            *(batch.block_ids, batch.state_starts, batch.positions, batch.row_starts, batch.run_ends, batch.settled),
+            *(recurrence.taps, recurrence.tap_bias, recurrence.decay_rates, recurrence.step_bias, recurrence.skips),
+            *(int(self.shows_low_bits), x.shape[1], pages.shape[2]),
+            *(spec.num_heads, recurrence.num_key_heads, spec.key_dim, spec.value_dim, *block),
+            num_warps=cdiv(math.prod(block), _CELLS_PER_WARP),
+        )
         return y
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
@@ -331,19 +425,19 @@ class CudaOps(Ops):
         """`linear`, with a result of type `dtype`. `tile` overrides the choice of tile, for checks and tuning."""
         if not isinstance(layer, PackedLinear):
             y = functional.linear(x, layer.weight, layer.bias)
-            if layer.gated:
-                pairs = y
-                y = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
-                self.launch(matmul.gate, _row_grid(y), pairs, y, layer.num_outputs, _COPY_BLOCK, layer.activation)
+            if layer.gated or layer.activation != "none":
+                sums, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
+                settings = layer.num_outputs, float(layer.limit), _COPY_BLOCK, layer.gated, layer.activation
+                self.launch(matmul.activate, _row_grid(y), sums, y, *settings)
             return y.to(dtype)
         tile = tile or self.tile(x.shape[0], layer)
         grid = (cdiv(x.shape[0], tile.rows) * (layer.num_columns // tile.columns),)
-        return self._launch_matmul(grid, x, layer, dtype, tile, None)
+        return self._launch_matmul(grid, x, layer, dtype, tile)
 
     def _multiply_by_experts(self, x: Tensor, layer: Linear, starts: Tensor) -> Tensor:
         assert isinstance(layer, PackedLinear)
         tile = self.expert_tile(layer)
-        grid = x.shape[0] // tile.rows + layer.num_experts, layer.num_columns // tile.columns
+        grid = x.shape[0] // tile.rows + layer.num_experts, layer.num_column_tiles(tile)
         return self._launch_matmul(grid, x, layer, self._dtype, tile, starts)
 
     def _launch_matmul(
@@ -353,20 +447,30 @@ class CudaOps(Ops):
         layer: PackedLinear,
         dtype: torch.dtype,
         tile: Tile,
-        starts: Tensor | None,
+        starts: Tensor | None = None,
+        by_head: bool = False,
     ) -> Tensor:
-        y = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
+        y = self.gpu.empty(x.shape[0], layer.num_outputs * (layer.num_experts if by_head else 1), dtype=dtype)
         self.launch(
             matmul.matmul,
             grid,
             *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts),
             *(x.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns),
-            int(self.shows_low_bits),
-            *(layer.num_experts, tile.rows, tile.columns, layer.gated, layer.activation, layer.form),
+            *(float(layer.limit), int(self.shows_low_bits)),
+            *(layer.num_experts, by_head, tile.rows, tile.columns, layer.gated, layer.activation, layer.form),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )
         return y
+
+
+def _cache_arguments(kv: LayerKv, batch: Batch) -> tuple[object, ...]:
+    """How a kernel finds a position: the cache, its strides for heads and blocks, and the layer's `Table`."""
+    return kv.tensor, kv.tensor.stride(0), kv.tensor.stride(1), *batch.table(kv)
+
+
+def _matrix_block(spec: StateSpec) -> tuple[int, int]:
+    return next_power_of_2(spec.key_dim), next_power_of_2(spec.value_dim)
 
 
 def _row_grid(matrix: Tensor) -> tuple[int, int]:

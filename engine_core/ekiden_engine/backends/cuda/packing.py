@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.cuda.forms import BYTE_ZERO, WORD_BYTES, Field, Form
-from ekiden_engine.backends.cuda.tiles import DENSE_LOADS, DEPTH, Loads
-from ekiden_engine.backends.ops import Linear
+from ekiden_engine.backends.cuda.tiles import DENSE_LOADS, DEPTH, Loads, Tile
+from ekiden_engine.backends.parts import Linear
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.weight import DOUBLED_FP4, WHOLE_ROW, Groups, Weight
 
 _OUTPUT_MULTIPLE = 256  # Every tile's width divides it.
@@ -36,6 +37,10 @@ class PackedLinear(Linear):
     def loads(self) -> Loads:
         return self.form.loads if self.form else DENSE_LOADS
 
+    def num_column_tiles(self, tile: Tile) -> int:
+        """How many of these tiles cover one expert's columns, without the padding."""
+        return ceil_div(self.num_outputs * (2 if self.gated else 1), tile.columns)
+
 
 @dataclass(frozen=True)
 class SplitLinear(Linear):
@@ -56,9 +61,10 @@ def pack(weight: Weight, bias: Tensor | None, gated: bool, activation: Activatio
         if form.fields:
             groups = torch.cat([_pack_groups(each, weight.num_inputs) for each in grouped.groups])
     if bias is not None:
-        bias = functional.pad(bias.to(stored.device, torch.float32), (0, stored.shape[1] - weight.num_outputs))
+        bias = _pad_outputs(bias.to(stored.device, torch.float32)[..., None]).flatten()
     sizes = weight.num_inputs, weight.num_outputs // 2 if gated else weight.num_outputs
-    return PackedLinear(stored, bias, *sizes, gated, activation, scales, weight.codes.shape[:-2].numel(), form, groups)
+    num_experts = weight.codes.shape[:-2].numel()
+    return PackedLinear(stored, bias, *sizes, gated, activation, scales, num_experts, form=form, groups=groups)
 
 
 def unpack(layer: PackedLinear, columns: slice) -> Tensor:

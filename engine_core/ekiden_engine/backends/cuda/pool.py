@@ -1,5 +1,8 @@
 """The KV pool on a GPU, as its links see it, with the kernel that gathers and scatters its blocks."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import triton
@@ -10,6 +13,13 @@ from ekiden_engine.backends.cuda.launcher import launch
 from ekiden_transport.kv.pool import Completion, Region
 
 _WORDS_PER_PROGRAM = 2048
+
+
+class PlaneSizes(NamedTuple):
+    """How a block is spread over a region, which is [planes, blocks, bytes]."""
+
+    num_planes: int
+    plane_bytes: int
 
 
 @triton.jit(do_not_specialize=["source_blocks", "target_blocks"])
@@ -29,24 +39,44 @@ def copy_blocks(
     tl.store(target + (plane * target_blocks + tl.load(pair + 1)) * words + index, values, index < words)
 
 
+def queue_copy(gpu: Gpu, source: Region, target: Region, pairs: Sequence[tuple[int, int]], sizes: PlaneSizes) -> None:
+    """Copy (source, target) pairs of blocks in one launch on the current stream, in no order."""
+    plan = gpu.upload(torch.from_numpy(np.array([(source.address, target.address), *pairs], np.int64)))
+    words = sizes.plane_bytes // 4
+    grid = len(pairs), sizes.num_planes, triton.cdiv(words, _WORDS_PER_PROGRAM)
+    launch(copy_blocks, grid, plan, source.num_blocks, target.num_blocks, words, _WORDS_PER_PROGRAM)
+
+
+def in_waves(pairs: Sequence[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+    """Sort copies within one pool into the fewest waves that have the effect of making them one by one.
+
+    A copy goes after any earlier one that writes its source, or that reads or writes its target.
+    """
+    waves: list[list[tuple[int, int]]] = []
+    readable_from: dict[int, int] = {}
+    writable_from: dict[int, int] = {}
+    for source, target in pairs:
+        wave = max(readable_from.get(source, 0), writable_from.get(target, 0))
+        if wave == len(waves):
+            waves.append([])
+        waves[wave].append((source, target))
+        writable_from[source] = max(writable_from.get(source, 0), wave + 1)
+        readable_from[target] = writable_from[target] = wave + 1
+    return waves
+
+
 class CudaLane:
     """A `Lane`: a CUDA stream of its own, on which KV blocks are copied beside the engine's steps."""
 
-    def __init__(self, gpu: Gpu, num_planes: int, plane_block_bytes: int) -> None:
+    def __init__(self, gpu: Gpu, sizes: PlaneSizes) -> None:
         self._gpu = gpu
         self._stream = gpu.borrow_stream(self)
-        self._num_planes = num_planes
-        self._plane_block_bytes = plane_block_bytes
+        self._sizes = sizes
         self.stream: int = self._stream.cuda_stream
 
     def copy(self, source: Region, source_ids: list[int], target: Region, target_ids: list[int]) -> None:
-        plan = np.empty((1 + len(source_ids), 2), np.int64)
-        plan[:, 0], plan[:, 1] = [source.address, *source_ids], [target.address, *target_ids]
-        words = self._plane_block_bytes // 4
-        grid = len(source_ids), self._num_planes, triton.cdiv(words, _WORDS_PER_PROGRAM)
         with self._gpu.on(self._stream):
-            sizes = source.num_blocks, target.num_blocks, words, _WORDS_PER_PROGRAM
-            launch(copy_blocks, grid, self._gpu.upload(torch.from_numpy(plan)), *sizes)
+            queue_copy(self._gpu, source, target, list(zip(source_ids, target_ids, strict=True)), self._sizes)
 
     def allocate(self, num_blocks: int) -> Region:
         """Allocate staging memory for some blocks.
@@ -54,7 +84,7 @@ class CudaLane:
         It belongs to this stream, so torch reuses it only after the work queued here.
         """
         with self._gpu.on(self._stream):
-            memory = self._gpu.empty(self._num_planes * num_blocks * self._plane_block_bytes, dtype=torch.uint8)
+            memory = self._gpu.empty(num_blocks * self._sizes.num_planes * self._sizes.plane_bytes, dtype=torch.uint8)
         return Region(memory.data_ptr(), num_blocks, memory)
 
     def mark(self) -> Completion:
@@ -86,11 +116,16 @@ class CudaPool:
         self.memory.zero_()  # A handoff sends whole blocks, whose unwritten ends must not be another program's data.
         gpu.synchronize()
         self.region = Region(self.memory.data_ptr(), num_blocks, self.memory)
-        self._lane_settings = gpu, num_planes, plane_block_bytes
+        self._gpu, self._sizes = gpu, PlaneSizes(num_planes, plane_block_bytes)
         self._lane = self.open_lane()
 
     def open_lane(self) -> CudaLane:
-        return CudaLane(*self._lane_settings)
+        return CudaLane(self._gpu, self._sizes)
+
+    def copy_in_order(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copy each (source, target) pair of its blocks, on the current stream."""
+        for wave in in_waves(pairs):
+            queue_copy(self._gpu, self.region, self.region, wave, self._sizes)
 
     def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
         staging = self._lane.allocate(len(block_ids))

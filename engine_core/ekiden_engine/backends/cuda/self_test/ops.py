@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, Fallbacks, RestartNeededError, tiles_left
 from ekiden_engine.backends.cuda.ops import CudaOps
-from ekiden_engine.backends.cuda.self_test import attention, rowwise, sampling, weights
+from ekiden_engine.backends.cuda.self_test import attention, recurrence, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
-from ekiden_engine.backends.ops import Batch, Sampling
+from ekiden_engine.backends.kv_cache import LayerKv, LayerState
+from ekiden_engine.backends.ops import Sampling
 from ekiden_transport.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
@@ -28,12 +30,16 @@ logger = logging.getLogger(__name__)
 CHECKS: dict[str, Callable[..., None]] = {
     "embed": weights.check_embed,
     "multiply": weights.check_matmul,
+    "linear_by_head": weights.check_linear_by_head,
+    "route": weights.check_route,
     "mix_experts": weights.check_experts,
     "add_norm": rowwise.check_add_norm,
+    "add_or_multiply": rowwise.check_add_or_multiply,
     "mix_rows": rowwise.check_mix_rows,
-    "allocate_kv": rowwise.check_copy_blocks,
+    "allocate_blocks": rowwise.check_copy_blocks,
     "rotate_and_cache": attention.check_rotate_and_cache,
     "attention": attention.check_attention,
+    "recur": recurrence.check_recur,
     "sample": sampling.check_sample,
     "score": sampling.check_score,
 }
@@ -129,10 +135,14 @@ class SelfTestingOps(CudaOps):
 def _kind(value: Any) -> Hashable:
     """A key that is equal for arguments that launch the same kernels.
 
-    Such arguments differ only in their values, and in the size of the step.
+    Such arguments differ only in their values, in the size of the step, and in where their layer's cache lies.
     """
-    if isinstance(value, Batch | Sampling):
+    if isinstance(value, Batch | Sampling | LayerState):
         return None
+    if isinstance(value, LayerKv):
+        return value.window_table is None
+    if isinstance(value, float):
+        return value == 1  # A model may scale each layer by a number of its own.
     if isinstance(value, Tensor):
         return value.dtype, value.shape[1:]
     if dataclasses.is_dataclass(value):

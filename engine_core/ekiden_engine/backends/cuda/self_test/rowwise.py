@@ -1,11 +1,12 @@
-"""Checks of the norm, and of the kernels that copy rows and blocks."""
+"""Checks of the norm, of sums and products, and of the kernels that copy rows and blocks."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ekiden_engine.backends.cuda.pool import CudaPool
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial, ints
-from ekiden_engine.backends.ops import Heads, Norm
+from ekiden_engine.backends.parts import Norm
 
 _NUM_ROWS = 3
 
@@ -20,7 +21,16 @@ def check_add_norm(trial: Trial, like: Tensor, update_like: Tensor | None, norm:
         trial.expect_close(trial.to_host(y), expected)
         updated = trial.to_gpu(residual)
         trial.ops.add_norm(updated, trial.to_gpu(update), norm)
-        trial.expect_close(trial.to_host(updated), summed, steps=2 if norm.replaces_residual else 0)
+        is_exact = like.dtype == torch.float32 and norm.update_scale == 1 and not norm.replaces_residual
+        trial.expect_close(trial.to_host(updated), summed, steps=0 if is_exact else 2)
+
+
+def check_add_or_multiply(trial: Trial, x_like: Tensor, y_like: Tensor, multiplies: bool) -> None:
+    x, y = (trial.random(_NUM_ROWS, like.shape[1], dtype=like.dtype) for like in (x_like, y_like))
+    expected = (REFERENCE.product if multiplies else REFERENCE.add)(x.float(), y.float())
+    with trial.trying("add_or_multiply"):
+        result = trial.repeat(lambda: trial.ops.add_or_multiply(trial.to_gpu(x), trial.to_gpu(y), multiplies))
+        trial.expect_close(trial.to_host(result), expected)
 
 
 def check_mix_rows(trial: Trial, like: Tensor, source_like: Tensor, _: Tensor, replaces: bool) -> None:
@@ -34,15 +44,17 @@ def check_mix_rows(trial: Trial, like: Tensor, source_like: Tensor, _: Tensor, r
         trial.expect_close(trial.to_host(mixed), residual, steps=0)
 
 
-def check_copy_blocks(trial: Trial, num_layers: int, heads: Heads, num_blocks: int, block_size: int) -> None:
-    """Check the kernel that every KV link uses, by writing and reading back two blocks of a pool of three."""
+def check_copy_blocks(trial: Trial, num_planes: int, _num_blocks: int, plane_bytes: int) -> None:
+    """Check the kernel that every KV link uses, on a pool of three blocks: write two, swap them, and read them back."""
     with trial.trying("copy_blocks"):
-        cache = trial.ops.allocate_kv(num_layers, heads, 3, block_size)
-        num_planes = num_layers * heads.num_kv
-        sent = np.random.default_rng(0).integers(256, size=2 * cache.pool.block_bytes, dtype=np.uint8)
-        cache.pool.write([2, 0], sent.data).synchronize()
-        held = trial.to_host(cache.tensor.view(torch.uint8)).view(num_planes, 3, -1).numpy()
+        blocks, pool = trial.ops.allocate_blocks(num_planes, 3, plane_bytes)
+        assert isinstance(pool, CudaPool)
+        sent = np.random.default_rng(0).integers(256, size=2 * pool.block_bytes, dtype=np.uint8)
+        pool.write([2, 0], sent.data).synchronize()
+        held = trial.to_host(blocks).numpy()
         trial.expect(np.array_equal(held[:, [2, 0]].ravel(), sent) and not held[:, 1].any(), "writes the wrong bytes")
-        read, copy = cache.pool.read([2, 0])
+        pool.copy_in_order([(0, 1), (2, 0), (1, 2)])
+        trial.ops.check_device()  # The pool reads on another stream.
+        read, copy = pool.read([0, 2])
         copy.synchronize()
-        trial.expect(np.array_equal(np.frombuffer(read, np.uint8), sent), "reads the wrong bytes")
+        trial.expect(np.array_equal(np.frombuffer(read, np.uint8), sent), "copies or reads the wrong bytes")

@@ -99,9 +99,15 @@ class Trial:
 
     def float32_bits(self, result: Tensor, compute: Callable[[], Tensor]) -> Tensor:
         """Each row of `result`, followed by the bits that its rounding dropped. `compute` is what gave it."""
+        with self.showing_low_bits():
+            return torch.cat([result.view(torch.int16), compute().view(torch.int16)], 1)
+
+    @contextlib.contextmanager
+    def showing_low_bits(self) -> Iterator[None]:
+        """In this context, the kernels that sum give the bits that rounding drops, in place of their results."""
         self.ops.shows_low_bits = True
         try:
-            return torch.cat([result.view(torch.int16), compute().view(torch.int16)], 1)
+            yield
         finally:
             self.ops.shows_low_bits = False
 
@@ -136,9 +142,8 @@ def ints(values: Iterable[int]) -> Tensor:
 
 
 def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if value is None:
-        return None
     if isinstance(value, Tensor):
         return convert(value)
-    tensors = {name: convert(each) for name, each in vars(value).items() if isinstance(each, Tensor)}
-    return dataclasses.replace(value, **tensors)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **{name: _map_tensors(convert, each) for name, each in vars(value).items()})
+    return value

@@ -1,17 +1,19 @@
 """Checks of the kernels that read weights. They use the model's own, since copies might not fit beside them."""
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda import tiles
 from ekiden_engine.backends.cuda.fallbacks import no_tile
 from ekiden_engine.backends.cuda.packing import PackedLinear, unpack
-from ekiden_engine.backends.cuda.self_test.attention import batch_of
+from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
-from ekiden_engine.backends.ops import Batch, Experts, Linear
-from ekiden_engine.backends.reference import ACTIVATIONS
+from ekiden_engine.backends.parts import Experts, Linear, Routing
+from ekiden_engine.backends.reference import activate, route
 
 _DISTINCT_ROWS = 13  # A step repeats these, so each lands in every place of a tile.
 _MOST_ROWS = 1100  # More than one group of the tallest tile.
@@ -49,21 +51,56 @@ def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> 
             trial.expect_invariant(bits, usual, "than with other tiles")
 
 
-def check_experts(trial: Trial, x: Tensor, experts: Experts) -> None:
-    """Check a mixture of experts against torch, and that a row has the same result in a larger step.
-
-    The reference takes the router's logits from our own matmul, which has a check of its own, so that near ties fall
-    alike.
-    """
+def check_linear_by_head(trial: Trial, x: Tensor, layer: Linear) -> None:
+    """Check each head's matmul against torch, and that a row has the same float32 sums anywhere in a step."""
     ops = trial.ops
     rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, x.shape[1], dtype=x.dtype))
+    heads = enumerate(rows.chunk(layer.num_experts, 1))
+    expected = trial.to_host(torch.cat([_reference_linear(own, layer, head) for head, own in heads], 1))
+    tile = ops.expert_tile(layer)
+    num_rows = tile.rows + _DISTINCT_ROWS
+    with trial.trying(f"matmul (by head, {layer.num_inputs} by {layer.num_outputs}, tile {tile.name})", no_tile(tile)):
+        multiply = functools.partial(ops.linear_by_head, _repeat_rows(rows, num_rows), layer)
+        y = trial.repeat(multiply)
+        trial.expect_close(trial.to_host(y[:_DISTINCT_ROWS]), expected)
+        bits = trial.float32_bits(y, multiply)
+        trial.expect_invariant(bits, _repeat_rows(bits[:_DISTINCT_ROWS], num_rows), "in other places of a step")
+
+
+def check_route(trial: Trial, like: Tensor, given: Routing) -> None:
+    """Check the chosen experts and their weights against torch.
+
+    The bias is a small random one. A trained one can be so large that the last bit of a sigmoid decides a choice.
+    """
+    logits = trial.random(_DISTINCT_ROWS, like.shape[1])
+    bias = None if given.bias is None else trial.random(like.shape[1], spread=0.1)
+    routing = replace(trial.to_host(given), bias=bias)
+    arguments = trial.to_gpu(logits), trial.to_gpu(routing)
+    with trial.trying("route"):
+        shares = trial.repeat(lambda: _by_expert(*trial.ops.route(*arguments), like.shape[1]))
+        trial.expect_close(trial.to_host(shares), route(logits, routing))
+
+
+def check_experts(trial: Trial, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> None:
+    """Check a mixture of experts against torch, and that a row has the same result in a larger step.
+
+    The reference takes the routing from our own kernels, which have checks of their own, so that near ties fall alike.
+    """
+    ops = trial.ops
+    rows, routed = (
+        trial.to_gpu(trial.random(_DISTINCT_ROWS, like.shape[1], dtype=like.dtype))
+        for like in (x, x if router_input is None else router_input)
+    )
     num_rows = max(_DISTINCT_ROWS + 1, min(trial.max_tokens, _MOST_ROWS))
     tile = ops.expert_tile(experts.down)
-    with trial.trying(f"route, group, combine or the experts' matmul (tile {tile.name})", no_tile(tile)):
-        y = trial.repeat(lambda: ops.mix_experts(rows, experts))
-        expected = _reference_experts(trial, rows, experts, trial.to_host(ops.logits(rows, experts.router)))
+    with trial.trying(f"group, combine or the experts' matmul (tile {tile.name})", no_tile(tile)):
+        y = trial.repeat(lambda: ops.mix_experts(rows, experts, routed))
+        expected = _reference_experts(
+            trial, rows, experts, *ops.route(ops.logits(routed, experts.router), experts.routing)
+        )
         trial.expect_close(trial.to_host(y), expected, steps=4)
-        in_larger_step = trial.repeat(lambda: ops.mix_experts(_repeat_rows(rows, num_rows), experts))
+        larger = _repeat_rows(rows, num_rows), experts, _repeat_rows(routed, num_rows)
+        in_larger_step = trial.repeat(lambda: ops.mix_experts(*larger))
         trial.expect_invariant(in_larger_step, _repeat_rows(y, num_rows), "in a larger step")
 
 
@@ -114,20 +151,21 @@ def _reference_linear(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
     parts = (_unpack(layer, at, min(at + _COLUMNS_AT_ONCE, starts.stop), x.dtype) for at in starts)
     y = torch.cat([x.double() @ part.double().T for part in parts], 1).float()
     if layer.bias is not None:
-        y += layer.bias[:width]
-    activate = ACTIVATIONS[layer.activation]
-    return activate(y[:, ::2]) * y[:, 1::2] if layer.gated else activate(y)
+        y += layer.bias[first : first + width]
+    return activate(torch.cat([y[:, ::2], y[:, 1::2]], 1) if layer.gated else y, layer)
 
 
-def _reference_experts(trial: Trial, x: Tensor, experts: Experts, logits: Tensor) -> Tensor:
-    """The reference for a mixture of experts, given the router's logits."""
-    chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : experts.num_chosen]
-    shares = torch.zeros_like(logits).scatter(1, chosen, logits.softmax(1).gather(1, chosen))
-    if experts.renormalizes:
-        shares = shares / shares.sum(1, keepdim=True)
-    shares = trial.to_gpu(shares)
+def _by_expert(choices: Tensor, shares: Tensor, num_experts: int) -> Tensor:
+    """[tokens, experts]: the weight of each expert, which is 0 unless it is chosen."""
+    is_chosen = choices[:, :, None] == torch.arange(num_experts, device=choices.device)
+    return (is_chosen * shares[:, :, None]).sum(1)
+
+
+def _reference_experts(trial: Trial, x: Tensor, experts: Experts, choices: Tensor, shares: Tensor) -> Tensor:
+    """The reference for a mixture of experts, given each token's choices and their weights."""
+    by_expert = _by_expert(choices, shares, experts.router.num_outputs)
     y = torch.zeros_like(x, dtype=torch.float32)
-    for expert in set(chosen.flatten().tolist()):
-        hidden = _reference_linear(x, experts.gate_up, expert).to(x.dtype)
-        y += shares[:, expert, None] * _reference_linear(hidden, experts.down, expert).to(x.dtype)
+    for expert in set(trial.to_host(choices).flatten().tolist()):
+        hidden = _reference_linear(x, experts.up, expert).to(x.dtype)
+        y += by_expert[:, expert, None] * _reference_linear(hidden, experts.down, expert).to(x.dtype)
     return trial.to_host(y)
