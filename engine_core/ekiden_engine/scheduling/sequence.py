@@ -94,7 +94,7 @@ class Sequence:
         length = self.num_tokens
         if self.num_planned == length:  # The token is in flight. Forks and leases must first take their shares.
             return not self.forks and self.watcher is None and length + 1 < self.max_len
-        return length > self.prompt_len and self.num_planned == length - 1
+        return length > self.prompt_len and self.num_planned == length - 1 and not self.is_parked
 
     @property
     def is_prefilling(self) -> bool:
