@@ -175,6 +175,8 @@ def _from_settings(outer: dict[str, Any], path: Path, folder: Path | None) -> Mo
     family, given, has_head = _find_family(outer, path)
     settings = read_settings(family, given, outer, path)
     _, file, departures, raw = settings
+    if departures.rotary_dim and file.head_dim:
+        raw = {"partial_rotary_factor": departures.rotary_dim / file.head_dim} | raw
     rope, window_rope = read_ropes(raw, path, family.has_local_rope)
     layer_input_size = departures.hidden_size_per_layer_input or 0
     if layer_input_size:
@@ -255,6 +257,8 @@ def _unwrap(outer: dict[str, Any], families: dict[str, str], path: Path) -> tupl
     model_type = inner.get("model_type") or next(iter(families))
     if outer.get("tie_word_embeddings"):
         inner = inner | {"tie_word_embeddings": True}
+    if outer.get("eos_token_id") is not None:  # Gemma names the end of a turn only out here.
+        inner = inner | {"eos_token_id": outer["eos_token_id"]}
     return FAMILIES[families[model_type.removesuffix("_text")]], inner
 
 

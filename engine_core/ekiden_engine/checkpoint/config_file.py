@@ -94,6 +94,7 @@ class Departures(Struct):
     query_pre_attn_scalar: Positive | None = None
     attention_multiplier: Positive | None = None
     scales_queries_by_position: bool = False
+    rotary_dim: Size | None = None  # How much of a head rotates, unless `partial_rotary_factor` says.
     use_qk_norm: bool = True
     global_head_dim: Size | None = None
     num_global_key_value_heads: Size | None = None
@@ -137,6 +138,8 @@ def read_settings(family: Family, given: dict[str, Any], outer: dict[str, Any], 
     """Check the settings `given`, which `outer` holds or is, and refuse by name an option that is not implemented."""
     renamed = {usual: given[own] for own, usual in family.synonyms.items() if given.get(own) is not None}
     raw = family.defaults | given | renamed | family.fixed
+    if raw.get("rope_parameters") is None:  # Null, too, stands for the family's own.
+        raw["rope_parameters"] = family.defaults.get("rope_parameters")
     departures = {key: raw[key] for key in (*family.defaults, *family.fixed) if key in Departures.__struct_fields__}
     supported = {option: values for option, values in _SUPPORTED.items() if option not in departures}
     refuse_unsupported(outer | raw, supported | family.supported)

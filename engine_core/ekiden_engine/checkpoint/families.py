@@ -192,7 +192,7 @@ FAMILIES = {
         synonyms={"top_k_experts": "num_experts_per_tok", "expert_intermediate_size": "moe_intermediate_size"},
         experts=ExpertStyle("", router="router.proj", beside_mlp=True),
     ),
-    "Gemma4Unified": _GEMMA4,
+    "Gemma4Unified": replace(_GEMMA4, defaults=_GEMMA4.defaults | {"max_position_embeddings": 262144}),
     "GptOss": Family(
         {"max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5}
         | {"sliding_window": 128, "rope_theta": 150000, "rope_parameters": _GPT_OSS_ROPE, "attention_bias": True}
@@ -248,7 +248,7 @@ FAMILIES = {
     ),
     "MiniMaxM2": Family(
         {"max_position_embeddings": 196608, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 5e6}
-        | {"num_experts_per_tok": 8},
+        | {"num_experts_per_tok": 8, "rotary_dim": None},
         fixed=_RENORMALIZES,
         supported=_SIGMOID_OPTIONS
         | {"use_qk_norm": (True,), "qk_norm_type": ("per_layer",), "use_routing_bias": (True,)}

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-from msgspec import structs
-
 from ekiden_engine.checkpoint.config_file import LayerOverrides, Settings
 from ekiden_engine.checkpoint.layers import (
     AttentionConfig,
@@ -118,8 +116,6 @@ def _attention(settings: Settings, index: int, is_sliding: bool, rope: RopeConfi
         raise _misfit("num_attention_heads is not a multiple of num_key_value_heads")
     if is_sliding and file.sliding_window is not None and file.sliding_window < 1:
         raise _unsupported("sliding_window", file.sliding_window)
-    if rope.rotary_dim and settings.family.rotation == "partial":
-        rope = structs.replace(rope, partial_rotary_factor=min(1, rope.rotary_dim / head_dim))
     _check_rotation(settings, rope, head_dim)
     scale = (head_dim / (departures.query_pre_attn_scalar or head_dim)) ** 0.5
     if departures.attention_multiplier:

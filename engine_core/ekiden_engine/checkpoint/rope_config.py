@@ -31,7 +31,6 @@ class RopeConfig(Struct, frozen=True):
     mscale_all_dim: float | None = None
     truncate: bool = True
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    rotary_dim: Size | None = None  # Another way to say that.
     llama_4_scaling_beta: float | None = None
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
