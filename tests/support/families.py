@@ -196,7 +196,7 @@ FAMILIES = {
     "gpt-oss": Family("GptOssForCausalLM", GPT_OSS),
     "gpt-oss-mxfp4": Family(
         "GptOssForCausalLM",
-        GPT_OSS | {"hidden_size": 96, "intermediate_size": 64},
+        GPT_OSS | {"hidden_size": 96, "intermediate_size": 64, "num_experts_per_tok": 4},
         terse=True,
         rewrite=pack_experts_in_mxfp4,
     ),

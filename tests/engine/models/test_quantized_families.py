@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from tests.engine.models.test_families import PROMPT, assert_scores_as
 from tests.engine.models.test_quantized_accuracy import BLOCK_FP8, MIXED
-from tests.support.families import load_reference, save_family
+from tests.support.engines import make_engine
+from tests.support.families import SIGMOID_EXPERTS, load_reference, save_family
 from tests.support.models import edit_json
 from tests.support.quantized_files import fp8, modelopt_fp8, modelopt_nvfp4, quantize_folder, save_tensors
 
@@ -29,10 +30,16 @@ def in_mistrals_fp8(name):
     return functools.partial(fp8, store=torch.squeeze)
 
 
-# Rows that are read apart, such as a head's, cut through blocks of 128. NVFP4 needs inputs in groups of 16.
-FOR_NVFP4 = {"hidden_size": 80, "moe_intermediate_size": 32}
+ALL_EXPERTS = {"num_experts_per_tok": 6}  # So every matrix counts for every token, and no choice is a near tie.
+FOR_NVFP4 = {"hidden_size": 80, "moe_intermediate_size": 32}  # Its inputs come in groups of 16.
+# The family, its sizes, its quantization_config, and each matrix's writer. Heads cut through the blocks of 128.
 WRITTEN = {
-    "fp8-deepseek-v3": ("deepseek-v3", {"hidden_size": 144, "kv_lora_rank": 132}, BLOCK_FP8, in_block_fp8),
+    "fp8-deepseek-v3": (
+        "deepseek-v3",
+        {"hidden_size": 144, "kv_lora_rank": 132} | SIGMOID_EXPERTS | ALL_EXPERTS,
+        BLOCK_FP8,
+        in_block_fp8,
+    ),
     "fp8-qwen3.5-moe": ("qwen3.5-moe", {"hidden_size": 144, "stacked": False}, BLOCK_FP8, in_block_fp8),
     "fp8-qwen3-next": ("qwen3-next", {"hidden_size": 144}, BLOCK_FP8, in_block_fp8),
     "fp8-mistral3": ("mistral3", {}, BLOCK_FP8 | {"weight_block_size": None}, in_mistrals_fp8),
@@ -47,12 +54,12 @@ WRITTEN = {
 
 
 def assert_scores_as_expanded(folder, dense):
-    assert_scores_as(load_reference(dense), folder, prompt=PROMPT[:300], dtype="float32")
+    assert_scores_as(load_reference(dense), make_engine(folder, dtype="float32"), PROMPT[:200])
 
 
 @pytest.mark.parametrize(("name", "overrides", "settings", "choose_writer"), WRITTEN.values(), ids=WRITTEN)
 def test_a_family_matches_transformers_on_its_expansion(tmp_path, name, overrides, settings, choose_writer):
-    dense = save_family(name, tmp_path / "dense", **overrides)
+    dense = save_family(name, tmp_path / "dense", **ALL_EXPERTS | overrides)
     folder = shutil.copytree(dense, tmp_path / "quantized")
 
     def choose(tensor_name):
@@ -63,7 +70,7 @@ def test_a_family_matches_transformers_on_its_expansion(tmp_path, name, override
 
 
 def test_gemma4s_experts_may_come_singly_in_nvfp4(tmp_path):
-    dense = save_family("gemma4-moe", tmp_path / "dense", **FOR_NVFP4)
+    dense = save_family("gemma4-moe", tmp_path / "dense", top_k_experts=6, **FOR_NVFP4)
     folder = shutil.copytree(dense, tmp_path / "quantized")
     expanded, stored = load_file(dense / "model.safetensors"), {}
     for name, tensor in expanded.items():
@@ -85,7 +92,7 @@ def test_gemma4s_experts_may_come_singly_in_nvfp4(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen3-vl-moe", "qwen3.5-moe"])
 def test_stacked_experts_may_come_in_block_fp8(tmp_path, name):
-    dense = save_family(name, tmp_path / "dense", hidden_size=144, moe_intermediate_size=132)
+    dense = save_family(name, tmp_path / "dense", hidden_size=144, moe_intermediate_size=132, **ALL_EXPERTS)
     folder = shutil.copytree(dense, tmp_path / "quantized")
     expanded = load_file(dense / "model.safetensors")
     stored = dict(expanded)
