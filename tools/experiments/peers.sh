@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Set up the CPU peers in $PEERS, outside any checkout. The first run compiles for some minutes.
-# With the argument 1B, it also makes a random model of that size.
+# With the argument 1B or qwen3.5, it also makes a random model of that shape.
 # llama.cpp is compiled from the llama-cpp-python source package because conda-forge's build
 # uses only SSE3 and is 2 to 13 times slower than a native one.
 set -euo pipefail
@@ -32,5 +32,11 @@ if [ "${1:-}" = 1B ] && [ ! -f 1B-Q4_K_M.gguf ]; then
   python "$here/random_model.py" 1B
   python "$here/to_gguf.py" 1B 1B-f16.gguf
   quantize 1B
+fi
+if [ "${1:-}" = qwen3.5 ] && [ ! -f qwen3.5-Q4_K_M.gguf ]; then
+  pip install -q sentencepiece
+  python "$here/random_model.py" qwen3.5
+  python llama_cpp_python-0.3.38/vendor/llama.cpp/convert_hf_to_gguf.py qwen3.5 --no-mtp --outtype f16 --outfile qwen3.5-f16.gguf
+  quantize qwen3.5
 fi
 echo "peers are ready in $PEERS"

@@ -28,6 +28,7 @@ def main(
     weights: Annotated[str, typer.Argument(help="A file that peers.sh made, without its .gguf.")] = "135M-f16",
     rounds: int = 3,
     float32: Annotated[bool, typer.Option(help="Hold Ekiden and OpenVINO to float32 arithmetic.")] = False,
+    openvino: Annotated[bool, typer.Option(help="Turn it off for a file that OpenVINO cannot read.")] = True,
     only: Annotated[str, typer.Option(help="Workloads, separated by commas.")] = ",".join(WORKLOADS),
 ) -> None:
     names, dtype, gguf = only.split(","), "float32" if float32 else "auto", str(PEERS / f"{weights}.gguf")
@@ -35,9 +36,12 @@ def main(
     llama = [str(PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]
     rates = measure_rates()
     print(rates)
-    runs = [[_over_http(ekiden, names), _over_http(llama, names), _openvino(gguf, dtype, names)] for _ in range(rounds)]
+    servers = {"Ekiden": lambda: _over_http(ekiden, names), "llama.cpp": lambda: _over_http(llama, names)}
+    if openvino:
+        servers["OpenVINO"] = lambda: _openvino(gguf, dtype, names)
+    runs = [[measure() for measure in servers.values()] for _ in range(rounds)]
     ceiling = Ceiling.of(gguf, dtype, rates)
-    print("| Workload | Ekiden | llama.cpp | OpenVINO | Ratio to the faster peer | Share of the ceiling |")
+    print(f"| Workload | {' | '.join(servers)} | Ratio to the faster peer | Share of the ceiling |")
     for name in names:
         ours, *peers = (statistics.median(run[name] for run in own) for own in zip(*runs, strict=True))
         speeds = " | ".join(f"{rate:.{1 if rate >= 10 else 2}f}" for rate in (ours, *peers))

@@ -9,7 +9,15 @@ from ekiden_engine.backends.cpu.ops import CpuOps
 from ekiden_engine.backends.cpu.target import HAS_BFLOAT16_DOT
 from ekiden_engine.backends.parts import Heads
 from ekiden_engine.weight import Weight
-from tests.engine.backends.test_cpu_kernels import REFERENCE, attend, batch, seeds
+from tests.engine.backends.test_cpu_kernels import (
+    LATENT_HEADS,
+    REFERENCE,
+    attend,
+    batch,
+    random_qkv,
+    random_rotation,
+    seeds,
+)
 from tests.engine.models.test_accuracy import BFLOAT16_BOUND, assert_rounding_is_within
 from tests.engine.test_same_answer import CROWD, SUBJECTS, subjects_of
 from tests.support.engines import make_engine, run
@@ -44,16 +52,15 @@ def test_float16_weights_that_bfloat16_cannot_hold_keep_their_values(ops):
 @settings(max_examples=30)
 @given(
     seeds,
-    st.sampled_from([Heads(9, 3, 64), Heads(2, 2, 10), Heads(14, 1, 40)]),
+    st.sampled_from([Heads(9, 3, 64), Heads(2, 2, 10), Heads(14, 1, 40), LATENT_HEADS]),
     st.sets(st.integers(1, 600), min_size=1, max_size=5),
     st.sampled_from([None, 1, 7, 256, 300]),
 )
 def test_attention(ops, seed, heads, ends, window):
     torch.manual_seed(seed)
     length = max(ends)
-    qkv = torch.randn(length, (heads.num_query + 2 * heads.num_kv) * heads.dim)
-    angles = torch.randn(length, heads.dim // 2)
-    setting = heads, torch.cat([angles.cos(), angles.sin()], 1), None, window, torch.randperm(40).tolist()
+    qkv = random_qkv(heads, length)
+    setting = heads, random_rotation(heads, length), window, torch.randperm(40).tolist()
     whole = attend(ops, qkv, [0, length], *setting)
     torch.testing.assert_close(whole, attend(REFERENCE, qkv, [0, length], *setting), atol=0.03, rtol=0.01)
     assert torch.equal(attend(ops, qkv, sorted({0, length - 1, *ends}), *setting), whole)

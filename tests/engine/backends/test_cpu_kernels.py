@@ -1,6 +1,7 @@
 """Each kernel against the plain torch backend, at sizes that fill no vector or tile exactly."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cpu.ops import CpuOps
 from ekiden_engine.backends.ops import Sampling
-from ekiden_engine.backends.parts import Heads, Norm
+from ekiden_engine.backends.parts import Heads, Norm, Rotation
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.weight import Weight
 
@@ -72,34 +73,50 @@ def test_norm(ops, seed, num_rows, width, has_update):
     assert torch.equal(residual, expected_residual)
 
 
-def attend(backend, qkv, cuts, heads, rope, norms, window, table):
-    """One sequence's attention output, computed in the chunks between `cuts`."""
-    kv, outputs = backend.allocate_kv(1, heads, len(table), 16).tensor[0], []
+def attend(backend, qkv, cuts, heads, rotation, window, table, sinks=None):
+    """One sequence's attention output, computed in the chunks between `cuts`, in blocks that held NaN."""
+    cache, outputs = backend.allocate_kv(backend.place([heads.kv_spec()]), len(table)), []
+    cache.blocks.fill_(255)
     for start, end in itertools.pairwise(cuts):
         row = batch([0] * (end - start), start, table)
-        chunk = qkv[start:end] if backend is REFERENCE else matrix(backend, qkv[start:end])
-        queries = backend.rotate_and_cache(chunk, kv, row, heads, rope, norms)
-        outputs.append(backend.attention(queries, kv, row, heads, window).clone())
+        queries = backend.rotate_and_cache(backend.matrix(qkv[start:end]), cache.layers[0], row, heads, rotation)
+        outputs.append(backend.attention(queries, cache.layers[0], row, heads, window, sinks=sinks).clone())
     return torch.cat(outputs)
+
+
+LATENT_HEADS = Heads(5, 1, 46, scale=0.7, latent_dim=38)
+
+
+def random_qkv(heads, length):
+    return torch.randn(length, (heads.num_query + heads.num_kv * (1 if heads.latent_dim else 2)) * heads.dim)
+
+
+def random_rotation(heads, length, num_still_pairs=0):
+    gap = (heads.dim - heads.latent_dim) // 2
+    angles = torch.randn(length, gap - num_still_pairs)
+    return Rotation(torch.cat([angles.cos(), angles.sin()], 1), gap, first=heads.latent_dim)
 
 
 @settings(max_examples=60)
 @given(
     seeds,
-    st.sampled_from([Heads(9, 3, 64), Heads(2, 2, 10), Heads(14, 1, 40), Heads(4, 2, 128), Heads(50, 1, 8)]),
+    st.sampled_from(
+        [Heads(9, 3, 64), Heads(2, 2, 10), Heads(14, 1, 40), Heads(4, 2, 128), Heads(50, 1, 8), LATENT_HEADS]
+    ),
     st.sets(st.integers(1, 600), min_size=1, max_size=5),
     st.sampled_from([None, 1, 7, 256, 300]),
     st.booleans(),
 )
-def test_rotary_and_attention(ops, seed, heads, ends, window, has_norms):
+def test_rotary_and_attention(ops, seed, heads, ends, window, has_extras):
     torch.manual_seed(seed)
-    length = max(ends)
-    qkv, angles = (
-        torch.randn(length, (heads.num_query + 2 * heads.num_kv) * heads.dim),
-        torch.randn(length, heads.dim // 2),
-    )
-    norms = (Norm(torch.rand(heads.dim), 1e-6), Norm(torch.rand(heads.dim), 1e-6)) if has_norms else None
-    setting = heads, torch.cat([angles.cos(), angles.sin()], 1), norms, window, torch.randperm(40).tolist()
+    length, sinks = max(ends), None
+    qkv, rotation = random_qkv(heads, length), random_rotation(heads, length, num_still_pairs=3 * has_extras)
+    if has_extras:
+        norms = {f"{name}_norm": Norm(torch.rand(heads.dim), 1e-6) for name in ("query", "key", "value")}
+        rotation = replace(rotation, query_scales=1 + torch.rand(length), **norms)
+        rotation = replace(rotation, value_norm=None) if heads.latent_dim else rotation
+        sinks = 3 * torch.randn(heads.num_query)
+    setting = heads, rotation, window, torch.randperm(40).tolist(), sinks
     whole = attend(ops, qkv, [0, length], *setting)
     torch.testing.assert_close(whole, attend(REFERENCE, qkv, [0, length], *setting), atol=4e-3, rtol=2e-3)
     assert torch.equal(attend(ops, qkv, sorted({0, length - 1, *ends}), *setting), whole)

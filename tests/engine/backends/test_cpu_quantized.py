@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from ekiden_engine.backends.cpu.ops import CpuOps
-from ekiden_engine.backends.parts import Experts
+from ekiden_engine.backends.parts import Experts, Routing
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.weight import WHOLE_ROW, Weight
 from tests.engine.backends.test_cpu_kernels import batch, seeds
@@ -119,7 +119,7 @@ def test_experts(in_float32, in_int8, name):
 
     def mix(ops, x):
         layers = ops.prepare_linear(router), ops.prepare_gated_linear(gate, up), ops.prepare_linear(down)
-        return ops.mix_experts(ops.matrix(x), Experts(*layers, 2, True))
+        return ops.mix_experts(ops.matrix(x), Experts(*layers, Routing(2, True)))
 
     expected, y = mix(REFERENCE, x), mix(in_int8, x)
     assert_close(mix(in_float32, x), expected)

@@ -89,6 +89,15 @@ IDEFICS = {
     },
     "preprocessor_config.json": {"max_image_size": {"longest_edge": 32}},
 }
+RECURRENT = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 20, "head_dim": 40}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 34}
+QWEN3_5 = RECURRENT | EXPERTS | {"linear_value_head_dim": 12, "full_attention_interval": 2}
+NEMOTRON = RECURRENT | EXPERTS | {"hybrid_override_pattern": "ME*-", "moe_shared_expert_intermediate_size": 28}
+GEMMA4 = EXPERTS | {"enable_moe_block": True, "num_hidden_layers": 4, "sliding_window_pattern": 2, "sliding_window": 21}
+GEMMA4 |= {"global_head_dim": 40, "num_kv_shared_layers": 2, "final_logit_softcapping": 6}
+GEMMA4 |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 301}
+DEEPSEEK = EXPERTS | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2, "q_lora_rank": 22, "kv_lora_rank": 38}
+DEEPSEEK |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 14}
 
 CASES = {
     "smollm": Case([GREEDY, SEEDED, PENALIZED]),
@@ -102,6 +111,11 @@ CASES = {
     "qwen3-moe": Case([GREEDY], config("Qwen3MoeForCausalLM", num_experts=12, moe_intermediate_size=34)),
     "phi3": Case([GREEDY], config("Phi3ForCausalLM", rope_scaling=LONG_ROPE, original_max_position_embeddings=128)),
     "gemma3": Case([GREEDY], config("Gemma3ForCausalLM", sliding_window=21, sliding_window_pattern=2)),
+    "qwen3.5-moe": Case([GREEDY], config("Qwen3_5MoeForCausalLM", **QWEN3_5)),
+    "nemotron-h": Case([GREEDY], config("NemotronHForCausalLM", **NEMOTRON)),
+    "gemma4": Case([GREEDY], config("Gemma4ForCausalLM", **GEMMA4)),
+    "gpt-oss": Case([GREEDY], config("GptOssForCausalLM", num_local_experts=6, sliding_window=21, swiglu_limit=1)),
+    "deepseek-v3": Case([GREEDY], config("DeepseekV3ForCausalLM", **DEEPSEEK)),
     "bert": Case([EMBEDDED], config("BertModel", num_key_value_heads=6)),
     "qwen3-embedding": Case([EMBEDDED], config("Qwen3Model")),
     "idefics3": Case([PICTURED], IDEFICS),

@@ -12,7 +12,7 @@ from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.policies import MODES
 from ekiden_transport.errors import EngineUnavailableError
 from tests.support.engines import make_info, random_tokens, request
-from tests.support.fake_model import count_drafts, expected_answer, random_request
+from tests.support.fake_model import LAYOUTS, count_drafts, expected_answer, random_request
 from tests.support.simulated_fleet import Simulation, poison
 
 ONE = [("both", {})]
@@ -68,6 +68,7 @@ def survive_faults(seed, max_draft_len=0):
     """Check every answer of a random fleet with a backlog, and return the simulation."""
     rng, drains = random.Random(seed), []
     common = {"runs_ahead": seed % 2, "link": rng.choice(["shm", "tcp"]), "splits_outputs": True}
+    common["layout"] = list(LAYOUTS)[seed // 2 % len(LAYOUTS)]
     engines = [
         (
             role,

@@ -15,8 +15,10 @@ def show_report(report: Report, as_json: bool) -> None:
         return
     kv = _UNKNOWN
     if report.kv_bytes_per_token and report.max_model_len:
-        whole = _size(report.kv_bytes_per_token * report.max_model_len)
-        kv = f"{_size(report.kv_bytes_per_token)} for each token, {whole} for a whole context"
+        fixed_bytes = report.cache_bytes_per_sequence or 0
+        whole = _size(report.kv_bytes_per_token * report.max_model_len + fixed_bytes)
+        fixed = f", up to {_size(fixed_bytes)} more for each sequence" if fixed_bytes else ""
+        kv = f"{_size(report.kv_bytes_per_token)} for each token{fixed}, {whole} for a whole context"
     rows = [
         ("Model", report.model),
         ("Supported", "yes" if report.supported else "no"),

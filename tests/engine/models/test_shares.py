@@ -1,0 +1,62 @@
+"""Each family's weights, shared out among ranks, add up to the whole model. The ranks are threads here."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ekiden_engine.backends.reference import ReferenceOps
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.loading import load_model, open_source
+from ekiden_engine.models.ranks import Ranks
+from tests.engine.backends.test_cpu_kernels import batch, ints
+from tests.support.engines import random_tokens
+from tests.support.families import FAMILIES, save_family
+
+LENGTH = 45
+
+
+class ThreadRanks(Ranks):
+    def __init__(self, rank, parts, barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def gather(self, x):
+        self._parts[self.rank] = x
+        self._barrier.wait()
+        parts = self._parts.copy()
+        self._barrier.wait()
+        return parts
+
+    def sum(self, x):
+        return sum(self.gather(x))
+
+
+def hidden_states(folder, ranks):
+    config, ops = EngineConfig(model=str(folder), max_model_len=LENGTH), ReferenceOps()
+    model = load_model(config, open_source(config, folder), ops, ranks)
+    placement = ops.place(model.cache_specs)
+    num_blocks = placement.layout.num_blocks(LENGTH, chunk=LENGTH)
+    first_state_block = num_blocks - placement.layout.num_state_blocks
+    tails = {"window_starts": 3, "state_starts": first_state_block, "run_ends": LENGTH, "settled": 0}
+    row = batch(random_tokens(0, LENGTH), 0, list(range(num_blocks)), drawn=[0])
+    row = replace(row, **{name: ints([value]) for name, value in tails.items()})
+    return model.forward(row, ops.allocate_kv(placement, num_blocks))
+
+
+def assert_shares_add_up(folder, size):
+    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
+    with ThreadPoolExecutor(size) as pool:
+        shared = list(pool.map(lambda rank: hidden_states(folder, ThreadRanks(rank, parts, barrier)), range(size)))
+    torch.testing.assert_close(shared[0], hidden_states(folder, Ranks()), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_two_ranks(name, tmp_path):
+    assert_shares_add_up(save_family(name, tmp_path), 2)
+
+
+@pytest.mark.parametrize("name", ["minimax-m2", "gemma4"])
+def test_more_ranks_than_kv_heads(name, tmp_path):
+    assert_shares_add_up(save_family(name, tmp_path, num_attention_heads=8), 4)
