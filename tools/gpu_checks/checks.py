@@ -18,7 +18,7 @@ from .models import random_engine, weight_type
 from .plan import Plan
 from .quantized import FORMS, random_weight
 from .report import Job, Report
-from .shapes import Q4_K_M, Variant
+from .shapes import FAMILY_VARIANTS, Q4_K_M, Variant
 
 _FORMS_PER_JOB = 4
 _FALLBACKS = [
@@ -63,15 +63,21 @@ class _ReportingOps(SelfTestingOps):
 
 
 def check_kernels(report: Report, plan: Plan, name: str) -> None:
+    """The families must also give the same answer, since the small model has no state, window table or latent."""
+
     def check() -> str:
         ops = _ReportingOps(plan.open_gpu(0), variant, plan.num_runs, partial(report.fail, f"kernels: {name}"))
-        options = plan.options | {"kv_tokens": 1024, "quantization": variant.quantization}
-        random_engine(variant.shape, ops, None, variant.forms, **options)
+        options = plan.options | {"kv_tokens": 16384 if is_served else 1024, "quantization": variant.quantization}
+        engine = random_engine(variant.shape, ops, None, variant.forms, **options)
         assert not report.has_failed, "a kernel failed"
         assert not ops.fallbacks, "a graph differs from eager launches"
+        if is_served:
+            requests = engines.subjects(variant.shape["vocab_size"], plan.prompt_len, plan.output_len)
+            engines.check_same_answer(engine, requests, engines.run_alone(engine, requests), plan.num_others)
         return f"{len(ops.passed)} checks, of {', '.join(sorted(set(ops.passed)))}"
 
     variant = plan.variants[name]
+    is_served = name in FAMILY_VARIANTS and variant.reproducible
     report.check(f"kernels and graphs: {name}", check)
 
 

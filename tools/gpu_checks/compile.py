@@ -16,8 +16,9 @@ from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.cuda.tiles import Limits
+from ekiden_engine.checkpoint.rope_config import RopeConfig
 from ekiden_engine.engine import Engine
-from ekiden_engine.models import decoder
+from ekiden_engine.models import attention_loader
 from ekiden_engine.preflight import FENCED_TRITON
 
 from . import machine_code
@@ -29,7 +30,7 @@ from .quantized import FORMS, random_weight
 from .report import Report
 from .shapes import VARIANTS, Variant, read_shape
 
-_HOT = ("matmul", "attention", "merge_segments", "add_norm", "rotate_and_cache")
+_HOT = ("matmul", "attention", "merge_segments", "add_norm", "rotate_and_cache", "recur")
 _KV_TOKENS = 1 << 26  # So many that a head's stride needs 64 bits, which the self-test's small cache does not.
 
 
@@ -62,26 +63,23 @@ def _without_comparing() -> AbstractContextManager[object]:
     return mock.patch.multiple(Trial, expect=mock.DEFAULT, are_same=lambda *_: True)
 
 
-def _blank_rope_table(rope: object, head_dim: int, num_positions: int) -> torch.Tensor:
+def _blank_rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> torch.Tensor:
     """The real one takes seconds to work out, and no kernel reads it here."""
-    return torch.empty(num_positions, head_dim, device="meta")
+    return torch.empty(num_positions, 2 * rope.num_pairs(head_dim), device="meta")
 
 
 def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()) -> str:
     """Serving must launch only the very binaries that the self-test has tried."""
     dtype, tested = weight_type(variant.shape), set[str]()
     ops = _BlindOps(MetaGpu(sm), variant.reproducible, fallbacks=fallbacks, dtype=dtype)
-    with compiling_for(sm) as kernels, mock.patch.object(decoder, "rope_table", _blank_rope_table):
+    with compiling_for(sm) as kernels, mock.patch.object(attention_loader, "rope_table", _blank_rope_table):
         ops.on_tested = lambda: tested.update(kernels)
         options = {"kv_tokens": _KV_TOKENS, "quantization": variant.quantization}
         _serve_steps_of_every_size(random_engine(variant.shape, ops, MetaCheckpoint(dtype), variant.forms, **options))
     assert ops.fallbacks == fallbacks, f"it needs the fallbacks {sorted(ops.fallbacks)}"
     late = [kernel.name for hash, kernel in kernels.items() if hash not in tested]
     assert not late, f"compiled after the self-test: {late}"
-    layouts = {tuple(machine_code.sum_layouts(kernel)) for kernel in kernels.values() if kernel.name == "attention"}
-    assert len(layouts) == 1 and all(layouts), f"attention's variants sum in different orders: {layouts}"
-    model = read_shape(variant.shape)
-    return check_machine_code(list(kernels.values()), ops.gpu.limits, model.head_dim, model.family.is_encoder)
+    return check_machine_code(list(kernels.values()), ops.gpu.limits, read_shape(variant.shape).family.is_encoder)
 
 
 def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128, 256, 512, 4096)) -> str:
@@ -98,13 +96,13 @@ def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128,
     return check_machine_code(list(kernels.values()), ops.gpu.limits)
 
 
-def check_machine_code(kernels: list[Kernel], limits: Limits, head_dim: int = 128, is_encoder: bool = False) -> str:
+def check_machine_code(kernels: list[Kernel], limits: Limits, is_encoder: bool = False) -> str:
     """Return what is worth knowing, but no failure."""
     # Registers are budgeted for Hopper. Even there, an encoder's exact GELU spills a little, after the matmul's loop.
     may_spill, notes = limits.capability != 90 or is_encoder, set()
     for kernel in kernels:
         # A lone program of attention has too few warps to hide its loads.
-        programs_per_sm = 2 if kernel.name == "attention" and head_dim <= 128 else 1
+        programs_per_sm = 2 if kernel.name == "attention" and machine_code.constant(kernel, "dim") <= 128 else 1
         shared_bytes = kernel.metadata.shared
         assert shared_bytes <= limits.shared_bytes_each(programs_per_sm), (
             f"{kernel.name} needs {shared_bytes} shared bytes"
@@ -121,6 +119,7 @@ def check_machine_code(kernels: list[Kernel], limits: Limits, head_dim: int = 12
             ptx = kernel.asm["ptx"]
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"{kernel.name} is not all wgmma"
             machine_code.check_wgmma_inputs(kernel)
+    machine_code.check_sum_orders([kernel for kernel in kernels if kernel.name == "attention"])
     machine_code.check_input_orders([kernel for kernel in kernels if kernel.name == "matmul"])
     most_kib = max(kernel.metadata.shared for kernel in kernels) >> 10
     return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *sorted(notes)])

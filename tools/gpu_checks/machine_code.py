@@ -15,6 +15,11 @@ _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\
 _WGMMA_INPUT_REGISTERS = 4
 
 
+def constant(kernel: Kernel, name: str) -> Any:
+    """The value of one of its `tl.constexpr` arguments."""
+    return kernel.src.constants[kernel.src.fn.arg_names.index(name),]
+
+
 def disassemble(kernel: Kernel) -> list[tuple[str, list[str]]]:
     """Each instruction's name and operands."""
     listing = _dump(kernel.asm["cubin"], triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow")
@@ -44,6 +49,15 @@ def sum_layouts(kernel: Kernel) -> list[str]:
     return [f"{shape} {layouts[name]}" for shape, name in inputs]
 
 
+def check_sum_orders(attentions: list[Kernel]) -> None:
+    """The variants of attention for one size of head must all sum alike."""
+    layouts: defaultdict[int, set[tuple[str, ...]]] = defaultdict(set)
+    for kernel in attentions:
+        layouts[constant(kernel, "dim")].add(tuple(sum_layouts(kernel)))
+    are_alike = all(len(each) == 1 and all(each) for each in layouts.values())
+    assert are_alike, f"attention's variants sum in different orders: {layouts}"
+
+
 def check_input_orders(matmuls: list[Kernel]) -> None:
     """Triton may deal a tile's inputs out to `mma.sync` instructions in runs of `kWidth`, which changes the sums.
 
@@ -51,8 +65,7 @@ def check_input_orders(matmuls: list[Kernel]) -> None:
     """
     widths: defaultdict[object, set[tuple[str, ...]]] = defaultdict(set)
     for kernel in matmuls:
-        form = kernel.src.constants[kernel.src.fn.arg_names.index("form"),]
-        widths[form].add(tuple(sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))))
+        widths[constant(kernel, "form")].add(tuple(sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))))
     assert all(len(each) == 1 for each in widths.values()), f"the matmul's tiles sum in different orders: {widths}"
 
 

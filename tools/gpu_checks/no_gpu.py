@@ -91,11 +91,11 @@ def compiling_for(sm: int) -> Iterator[dict[str, Any]]:
 
 
 class MetaCheckpoint(Checkpoint):
-    """Gives tensors that have a shape and a type, and no values."""
+    """Gives matrices that have a shape and a type, and no values. Vectors are real, since the loaders read some."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__([])
         self._dtype = dtype
 
     def read(self, name: str, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=self._dtype, device="meta")
+        return torch.ones(shape, dtype=self._dtype, device="cpu" if len(shape) == 1 else "meta")

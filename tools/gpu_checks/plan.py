@@ -92,7 +92,7 @@ def fit_plan(plan: Plan, memory_bytes: int) -> Plan:
 
 def engine_bytes(shape: Shape, kv_tokens: int) -> int:
     model = read_shape(shape)
-    return 2 * (model.num_weights + kv_tokens * len(model.windows) * 2 * model.num_kv_heads * model.head_dim)
+    return 2 * model.num_weights + kv_tokens * model.kv_bytes_per_token
 
 
 def _fit_layers(shape: Shape, plan: Plan, memory_bytes: int) -> Shape:

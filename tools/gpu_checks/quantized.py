@@ -107,7 +107,7 @@ class QuantizedCheckpoint(Checkpoint):
 
     def matrix(self, name: str, num_outputs: int, num_inputs: int) -> Weight:
         module = name.split(".")[-2]
-        if module == "gate":
+        if module in ("gate", "router"):
             return self._dense.matrix(name, num_outputs, num_inputs)
         form = self._finer if module in ("v_proj", "down_proj", "lm_head") else self._usual
         return random_weight(form, num_outputs, num_inputs, zlib.crc32(name.encode()), self._has_values)

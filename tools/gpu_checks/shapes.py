@@ -53,7 +53,7 @@ SHAPES = {
 
 
 class Variant(NamedTuple):
-    """One layer of a model, and the options that change which kernels it launches."""
+    """One layer of each kind that a model has, and the options that change which kernels it launches."""
 
     shape: Shape
     reproducible: bool = True
@@ -66,6 +66,81 @@ def _layer(family: str, *sizes: int, **options: Any) -> Shape:
     return _family(family, llama(hidden, intermediate, 1, heads, kv_heads, vocab=32000), **options)
 
 
+def _hybrid(family: str, *sizes: int, **options: Any) -> Shape:
+    """Qwen3.5: a DeltaNet layer, and a layer of gated attention."""
+    return _layer(family, *sizes, **options) | {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    }
+
+
+def _gemma4(*sizes: int, **options: Any) -> Shape:
+    shape = {
+        "num_hidden_layers": 2,
+        "layer_types": _SLIDING_THEN_FULL,
+        "sliding_window": 1024,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    }
+    return _layer("Gemma4ForCausalLM", *sizes) | shape | options
+
+
+def _latent(family: str, hidden: int, heads: int, **options: Any) -> Shape:
+    shape = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 0, "n_shared_experts": 1}
+    return _layer(family, hidden, 1024, heads, heads) | shape | options
+
+
+_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+# Real models' attention, recurrences and routers. Their MLPs and experts are narrower, to load quickly, which changes
+# no kernel.
+FAMILY_VARIANTS = {
+    "Qwen3.5 27B": Variant(_hybrid("Qwen3_5ForCausalLM", 5120, 2048, 24, 4, linear_num_value_heads=48)),
+    "Qwen3.5 35B-A3B": Variant(
+        _hybrid("Qwen3_5MoeForCausalLM", 2048, 512, 16, 2, linear_num_value_heads=32)
+        | {"num_experts": 256, "num_experts_per_tok": 8}
+        | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 512}
+    ),
+    "Gemma 4 31B": Variant(_gemma4(5376, 2048, 32, 16, num_global_key_value_heads=4, attention_k_eq_v=True)),
+    "Gemma 4 26B-A4B": Variant(
+        _gemma4(2816, 2112, 16, 8, num_global_key_value_heads=2, attention_k_eq_v=True)
+        | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 64}
+    ),
+    "Gemma 4 E2B, cuBLAS": Variant(
+        _gemma4(1536, 2048, 8, 1, sliding_window=512, hidden_size_per_layer_input=256, vocab_size_per_layer_input=32000)
+        | {"num_hidden_layers": 4, "layer_types": 2 * _SLIDING_THEN_FULL, "num_kv_shared_layers": 2},
+        reproducible=False,
+    ),
+    "gpt-oss 20B": Variant(
+        _layer("GptOssForCausalLM", 2880, 320, 64, 8, head_dim=64, num_local_experts=32, num_experts_per_tok=4)
+        | {"num_hidden_layers": 2, "layer_types": _SLIDING_THEN_FULL, "sliding_window": 128},
+        forms=("MXFP4",),
+    ),
+    "Nemotron-H": Variant(
+        _layer("NemotronHForCausalLM", 2688, 1856, 32, 2, head_dim=128)
+        | {"num_hidden_layers": 3, "hybrid_override_pattern": "ME*"}
+        | {"mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
+        | {"n_routed_experts": 512, "num_experts_per_tok": 22, "routed_scaling_factor": 2.5, "moe_latent_size": 1024}
+        | {"moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 3712}
+    ),
+    "DeepSeek V3": Variant(
+        _latent("DeepseekV3ForCausalLM", 7168, 128, q_lora_rank=1536, qk_nope_head_dim=128, v_head_dim=128)
+        | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
+        | {"moe_intermediate_size": 16, "routed_scaling_factor": 2.5}
+    ),
+    "GLM-4.7-Flash": Variant(
+        _latent("Glm4MoeLiteForCausalLM", 2048, 20, q_lora_rank=768, qk_nope_head_dim=192, v_head_dim=256)
+        | {"n_routed_experts": 64, "num_experts_per_tok": 4, "n_group": 1, "topk_group": 1}
+        | {"moe_intermediate_size": 128, "routed_scaling_factor": 1.8}
+    ),
+}
 Q4_K_M = ("Q4_K", "Q6_K")
 # Between them, they launch every kernel in every way.
 VARIANTS = {
@@ -85,4 +160,5 @@ VARIANTS = {
         _layer("Qwen2ForCausalLM", 1536, 8960, 12, 2, dtype="float16"), reproducible=False, forms=("AWQ",)
     ),
     "an encoder": Variant(_layer("BertModel", 384, 1536, 12, 12, max_position_embeddings=512, dtype="float16")),
+    **FAMILY_VARIANTS,
 }

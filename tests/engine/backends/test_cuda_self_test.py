@@ -15,8 +15,9 @@ from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import CHECKS, SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
-from ekiden_engine.backends.kv_cache import LayerKv
-from ekiden_engine.backends.parts import Heads, Norm
+from ekiden_engine.backends.kv_cache import LayerKv, LayerState
+from ekiden_engine.backends.parts import Heads, Norm, Recurrence
+from ekiden_engine.cache.specs import StateSpec
 from ekiden_engine.runner.runner import Runner
 from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
@@ -120,6 +121,18 @@ def test_a_wrong_kernel_with_no_other_variant_is_refused_by_name():
         try_norm(new_ops())
     assert "the kernel add_norm differs from torch" in str(raised.value)
     assert "--no-reproducible" not in str(raised.value)
+
+
+def test_a_recurrence_that_keeps_a_rejected_draft_is_refused():
+    def settle_at_the_end(arguments, run):
+        run(settled=arguments["positions"][arguments["run_ends"] - 1])
+
+    ops, spec = new_ops(fallbacks=frozenset({"no-pipelining"})), StateSpec(1, 4, 4)
+    state = LayerState(torch.zeros(1, 1, ops.head_bytes(spec), dtype=torch.uint8), 0)
+    layer = Recurrence(spec, 1, torch.ones(4, 12), torch.ones(12), torch.ones(1), torch.ones(1))
+    x, batch = ops.matrix(torch.zeros(1, 14)), batch_of([(0, 0, 1)], ints([0])[None])
+    with faults.on_launch("recur", settle_at_the_end), pytest.raises(StartupError, match=r"recur .* rejected drafts"):
+        ops.self_test(lambda: ops.recur(x, state, batch, layer), 1)
 
 
 def test_a_lack_of_memory_is_not_blamed_on_a_kernel():

@@ -41,11 +41,16 @@ def compiling():
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
 def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_self_tested(compiling, sm):
     """This also runs the decode step under the guard against host tensors."""
-    names = ["8B", "cuBLAS, 256-wide heads, Gemma"]  # Every tile, and the attention that takes the most memory.
+    names = ["8B", "cuBLAS, 256-wide heads, Gemma"]  # Every tile, and attention with its values in slices.
     if sm == 89:  # The least memory.
         names.append("int8, experts, 64-wide heads, a window")
     for name in names:
         assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
+
+
+@pytest.mark.parametrize(("sm", "name"), [(89, "GLM-4.7-Flash"), (90, "Qwen3.5 27B")])
+def test_latent_heads_fit_the_least_shared_memory_and_a_state_fits_the_registers(compiling, sm, name):
+    assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
 
 
 @pytest.mark.parametrize(("sm", "form"), [(80, "FP8 by block"), (89, "Q6_K"), (90, "Q4_K"), (100, "NVFP4")])
