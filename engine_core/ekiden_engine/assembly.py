@@ -91,7 +91,7 @@ def load_engine(
             device_bytes = _test_and_measure(models, ops, info, group)
             layout = models.placement.layout
             num_blocks, kv_tokens = size_pool(config, info, layout, models.block_bytes, device_bytes, engines_on_host)
-            info = replace(info, kv_tokens=kv_tokens)
+            info = replace(info, kv_tokens=kv_tokens, kv_blocks=num_blocks, tail_size=layout.tail_size)
             kv = ops.allocate_kv(models.placement, num_blocks)
             if group is not None:
                 kv.pool = _join_pools(group, kv, source.config)
@@ -138,7 +138,7 @@ def _load_models(
     draft = draft_placement = None
     if draft_sources:
         draft = load_model(config, draft_sources[0], ops, drafts_for=source.config, progress=progress)
-        draft_placement = ops.place(draft.cache_specs, leader=placement.layout)
+        draft_placement = ops.place(draft.cache_specs, target=placement.layout)
     images = None
     if source.config.vision is not None:
         images = ImageInputs(VisionTower(source.config.vision, source.config.hidden_size, source.checkpoint, ops), ops)

@@ -49,7 +49,7 @@ def test_with_any_chunk_size_and_thread_count(folder, alone, chunk, threads):
 
 @pytest.mark.parametrize("caching", [False, True])
 def test_across_preemption(folder, alone, caching):
-    engine = make_engine(folder, kv_tokens=368, enable_prefix_caching=caching)
+    engine = make_engine(folder, kv_tokens=336, enable_prefix_caching=caching)
     assert run(engine, *SUBJECTS) == alone
     assert engine.metrics().preemptions > 0
 
@@ -61,7 +61,7 @@ def test_seeds_and_choices_differ(folder, alone):
     assert first.token_ids != second.token_ids
 
 
-@pytest.mark.parametrize("kv_tokens", [368, 4096])
+@pytest.mark.parametrize("kv_tokens", [336, 4096])
 def test_with_the_host_one_step_ahead_through_stops_aborts_and_preemption(folder, alone, kv_tokens):
     ops = CpuOps(2)
     ops.runs_ahead = True
@@ -80,7 +80,7 @@ def test_with_the_host_one_step_ahead_through_stops_aborts_and_preemption(folder
             break
     assert subjects_of(collector.answers) == alone
     assert collector.answers["other-stopped", 0].token_ids == greedy[: greedy.index(greedy[5]) + 1]
-    assert (engine.metrics().preemptions > 0, engine.metrics().held_blocks) == (kv_tokens == 368, 0)
+    assert (engine.metrics().preemptions > 0, engine.metrics().held_blocks) == (kv_tokens == 336, 0)
 
 
 def test_in_int8_alone_and_among_others(tiny_folder):

@@ -52,7 +52,7 @@ def soiled_engine(folder, runs_ahead=False, **options):
 
 
 def test_in_a_crowd_and_then_from_the_cache(folder, alone):
-    engine = soiled_engine(folder, kv_tokens=32768)
+    engine = soiled_engine(folder, kv_tokens=65536)
     assert subjects_of(run(engine, *CROWD[:16], *SUBJECTS, *CROWD[16:])) == alone
     assert engine.metrics().prefix_cache_hits == 0
     assert run(engine, *SUBJECTS) == alone

@@ -15,8 +15,9 @@ def audit_admission(engine):
     def fits(sequence, without=(), released=(), num_spare_blocks=0):
         freed = Counter(itertools.chain(*released, *(each.held_block_ids for each in without)))
         held = {block_id for block_id in range(pool.num_blocks) if pool.num_holders(block_id) > freed[block_id]}
-        shared = held.intersection(scheduler.cache.match(sequence).block_ids)
-        num_blocks = len(held) + scheduler.cache.num_blocks(sequence) - len(shared) + num_spare_blocks
+        match = scheduler.cache.match(sequence)
+        shared = held.intersection(match.kept_ids)
+        num_blocks = len(held) + scheduler.cache.num_blocks(sequence, match) - len(shared) + num_spare_blocks
         num_slots = sum(1 + len(each.forks) for each in [*scheduler.running, sequence] if each not in without)
         return num_blocks <= pool.num_blocks and num_slots <= info.max_num_seqs
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import statistics
 import subprocess
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -36,9 +37,9 @@ def main(
     llama = [str(PEERS / "build/bin/llama-server"), "-m", gguf, "-np", "16", "-c", "40960"]
     rates = measure_rates()
     print(rates)
-    servers = {"Ekiden": lambda: _over_http(ekiden, names), "llama.cpp": lambda: _over_http(llama, names)}
+    servers = {"Ekiden": partial(_over_http, ekiden, names), "llama.cpp": partial(_over_http, llama, names)}
     if openvino:
-        servers["OpenVINO"] = lambda: _openvino(gguf, dtype, names)
+        servers["OpenVINO"] = partial(_openvino, gguf, dtype, names)
     runs = [[measure() for measure in servers.values()] for _ in range(rounds)]
     ceiling = Ceiling.of(gguf, dtype, rates)
     print(f"| Workload | {' | '.join(servers)} | Ratio to the faster peer | Share of the ceiling |")

@@ -193,9 +193,9 @@ class Ops(ABC):
         """A layer with the outputs of each of `parts` in turn. A backend may keep those of different forms apart."""
         return self.prepare_linear(join(parts), bias)
 
-    def place(self, specs: Sequence[CacheSpec], leader: CacheLayout | None = None) -> Placement:
+    def place(self, specs: Sequence[CacheSpec], target: CacheLayout | None = None) -> Placement:
         """Lay out a model's caches for this backend, or raise `StartupError` if its kernels cannot take them."""
-        return place_caches(specs, self.head_bytes, leader)
+        return place_caches(specs, self.head_bytes, target)
 
     def allocate_kv(self, placement: Placement, num_blocks: int) -> KvCache:
         """Make a model's cache."""

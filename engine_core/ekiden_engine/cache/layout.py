@@ -8,6 +8,7 @@ window, and the blocks of its recurrent state.
 from dataclasses import dataclass
 
 from ekiden_engine.rounding import ceil_div
+from ekiden_transport.protocol.messages import TailSize
 
 BLOCK_SIZE = 16  # In tokens.
 
@@ -25,6 +26,10 @@ class CacheLayout:
     def has_tail(self) -> bool:
         return bool(self.num_window_tables or self.num_state_blocks)
 
+    @property
+    def tail_size(self) -> TailSize:
+        return TailSize(self.num_window_tables, self.widest_window_table(0), self.num_state_blocks)
+
     def window_blocks(self, position: int) -> range:
         """The places in a window table that a tail at `position` has. They also serve the start of its block."""
         size = self.block_size
@@ -34,10 +39,10 @@ class CacheLayout:
     def num_tail_blocks(self, position: int) -> int:
         return len(self.window_blocks(position)) * self.num_window_tables + self.num_state_blocks
 
-    def num_blocks(self, num_tokens: int, chunk: int) -> int:
-        """The most blocks that a sequence holds on its way to this length, if it goes `chunk` tokens at a time."""
+    def num_blocks(self, num_tokens: int, chunk: int, start: int = 0) -> int:
+        """The most blocks that a sequence holds from `start` to this length, if it goes `chunk` tokens at a time."""
         num_main = ceil_div(num_tokens, self.block_size)
-        num_in_window = min(num_main, self.widest_window_table(chunk))
+        num_in_window = min(num_main - self.window_blocks(start).start, self.widest_window_table(chunk))
         return num_main + num_in_window * self.num_window_tables + self.num_state_blocks
 
     def widest_window_table(self, chunk: int) -> int:

@@ -74,7 +74,7 @@ class BlockPool:
 
     def release(self, block_ids: Sequence[int]) -> None:
         """Take a holder from each block. One that has none left becomes cached if it is published, or else blank."""
-        # Last first: a prefix's tail is then evicted before the head that it depends on.
+        # Last first: a prefix's end is then evicted before the start that it depends on.
         for block_id in reversed(block_ids):
             assert self._holders[block_id] > 0, "a block was released twice"
             self._holders[block_id] -= 1

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from ekiden_engine.cache.layout import BLOCK_SIZE
+
 MAX_TAPS = 4  # Of the convolution in front of a recurrence.
-LOG_LEN = 20  # How many of its latest inputs a state keeps.
+# How many of its latest inputs a state keeps: a prompt's last block, what its convolution reads, and the next token.
+LOG_LEN = BLOCK_SIZE + MAX_TAPS
 MAX_LAG = LOG_LEN - (MAX_TAPS - 1)  # How many of them its matrix may still have to take in.
 MAX_DRAFTS_WITH_STATE = MAX_LAG - 2  # They follow the last token, and a draft model may lag by one more.
 

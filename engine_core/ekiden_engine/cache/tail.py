@@ -15,7 +15,7 @@ class Tail:
     is_state_cached: bool = False  # The state is also a snapshot in the prefix cache, so it must not be written.
     is_awaited: bool = False  # Its blocks are blank, until a handoff fills them.
     earliest_state: int = 0  # If a handoff brought the state, it serves no position before this.
-    checkpoints: set[int] = field(default_factory=set)  # Positions from which other requests are likely to go on.
+    resume_points: set[int] = field(default_factory=set)  # Positions from which other requests are likely to go on.
 
     @property
     def block_ids(self) -> "array[int]":

@@ -38,6 +38,10 @@ class Collectives(Ranks):
         distributed.all_gather(parts, x.contiguous())
         return parts
 
+    def wait_for_all(self, like: Tensor) -> None:
+        """Hold up what follows on the device of `like`, until every rank has done all that came before."""
+        self.gather(like.new_zeros((1, 1), dtype=torch.float32))
+
     def broadcast(self, values: Tensor) -> None:
         """On rank 0: send a tensor to all the others."""
         distributed.broadcast(values, 0)

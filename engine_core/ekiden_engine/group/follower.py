@@ -59,6 +59,7 @@ class Follower:
                     self._forward(batch_header)
                 case CopyBlocks(pairs):
                     self._ops.copy_blocks(self._kv, pairs)
+                    self._ranks.wait_for_all(self._kv.blocks)
                 case Allocate(num_blocks):
                     self._allocate(num_blocks)
                     own = RankKv(self._kv.pool)

@@ -77,7 +77,8 @@ class Group:
         """Wait for the other ranks, and return rank 0's connection to them."""
         from ekiden_engine.group.collectives import Collectives
 
-        return Collectives(0, self.size, self._store_path, self._is_on_gpu)
+        self._ranks = Collectives(0, self.size, self._store_path, self._is_on_gpu)
+        return self._ranks
 
     def send(self, command: StepCommand) -> None:
         """Send a command to every other rank."""
@@ -109,9 +110,14 @@ class Group:
         self.send(Allocate(num_blocks))
         return self._answers(str | None)
 
-    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
-        """Have the other ranks copy these blocks within their pools."""
+    def copy_blocks(self, pairs: list[tuple[int, int]], blocks: "Tensor") -> None:
+        """Have the other ranks copy these blocks within their pools. `blocks` is this rank's pool.
+
+        The step must not end before they have, since a link may then write to any block that it frees.
+        """
         self.send(CopyBlocks(pairs))
+        with fatal_errors():
+            self._ranks.wait_for_all(blocks)
 
     def move_kv(self, commands: list[KvCommand], own: Callable[[KvCommand], bytes | bool]) -> list[bytes | bool]:
         """Have each rank carry out its command, all at the same time, and return their answers. `own` is rank 0."""

@@ -47,7 +47,7 @@ class Lease:
         self._state = LeaseState.OFFERED
         self._has_ticket = False
         self._end = window.stop
-        self._ready = window.start  # The KV before this has been computed and offered.
+        self._ready = window.start  # The KV before this has been computed and offered. See `Context.transfer_end`.
         self._confirmed = window.start  # The receiver has copied the KV before this.
         self._first_block = window.start // context.info.block_size
         self._block_ids: list[int] = []  # Those that it holds, from `_first_block` on.
@@ -113,7 +113,8 @@ class Lease:
             held = self._block_ids[message.digest_from - self._first_block : end - self._first_block]
             self._digest = digest_blocks(self._context.pool, held) if held else b""
         self._confirmed = max(self._confirmed, min(message.copied, self._ready))
-        self._release_before(self._confirmed // self._context.info.block_size)
+        # A tail is held whole until the end, or else its sequence would take it for its own, and write to it.
+        self._release_before(min(self._confirmed // self._context.info.block_size, self._context.num_blocks(self._end)))
         self.send_offer()
         return True
 

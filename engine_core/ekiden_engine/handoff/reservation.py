@@ -71,7 +71,7 @@ class Reservation:
         can_use_kv = sequence.prompt_logprobs is None and not context.info.needs_whole_prompts
         self._needed = end if can_use_kv else 0  # To start with less KV than this counts as a fallback.
         self._transfer_end = context.transfer_end(end)
-        self._copied = 0
+        self._copied = 0  # This and the next go on beyond `end`, through the tail.
         self._adopted = 0  # Copies beyond this await the sender's confirmation.
         self._block_ids: list[int] = []  # Those that the transfer fills: the prefix's, and then the tail's.
         self._num_resident_blocks = 0

@@ -100,8 +100,7 @@ class Runner:
             raise wrapper.error from None
         except Exception:
             logger.warning("A forward pass raised, so its rows are run one by one", exc_info=True)
-        if plan.snapshots:
-            self._copy_blocks(plan.snapshot_copies)
+        self._copy_blocks(plan.snapshot_copies)
         return step
 
     def sample(self, step: Step) -> None:
@@ -127,7 +126,7 @@ class Runner:
         if pairs:
             self._ops.copy_blocks(self._kv, pairs)
             if self._group is not None:
-                self._group.copy_blocks(pairs)
+                self._group.copy_blocks(pairs, self._kv.blocks)
 
     def _run_one_by_one(self, rows: list[Row]) -> list[RowResult]:
         self._ops.check_device()

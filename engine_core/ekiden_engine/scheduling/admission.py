@@ -60,7 +60,7 @@ class Admission:
             return False
         # A block comes free only if they are all of its holders. One that the sequence would share is no gain.
         holders = Counter(itertools.chain.from_iterable(yielding))
-        unshared = holders.keys() - cached.block_ids
+        unshared = holders.keys() - cached.kept_ids
         return num_lacking <= sum(holders[block_id] == self._pool.num_holders(block_id) for block_id in unshared)
 
     def must_preempt_for(self, sequence: Sequence) -> bool:
@@ -106,7 +106,7 @@ class Admission:
             if len(sequence.forks) >= num_free_slots:
                 continue
             cached = self._cache.match(sequence)
-            num_looks += len(cached.block_ids) // _CACHED_BLOCKS_PER_LOOK
+            num_looks += cached.num_in_main_table // _CACHED_BLOCKS_PER_LOOK
             has_blocks = self._num_lacking_blocks(sequence, cached) + self._num_blocks_to_spare(sequence) <= 0
             if has_blocks and self._has_slots(sequence, self._running):
                 yield sequence, cached
@@ -118,8 +118,8 @@ class Admission:
 
     def _num_lacking_blocks(self, sequence: Sequence, cached: Match) -> int:
         """Negative if free blocks would be left over."""
-        already_held = sum(self._pool.num_holders(block_id) > 0 for block_id in cached.block_ids)
-        return self._cache.num_blocks(sequence) - already_held - self._pool.num_free
+        already_held = sum(self._pool.num_holders(block_id) > 0 for block_id in cached.kept_ids)
+        return self._cache.num_blocks(sequence, cached) - already_held - self._pool.num_free
 
     def _has_slots(self, sequence: Sequence, beside: list[Sequence]) -> bool:
         max_num_seqs = self._info.max_num_seqs

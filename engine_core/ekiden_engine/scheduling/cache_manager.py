@@ -1,13 +1,14 @@
 """Gives sequences their blocks, and finds their prefixes in the cache. It never decides who runs."""
 
 from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.cache.pool import BlockPool
 from ekiden_engine.cache.tail import NO_TAIL, Tail
 from ekiden_engine.rounding import ceil_div
-from ekiden_engine.scheduling.plan import Row, StepPlan
+from ekiden_engine.scheduling.plan import Row, Snapshot, StepPlan
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_engine.scheduling.tails import Tails
 from ekiden_transport.errors import InvalidRequestError
@@ -18,8 +19,9 @@ class Match(NamedTuple):
     """What the prefix cache has for a sequence."""
 
     block_ids: list[int]  # Of the main table, as far as there is a tail to go on from.
-    tail: Tail = NO_TAIL
-    num_in_main_table: int = 0  # With those that lack a tail. An earlier prompt branched off after them.
+    num_in_main_table: int  # With those that lack a tail. An earlier prompt branched off after them.
+    tail: Tail
+    kept_ids: list[int]  # Those of the main table and the tail that the sequence would hold throughout its prefill.
 
 
 class CacheManager:
@@ -32,9 +34,10 @@ class CacheManager:
         self._info = info
         self._size = info.block_size
 
-    def num_blocks(self, sequence: Sequence) -> int:
+    def num_blocks(self, sequence: Sequence, match: Match) -> int:
         """How many blocks it needs: those for the tokens that it has now, and none for those that it may generate."""
-        return self.layout.num_blocks(sequence.num_tokens, self._info.max_num_batched_tokens)
+        start = len(match.block_ids) * self._size
+        return self.layout.num_blocks(sequence.num_tokens, self._info.max_num_batched_tokens, start)
 
     def num_reusable_blocks(self, sequence: Sequence) -> int:
         """How many leading blocks the cache may serve: those before the first position whose logits are needed."""
@@ -50,9 +53,11 @@ class CacheManager:
             num_blocks = self.num_reusable_blocks(sequence)
         block_ids = self.pool.match(map(sequence.block_hash, range(num_blocks)))
         if self.tails is None:
-            return Match(block_ids)
+            return Match(block_ids, len(block_ids), NO_TAIL, block_ids)
         num_matched, tail = self.tails.match(sequence, len(block_ids))
-        return Match(block_ids[:num_matched], tail, len(block_ids))
+        matched = block_ids[:num_matched]
+        kept_ids = [*matched, *self.tails.kept_of(sequence, num_matched * self._size, tail)]
+        return Match(matched, len(block_ids), tail, kept_ids)
 
     def awaits_prefix(self, sequence: Sequence, match: Match, prefills: list[Row]) -> bool:
         """Whether these rows' sequences are about to cache more of it than it has matched."""
@@ -61,7 +66,7 @@ class CacheManager:
             return False
         for row in prefills:
             if self.layout.num_state_blocks:
-                coming = [each // self._size - 1 for each in row.tail.checkpoints if each > row.start]
+                coming = [each // self._size - 1 for each in row.tail.resume_points if each > row.start]
             else:
                 coming = [lacking.start] if row.start < (lacking.start + 1) * self._size <= row.end else []
             if any(each in lacking and row.sequence.block_hash(each) == sequence.block_hash(each) for each in coming):
@@ -111,13 +116,13 @@ class CacheManager:
                 self.tails.extend_windows(sequence, len(sequence.block_ids))
         return len(sequence.block_ids) * self._size
 
-    def advance(self, sequence: Sequence, end: int) -> None:
+    def advance(self, sequence: Sequence, end: int, snapshots: Iterable[Snapshot] = ()) -> None:
         """Record that the sequence's blocks hold all before `end`: cache what is complete, and free what is behind."""
         start, is_caching = sequence.num_computed, self._info.enable_prefix_caching
         if is_caching and start // self._size < end // self._size:
             self._publish(sequence, range(start // self._size, end // self._size))
         if self.tails is not None:
-            self.tails.advance(sequence, end)
+            self.tails.advance(sequence, end, snapshots)
         if sequence.request.pin_prompt and is_caching and start < sequence.prompt_len <= end:
             self.pool.pin(self._prompt_blocks(sequence))
         sequence.num_computed = end
@@ -144,5 +149,9 @@ class CacheManager:
                 self.pool.events.append(sequence.describe_block(index))
 
     def _prompt_blocks(self, sequence: Sequence) -> list[int]:
-        match = self.match(sequence, sequence.prompt_len // self._size)
-        return [*match.block_ids, *match.tail.block_ids]
+        """What is cached of the prompt: its main table, and then the tails at its end, the last first."""
+        block_ids = self.match(sequence, sequence.prompt_len // self._size).block_ids
+        if self.tails is not None:
+            for end in sorted(self.tails.prompt_ends(sequence), reverse=True):
+                block_ids += self.match(sequence, end // self._size).tail.block_ids
+        return list(dict.fromkeys(block_ids))

@@ -52,7 +52,7 @@ class Committer:
             elif row.drafts:
                 outputs += self._commit_verification(row, result)
             elif row.is_decode:
-                self._scheduler.cache.advance(sequence, row.end)
+                self._scheduler.cache.advance(sequence, row.end, row.snapshots)
                 outputs.append(self._extend(sequence, result.token_ids, result.logprobs))
             else:
                 scores += _commit_scores(sequence, result.prompt_logprobs)
@@ -68,7 +68,7 @@ class Committer:
                 if sequence.is_finished or sequence.output_token_ids[-1] != row.drafts[index - 1]:
                     break
                 self._scheduler.counters.count_accepted(index - 1)
-            self._scheduler.cache.advance(sequence, row.start + index + 1)
+            self._scheduler.cache.advance(sequence, row.start + index + 1, row.snapshots)
             outputs.append(self._extend(sequence, [token_id], result.logprobs[index : index + 1]))
         return outputs
 
@@ -76,7 +76,7 @@ class Committer:
         """Only a sequence's last chunk has outputs: the next token of its own choice, and the first of each fork."""
         sequence = row.sequence
         self._scheduler.counters.prefill_tokens += row.end - row.start
-        self._scheduler.cache.advance(sequence, row.end)
+        self._scheduler.cache.advance(sequence, row.end, row.snapshots)
         sequence.notify("chunk computed")
         if row.end < sequence.num_tokens:
             return []

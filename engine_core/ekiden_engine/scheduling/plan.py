@@ -20,6 +20,13 @@ NO_POSITIONS = range(0)
 Pause = Callable[[], None]
 
 
+class Snapshot(NamedTuple):
+    """A copy of a row's recurrent state, which is cached if the commit takes its sequence as far as `position`."""
+
+    position: int
+    block_ids: "array[int]"
+
+
 # A step makes several objects for each row. Structs are the cheapest to make and to read.
 class Row(Struct, frozen=True):
     """Compute positions [start, end) of a sequence, whose tokens are its own and then `drafts`.
@@ -39,12 +46,15 @@ class Row(Struct, frozen=True):
     # positions, some of them come before `start`.
     drafts: tuple[int, ...] = ()
     tail: Tail = NO_TAIL
+    snapshots: tuple[Snapshot, ...] = ()
 
     def settled(self, block_size: int) -> int:
         """The position at which the row leaves a recurrent state's matrix. The state then serves any later one.
 
         It takes in neither a draft nor a token that is in flight, nor the last known one, whose draw may be put off.
         Until a reply starts it stays at the start of a block, so that a copy of it is a snapshot for that prefix.
+
+        So a prompt of 40 tokens leaves it at 32. The decode of position 40 replays 32 to 39, and leaves it at 40.
         """
         last = max(0, min(self.end, self.sequence.num_tokens) - 1)
         return last if self.is_decode and self.sequence.output_token_ids else last - last % block_size
@@ -61,21 +71,13 @@ class Row(Struct, frozen=True):
         return has_lost_blocks or self.start >= sequence.num_tokens + len(self.drafts)
 
 
-class Snapshot(NamedTuple):
-    """A copy of a recurrent state, to be made after the forward pass, and cached if its row reaches `position`."""
-
-    position: int
-    source_ids: "array[int]"
-    target_ids: "array[int]"
-
-
 @dataclass(slots=True)
 class StepPlan:
     """The work of one step: at most one row for each sequence, with the decodes first."""
 
     rows: list[Row] = field(default_factory=list)
     block_copies: list[tuple[int, int]] = field(default_factory=list)  # (source, target), in order, before the rows.
-    snapshots: dict[Sequence, list[Snapshot]] = field(default_factory=dict)
+    snapshot_copies: list[tuple[int, int]] = field(default_factory=list)  # The same, after the rows.
     num_draft_tokens: int = 0
     newcomers: list[Sequence] = field(default_factory=list)  # Those with their first row since they were given blocks.
     released: list["array[int]"] = field(default_factory=list)  # Blocks to let go of once the step has stopped writing.
@@ -84,11 +86,6 @@ class StepPlan:
     def num_tokens(self) -> int:
         """How many positions the step computes."""
         return sum([row.end - row.start for row in self.rows])
-
-    @property
-    def snapshot_copies(self) -> list[tuple[int, int]]:
-        snapshots = [each for own in self.snapshots.values() for each in own]
-        return [pair for each in snapshots for pair in zip(each.source_ids, each.target_ids, strict=True)]
 
 
 class RowResult(Struct):

@@ -117,8 +117,9 @@ class Scheduler:
         if not (self.pool.pinned and self.waiting):
             return False
         head = self.waiting[0]
-        in_the_way = self.pool.pinned.difference(self.cache.match(head).block_ids)
-        if self.cache.num_blocks(head) + len(in_the_way) <= self.pool.num_blocks:
+        cached = self.cache.match(head)
+        in_the_way = self.pool.pinned.difference(cached.kept_ids)
+        if self.cache.num_blocks(head, cached) + len(in_the_way) <= self.pool.num_blocks:
             return False
         self.pool.unpin_all()
         return True
@@ -193,12 +194,8 @@ class Scheduler:
     def ending_step(self) -> Iterator[None]:
         """Commit the oldest step in flight, which has stopped writing. The blocks that waited for it then go."""
         self.counters.steps += 1
-        plan, tails = self._in_flight.popleft(), self.cache.tails
-        if tails is not None:
-            tails.finished_snapshots = plan.snapshots
+        plan = self._in_flight.popleft()
         yield
-        if tails is not None:
-            tails.finished_snapshots = {}
         for block_ids in plan.released:
             self.pool.release(block_ids)
 
@@ -227,8 +224,8 @@ class Scheduler:
                 if has_tails and sequence.is_prefilling:  # Later on in the plan, it could not preempt for room.
                     self._reserve(sequence, plan)
             elif not (sequence.grammar and sequence.awaits_mask()):
-                has_blocks = not (has_tails or self.cache.num_lacking(sequence))
-                if has_blocks or self._reserve(sequence, plan):
+                needs_nothing = not has_tails and not self.cache.num_lacking(sequence)  # As for most decodes.
+                if needs_nothing or self._reserve(sequence, plan):
                     plan.rows.append(next_decode_row(sequence))
         return len(self.running) == num_running
 

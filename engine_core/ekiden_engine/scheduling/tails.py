@@ -1,16 +1,20 @@
 """Keeps the tails of sequences: their window tables and their recurrent states.
 
 A prefix is of use only with the tail at its end. Blocks that have left a window stay cached, but are the first to be
-evicted. A state is as large as thousands of tokens' KV, so it is copied into the cache only at checkpoints:
+evicted. A state is as large as thousands of tokens' KV, so it is copied into the cache only at resume points:
 
 - the prompt's last full block, for the next turn of a chat or the same prompt again;
 - where the prompt branches off from an earlier one, or from one that is waiting;
 - now and then during a reply.
+
+The windows before those points are not the first to be evicted.
 """
 
 import bisect
 from array import array
 from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.cache.pool import BlockPool, CacheName
@@ -22,15 +26,14 @@ from ekiden_transport.protocol.messages import EngineInfo
 
 # A chat template may end a prompt with this many tokens that the next turn drops, such as an empty thought.
 _DROPPED_TOKENS = 4
-_LEAST_BLOCKS_SAVED = 4  # For a branch to be worth a checkpoint.
-_REPLY_BLOCKS_PER_CHECKPOINT = 16
+_LEAST_BLOCKS_SAVED = 4  # For a branch to be worth a resume point.
+_REPLY_BLOCKS_PER_RESUME_POINT = 16
 
 
 class Tails:
     """The part of `CacheManager` for models that have windows or a state."""
 
     def __init__(self, info: EngineInfo, layout: CacheLayout, pool: BlockPool) -> None:
-        self.finished_snapshots: dict[Sequence, list[Snapshot]] = {}  # Those of the step that is being committed.
         self._layout = layout
         self._pool = pool
         self._size = info.block_size
@@ -45,23 +48,33 @@ class Tails:
             if state_ids is None:
                 num_blocks -= 1
                 continue
-            places = self._layout.window_blocks(num_blocks * self._size)
-            found: list[list[int]] = []
-            for place in reversed(places):
+            places, window_ids = self._layout.window_blocks(num_blocks * self._size), array("i")
+            for place in places:
                 block_ids = self._pool.match(self._window_names(sequence, place))
                 if len(block_ids) < self._num_tables:
-                    num_blocks = place
+                    num_blocks = place  # Every longer prefix has this place in its window.
                     break
-                found.append(block_ids)
+                window_ids.extend(block_ids)
             else:
-                window_ids = array("i", [block_id for each in reversed(found) for block_id in each])
                 return num_blocks, Tail(places.start, window_ids, state_ids, is_state_cached=bool(state_ids))
         return 0, Tail()
+
+    def kept_of(self, sequence: Sequence, num_matched: int, matched: Tail) -> "array[int]":
+        """The blocks of a matched tail that the sequence would still hold after its prefill."""
+        if _awaits_tail(sequence, num_matched):
+            return array("i")
+        num_left_behind = self._layout.window_blocks(sequence.num_tokens).start - matched.first_window_block
+        return matched.window_ids[max(0, num_left_behind) * self._num_tables :]
+
+    def prompt_ends(self, sequence: Sequence) -> set[int]:
+        """The resume points at the end of its prompt."""
+        ends = (sequence.prompt_len - count for count in (0, 1, _DROPPED_TOKENS))
+        return {end - end % self._size for end in ends if end >= self._size}
 
     def admit(self, sequence: Sequence, matched: Tail, branch: int) -> None:
         """Give the sequence its matched tail, or a blank one if a handoff will bring a later one."""
         pool, layout = self._pool, self._layout
-        if sequence.is_parked and sequence.num_computed < sequence.handoff_end:
+        if _awaits_tail(sequence, sequence.num_computed):
             places = layout.window_blocks(sequence.handoff_end)
             tail = Tail(places.start, pool.allocate_many(len(places) * self._num_tables), is_awaited=True)
         else:
@@ -71,13 +84,12 @@ class Tails:
             tail.state_ids = pool.allocate_many(layout.num_state_blocks)
         sequence.tail = tail
         if self._is_caching:
-            ends = (sequence.prompt_len - count for count in (0, 1, _DROPPED_TOKENS))
-            tail.checkpoints = {end - end % self._size for end in ends if end >= self._size}
+            tail.resume_points = self.prompt_ends(sequence) | {sequence.num_computed}
             self._note_branch(sequence, branch)
 
     def note_branches(self, sequence: Sequence, waiting: Iterable[Sequence]) -> None:
-        """Add a checkpoint wherever one of the waiting sequences leaves the part of this one that is still to come."""
-        if not (self._is_caching and self._layout.num_state_blocks):
+        """Add a resume point wherever a waiting sequence leaves the part of this one that is still to come."""
+        if not self._is_caching:
             return
         for other in waiting:
             if other is not sequence:
@@ -88,7 +100,7 @@ class Tails:
         start = sequence.num_planned
         if not self._layout.num_state_blocks:
             return self._chunk
-        ends = (each + self._size for each in sequence.tail.checkpoints if each > start)
+        ends = (each + self._size for each in sequence.tail.resume_points if each > start)
         return min(ends, default=start + self._chunk) - start
 
     def num_lacking(self, sequence: Sequence) -> int:
@@ -123,25 +135,26 @@ class Tails:
         tail.window_ids += self._pool.allocate_many(num_places * self._num_tables - self._num_entries(tail))
 
     def plan_snapshots(self, plan: StepPlan) -> None:
-        """Have the step copy each state that reaches a checkpoint, where there is room."""
+        """Have the step copy each state that reaches a resume point, where there is room."""
         num_blocks = self._layout.num_state_blocks
         if not (self._is_caching and num_blocks):
             return
-        for row in plan.rows:
-            for position in self._checkpoints_within(row):
+        for index, row in enumerate(plan.rows):
+            for position in self._resume_points_within(row):
                 is_cached = position <= row.sequence.num_tokens and self._find_state(row.sequence, position)
                 if not is_cached and self._pool.num_free >= num_blocks:
                     copy = self._pool.allocate_many(num_blocks)
-                    plan.snapshots.setdefault(row.sequence, []).append(Snapshot(position, row.tail.state_ids, copy))
-                    plan.released.append(copy)
+                    row = plan.rows[index] = replace(row, snapshots=(*row.snapshots, Snapshot(position, copy)))
+                    plan.snapshot_copies += zip(row.tail.state_ids, copy, strict=True)
+                    plan.released.append(copy)  # If the commit has cached it by then, it stays.
 
-    def advance(self, sequence: Sequence, end: int) -> None:
+    def advance(self, sequence: Sequence, end: int, snapshots: Iterable[Snapshot]) -> None:
         """Cache the snapshots and the window blocks before `end`, and release those that are out of sight."""
         if sequence.tail.is_awaited:
             return
-        for snapshot in self.finished_snapshots.get(sequence, ()):
+        for snapshot in snapshots:
             if sequence.num_computed < snapshot.position <= end:
-                self._publish_state(sequence, snapshot.position, snapshot.target_ids)
+                self._publish_state(sequence, snapshot.position, snapshot.block_ids)
         if self._num_tables:
             self._publish_windows(sequence, range(sequence.num_computed // self._size, end // self._size))
             # One position's more is kept, since a lease ends before the last token.
@@ -169,14 +182,14 @@ class Tails:
 
     def _note_branch(self, sequence: Sequence, position: int) -> None:
         if position - sequence.num_planned >= _LEAST_BLOCKS_SAVED * self._size:
-            sequence.tail.checkpoints.add(position)
+            sequence.tail.resume_points.add(position)
 
-    def _checkpoints_within(self, row: Row) -> list[int]:
-        """The checkpoints that the row passes, and that its state will still serve."""
+    def _resume_points_within(self, row: Row) -> list[int]:
+        """The resume points that the row passes, and that its state will still serve."""
         if row.is_decode:
-            position = row.end - row.end % (_REPLY_BLOCKS_PER_CHECKPOINT * self._size)
+            position = row.end - row.end % (_REPLY_BLOCKS_PER_RESUME_POINT * self._size)
             return [position] if position > row.start else []
-        return [each for each in row.tail.checkpoints if row.start < each <= row.end <= each + self._size]
+        return [each for each in row.tail.resume_points if row.start < each <= row.end <= each + self._size]
 
     def _num_entries(self, tail: Tail) -> int:
         """The length that `window_ids` would have if it started at place 0."""
@@ -208,7 +221,7 @@ class Tails:
             del tail.window_ids[: self._num_tables]
             tail.first_window_block = place + 1
             self._pool.release(block_ids)
-            if not any(place in self._layout.window_blocks(each) for each in tail.checkpoints):
+            if not any(place in self._layout.window_blocks(each) for each in tail.resume_points):
                 self._pool.evict_first(block_ids)
 
     def _publish_state(self, sequence: Sequence, position: int, state_ids: "array[int]") -> bool:
@@ -219,13 +232,15 @@ class Tails:
         self._pool.forget(self._pool.find_any(names))  # What an eviction has left of an earlier one.
         for block_id, name in zip(state_ids, names, strict=True):
             self._pool.publish(block_id, name)
-        earlier = position - _REPLY_BLOCKS_PER_CHECKPOINT * self._size
-        if earlier > sequence.prompt_len:  # Only a reply's last checkpoint is likely to be used.
+        earlier = position - _REPLY_BLOCKS_PER_RESUME_POINT * self._size
+        if earlier > sequence.prompt_len:  # Only a reply's last resume point is likely to be used.
             self._pool.evict_first(self._find_state(sequence, earlier) or ())
         return True
 
     def _find_state(self, sequence: Sequence, position: int) -> "array[int] | None":
         """The blocks of the snapshot at a position, if all are cached."""
+        if not self._layout.num_state_blocks:
+            return array("i")
         block_ids = self._pool.match(self._state_names(sequence, position))
         return array("i", block_ids) if len(block_ids) == self._layout.num_state_blocks else None
 
@@ -235,6 +250,11 @@ class Tails:
 
     def _window_names(self, sequence: Sequence, place: int) -> list[CacheName]:
         return [(sequence.block_hash(place), table) for table in range(self._num_tables)]
+
+
+def _awaits_tail(sequence: Sequence, num_matched: int) -> bool:
+    """Whether a handoff will bring the sequence a later tail than that at the end of its matched tokens."""
+    return sequence.is_parked and num_matched < sequence.handoff_end
 
 
 def _count_shared_blocks(sequence: Sequence, other: Sequence, size: int) -> int:

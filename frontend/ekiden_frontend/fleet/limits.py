@@ -19,6 +19,7 @@ def common_info(infos: Sequence[EngineInfo]) -> EngineInfo:
     return replace(
         infos[0],
         **{name: min(getattr(info, name) for info in infos) for name in _LEAST_OF},
+        kv_blocks=min(info.kv_blocks for info in infos),
         max_num_queued_reqs=sum(info.max_num_queued_reqs for info in infos),
         has_tokenizer=any(info.has_tokenizer for info in infos),
     )

@@ -30,7 +30,7 @@ class PrefixIndex:
     def add(self, token_ids: list[int], key: CacheKey) -> None:
         """Note that the engine has, or soon will have, the KV of these tokens."""
         block_hashes = list(key.quick_block_hashes(token_ids, self._block_size))
-        for block_hash in reversed(block_hashes):  # A tail is dropped before its head, as in the engine.
+        for block_hash in reversed(block_hashes):  # A prefix's end is dropped before its start, as in the engine.
             if block_hash not in self._blocks:
                 self.num_added += 1
             self._blocks[block_hash] = None

@@ -59,7 +59,38 @@ def test_a_pinned_prompt_keeps_its_tail(layout):
     run(engine, replace(request("pinned", [*STEM, 1], max_tokens=1), pin_prompt=True))
     for seed in range(1, 9):
         prefill_tokens(engine, random_tokens(seed, 50, vocab_size=50))
-    assert prefill_tokens(engine, [*STEM, 2]) == 1
+    assert [prefill_tokens(engine, each) for each in ([*STEM, 2], [*STEM[:38], 3])] == [1, 3]
+
+
+def test_requests_that_share_their_windows_run_together_in_a_small_pool():
+    engine, runner = fake_engine(layout="windows", kv_tokens=64)
+    prefill_tokens(engine, [*STEM, 9])
+    runner.plans.clear()
+    prefill_tokens(engine, *([*STEM, last] for last in range(3)))
+    assert max(map(len, runner.plans)) == 3
+
+
+def test_the_window_of_a_prefix_that_is_often_hit_stays_cached():
+    engine, _ = fake_engine(layout="windows", kv_tokens=240, max_num_batched_tokens=8)
+    counts = [prefill_tokens(engine, STEM + random_tokens(seed, 30, vocab_size=50)) for seed in range(1, 12)]
+    assert counts[2:] == [30] * 9
+
+
+@pytest.mark.parametrize("layout", WITH_TAILS)
+@pytest.mark.parametrize("num_exchanges", range(1, 16))
+def test_an_exporter_does_not_write_to_a_tail_that_is_partly_sent(layout, num_exchanges):
+    pair, subject = Pair(layout=layout, blocks_per_pull=1), request("r", STEM[:11], max_tokens=30, seed=1)
+    pair.prefill.add(replace(subject, export_kv=True))
+    while not pair.sent.tickets:
+        pair.prefill.step()
+    pair.decode.add(replace(subject, kv_ticket=pair.sent.tickets["r"]))
+    for name in "pd" * num_exchanges:
+        pair.network.deliver(name)
+    while pair.prefill.step():
+        pass
+    pair.settle()
+    assert pair.seen.answers["r", 0] == expected_answer(subject, 0, pair.decode.info)
+    assert pair.decode.metrics().handoff_fallbacks == 0
 
 
 @pytest.mark.parametrize("layout", WITH_TAILS)
@@ -69,6 +100,19 @@ def test_both_ends_of_a_handoff_serve_the_next_turn_from_their_caches(layout):
     pair.settle()
     pair.start()
     assert [prefill_tokens(each, [*prompt, 4]) for each in (pair.prefill, pair.decode)] == [4, 4]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_as_many_exports_as_the_engine_says_it_can_hold_are_held_together(layout):
+    engine, runner = fake_engine(layout=layout)
+    info = replace(engine.info, kv_blocks=runner.pool.num_blocks, tail_size=runner.layout.tail_size)
+    count = max(count for count in range(99) if info.can_hold([15 + info.block_size] * count))
+    for index in range(count):
+        engine.add(replace(request(str(index), random_tokens(index, 15, vocab_size=50), max_tokens=1), export_kv=True))
+    while engine.step():
+        pass
+    assert engine.metrics().leases == count > 5
+    assert not any(engine.is_open(str(index)) for index in range(count))
 
 
 def test_a_snapshot_is_given_up_if_there_is_no_room_to_copy_it():

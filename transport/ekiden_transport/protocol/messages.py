@@ -261,6 +261,14 @@ class Outputs(_Message, frozen=True):
     scores: list[PromptScores] = []
 
 
+class TailSize(_Value, frozen=True):
+    """The blocks that a sequence has for sliding windows and a recurrent state, beside one for each 16 positions."""
+
+    num_window_tables: int = 0
+    blocks_per_window: int = 0  # At most.
+    num_state_blocks: int = 0
+
+
 class EngineInfo(_Message, frozen=True):
     """An engine's configuration with every inferred value filled in."""
 
@@ -287,6 +295,18 @@ class EngineInfo(_Message, frozen=True):
     rank_pids: tuple[int, ...] = ()  # With tensor parallelism.
     has_tokenizer: bool = True  # Without one it cannot follow a grammar.
     takes_tile_frames: bool = False  # See `codec`. The first release's engines would drop such a message.
+    kv_blocks: int = 0  # If it is known. With tails, `kv_tokens` says only how long a sequence may be.
+    tail_size: TailSize = TailSize()
+
+    def can_hold(self, lengths: list[int]) -> bool:
+        """Whether the KV pool has room for sequences of these lengths at once."""
+        tail, num_blocks = self.tail_size, 0
+        for length in lengths:
+            num_main = -(-length // self.block_size)
+            num_blocks += (
+                num_main + min(num_main, tail.blocks_per_window) * tail.num_window_tables + tail.num_state_blocks
+            )
+        return num_blocks <= (self.kv_blocks or self.kv_tokens // self.block_size)
 
     @property
     def max_rows(self) -> int:

@@ -117,7 +117,7 @@ class CudaOps(Ops):
     def head_bytes(self, spec: CacheSpec) -> int:
         return page_bytes(spec) if isinstance(spec, StateSpec) else BLOCK_SIZE * spec.width * self._dtype.itemsize
 
-    def place(self, specs: Sequence[CacheSpec], leader: CacheLayout | None = None) -> Placement:
+    def place(self, specs: Sequence[CacheSpec], target: CacheLayout | None = None) -> Placement:
         for spec in specs:
             if isinstance(spec, KvSpec) and (spec.dim > WIDEST_HEAD or spec.dim % 2):
                 raise StartupError(
@@ -129,7 +129,7 @@ class CudaOps(Ops):
                     f"the GPU kernels take a recurrent state of up to 128 by {LARGEST_MATRIX // 128} for each head, "
                     f"and this model's is {spec.key_dim} by {spec.value_dim}; use --device cpu"
                 )
-        return super().place(specs, leader)
+        return super().place(specs, target)
 
     def allocate_blocks(self, num_planes: int, num_blocks: int, plane_bytes: int) -> tuple[Tensor, KvPool]:
         pool = CudaPool(self.gpu, num_planes, num_blocks, plane_bytes)

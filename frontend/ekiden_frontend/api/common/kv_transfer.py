@@ -64,8 +64,7 @@ def with_kv_transfer(
         raise InvalidRequestError(f"{_FIELD}.do_remote_decode cannot go with do_remote_prefill or stream", _FIELD)
     if params.do_remote_decode:
         # The reply carries all the tickets, so the prompts are held together. If they cannot be, none is exported.
-        num_held = sum(len(each.prompt_token_ids) + 2 * service.info.block_size for each in requests)
-        fits = num_held <= service.info.kv_tokens
+        fits = service.info.can_hold([len(each.prompt_token_ids) + service.info.block_size for each in requests])
         return [replace(request, export_kv=fits) for request in requests]
     if params.ekiden_tickets is None or len(params.ekiden_tickets) != len(requests):
         raise InvalidRequestError(
