@@ -20,7 +20,7 @@ from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_S
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
-from ekiden_engine.backends.cuda.pool import CudaPool
+from ekiden_engine.backends.cuda.pool import CudaPool, copy_in_order
 from ekiden_engine.backends.cuda.recurrence import LARGEST_MATRIX, page_bytes, recur
 from ekiden_engine.backends.cuda.rotation import rotate_and_cache
 from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
@@ -136,8 +136,7 @@ class CudaOps(Ops):
         return pool.memory.view(num_planes, num_blocks, plane_bytes), pool
 
     def copy_blocks(self, cache: KvCache, pairs: list[tuple[int, int]]) -> None:
-        assert isinstance(cache.pool, CudaPool)
-        cache.pool.copy_in_order(pairs)
+        copy_in_order(self.gpu, cache.blocks, pairs)
 
     def embed(self, table: Linear, batch: Batch, scale: float = 1) -> Tensor:
         weight, width = table.weight, table.num_inputs

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import launch
@@ -45,6 +46,14 @@ def queue_copy(gpu: Gpu, source: Region, target: Region, pairs: Sequence[tuple[i
     words = sizes.plane_bytes // 4
     grid = len(pairs), sizes.num_planes, triton.cdiv(words, _WORDS_PER_PROGRAM)
     launch(copy_blocks, grid, plan, source.num_blocks, target.num_blocks, words, _WORDS_PER_PROGRAM)
+
+
+def copy_in_order(gpu: Gpu, blocks: Tensor, pairs: Sequence[tuple[int, int]]) -> None:
+    """Copy each (source, target) pair of a pool's `blocks`, which is [planes, blocks, bytes], on the current stream."""
+    num_planes, num_blocks, plane_bytes = blocks.shape
+    region = Region(blocks.data_ptr(), num_blocks, blocks)
+    for wave in in_waves(pairs):
+        queue_copy(gpu, region, region, wave, PlaneSizes(num_planes, plane_bytes))
 
 
 def in_waves(pairs: Sequence[tuple[int, int]]) -> list[list[tuple[int, int]]]:
@@ -121,11 +130,6 @@ class CudaPool:
 
     def open_lane(self) -> CudaLane:
         return CudaLane(self._gpu, self._sizes)
-
-    def copy_in_order(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copy each (source, target) pair of its blocks, on the current stream."""
-        for wave in in_waves(pairs):
-            queue_copy(self._gpu, self.region, self.region, wave, self._sizes)
 
     def read(self, block_ids: list[int]) -> tuple[memoryview, Completion]:
         staging = self._lane.allocate(len(block_ids))

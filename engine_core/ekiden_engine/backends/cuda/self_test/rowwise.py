@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ekiden_engine.backends.cuda.pool import CudaPool
+from ekiden_engine.backends.cuda.pool import copy_in_order
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial, ints
 from ekiden_engine.backends.parts import Norm
 
@@ -48,12 +48,11 @@ def check_copy_blocks(trial: Trial, num_planes: int, _num_blocks: int, plane_byt
     """Check the kernel that every KV link uses, on a pool of three blocks: write two, swap them, and read them back."""
     with trial.trying("copy_blocks"):
         blocks, pool = trial.ops.allocate_blocks(num_planes, 3, plane_bytes)
-        assert isinstance(pool, CudaPool)
         sent = np.random.default_rng(0).integers(256, size=2 * pool.block_bytes, dtype=np.uint8)
         pool.write([2, 0], sent.data).synchronize()
         held = trial.to_host(blocks).numpy()
         trial.expect(np.array_equal(held[:, [2, 0]].ravel(), sent) and not held[:, 1].any(), "writes the wrong bytes")
-        pool.copy_in_order([(0, 1), (2, 0), (1, 2)])
+        copy_in_order(trial.ops.gpu, blocks, [(0, 1), (2, 0), (1, 2)])
         trial.ops.check_device()  # The pool reads on another stream.
         read, copy = pool.read([0, 2])
         copy.synchronize()
