@@ -28,7 +28,7 @@ from .no_gpu import MetaCheckpoint, MetaGpu, compiling_for
 from .plan import Plan
 from .quantized import FORMS, random_weight
 from .report import Report
-from .shapes import VARIANTS, Variant, read_shape
+from .shapes import VARIANTS, Variant
 
 _HOT = ("matmul", "attention", "merge_segments", "add_norm", "rotate_and_cache", "recur")
 _KV_TOKENS = 1 << 26  # So many that a head's stride needs 64 bits, which the self-test's small cache does not.
@@ -79,7 +79,7 @@ def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()
     assert ops.fallbacks == fallbacks, f"it needs the fallbacks {sorted(ops.fallbacks)}"
     late = [kernel.name for hash, kernel in kernels.items() if hash not in tested]
     assert not late, f"compiled after the self-test: {late}"
-    return check_machine_code(list(kernels.values()), ops.gpu.limits, read_shape(variant.shape).family.is_encoder)
+    return check_machine_code(list(kernels.values()), ops.gpu.limits)
 
 
 def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128, 256, 512, 4096)) -> str:
@@ -96,10 +96,9 @@ def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128,
     return check_machine_code(list(kernels.values()), ops.gpu.limits)
 
 
-def check_machine_code(kernels: list[Kernel], limits: Limits, is_encoder: bool = False) -> str:
+def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
     """Return what is worth knowing, but no failure."""
-    # Registers are budgeted for Hopper. Even there, an encoder's exact GELU spills a little, after the matmul's loop.
-    may_spill, notes = limits.capability != 90 or is_encoder, set()
+    notes = set()
     for kernel in kernels:
         # A lone program of attention has too few warps to hide its loads.
         programs_per_sm = 2 if kernel.name == "attention" and machine_code.constant(kernel, "dim") <= 128 else 1
@@ -110,7 +109,7 @@ def check_machine_code(kernels: list[Kernel], limits: Limits, is_encoder: bool =
         if kernel.name in ("attention", "merge_segments"):
             machine_code.check_multiply_adds(kernel)
         if kernel.name in _HOT and (spilled := machine_code.stack_bytes(kernel)):
-            assert may_spill, f"{kernel.name} spills {spilled} bytes"
+            assert _may_spill(kernel, limits), f"{kernel.name} spills {spilled} bytes"
             notes.add(f"{kernel.name} spills")
         if kernel.name in ("matmul", "attention") and not machine_code.is_fenced(kernel):
             assert Version(triton.__version__) < FENCED_TRITON, f"{kernel.name} has no fence after its copies"
@@ -123,6 +122,14 @@ def check_machine_code(kernels: list[Kernel], limits: Limits, is_encoder: bool =
     machine_code.check_input_orders([kernel for kernel in kernels if kernel.name == "matmul"])
     most_kib = max(kernel.metadata.shared for kernel in kernels) >> 10
     return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *sorted(notes)])
+
+
+def _may_spill(kernel: Kernel, limits: Limits) -> bool:
+    """Registers are budgeted for Hopper. Even there, an activation with no gate may spill, after the matmul's loop."""
+    if limits.capability != 90:
+        return True
+    is_ungated = kernel.name == "matmul" and not machine_code.constant(kernel, "gated")
+    return is_ungated and machine_code.constant(kernel, "activation") != "none"
 
 
 def _serve_steps_of_every_size(engine: Engine) -> None:

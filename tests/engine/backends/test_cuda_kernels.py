@@ -247,6 +247,7 @@ def test_experts_with_biases_and_a_router_that_reads_another_input(gpu, is_gated
     ],
     ids=["softmax", "groups", "many"],
 )
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_routing(gpu, num_experts, routing):
     trial = new_trial(gpu, torch.bfloat16)
     weights.check_route(trial, like(1, num_experts), trial.to_gpu(routing))
