@@ -285,6 +285,7 @@ def test_inspect_reports_from_headers_and_listings_alone(hub, root):
         "format": "GGUF Q4_K, F16",
         "max_model_len": 4096,
         "kv_bytes_per_token": 2 * 2 * 2 * 64 * 2,
+        "cache_bytes_per_sequence": 0,
         "download_bytes": size,
         "missing": [],
     }

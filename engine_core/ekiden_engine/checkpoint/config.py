@@ -86,7 +86,7 @@ class ModelConfig:
     @property
     def num_weights(self) -> int:
         """An estimate of the number of parameters, which counts only the text model's large matrices."""
-        matrices_per_mlp = 2 if self.family.is_encoder or self.family.has_single_blocks else 3
+        matrices_per_mlp = 3 if self.family.has_mlp_gates and not self.family.is_encoder else 2
         count = self.num_table_weights + sum(
             each.num_weights(self.hidden_size, matrices_per_mlp) for each in self.layers
         )

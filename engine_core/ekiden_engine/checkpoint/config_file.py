@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from ekiden_engine.activations import Activation
 from ekiden_engine.cache.specs import MAX_TAPS
 from ekiden_engine.checkpoint.families import Family
-from ekiden_engine.checkpoint.settings import Positive, Size, convert, refuse_unsupported
+from ekiden_engine.checkpoint.settings import Finite, Positive, Size, convert, refuse_unsupported
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -44,8 +44,8 @@ class ConfigFile(Struct):
     head_dim: Size | None = None
     hidden_act: str | None = None
     hidden_activation: str | None = None
-    rms_norm_eps: float = 1e-6
-    layer_norm_eps: float = 1e-12
+    rms_norm_eps: Finite = 1e-6
+    layer_norm_eps: Finite = 1e-12
     tie_word_embeddings: bool = False
     sliding_window: int | None = None
     sliding_window_pattern: Size = 6
@@ -70,7 +70,7 @@ class LayerOverrides(Struct, forbid_unknown_fields=True):
 
 
 class Departures(Struct):
-    """The keys that only some families read. Each default here means that the family does not depart from Llama."""
+    """The keys that a family reads only if its `defaults` name them. Each default here is Llama's way."""
 
     embedding_multiplier: Positive = 1
     residual_multiplier: Positive = 1

@@ -37,7 +37,8 @@ class Family:
     has_local_rope: bool = False  # Layers with a window have rotary settings of their own.
     rotation: Literal["whole", "partial", "none"] = "whole"
     recurrence: Literal["delta", "mamba"] | None = None  # What its `linear_attention` layers are.
-    has_single_blocks: bool = False  # A layer is a mixer or an MLP, and not both. Its MLPs have no gate.
+    has_single_blocks: bool = False  # A layer is a mixer or an MLP, and not both, under Mamba's names.
+    has_mlp_gates: bool = True
     qkv_bias: bool = False
     has_output_bias: bool = True  # Whether `attention_bias` reaches the output projection.
     qk_norm: Literal["head", "all heads"] | None = None
@@ -223,6 +224,7 @@ FAMILIES = {
         rotation="none",
         recurrence="mamba",
         has_single_blocks=True,
+        has_mlp_gates=False,
         experts=replace(_SIGMOID_EXPERTS, module="mixer"),
     ),
     "DeepseekV3": _DEEPSEEK,

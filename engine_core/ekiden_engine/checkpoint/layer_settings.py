@@ -134,7 +134,7 @@ def _attention(settings: Settings, index: int, is_sliding: bool, rope: RopeConfi
 def _overrides(settings: Settings, index: int, is_sliding: bool) -> LayerOverrides:
     """A layer's own heads. Published configs give those of the global layers, and transformers saves each layer's."""
     departures = settings.departures
-    if departures.per_layer_config is not None:
+    if departures.per_layer_config is not None:  # Its keys are layers' numbers, padded with zeros.
         own = (each for name, each in departures.per_layer_config.items() if name.lstrip("0") == str(index).lstrip("0"))
         return next(own, LayerOverrides())
     if is_sliding:

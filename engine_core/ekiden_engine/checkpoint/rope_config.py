@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ekiden_engine.checkpoint.settings import Positive, Size, convert, refuse_unsupported
+from ekiden_engine.checkpoint.settings import Finite, Positive, Size, convert, refuse_unsupported
 from ekiden_transport.errors import StartupError
 from ekiden_transport.support.nulls import without_nulls
 
@@ -27,11 +27,11 @@ class RopeConfig(Struct, frozen=True):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    mscale: Finite | None = None
+    mscale_all_dim: Finite | None = None
     truncate: bool = True
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    llama_4_scaling_beta: float | None = None
+    llama_4_scaling_beta: Finite | None = None
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
 

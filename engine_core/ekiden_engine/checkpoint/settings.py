@@ -11,6 +11,7 @@ from ekiden_transport.errors import StartupError
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(gt=0)]
+Finite = Annotated[float, Meta(gt=-1e300, lt=1e300)]
 Positive = Annotated[float, Meta(gt=0, lt=1e300)]
 
 

@@ -54,7 +54,7 @@ class AttentionLoader:
             window=shape.window,
             sinks=sinks,
             gate=gate,
-            output=reader.row_parallel_linear(f"{prefix}.o_proj", num_heads, dim, config.output_bias),
+            output=reader.from_heads(f"{prefix}.o_proj", num_heads, dim, config.output_bias),
         )
 
     def latent_attention(self, prefix: str, shape: LatentConfig, cache_index: int) -> LatentAttention:
@@ -83,7 +83,7 @@ class AttentionLoader:
             rotation=replace(self._rotation(shape.rope, shape.rotated_dim), first=latent_dim),
             cache_index=cache_index,
             from_latents=from_latents,
-            output=reader.row_parallel_linear(f"{prefix}.o_proj", shape.num_heads, shape.value_dim),
+            output=reader.from_heads(f"{prefix}.o_proj", shape.num_heads, shape.value_dim),
         )
 
     def _projections(self, prefix: str, shape: AttentionConfig) -> tuple[list[Weight], list[Tensor]]:

@@ -26,9 +26,12 @@ class _Matrix(NamedTuple):
 
 def load_mlp(reader: WeightReader, module: str, width: int) -> Mlp:
     config = reader.config
-    names = (_FUSED,) if config.family.fuses_projections else _USUAL_PARTS[:2]
+    names = (_FUSED,) if config.family.fuses_projections else _up_names(reader, _USUAL_PARTS)
     ups = _read_ups(reader, module, names, width, config.hidden_size, config.mlp_bias)
-    return Mlp(_prepare_up(reader, ups), reader.row_parallel_linear(f"{module}.down_proj", width, 1, config.mlp_bias))
+    share = reader.ranks.share_of_width(width)
+    return Mlp(
+        _prepare_up(reader, ups), reader.row_parallel_linear(f"{module}.down_proj", width, share, config.mlp_bias)
+    )
 
 
 def load_mixture(reader: WeightReader, layer: str, shape: ExpertsConfig) -> Mixture:
@@ -67,16 +70,13 @@ def _style(reader: WeightReader) -> ExpertStyle:
 
 def _load_experts(reader: WeightReader, module: str, shape: ExpertsConfig, scales: Tensor | None) -> Experts:
     style, checkpoint, count = _style(reader), reader.checkpoint, shape.num_experts
-    num_inputs = shape.latent_width or reader.config.hidden_size
-    *up_names, down_name = _find_expert_parts(reader, f"{module}.experts", shape)
-    ups, downs = [], []
-    for index in range(count):
-        expert = f"{module}.experts.{index}"
-        ups.append(_read_ups(reader, expert, tuple(up_names), shape.width, num_inputs, style.has_biases))
-        down = reader.matrix(f"{expert}.{down_name}", num_inputs, shape.width).columns(reader.ranks.share(shape.width))
-        has_bias = style.has_biases and reader.ranks.rank == 0  # The ranks' results are added up.
-        bias = checkpoint.vector(f"{expert}.{down_name}.bias", num_inputs) if has_bias else None
-        downs.append(_Matrix(reader.served(down), bias))
+    # Some quantized files of Gemma 4 have them a level down.
+    experts = checkpoint.find_prefix(".0.down_proj.weight", f"{module}.experts", f"{module}.moe.experts")
+    up_names, down_name = _find_expert_parts(reader, experts, shape)
+    names = [f"{experts}.{index}" for index in range(count)]
+    # One after the other, since a matrix takes a byte for each value until it is packed.
+    up = _prepare_up(reader, _stack_ups(reader, names, up_names, shape))
+    down = reader.ops.prepare_linear(*_stack([_read_down(reader, f"{each}.{down_name}", shape) for each in names]))
     router = f"{module}.{style.router}"
     router_bias = checkpoint.vector(f"{router}.bias", count) if style.has_biases else None
     routing = Routing(
@@ -88,36 +88,48 @@ def _load_experts(reader: WeightReader, module: str, shape: ExpertsConfig, scale
         num_chosen_groups=shape.num_chosen_groups,
         scales=None if scales is None else reader.upload(scales),
     )
-    return Experts(
-        router=reader.ops.prepare_linear(reader.matrix(router, count), router_bias),
-        up=_prepare_up(reader, [_stack(list(each)) for each in zip(*ups, strict=True)]),
-        down=reader.ops.prepare_linear(*_stack(downs)),
-        routing=routing,
-    )
+    return Experts(reader.ops.prepare_linear(reader.matrix(router, count), router_bias), up, down, routing)
 
 
-def _find_expert_parts(reader: WeightReader, experts: str, shape: ExpertsConfig) -> tuple[str, ...]:
+def _up_names(reader: WeightReader, parts: tuple[str, str, str]) -> tuple[str, ...]:
+    gate, up, _ = parts
+    return (gate, up) if reader.config.family.has_mlp_gates else (up,)
+
+
+def _find_expert_parts(reader: WeightReader, experts: str, shape: ExpertsConfig) -> tuple[tuple[str, ...], str]:
     """The names of one expert's matrices. Experts that are stored stacked are first made readable one by one."""
     style, checkpoint = _style(reader), reader.checkpoint
     down_shape = checkpoint.stacked_shape(experts, "down_proj")
     if down_shape is None:
-        return style.parts
-    up_name = "up_proj" if reader.config.family.has_single_blocks else _FUSED
+        return _up_names(reader, style.parts), style.parts[-1]
+    up_name = _FUSED if reader.config.family.has_mlp_gates else "up_proj"
     up_shape = checkpoint.stacked_shape(experts, up_name) or ()
     num_inputs = shape.latent_width or reader.config.hidden_size
+    # gpt-oss and Qwen3-VL publish theirs as [experts, inputs, outputs]. One of the two is never square, so shapes tell.
     is_transposed = down_shape[1:] == (shape.width, num_inputs) and up_shape[1:] == (num_inputs, 2 * shape.width)
     for name in (up_name, "down_proj"):
         checkpoint.unstack(experts, name, shape.num_experts, is_transposed)
-    return (_FUSED, "down_proj") if up_name == _FUSED else _USUAL_PARTS
+    return (up_name,), "down_proj"
+
+
+def _stack_ups(reader: WeightReader, experts: list[str], names: tuple[str, ...], shape: ExpertsConfig) -> list[_Matrix]:
+    num_inputs, has_biases = shape.latent_width or reader.config.hidden_size, _style(reader).has_biases
+    by_expert = [_read_ups(reader, each, names, shape.width, num_inputs, has_biases) for each in experts]
+    return [_stack(list(each)) for each in zip(*by_expert, strict=True)]
+
+
+def _read_down(reader: WeightReader, module: str, shape: ExpertsConfig) -> _Matrix:
+    num_outputs = shape.latent_width or reader.config.hidden_size
+    weight = reader.matrix(module, num_outputs, shape.width).columns(reader.ranks.share_of_width(shape.width))
+    has_bias = _style(reader).has_biases and reader.ranks.rank == 0  # The ranks' results are added up.
+    return _Matrix(reader.served(weight), reader.checkpoint.vector(f"{module}.bias", num_outputs) if has_bias else None)
 
 
 def _read_ups(
     reader: WeightReader, module: str, names: tuple[str, ...], width: int, num_inputs: int, has_bias: bool
 ) -> list[_Matrix]:
     """This rank's share of an MLP's gate, if it has one, and of its up-projection. One name is that of both, fused."""
-    family, share = reader.config.family, reader.ranks.share(width)
-    if family.has_single_blocks:
-        names = names[-1:]
+    family, share = reader.config.family, reader.ranks.share_of_width(width)
     height = 2 * width if names == (_FUSED,) else width
     weights = [reader.matrix(f"{module}.{name}", height, num_inputs) for name in names]
     biases = [reader.checkpoint.vector(f"{module}.{name}.bias", height) for name in names if has_bias]

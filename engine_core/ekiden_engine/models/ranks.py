@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+_WIDTH_UNIT = 32
+
 
 class Ranks:
     """One rank's place among those that share a model.
@@ -24,3 +26,8 @@ class Ranks:
         """This rank's part of `count` units. With fewer units than ranks, neighbouring ranks have the same one."""
         first = self.rank * count // self.size
         return slice(first * unit, max(first + 1, (self.rank + 1) * count // self.size) * unit)
+
+    def share_of_width(self, width: int) -> slice:
+        """This rank's part of an MLP's width. Parts may differ, so that none cuts a group of quantized inputs."""
+        unit = _WIDTH_UNIT if width % _WIDTH_UNIT == 0 and width >= _WIDTH_UNIT * self.size else 1
+        return self.share(width // unit, unit)

@@ -31,7 +31,7 @@ def load_recurrent(reader: WeightReader, prefix: str, shape: RecurrenceConfig, c
         gate=reader.linear(gate.rows(ranks.share(gate.num_outputs)), activation="silu"),
         norm=replace(reader.norm_of(weight), num_groups=num_groups),
         gates_first=is_mamba,
-        output=reader.row_parallel_linear(f"{prefix}.out_proj", shape.num_heads, shape.value_dim),
+        output=reader.from_heads(f"{prefix}.out_proj", shape.num_heads, shape.value_dim),
     )
 
 

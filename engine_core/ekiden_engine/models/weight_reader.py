@@ -39,15 +39,19 @@ class WeightReader:
     def joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
         return self.ops.prepare_joined_linear([self.served(each) for each in parts], bias)
 
-    def row_parallel_linear(self, module: str, count: int, unit: int = 1, has_bias: bool = False) -> Linear:
-        """This rank's share of a projection from `count` units of `unit` inputs each down to the hidden size.
+    def row_parallel_linear(self, module: str, num_inputs: int, share: slice, has_bias: bool = False) -> Linear:
+        """This rank's share of the inputs of a projection down to the hidden size.
 
         The ranks' results are added up, so only the first has the bias.
         """
         hidden = self.config.hidden_size
-        weight = self.matrix(module, hidden, count * unit).columns(self.ranks.share(count, unit))
+        weight = self.matrix(module, hidden, num_inputs).columns(share)
         bias = self.checkpoint.vector(f"{module}.bias", hidden) if has_bias and self.ranks.rank == 0 else None
         return self.linear(weight, bias)
+
+    def from_heads(self, module: str, num_heads: int, dim: int, has_bias: bool = False) -> Linear:
+        """The same for a mixer's output, of which this rank has its own heads."""
+        return self.row_parallel_linear(module, num_heads * dim, self.ranks.share(num_heads, dim), has_bias)
 
     def norm_weight(self, module: str, width: int | None = None) -> Tensor:
         weight = self.checkpoint.vector(f"{module}.weight", width or self.config.hidden_size)

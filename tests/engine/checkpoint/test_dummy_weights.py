@@ -63,7 +63,7 @@ def test_they_do_not_pair_with_real_weights(tiny_folder):
 
 
 def test_a_model_too_large_for_memory_is_refused_before_any_is_made(tmp_path):
-    folder = config_alone(tmp_path, llama(16384, 53248, 12600, 128, 8))
+    folder = config_alone(tmp_path, llama(16384, 53248, 4000, 128, 8))
     with pytest.raises(StartupError, match=r"the weights need \d+\.\d GiB"):
         make_engine(folder, load_format="dummy")
 

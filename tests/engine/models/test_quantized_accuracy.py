@@ -13,6 +13,7 @@ from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.models.decoder_loader import DecoderLoader
 from ekiden_engine.models.ranks import Ranks
+from ekiden_engine.models.weight_reader import WeightReader
 from tests.engine.models.test_accuracy import is_within_bounds, prompt_logprobs
 from tests.support.compressed_files import compress
 from tests.support.engines import make_engine, random_tokens
@@ -116,15 +117,20 @@ def written(request, tmp_path_factory):
 def test_a_model_matches_transformers_on_its_expansion(written):
     folder, dense = written
     # Rounding the KV to float16 can tip a near tie between two experts.
-    assert_scores_as(folder, load_in_float32(dense), num_exceptions=2 if read_model_config(folder).experts else 0)
+    assert_scores_as(
+        folder, load_in_float32(dense), num_exceptions=2 if read_model_config(folder).family.experts else 0
+    )
 
 
 def load_share(folder, rank, size):
     """The values of a rank's matrices in the first layer."""
     ranks = Ranks()
     ranks.rank, ranks.size = rank, size
-    layer = DecoderLoader(read_model_config(folder), open_folder(folder), ReferenceOps(), ranks=ranks).layer(0)
-    return [each.weight for each in (layer.qkv, layer.output, layer.mlp.gate_up, layer.mlp.down)]
+    config = read_model_config(folder)
+    reader = WeightReader(config, open_folder(folder), ReferenceOps(), False, ranks)
+    attention, mlp = (block.body for block in DecoderLoader(reader, 8, config.vocab_size).layer(0))
+    mlp = getattr(mlp, "experts", mlp)
+    return [each.weight for each in (attention.qkv, attention.output, mlp.up, mlp.down)]
 
 
 @pytest.mark.parametrize(("rank", "size"), [(0, 2), (1, 2), (3, 4)])

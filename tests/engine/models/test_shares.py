@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.config import EngineConfig
@@ -14,6 +15,7 @@ from ekiden_engine.models.ranks import Ranks
 from tests.engine.backends.test_cpu_kernels import batch, ints
 from tests.support.engines import random_tokens
 from tests.support.families import FAMILIES, save_family
+from tests.support.quantized_files import save_tensors
 
 LENGTH = 45
 
@@ -60,3 +62,20 @@ def test_two_ranks(name, tmp_path):
 @pytest.mark.parametrize("name", ["minimax-m2", "gemma4"])
 def test_more_ranks_than_kv_heads(name, tmp_path):
     assert_shares_add_up(save_family(name, tmp_path, num_attention_heads=8), 4)
+
+
+def test_a_width_that_ranks_cannot_share_equally_is_cut_between_quantized_groups(tmp_path):
+    folder = save_family("gpt-oss-mxfp4", tmp_path, intermediate_size=160, num_attention_heads=8)
+    assert_shares_add_up(folder, 4)
+
+
+def test_gemma_4_may_keep_its_experts_a_level_down(tmp_path):
+    folder = save_family("gemma4-moe", tmp_path)
+    expected, tensors = hidden_states(folder, Ranks()), load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        layer, _, part = name.partition(".experts.")
+        for index, matrix in enumerate(tensors.pop(name)):
+            parts = zip(("gate_proj", "up_proj"), matrix.chunk(2), strict=True) if "gate" in part else [(part, matrix)]
+            tensors |= {f"{layer}.moe.experts.{index}.{own}.weight": values.clone() for own, values in parts}
+    save_tensors(folder, tensors)
+    assert torch.equal(hidden_states(folder, Ranks()), expected)

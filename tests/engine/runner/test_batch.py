@@ -40,7 +40,7 @@ def test_a_batch_is_rebuilt_from_its_header_and_tensors_without_its_unused_block
         assert (tensor.shape, tensor.dtype) == (shape, dtype)
         return tensor
 
-    rebuilt = Batch.deserialize(header, receive, ReferenceOps())
+    rebuilt = Batch.deserialize(header, receive, ReferenceOps().matrix)
     assert not tensors
     expected = dataclasses.replace(batch, block_ids=ints(4, 5, 6))
     assert as_lists(dataclasses.astuple(rebuilt)) == as_lists(dataclasses.astuple(expected))

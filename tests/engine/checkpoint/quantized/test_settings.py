@@ -77,7 +77,6 @@ def test_weights_are_dense_if_nothing_or_only_the_kv_is_quantized(tmp_path, sett
     ("settings", "named"),
     [
         ({"quant_method": "exl3"}, "exl3"),
-        ({"quant_method": "mxfp4"}, "mxfp4.*gpt-oss"),
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         (GPTQ | {"desc_act": True}, "desc_act"),
