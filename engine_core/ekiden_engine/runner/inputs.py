@@ -58,19 +58,20 @@ class BatchInputs:
         token_rows: list[int] = []
         row_starts = [0]
         for index, row in enumerate(rows):
-            assert not row.drafts or row.end - row.start == 1, "a verification must be split first"
-            if row.start < row.sequence.num_tokens:
-                token_ids += row.sequence.tokens(row.start, row.end)
+            sequence, start, end = row.sequence, row.start, row.end
+            assert not row.drafts or end - start == 1, "a verification must be split first"
+            if start < sequence.num_tokens:
+                token_ids += sequence.tokens(start, end)
             elif row.drafts:
                 token_ids.append(row.drafts[-1])
             else:  # The step before has drawn it, and has not been committed yet.
-                token_ids.append(self.next_token_ids.get(row.sequence, 0))
-            if row.end - row.start == 1:
-                positions.append(row.start)
+                token_ids.append(self.next_token_ids.get(sequence, 0))
+            if end - start == 1:
+                positions.append(start)
                 token_rows.append(index)
             else:
-                positions += range(row.start, row.end)
-                token_rows += [index] * (row.end - row.start)
+                positions += range(start, end)
+                token_rows += [index] * (end - start)
             row_starts.append(len(positions))
         table_starts = [0, *itertools.accumulate([len(row.block_ids) for row in rows])]
         self._num_block_ids = table_starts.pop()

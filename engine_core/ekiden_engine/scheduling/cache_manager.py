@@ -93,8 +93,8 @@ class CacheManager:
 
     def num_lacking(self, sequence: Sequence) -> int:
         """How many blocks `reserve` must take. A block that is shared lacks too, since it cannot be written."""
-        index = sequence.num_planned // self._size
-        count = int(index == len(sequence.block_ids) or self.pool.num_holders(sequence.block_ids[index]) > 1)
+        blocks, index = sequence.block_ids, sequence.num_planned // self._size
+        count = 1 if index == len(blocks) or self.pool.num_holders(blocks[index]) > 1 else 0
         return count if self.tails is None else count + self.tails.num_lacking(sequence)
 
     def reserve(self, sequence: Sequence, plan: StepPlan) -> None:
@@ -118,12 +118,12 @@ class CacheManager:
 
     def advance(self, sequence: Sequence, end: int, snapshots: Iterable[Snapshot] = ()) -> None:
         """Record that the sequence's blocks hold all before `end`: cache what is complete, and free what is behind."""
-        start, is_caching = sequence.num_computed, self._info.enable_prefix_caching
-        if is_caching and start // self._size < end // self._size:
-            self._publish(sequence, range(start // self._size, end // self._size))
+        start, size = sequence.num_computed, self._size
+        if start // size < end // size and self._info.enable_prefix_caching:
+            self._publish(sequence, range(start // size, end // size))
         if self.tails is not None:
             self.tails.advance(sequence, end, snapshots)
-        if sequence.request.pin_prompt and is_caching and start < sequence.prompt_len <= end:
+        if start < sequence.prompt_len <= end and sequence.request.pin_prompt and self._info.enable_prefix_caching:
             self.pool.pin(self._prompt_blocks(sequence))
         sequence.num_computed = end
         if sequence.num_planned < end:

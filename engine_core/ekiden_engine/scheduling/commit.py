@@ -17,6 +17,7 @@ class Committer:
 
     def __init__(self, scheduler: Scheduler, requests: RequestTable) -> None:
         self._scheduler = scheduler
+        self._cache = scheduler.cache
         self._requests = requests
 
     def commit(self, plan: StepPlan, results: list[RowResult]) -> None:
@@ -52,7 +53,7 @@ class Committer:
             elif row.drafts:
                 outputs += self._commit_verification(row, result)
             elif row.is_decode:
-                self._scheduler.cache.advance(sequence, row.end, row.snapshots)
+                self._cache.advance(sequence, row.end, row.snapshots)
                 outputs.append(self._extend(sequence, result.token_ids, result.logprobs))
             else:
                 scores += _commit_scores(sequence, result.prompt_logprobs)
@@ -68,7 +69,7 @@ class Committer:
                 if sequence.is_finished or sequence.output_token_ids[-1] != row.drafts[index - 1]:
                     break
                 self._scheduler.counters.count_accepted(index - 1)
-            self._scheduler.cache.advance(sequence, row.start + index + 1, row.snapshots)
+            self._cache.advance(sequence, row.start + index + 1, row.snapshots)
             outputs.append(self._extend(sequence, [token_id], result.logprobs[index : index + 1]))
         return outputs
 
@@ -76,7 +77,7 @@ class Committer:
         """Only a sequence's last chunk has outputs: the next token of its own choice, and the first of each fork."""
         sequence = row.sequence
         self._scheduler.counters.prefill_tokens += row.end - row.start
-        self._scheduler.cache.advance(sequence, row.end, row.snapshots)
+        self._cache.advance(sequence, row.end, row.snapshots)
         sequence.notify("chunk computed")
         if row.end < sequence.num_tokens:
             return []
@@ -93,21 +94,21 @@ class Committer:
         self, sequence: Sequence, token_ids: list[int], logprobs: list[TokenLogprobs], embedding: bytes | None = None
     ) -> TokenOutput:
         """Append the tokens, finish the sequence if it must end with them, and return the output that says so."""
-        sequence.extend(token_ids)
+        finish_reason = sequence.extend(token_ids)
         self._scheduler.counters.generation_tokens += len(token_ids)
         output = TokenOutput(
             sequence.request.request_id,
             sequence.choice,
             token_ids,
             logprobs or None,
-            sequence.finish_reason,
+            finish_reason,
             sequence.prompt_logprobs,
             sequence.num_cached_tokens or 0,
             sequence.kv_ticket,
             embedding,
         )
         sequence.prompt_logprobs = sequence.num_cached_tokens = sequence.kv_ticket = None
-        if output.finish_reason is not None:
+        if finish_reason is not None:
             self._requests.finish(sequence)
         return output
 

@@ -28,7 +28,7 @@ class Snapshot(NamedTuple):
 
 
 # A step makes several objects for each row. Structs are the cheapest to make and to read.
-class Row(Struct, frozen=True):
+class Row(Struct, frozen=True, gc=False):
     """Compute positions [start, end) of a sequence, whose tokens are its own and then `drafts`.
 
     A prefill chunk draws after its last position, if that ends the prompt. A decode draws after each position. It has
@@ -67,7 +67,7 @@ class Row(Struct, frozen=True):
         that this row needs.
         """
         sequence = self.sequence
-        has_lost_blocks = sequence.is_finished or sequence.block_ids is not self.block_ids
+        has_lost_blocks = sequence.block_ids is not self.block_ids  # As one that has ended has, too.
         return has_lost_blocks or self.start >= sequence.num_tokens + len(self.drafts)
 
 

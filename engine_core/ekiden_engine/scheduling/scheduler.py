@@ -217,8 +217,9 @@ class Scheduler:
     def _plan_decodes(self, plan: StepPlan) -> bool:
         """Give each decoding sequence its row, and each prefill room for its next. Return False if blocks ran out."""
         num_running, has_tails = len(self.running), self.cache.tails is not None
+        rows, most_rows = plan.rows, self._info.max_num_batched_tokens
         for sequence in self.running:  # Preemption shortens the list from its end.
-            if len(plan.rows) == self._info.max_num_batched_tokens:
+            if len(rows) == most_rows:
                 break
             if not sequence.is_decoding:
                 if has_tails and sequence.is_prefilling:  # Later on in the plan, it could not preempt for room.
@@ -226,7 +227,7 @@ class Scheduler:
             elif not (sequence.grammar and sequence.awaits_mask()):
                 needs_nothing = not has_tails and not self.cache.num_lacking(sequence)  # As for most decodes.
                 if needs_nothing or self._reserve(sequence, plan):
-                    plan.rows.append(next_decode_row(sequence))
+                    rows.append(next_decode_row(sequence))
         return len(self.running) == num_running
 
     def _reserve(self, sequence: Sequence, plan: StepPlan) -> bool:

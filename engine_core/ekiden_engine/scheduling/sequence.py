@@ -23,6 +23,15 @@ class Sequence:
     forks, and have no blocks until it has.
     """
 
+    # Each step reads these many times, and without slots, Python is slower with more than 30 attributes.
+    __slots__ = (
+        "_block_size", "_later_block_hashes", "block_ids", "choice", "draft_state", "edits_logits", "forks",
+        "grammar", "handoff_end", "image_tiles", "is_finished", "is_parked", "is_silent", "kv_ticket",
+        "max_len", "num_cached_tokens", "num_computed", "num_planned", "num_scored", "num_spoiled_states",
+        "num_steps_kept_out", "num_tokens", "output_token_ids", "penalty_state", "prompt_len",
+        "prompt_logprobs", "request", "stop_token_ids", "tail", "urgency", "watcher",
+    )  # fmt: skip
+
     def __init__(self, request: HeldRequest, choice: int, arrival: int, info: EngineInfo) -> None:
         sampling = request.sampling
         self.request = request
@@ -108,13 +117,6 @@ class Sequence:
             return range(0)
         return range(self.num_scored, self.prompt_len - 1)
 
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        """Why it must end with the tokens that it has now, if it must."""
-        if self.output_token_ids and self.output_token_ids[-1] in self.stop_token_ids:
-            return "stop"
-        return "length" if self.num_tokens >= self.max_len else None
-
     def tokens(self, start: int, end: int) -> list[int]:
         """Its tokens in positions [start, end), or as many of them as it has."""
         prompt_len = self.prompt_len
@@ -122,10 +124,14 @@ class Sequence:
             return self.output_token_ids[start - prompt_len : end - prompt_len]
         return self.request.prompt.token_ids[start:end].tolist() + self.output_token_ids[: max(0, end - prompt_len)]
 
-    def extend(self, token_ids: list[int]) -> None:
-        """Append generated tokens."""
-        self.output_token_ids += token_ids
+    def extend(self, token_ids: list[int]) -> FinishReason | None:
+        """Append generated tokens, and return why it must end with the tokens that it now has, if it must."""
+        output = self.output_token_ids
+        output += token_ids
         self.num_tokens += len(token_ids)
+        if output and output[-1] in self.stop_token_ids:
+            return "stop"
+        return "length" if self.num_tokens >= self.max_len else None
 
     def awaits_mask(self) -> bool:
         """Whether it must sit this step out, while a slow grammar's mask is computed on another thread."""
