@@ -30,7 +30,7 @@ _ENGINE_FLAGS = {
     "max_num_seqs": "The most sequences that run at once.",
     "max_num_batched_tokens": "The most tokens in one step; longer prompts run in chunks. 512 on CPUs, 4096 on GPUs.",
     "max_num_queued_reqs": "The most requests that may be open at once; more are refused.",
-    "kv_tokens": "The size of each engine's KV pool. By default, 4 GiB on CPUs, and what is free on a GPU.",
+    "kv_tokens": "How many tokens each engine's KV pool holds. By default, 4 GiB on CPUs, and what is free on a GPU.",
     "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
     "quantization": "Round the weights to 8 bits as they load.",
     "speculative": "ngram, or a small model with the same vocabulary, to guess tokens for the model to check.",
