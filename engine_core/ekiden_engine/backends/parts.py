@@ -91,8 +91,8 @@ class Heads:
     def value_dim(self) -> int:
         return self.latent_dim or self.dim
 
-    def kv_spec(self, window: int | None = None) -> KvSpec:
-        return KvSpec(self.num_kv, self.dim, window, self.latent_dim)
+    def kv_spec(self) -> KvSpec:
+        return KvSpec(self.num_kv, self.dim, latent_dim=self.latent_dim)
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,14 @@ class Rotation:
     @property
     def num_pairs(self) -> int:
         return self.table.shape[1] // 2
+
+    @property
+    def norms(self) -> tuple[Norm | None, Norm | None, Norm | None]:
+        return self.query_norm, self.key_norm, self.value_norm
+
+    @property
+    def eps(self) -> float:
+        return next((float(norm.eps) for norm in self.norms if norm), 0.0)
 
 
 @dataclass(frozen=True)

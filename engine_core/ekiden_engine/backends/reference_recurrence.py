@@ -8,11 +8,11 @@ from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.kv_cache import LayerState
 from ekiden_engine.backends.parts import Recurrence
 from ekiden_engine.cache.specs import LOG_LEN, MAX_LAG, MAX_TAPS, StateSpec
+from ekiden_engine.rounding import round_up
 
 
 def page_bytes(spec: StateSpec) -> int:
-    size = 4 * sum(_part_sizes(spec))
-    return size + -size % 64
+    return round_up(4 * sum(_part_sizes(spec)), 64)
 
 
 def recur(x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:

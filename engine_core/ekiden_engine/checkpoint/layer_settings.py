@@ -13,6 +13,7 @@ from ekiden_engine.checkpoint.layers import (
     RecurrenceConfig,
 )
 from ekiden_engine.checkpoint.rope_config import RopeConfig
+from ekiden_engine.checkpoint.settings import unsupported_option
 from ekiden_transport.errors import StartupError
 
 _FULL, _SLIDING, _RECURRENT, _DENSE, _SPARSE = "full_attention", "sliding_attention", "linear_attention", "mlp", "moe"
@@ -58,7 +59,7 @@ def _layer_kinds(settings: Settings) -> list[str]:
         may_choose = family.recurrence or family.windows in ("chosen", "pattern", "unrotated")  # Others ignore it.
         is_honoured = may_choose or not file.sliding_window or listed == kinds
         if len(listed) != len(kinds) or not is_honoured:
-            raise _unsupported("layer_types", sorted(set(listed)))
+            raise unsupported_option("layer_types", sorted(set(listed)))
         if may_choose:
             kinds = listed.copy()
     if departures.ends_with_full_attention:
@@ -84,7 +85,7 @@ def _usual_kind(settings: Settings, index: int) -> str:
 
 def _known(kinds: list[str], *known: str) -> list[str]:
     if not set(known).issuperset(kinds):
-        raise _unsupported("layer_types", sorted(set(kinds)))
+        raise unsupported_option("layer_types", sorted(set(kinds)))
     return kinds
 
 
@@ -115,7 +116,7 @@ def _attention(settings: Settings, index: int, is_sliding: bool, rope: RopeConfi
     if file.num_attention_heads % num_kv_heads:
         raise _misfit("num_attention_heads is not a multiple of num_key_value_heads")
     if is_sliding and file.sliding_window is not None and file.sliding_window < 1:
-        raise _unsupported("sliding_window", file.sliding_window)
+        raise unsupported_option("sliding_window", file.sliding_window)
     _check_rotation(settings, rope, head_dim)
     scale = (head_dim / (departures.query_pre_attn_scalar or head_dim)) ** 0.5
     if departures.attention_multiplier:
@@ -190,9 +191,9 @@ def _check_rotation(settings: Settings, rope: RopeConfig, head_dim: int) -> None
     if head_dim % 2 or num_rotated % 2 or num_rotated == 0:
         raise _misfit(f"head_dim is {head_dim}, and rotary embeddings need an even size")
     if num_rotated < head_dim and settings.family.rotation == "whole":  # transformers ignores it there.
-        raise _unsupported("partial_rotary_factor", rope.partial_rotary_factor)
+        raise unsupported_option("partial_rotary_factor", rope.partial_rotary_factor)
     if rope.llama_4_scaling_beta is not None and not settings.departures.scales_queries_by_position:
-        raise _unsupported("llama_4_scaling_beta", rope.llama_4_scaling_beta)
+        raise unsupported_option("llama_4_scaling_beta", rope.llama_4_scaling_beta)
     if rope.rope_type == "longrope" and not len(rope.short_factor) == len(rope.long_factor) == num_rotated // 2:
         raise _misfit(f"longrope needs {num_rotated // 2} short and long factors")
 
@@ -230,10 +231,6 @@ def _experts(settings: Settings) -> ExpertsConfig:
         shared_width=departures.n_shared_experts * width if shared_width is None else shared_width,
         latent_width=departures.moe_latent_size,
     )
-
-
-def _unsupported(option: str, value: object) -> StartupError:
-    return StartupError(f"unsupported config option: {option} = {value}; choose another model")
 
 
 def _misfit(problem: str) -> StartupError:

@@ -19,7 +19,7 @@ def read_json(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
     except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
+        raise _unreadable(path, error) from None
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def read_object(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
+        raise _unreadable(path, error) from None
     checked: dict[str, Any] = convert(values, dict[str, Any], path)
     return checked
 
@@ -42,7 +42,7 @@ def convert(values: Any, kind: Any, path: Path) -> Any:
     try:
         return msgspec.convert(values, kind)
     except msgspec.ValidationError as error:
-        raise StartupError(f"cannot read {path}: {error}; fix it, or download the model again") from None
+        raise _unreadable(path, error) from None
 
 
 def refuse_unsupported(values: dict[str, Any], supported: dict[str, tuple[Any, ...]]) -> None:
@@ -52,5 +52,13 @@ def refuse_unsupported(values: dict[str, Any], supported: dict[str, tuple[Any, .
     """
     for option, allowed in supported.items():
         if values.get(option) is not None and values[option] not in allowed:
-            shown = "" if isinstance(values[option], dict) else f" = {values[option]!r}"
-            raise StartupError(f"unsupported config option: {option}{shown}; choose another model")
+            raise unsupported_option(option, values[option])
+
+
+def unsupported_option(option: str, value: object) -> StartupError:
+    shown = "" if isinstance(value, dict) else f" = {value!r}"
+    return StartupError(f"unsupported config option: {option}{shown}; choose another model")
+
+
+def _unreadable(path: Path, error: Exception) -> StartupError:
+    return StartupError(f"cannot read {path}: {error}; fix it, or download the model again")

@@ -120,9 +120,8 @@ def _stack_ups(reader: WeightReader, experts: list[str], names: tuple[str, ...],
 
 def _read_down(reader: WeightReader, module: str, shape: ExpertsConfig) -> _Matrix:
     num_outputs = shape.latent_width or reader.config.hidden_size
-    weight = reader.matrix(module, num_outputs, shape.width).columns(reader.ranks.share_of_width(shape.width))
-    has_bias = _style(reader).has_biases and reader.ranks.rank == 0  # The ranks' results are added up.
-    return _Matrix(reader.served(weight), reader.checkpoint.vector(f"{module}.bias", num_outputs) if has_bias else None)
+    share = reader.ranks.share_of_width(shape.width)
+    return _Matrix(*reader.row_parallel(module, num_outputs, shape.width, share, _style(reader).has_biases))
 
 
 def _read_ups(

@@ -39,15 +39,17 @@ class WeightReader:
     def joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
         return self.ops.prepare_joined_linear([self.served(each) for each in parts], bias)
 
-    def row_parallel_linear(self, module: str, num_inputs: int, share: slice, has_bias: bool = False) -> Linear:
-        """This rank's share of the inputs of a projection down to the hidden size.
+    def row_parallel(
+        self, module: str, num_outputs: int, num_inputs: int, share: slice, has_bias: bool
+    ) -> tuple[Weight, Tensor | None]:
+        """This rank's share of a matrix's inputs. The ranks' results are added up, so only the first has the bias."""
+        weight = self.matrix(module, num_outputs, num_inputs).columns(share)
+        bias = self.checkpoint.vector(f"{module}.bias", num_outputs) if has_bias and self.ranks.rank == 0 else None
+        return self.served(weight), bias
 
-        The ranks' results are added up, so only the first has the bias.
-        """
-        hidden = self.config.hidden_size
-        weight = self.matrix(module, hidden, num_inputs).columns(share)
-        bias = self.checkpoint.vector(f"{module}.bias", hidden) if has_bias and self.ranks.rank == 0 else None
-        return self.linear(weight, bias)
+    def row_parallel_linear(self, module: str, num_inputs: int, share: slice, has_bias: bool = False) -> Linear:
+        """That share of a projection down to the hidden size, prepared."""
+        return self.ops.prepare_linear(*self.row_parallel(module, self.config.hidden_size, num_inputs, share, has_bias))
 
     def from_heads(self, module: str, num_heads: int, dim: int, has_bias: bool = False) -> Linear:
         """The same for a mixer's output, of which this rank has its own heads."""

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from ekiden_engine.grammar import Mask
+from ekiden_engine.rounding import round_up
 from ekiden_transport.protocol.messages import SamplingParams
 
 
@@ -60,7 +61,7 @@ def _make_rules(sampling: SamplingParams, vocab_size: int) -> TokenRules:
         bias = Edits(array("i", sampling.logit_bias), array("f", (0, 1, 0)) * len(sampling.logit_bias))
         bias.values[::3] = array("f", sampling.logit_bias.values())
     if sampling.allowed_token_ids is not None:
-        bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
+        bits = np.zeros(round_up(vocab_size, 32), np.bool_)
         bits[np.array(sampling.allowed_token_ids, np.int32)] = True
         allowed = np.packbits(bits, bitorder="little").view(np.int32)
     words = sorted(sampling.bad_words_token_ids, key=len, reverse=True)

@@ -38,9 +38,10 @@ def locate_draft_model(config: EngineConfig, path: Path) -> Path | None:
     """The path of the draft model, if `--speculative` names one. Raises `StartupError` if it cannot draft."""
     if config.speculative is None:
         return None
-    if read_model_config(path).pooling:
+    target = read_model_config(path)
+    if target.pooling:
         raise StartupError(f"--speculative is for models that generate, and {config.model} gives embeddings")
-    config.check_drafts(read_model_config(path))
+    config.check_drafts(target)
     if config.speculative == "ngram":
         return None
     draft_path = locate_model(config.speculative, config.reads_weights)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ekiden_engine.backends.cpu.target import LANES, PANEL
+from ekiden_engine.rounding import round_up
 
 _HUGE_PAGE_BYTES = 2 << 20
 _WEIGHT_CHUNK_BYTES = 256 << 20
@@ -37,7 +38,7 @@ class WeightArena:
         if num_bytes > len(self._rest):
             chunk = torch.from_numpy(allocate(max(num_bytes, _WEIGHT_CHUNK_BYTES) + _HUGE_PAGE_BYTES, huge_pages=True))
             self._rest = chunk[-chunk.data_ptr() % _HUGE_PAGE_BYTES :]
-        taken, self._rest = self._rest[:num_bytes], self._rest[num_bytes + -num_bytes % 64 :]
+        taken, self._rest = self._rest[:num_bytes], self._rest[round_up(num_bytes, 64) :]
         return taken.view(dtype).view(shape)
 
 
@@ -52,7 +53,7 @@ class ActivationPool:
 
     def take(self, num_rows: int, width: int) -> Tensor:
         # An odd number of vectors, because rows a power of two apart would fight for the same cache sets.
-        stride = width + -width % PANEL + LANES
+        stride = round_up(width, PANEL) + LANES
         size_class = (4 * (num_rows * stride + PANEL) - 1).bit_length()
         free = self._free[size_class]
         buffer = free.pop() if free else allocate(1 << size_class, huge_pages=True)

@@ -32,7 +32,7 @@ from ekiden_engine.backends.ops import Ops, Sampling, Scores
 from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.cache.specs import CacheSpec, StateSpec
-from ekiden_engine.rounding import ceil_div
+from ekiden_engine.rounding import ceil_div, round_up
 from ekiden_engine.weight import Weight, join
 
 _ROW_BLOCK_BYTES = 384 << 10  # Rows of x that a thread keeps in its L2 cache while the weights stream past.
@@ -184,8 +184,7 @@ class CpuOps(Ops):
     def rotate_and_cache(
         self, qkv: Tensor, kv: LayerKv | None, batch: Batch, heads: Heads, rotation: Rotation
     ) -> Tensor:
-        norms = rotation.query_norm, rotation.key_norm, rotation.value_norm
-        query_norm, key_norm, value_norm = (_address(norm.weight) if norm else 0 for norm in norms)
+        query_norm, key_norm, value_norm = (_address(norm.weight) if norm else 0 for norm in rotation.norms)
         paged = _paged(kv, batch) if kv else (0, 0, 0, 0, 0, 0)
         arguments = rowwise.RotaryArguments(
             *_matrix(qkv),
@@ -195,7 +194,7 @@ class CpuOps(Ops):
             *(heads.num_query, heads.num_kv if kv else 0, heads.dim),
             *(rotation.table.data_ptr(), rotation.num_pairs, rotation.first, rotation.gap),
             *(query_norm, key_norm, value_norm),
-            next((norm.eps for norm in norms if norm), 0),
+            rotation.eps,
             _address(rotation.query_scales),
         )
         self._launch(rowwise.rotate_and_cache, qkv.shape[0], arguments, _KV_TYPES[self.kv_dtype])
@@ -429,4 +428,4 @@ def _by_head(x: Tensor, num_heads: int) -> Tensor:
 
 def _room(dim: int) -> int:
     """A head's dimension, rounded up to whole panels of any CPU."""
-    return dim + -dim % WIDEST_PANEL
+    return round_up(dim, WIDEST_PANEL)

@@ -34,6 +34,7 @@ from ekiden_engine.backends.cpu.vectors import (
     store,
 )
 from ekiden_engine.cache.specs import LOG_LEN, MAX_LAG, MAX_TAPS, StateSpec
+from ekiden_engine.rounding import round_up
 
 STRIP = 32  # A strip of 128 rows stays in the L1 cache from token to token.
 _HEADER_FLOATS = 16
@@ -77,13 +78,13 @@ class RecurrenceArguments(NamedTuple):
 
 def rooms(spec: StateSpec) -> tuple[int, int]:
     """The widths of a key and of a value, rounded up alike on every CPU."""
-    return spec.key_dim + -spec.key_dim % 16, spec.value_dim + -spec.value_dim % STRIP
+    return round_up(spec.key_dim, 16), round_up(spec.value_dim, STRIP)
 
 
 def page_bytes(spec: StateSpec) -> int:
     key_room, value_room = rooms(spec)
     size = 4 * (_HEADER_FLOATS + spec.key_dim * value_room) + 2 * LOG_LEN * (2 * key_room + value_room + _GATES)
-    return size + -size % 64
+    return round_up(size, 64)
 
 
 @emitted(_STRIP_ROW, None, types.int64)

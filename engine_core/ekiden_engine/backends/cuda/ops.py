@@ -229,8 +229,6 @@ class CudaOps(Ops):
         queries = self.gpu.empty(qkv.shape[0], heads.num_query * heads.dim, dtype=self._dtype)
         num_keys = 0 if kv is None else heads.num_kv
         counts = heads.num_query, num_keys, 0 if heads.latent_dim else num_keys
-        norms = rotation.query_norm, rotation.key_norm, rotation.value_norm
-        eps = next((float(norm.eps) for norm in norms if norm), 0.0)
         block_dim = next_power_of_2(heads.dim)
         block_heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS // block_dim)
         self.launch(
@@ -239,7 +237,7 @@ class CudaOps(Ops):
             *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
             *(batch.block_ids, batch.positions, batch.token_rows),
             *(rotation.table if rotation.num_pairs else None, rotation.query_scales),
-            *(*(norm.weight if norm else None for norm in norms), eps),
+            *(*(norm.weight if norm else None for norm in rotation.norms), rotation.eps),
             *(*counts, heads.dim, rotation.num_pairs, rotation.first, rotation.gap),
             *(block_heads, next_power_of_2(rotation.num_pairs), block_dim),
             largest=torch.finfo(self._dtype).max,

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ekiden_engine.backends.cuda.common import narrow
 from ekiden_engine.cache import specs
+from ekiden_engine.rounding import round_up
 
 LARGEST_MATRIX = 1 << 14  # With each side padded to a power of two. A larger one would not stay in registers.
 _LOG_LEN, _MAX_LAG = tl.constexpr(specs.LOG_LEN), tl.constexpr(specs.MAX_LAG)
@@ -19,7 +20,7 @@ assert specs.MAX_TAPS == 4, "the kernel has a variable for each tap"
 
 
 def page_bytes(spec: specs.StateSpec) -> int:
-    return spec.page_bytes + -spec.page_bytes % 64
+    return round_up(spec.page_bytes, 64)
 
 
 @triton.jit

@@ -1,9 +1,5 @@
 """Nemotron-H, in which each layer is just one of Mamba-2, attention, an MLP or a mixture of experts."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from ekiden_engine.checkpoint.gguf.architectures.layers import (
     UNGATED,
     place_attention,
@@ -13,8 +9,13 @@ from ekiden_engine.checkpoint.gguf.architectures.layers import (
     place_sigmoid_router,
     qkv_projections,
 )
-from ekiden_engine.checkpoint.gguf.architectures.settings import read_body, read_head_dim, read_sigmoid_experts
-from ekiden_engine.checkpoint.gguf.keys import MAX_SIZE, Count, Keys, Positive, Settings, Size
+from ekiden_engine.checkpoint.gguf.architectures.settings import (
+    read_body,
+    read_head_dim,
+    read_recurrence,
+    read_sigmoid_experts,
+)
+from ekiden_engine.checkpoint.gguf.keys import Count, Keys, Positive, Settings, Size
 from ekiden_engine.checkpoint.gguf.places import Place, Places
 
 # The letters of `hybrid_override_pattern`.
@@ -25,7 +26,8 @@ def read(keys: Keys) -> tuple[str, Settings]:
     keys.ignore("rope.")  # The converter writes some of these, but nothing is rotated.
     settings = read_body(keys)
     has_experts = bool(keys.peek("expert_count"))
-    settings |= _read_layers(keys, _EXPERTS if has_experts else _MLP) | _read_mamba(keys)
+    settings |= _read_layers(keys, _EXPERTS if has_experts else _MLP) | read_recurrence(keys)
+    settings["use_conv_bias"] = any(name.endswith(".ssm_conv1d.bias") for name in keys.model.tensors)
     eps = keys.take("attention.layer_norm_rms_epsilon", Positive, None)
     if eps is None or keys.peek("attention.layer_norm_epsilon") is not None:
         eps = keys.take("attention.layer_norm_epsilon", Positive)
@@ -69,26 +71,13 @@ def _read_layers(keys: Keys, mlp_kind: str) -> Settings:
     }
 
 
-def _read_mamba(keys: Keys) -> Settings:
-    num_groups = keys.take("ssm.group_count", Size)
-    num_heads = keys.take("ssm.time_step_rank", Annotated[int, Meta(gt=0, le=MAX_SIZE, multiple_of=num_groups)])
-    width = keys.take("ssm.inner_size", Annotated[int, Meta(gt=0, le=MAX_SIZE, multiple_of=num_heads)])
-    return {
-        "n_groups": num_groups,
-        "mamba_num_heads": num_heads,
-        "mamba_head_dim": width // num_heads,
-        "ssm_state_size": keys.take("ssm.state_size", Size),
-        "conv_kernel": keys.take("ssm.conv_kernel", Size),
-        "use_conv_bias": any(name.endswith(".ssm_conv1d.bias") for name in keys.model.tensors),
-    }
-
-
 def _place_mamba(layer: Places, settings: Settings) -> None:
-    hidden, num_heads, num_groups = settings["hidden_size"], settings["mamba_num_heads"], settings["n_groups"]
-    width = num_heads * settings["mamba_head_dim"]
-    num_channels = width + 2 * num_groups * settings["ssm_state_size"]
+    hidden, num_taps = settings["hidden_size"], settings["linear_conv_kernel_dim"]
+    num_heads, num_groups = settings["linear_num_value_heads"], settings["linear_num_key_heads"]
+    width = num_heads * settings["linear_value_head_dim"]
+    num_channels = width + 2 * num_groups * settings["linear_key_head_dim"]
     layer.linear("mixer.in_proj", "ssm_in", width + num_channels + num_heads, hidden)
-    layer.linear("mixer.conv1d", "ssm_conv1d", num_channels, settings["conv_kernel"], settings["use_conv_bias"])
+    layer.linear("mixer.conv1d", "ssm_conv1d", num_channels, num_taps, settings["use_conv_bias"])
     layer.whole("mixer.dt_bias", "ssm_dt.bias", num_heads)
     layer.put("mixer.A_log", Place(layer.expect("ssm_a", (num_heads, 1)), is_decay=True))
     layer.whole("mixer.D", "ssm_d", num_heads, 1)

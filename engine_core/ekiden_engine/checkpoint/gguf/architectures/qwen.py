@@ -1,9 +1,5 @@
 """Qwen2 and Qwen3, the text model of Qwen3-VL, and the hybrids with gated DeltaNet: Qwen3-Next and Qwen3.5."""
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from ekiden_engine.checkpoint.gguf.architectures.layers import (
     place_attention,
     place_ends,
@@ -14,8 +10,13 @@ from ekiden_engine.checkpoint.gguf.architectures.layers import (
     qkv_projections,
 )
 from ekiden_engine.checkpoint.gguf.architectures.rope import ignore_image_axes
-from ekiden_engine.checkpoint.gguf.architectures.settings import all_but_every, read_decoder, read_softmax_experts
-from ekiden_engine.checkpoint.gguf.keys import MAX_SIZE, Keys, Settings, Size
+from ekiden_engine.checkpoint.gguf.architectures.settings import (
+    all_but_every,
+    read_decoder,
+    read_recurrence,
+    read_softmax_experts,
+)
+from ekiden_engine.checkpoint.gguf.keys import Keys, Settings, Size
 from ekiden_engine.checkpoint.gguf.places import Place, Places, Projection, Regrouping
 
 
@@ -73,22 +74,13 @@ def place_qwen3_next(places: Places, settings: Settings) -> None:
 
 
 def _read_hybrid(keys: Keys) -> Settings:
-    """Which layers have gated DeltaNet, and its sizes. GGUF gives them under the names of Mamba's."""
+    """Which layers have gated DeltaNet, and its sizes."""
     ignore_image_axes(keys)
     is_recurrent = all_but_every(keys.take("full_attention_interval", Size, 4), keys.num_layers)
     if keys.peek("attention.recurrent_layers") is not None:
         is_recurrent = keys.take_by_layer("attention.recurrent_layers", bool)
-    key_heads = keys.take("ssm.group_count", Size)
-    value_heads = keys.take("ssm.time_step_rank", Annotated[int, Meta(gt=0, le=MAX_SIZE, multiple_of=key_heads)])
-    values_width = keys.take("ssm.inner_size", Annotated[int, Meta(gt=0, le=MAX_SIZE, multiple_of=value_heads)])
-    return {
-        "layer_types": ["linear_attention" if each else "full_attention" for each in is_recurrent],
-        "linear_conv_kernel_dim": keys.take("ssm.conv_kernel", Size),
-        "linear_num_key_heads": key_heads,
-        "linear_key_head_dim": keys.take("ssm.state_size", Size),
-        "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": values_width // value_heads,
-    }
+    layer_types = ["linear_attention" if each else "full_attention" for each in is_recurrent]
+    return {"layer_types": layer_types} | read_recurrence(keys)
 
 
 def _place_hybrid(places: Places, settings: Settings, is_tiled: bool) -> None:

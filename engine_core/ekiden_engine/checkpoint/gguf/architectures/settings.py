@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from ekiden_engine.checkpoint.gguf.architectures.rope import read_rope
 from ekiden_engine.checkpoint.gguf.header import damaged
-from ekiden_engine.checkpoint.gguf.keys import Count, Keys, NonNegative, Positive, Settings, Size, as_written
+from ekiden_engine.checkpoint.gguf.keys import MAX_SIZE, Count, Keys, NonNegative, Positive, Settings, Size, as_written
 
 _SIGMOID = 2  # As a value of `expert_gating_func`.
 
@@ -76,6 +76,20 @@ def read_sliding_layers(keys: Keys, usual_period: int) -> Settings:
 def all_but_every(period: int, num_layers: int) -> list[bool]:
     """For each layer, whether it is not the last of a period."""
     return [(index + 1) % period != 0 for index in range(num_layers)]
+
+
+def read_recurrence(keys: Keys) -> Settings:
+    """The sizes of Mamba-2 or of gated DeltaNet. GGUF gives both under Mamba's names."""
+    key_heads = keys.take("ssm.group_count", Size)
+    value_heads = keys.take("ssm.time_step_rank", Annotated[int, Meta(gt=0, le=MAX_SIZE, multiple_of=key_heads)])
+    values_width = keys.take("ssm.inner_size", Annotated[int, Meta(gt=0, le=MAX_SIZE, multiple_of=value_heads)])
+    return {
+        "linear_conv_kernel_dim": keys.take("ssm.conv_kernel", Size),
+        "linear_num_key_heads": key_heads,
+        "linear_key_head_dim": keys.take("ssm.state_size", Size),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": values_width // value_heads,
+    }
 
 
 def read_softmax_experts(keys: Keys, width: int | None) -> Settings:
