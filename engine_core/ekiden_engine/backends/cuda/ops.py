@@ -13,7 +13,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch
-from ekiden_engine.backends.cuda import attention, matmul, rowwise
+from ekiden_engine.backends.cuda import attention, matmul, rowwise, sampler
 from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
@@ -23,10 +23,9 @@ from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
 from ekiden_engine.backends.cuda.pool import CudaPool, copy_in_order
 from ekiden_engine.backends.cuda.recurrence import LARGEST_MATRIX, page_bytes, recur
 from ekiden_engine.backends.cuda.rotation import rotate_and_cache
-from ekiden_engine.backends.cuda.sampling import apply_edits, choose, copy_masked, score
 from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
 from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
-from ekiden_engine.backends.ops import EDIT_PASSES, Ops, Sampling, Scores
+from ekiden_engine.backends.ops import Ops, Sampling, Scores
 from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
 from ekiden_engine.cache.layout import BLOCK_SIZE, CacheLayout
 from ekiden_engine.cache.placement import Placement
@@ -45,7 +44,6 @@ _MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS = 16, 4096  # In one program.
 _CELLS_PER_WARP = 2048  # Of a state's matrix: 64 registers in each thread.
 _BLOCKS_PER_SEGMENT = attention.SEGMENT.value // BLOCK_SIZE
 _MOST_PART_BYTES = 1 << 28  # For the segments of a step's split decodes.
-_VOCAB_BLOCK, _VOCAB_WARPS = 4096, 16
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
 
@@ -330,39 +328,10 @@ class CudaOps(Ops):
         return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        vocab_size = logits.shape[1]
-        token_ids = torch.empty_like(sampling.logit_rows)
-        edited = self.gpu.empty(token_ids.shape[0], vocab_size, dtype=torch.float32)
-        grid = tuple(token_ids.shape)
-        arguments = logits, sampling.logit_rows, sampling.mask_rows, sampling.masks, edited, vocab_size, _COPY_BLOCK
-        self.launch(copy_masked, _row_grid(edited), *arguments)
-        if sampling.edits.shape[0]:
-            edits = sampling.edit_ranges, sampling.edit_token_ids, sampling.edits
-            for edit_pass in range(EDIT_PASSES):  # A launch for each, since two passes may edit the same token.
-                self.launch(apply_edits, grid, edited, *edits, edit_pass, vocab_size, _COPY_BLOCK)
-        arguments = (
-            edited,
-            sampling.settings,
-            sampling.top_k,
-            sampling.noise_keys,
-            token_ids,
-            vocab_size,
-            _vocab_block(vocab_size),
-        )
-        self.launch(choose, grid, *arguments, num_warps=_VOCAB_WARPS)
-        return token_ids
+        return sampler.sample(self.launch, self.gpu, logits, sampling)
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        count, vocab_size = token_ids.shape[0], logits.shape[1]
-        outputs = (
-            logits.new_empty(count),
-            token_ids.new_empty(count),
-            token_ids.new_empty(count, k),
-            logits.new_empty(count, k),
-        )
-        arguments = logits, logit_rows, token_ids, *outputs, vocab_size, k, _vocab_block(vocab_size)
-        self.launch(score, (count,), *arguments, num_warps=_VOCAB_WARPS)
-        return Scores(*outputs)
+        return sampler.score(self.launch, logits, logit_rows, token_ids, k)
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if NO_GRAPHS in self.fallbacks or self.launch.is_dry:
@@ -473,7 +442,3 @@ def _matrix_block(spec: StateSpec) -> tuple[int, int]:
 def _row_grid(matrix: Tensor) -> tuple[int, int]:
     """A grid with one program for each `_COPY_BLOCK` columns of each row."""
     return matrix.shape[0], cdiv(matrix.shape[1], _COPY_BLOCK)
-
-
-def _vocab_block(vocab_size: int) -> int:
-    return min(_VOCAB_BLOCK, next_power_of_2(vocab_size))
