@@ -26,6 +26,28 @@ class Table(NamedTuple):
     offset: int
 
 
+class StepSize(NamedTuple):
+    """The shape of a captured step, to which a smaller one is padded.
+
+    Its decodes come first, and are padded with rows of one token. Its other rows are padded with empty ones, which go
+    before them. The tokens that are left over come last, and are in no row, so their results may be anything.
+    """
+
+    num_decodes: int
+    num_rows: int
+    num_tokens: int
+
+    @classmethod
+    def of_decodes(cls, count: int) -> "StepSize":
+        """The size of a step in which each row has one token."""
+        return cls(count, count, count)
+
+    def holds(self, num_decodes: int, num_rows: int, num_tokens: int) -> bool:
+        """Whether a step with these counts can be padded to this size."""
+        gap = self.num_decodes - num_decodes
+        return gap >= 0 and num_rows + gap <= self.num_rows and num_tokens + gap <= self.num_tokens
+
+
 class _BatchHeader(msgspec.Struct):
     """All of a serialized `Batch` but the contents of its tensors."""
 
@@ -46,7 +68,7 @@ class Batch:
 
     token_ids: Tensor  # [T]: -1 - i stands for `drawn[i]`.
     drawn: Tensor  # The tokens of the step before, which the host may not have seen yet. A failed draw is -1.
-    positions: Tensor  # [T]: -1 in the rows that pad a step to one of `Ops.decode_sizes`.
+    positions: Tensor  # [T]: -1 for the tokens that pad a step to a `StepSize`.
     token_rows: Tensor  # [T]: the row that each token is in.
     row_starts: Tensor  # [R + 1]
     table_starts: Tensor  # [R]: where each row's main table starts in `block_ids`. These come first, end to end.

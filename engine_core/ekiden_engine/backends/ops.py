@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
-from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.batch import Batch, StepSize
 from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
 from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
 from ekiden_engine.cache.layout import CacheLayout
@@ -225,6 +225,10 @@ class Ops(ABC):
 
         If there are none, no step is padded, and each size is captured when it first occurs.
         """
+        return []
+
+    def mixed_sizes(self, max_rows: int, max_tokens: int) -> list[StepSize]:
+        """The sizes of step with prefills to capture at the start. A step takes the first that holds it, if any."""
         return []
 
     def logits(self, x: Tensor, layer: Linear) -> Tensor:

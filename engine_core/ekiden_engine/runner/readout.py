@@ -46,7 +46,7 @@ class Readout:
         sampler: Sampler,
         hidden: Tensor,
         rows: list[Row],
-        row_starts: list[int],
+        row_ends: list[int],
     ) -> None:
         self._model = model
         self._ops = ops
@@ -55,7 +55,7 @@ class Readout:
         self._results = [RowResult() for _ in rows]
         drawing: list[_Position] = []
         scored: list[_Position] = []
-        for row, row_end, result in zip(rows, row_starts[1:], self._results, strict=False):
+        for row, row_end, result in zip(rows, row_ends, self._results, strict=False):
             if row.is_void:
                 continue
             if row.scored:

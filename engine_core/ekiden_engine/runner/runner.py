@@ -1,18 +1,18 @@
 """Computes a step plan: one forward pass for all rows, then logits for the positions that need them."""
 
-import bisect
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from ekiden_engine.backends.batch import StepSize
 from ekiden_engine.backends.kv_cache import KvCache
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.group.leader import Group
 from ekiden_engine.models.model import Model
+from ekiden_engine.runner.captured_steps import CapturedSteps
 from ekiden_engine.runner.errors import PauseError, marking_errors, row_error
 from ekiden_engine.runner.images import ImageInputs
 from ekiden_engine.runner.inputs import BatchInputs
@@ -30,7 +30,7 @@ class _Hidden(NamedTuple):
     """What a forward pass gives."""
 
     states: Tensor
-    row_starts: list[int]  # In `states`, with the last row's end.
+    row_ends: list[int]  # In `states`.
 
 
 @dataclass
@@ -65,7 +65,8 @@ class Runner:
         self.layout = kv.placement.layout
         self.runs_ahead = ops.runs_ahead
         self.inputs = BatchInputs(info, self.layout, ops)
-        self.decode_sizes: list[int] = []
+        is_captured = pooling is None and group is None  # Exchanges between ranks are not replayed.
+        self.captured = CapturedSteps(model, ops, kv, self.inputs, info) if is_captured else None
         self._model = model
         self._ops = ops
         self._kv = kv
@@ -73,22 +74,6 @@ class Runner:
         self._images = images
         self._group = group
         self._sampler = Sampler(ops)
-        self._max_rows = min(info.max_rows, info.max_num_batched_tokens)
-        self._captures = pooling is None and group is None  # Exchanges between ranks are not replayed.
-        self._captured_decodes: dict[int, Callable[[], Tensor]] = {}
-
-    def capture_decodes(self) -> None:
-        """Capture every size that the backend pads to, or forget them all if it has since given up graphs."""
-        self.decode_sizes = self._ops.decode_sizes(self._max_rows) if self._captures else []
-        self._captured_decodes.clear()
-        for size in reversed(self.decode_sizes):  # Largest first, so that the others fit in its memory.
-            self.inputs.fill([], size)
-            self._capture(size)
-
-    def replay_and_launch(self, rows: list[Row], size: int) -> list[Tensor]:
-        """A decode step's hidden states, from its graph and then from eager launches."""
-        self.inputs.fill(rows, size - len(rows))
-        return [self._captured_decodes[size](), self._model.forward(self.inputs.batch(size, size, size), self._kv)]
 
     def forward(self, plan: StepPlan, pause: Pause) -> Step:
         """Copy the plan's blocks, and start its forward pass."""
@@ -150,16 +135,19 @@ class Runner:
     def _forward(self, rows: list[Row], pause: Pause) -> _Hidden:
         inserts = self._images.inserts(rows, pause) if self._images else ()
         num_decodes = 0 if self._pooling or inserts else self._count_decodes(rows)
-        if self._captures and num_decodes == len(rows):
-            return self._replay(rows)
+        if self.captured is not None and not inserts:
+            size = self.captured.size_for(rows, num_decodes)
+            if size is not None:
+                row_ends = self.inputs.fill(rows, size, num_decodes)
+                return _Hidden(self.captured.replay(size), row_ends)
 
-        row_starts = self.inputs.fill(rows)
-        num_tokens = row_starts[-1]
+        row_ends = self.inputs.fill(rows)
+        num_tokens = row_ends[-1]
         needs_every_token = self._pooling is not None or any(row.scored for row in rows)
         ends_only = num_tokens > len(rows) and not needs_every_token
-        batch = self.inputs.batch(len(rows), num_tokens, num_decodes, ends_only, inserts)
+        batch = self.inputs.buffer.batch(StepSize(num_decodes, len(rows), num_tokens), ends_only, inserts)
         states = self._model.forward(batch, self._kv, pause)
-        return _Hidden(states, list(range(len(rows) + 1)) if ends_only else row_starts)
+        return _Hidden(states, list(range(1, len(rows) + 1)) if ends_only else row_ends)
 
     def _count_decodes(self, rows: list[Row]) -> int:
         """How many leading rows the backend may treat as decodes: those of one token, unless their tables are huge."""
@@ -172,21 +160,7 @@ class Runner:
         # A step with that much context loses nothing by running as a prefill does.
         return num_decodes if num_blocks <= self._ops.max_decode_blocks else 0
 
-    def _replay(self, rows: list[Row]) -> _Hidden:
-        """Run a step of decodes as the captured step of its size, or of the next size up."""
-        size = len(rows)
-        if self.decode_sizes:
-            size = self.decode_sizes[bisect.bisect_left(self.decode_sizes, size)]
-        row_starts = self.inputs.fill(rows, size - len(rows))
-        replay = self._captured_decodes.get(size) or self._capture(size)
-        return _Hidden(replay(), row_starts)
-
-    def _capture(self, size: int) -> Callable[[], Tensor]:
-        batch = self.inputs.batch(size, size, size)
-        replay = self._captured_decodes[size] = self._ops.capture(lambda: self._model.forward(batch, self._kv))
-        return replay
-
     def _read_out(self, rows: list[Row], hidden: _Hidden) -> Readout | Pooler:
         if self._pooling is not None:
-            return Pooler(self._pooling, self._ops, hidden.states, rows, hidden.row_starts)
-        return Readout(self._model, self._ops, self.inputs, self._sampler, hidden.states, rows, hidden.row_starts)
+            return Pooler(self._pooling, self._ops, hidden.states, rows, [0, *hidden.row_ends])
+        return Readout(self._model, self._ops, self.inputs, self._sampler, hidden.states, rows, hidden.row_ends)

@@ -6,6 +6,7 @@ from array import array
 import torch
 from msgspec.structs import replace
 
+from ekiden_engine.backends.batch import StepSize
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, RestartNeededError
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.cache.layout import CacheLayout
@@ -32,8 +33,8 @@ def rehearse(model: Model, placement: Placement, ops: Ops, info: EngineInfo) -> 
     num_tokens = info.max_num_batched_tokens
     kv = ops.allocate_kv(placement, 1)
     inputs = BatchInputs(replace(info, max_num_seqs=num_tokens, kv_tokens=info.block_size), placement.layout, ops)
-    inputs.fill([], num_tokens)
-    hidden = model.forward(inputs.batch(num_tokens, num_tokens, 0), kv)
+    inputs.fill([], StepSize.of_decodes(num_tokens))
+    hidden = model.forward(inputs.buffer.batch(StepSize(0, num_tokens, num_tokens)), kv)
     # Sampling copies the logits, and one part is computed while the part before is still held.
     logits = hidden if info.embedding_size else model.logits(hidden[: ops.logit_rows_at_once])
     _held = [torch.empty_like(logits) for _ in range(2)]
@@ -55,22 +56,24 @@ def exercise(
 
 
 def capture_graphs(runners: list[Runner], ops: Ops, info: EngineInfo) -> None:
-    """Capture the decode steps, and go without graphs if any differs from eager launches."""
+    """Capture the steps of each size, and go without graphs if any differs from eager launches."""
     fallbacks = ops.fallbacks | {NO_GRAPHS}
     wrong_size = None
     try:
         for runner in runners:
-            runner.capture_decodes()
-            wrong_size = wrong_size or find_wrong_graph(runner, ops, info)
+            if runner.captured is not None:
+                runner.captured.capture_all()
+                wrong_size = wrong_size or find_wrong_graph(runner, ops, info)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # torch's streams and allocator are not to be trusted after a broken capture.
         raise RestartNeededError(f"a CUDA graph failed ({first_line(error)})", fallbacks) from error
     if wrong_size:
-        logger.warning("Falling back to %s: the graph for %d rows differs from eager launches", NO_GRAPHS, wrong_size)
+        logger.warning("Falling back to %s: the graph for %s differs from eager launches", NO_GRAPHS, wrong_size)
         ops.use_fallbacks(fallbacks)
         for runner in runners:
-            runner.capture_decodes()
+            if runner.captured is not None:
+                runner.captured.capture_all()
 
 
 def warm_up(runner: Runner, info: EngineInfo) -> None:

@@ -18,7 +18,7 @@ from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
 from ekiden_engine.backends.parts import Heads, Norm, Recurrence
 from ekiden_engine.cache.specs import StateSpec
-from ekiden_engine.runner.runner import Runner
+from ekiden_engine.runner.captured_steps import CapturedSteps
 from ekiden_engine.weight import Weight
 from ekiden_transport.errors import StartupError
 from gpu_checks import engines
@@ -181,14 +181,13 @@ def stale_graph_input(field):
     """The graph reads a copy of one of its inputs, as it was at the capture."""
 
     def capture(self, size):
-        batch = self.inputs.batch(size, size, size)
+        batch = self._inputs.buffer.batch(size)
         batch = dataclasses.replace(batch, **{field: getattr(batch, field).clone()})
-        replay = self._captured_decodes[size] = self._ops.capture(lambda: self._model.forward(batch, self._kv))
-        return replay
+        return self._ops.capture(lambda: self._model.forward(batch, self._kv))
 
-    real = Runner._capture
+    real = CapturedSteps._capture
     return mock.patch.object(
-        Runner, "_capture", lambda self, size: (capture if self.decode_sizes else real)(self, size)
+        CapturedSteps, "_capture", lambda self, size: (capture if self.sizes else real)(self, size)
     )
 
 

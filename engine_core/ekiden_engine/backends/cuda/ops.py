@@ -12,12 +12,13 @@ from triton import cdiv, next_power_of_2
 from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
-from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.batch import Batch, StepSize
 from ekiden_engine.backends.cuda import attention, matmul, rowwise, sampler
 from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
 from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.graph_sizes import mixed_sizes
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
 from ekiden_engine.backends.cuda.pool import CudaPool, copy_in_order
@@ -342,6 +343,9 @@ class CudaOps(Ops):
         if NO_GRAPHS in self.fallbacks:
             return []
         return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, max_rows, 32)) if size < max_rows] + [max_rows]
+
+    def mixed_sizes(self, max_rows: int, max_tokens: int) -> list[StepSize]:
+        return [] if NO_GRAPHS in self.fallbacks else mixed_sizes(max_rows, max_tokens)
 
     def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
         return self.gpu.upload(values, target)
