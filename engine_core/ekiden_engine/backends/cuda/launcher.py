@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from ekiden_engine.backends.cuda.binaries import Binaries
+
+_binaries = Binaries()
+
 
 class KernelError(RuntimeError):
     """A kernel could not be compiled or launched. The message is one line, and names it."""
@@ -9,8 +13,9 @@ class KernelError(RuntimeError):
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Launch a kernel with no fusing of multiplies and adds. Any failure becomes a `KernelError`."""
+    options["enable_fp_fusion"] = False
     try:
-        kernel[grid](*arguments, enable_fp_fusion=False, **options)
+        _binaries.launch(kernel, grid, arguments, options)
     except Exception as error:
         last_line = str(error).strip().rpartition("\n")[2]  # Triton's compile errors quote the source first.
         raise KernelError(f"{kernel.__name__}: {type(error).__name__}: {last_line}") from error
