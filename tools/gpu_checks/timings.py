@@ -10,7 +10,7 @@ from ekiden_engine.engine import Engine
 
 from . import links, speed
 from .forms import time_form
-from .models import random_engine
+from .models import timed_engine
 from .plan import Plan, Sizes
 from .quantized import FORMS
 from .report import Report
@@ -120,7 +120,7 @@ def time_transformers(report: Report, plan: Plan) -> None:
 
 
 def _start(report: Report, plan: Plan, shape: Shape, reproducible: bool = True, **options: Any) -> Engine:
-    engine = random_engine(shape, SelfTestingOps(plan.open_gpu(0), reproducible), **plan.options | options)
+    engine = timed_engine(shape, SelfTestingOps(plan.open_gpu(0), reproducible), **plan.options | options)
     model = f"{shape['architectures'][0]}, {shape['hidden_size']} wide, {shape['num_hidden_layers']} layers"
     report.measure("engine", f"{model}; {engine.info.backend}; fallbacks: {engine.info.fingerprint['gpu_fallbacks']}")
     return engine
