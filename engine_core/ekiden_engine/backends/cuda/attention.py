@@ -16,7 +16,7 @@ import math
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import attention_tiles
+from ekiden_engine.backends.cuda import attention_tiles, overlap
 from ekiden_engine.backends.cuda.common import BLOCK_SIZE, dot, find_run, narrow
 
 SEGMENT = tl.constexpr(256)
@@ -159,6 +159,7 @@ def attention(
 
     With `parts`, each run is one decode, and each segment's sums go to `parts` and its peak and total to `stats`.
     """
+    overlap.begin()
     value_dim: tl.constexpr = latent_dim if latent_dim else dim
     value_start: tl.constexpr = 0 if latent_dim else dim
     num_slices: tl.constexpr = (value_dim + block_values - 1) // block_values
@@ -257,6 +258,7 @@ def merge_segments(
 
     The grid is (rows, groups of heads, slices of the values).
     """
+    overlap.begin()
     position, own = tl.load(positions + tl.program_id(0)), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     heads, first_part = tl.program_id(0).to(tl.int64) * num_heads + own, _first_part(table_starts, tl.program_id(0))
     dims = tl.program_id(2) * block_dim + tl.arange(0, block_dim)

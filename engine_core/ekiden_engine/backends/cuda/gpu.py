@@ -1,6 +1,7 @@
 """One GPU: its limits, its streams, copies to and from it, and graphs. Every use of `torch.cuda` is here."""
 
 import gc
+import itertools
 import logging
 import threading
 import weakref
@@ -17,6 +18,7 @@ from ekiden_transport.kv.pool import Completion
 logger = logging.getLogger(__name__)
 
 _MOST_STREAMS = 32  # Of one priority. Asked for more, torch hands out the same ones again.
+_TIMED_RUNS = 3
 
 
 class Gpu:
@@ -41,6 +43,7 @@ class Gpu:
         capability = 10 * properties.major + properties.minor
         self.limits = Limits(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
         self.cuda = cuda
+        self.has_clock = self.device.type == "cuda"  # A stand-in cannot tell how long a kernel takes.
         self._idle_streams: list[Any] = []
         self._num_streams = 0
         self._streams_lock = threading.Lock()
@@ -111,6 +114,16 @@ class Gpu:
             return result
 
         return replay
+
+    def time(self, compute: Callable[[], Tensor]) -> float:
+        """The least seconds that the GPU takes for `compute`. It runs as a graph, so the host's speed does not count."""
+        replay = self.capture(compute)
+        marks = [self.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS + 1)]
+        for mark in marks:
+            replay()
+            mark.record()
+        self.synchronize()
+        return float(min(start.elapsed_time(end) for start, end in itertools.pairwise(marks))) / 1e3
 
     def spare_bytes(self, share: float, rehearse: Callable[[], object]) -> int:
         """The bytes that are left, within `share` of the GPU's memory, once `rehearse` has all that it needs."""

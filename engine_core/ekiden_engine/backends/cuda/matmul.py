@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from ekiden_engine.activations import CLAMPED_SILU_SLOPE
-from ekiden_engine.backends.cuda import tiles
-from ekiden_engine.backends.cuda.common import dot, find_run, narrow
+from ekiden_engine.backends.cuda import overlap, tiles
+from ekiden_engine.backends.cuda.common import dot, narrow
 from ekiden_engine.backends.cuda.expansion import expand
 
 DEPTH = tl.constexpr(tiles.DEPTH)
@@ -51,7 +51,22 @@ def _gated(pairs: tl.tensor, activation: tl.constexpr, limit: tl.tensor) -> tl.t
     return results
 
 
-@triton.jit(do_not_specialize=["num_rows", "low_bits"])
+@triton.jit
+def _find_expert_rows(
+    expert_starts: tl.tensor, row_tile: tl.tensor, num_experts: tl.constexpr, rows_per_tile: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert that has this tile of rows, the tile's first row, and the end of the expert's. Past the last, all 0."""
+    experts = tl.arange(0, triton.next_power_of_2(num_experts))
+    starts = tl.load(expert_starts + experts, experts < num_experts, 0)
+    ends = tl.load(expert_starts + experts + 1, experts < num_experts, 0)
+    num_tiles = tl.cdiv(ends - starts, rows_per_tile)
+    within = row_tile - (tl.cumsum(num_tiles, 0) - num_tiles)
+    is_own = (within >= 0) & (within < num_tiles)
+    first_row = tl.sum(tl.where(is_own, starts + within * rows_per_tile, 0))
+    return tl.sum(tl.where(is_own, experts, 0)), first_row, tl.sum(tl.where(is_own, ends, 0))
+
+
+@triton.jit(do_not_specialize=["num_rows", "num_prefetched", "low_bits"])
 def matmul(
     x: tl.tensor,
     weights: tl.tensor,
@@ -60,16 +75,20 @@ def matmul(
     bias: tl.tensor,
     y: tl.tensor,
     expert_starts: tl.tensor,
+    sources: tl.tensor,
     num_rows: tl.tensor,
     num_inputs: tl.tensor,
     num_outputs: tl.tensor,
     num_columns: tl.tensor,
+    num_prefetched: tl.tensor,
     limit: tl.tensor,
     low_bits: tl.tensor,
     num_experts: tl.constexpr,
     by_head: tl.constexpr,
     rows_per_tile: tl.constexpr,
     columns_per_tile: tl.constexpr,
+    inputs_per_tile: tl.constexpr,
+    is_swapped: tl.constexpr,
     gated: tl.constexpr,
     activation: tl.constexpr,
     form: tl.constexpr,
@@ -78,46 +97,61 @@ def matmul(
 
     The weights are a `PackedLinear`'s. In a gated layer, the columns alternate between a gate and its up-projection.
 
-    With `expert_starts`, the rows are sorted by expert, and each expert has `num_columns` columns of its own.
+    With `expert_starts`, the rows of `y` are sorted by expert, and each expert has `num_columns` columns of its own.
+    Row r of `y` is then made from row `sources[r]` of `x`.
     With `by_head`, each expert is a head, and has its own part of every row of `x` and `y`.
     """
     num_heads: tl.constexpr = num_experts if by_head else 1
+    width: tl.constexpr = DEPTH if form is None else form.bytes_per_tile
+    num_stored = num_experts * num_columns
+    num_column_tiles = tl.cdiv(num_outputs * (2 if gated else 1), columns_per_tile)
     if expert_starts is not None:
-        experts = tl.zeros((), tl.int32), tl.full((), num_experts, tl.int32)
-        expert, first_row, height = find_run(expert_starts, experts[0], experts[1], rows_per_tile)
-        if height <= 0:
+        overlap.wait_for_inputs()
+        row_tile, column_tile = tl.program_id(0) // num_column_tiles, tl.program_id(0) % num_column_tiles
+        expert, first_row, num_rows = _find_expert_rows(expert_starts, row_tile, num_experts, rows_per_tile)
+        if num_rows == 0:
             return
-        num_rows, column_tile, first_stored = first_row + height, tl.program_id(1), expert * num_columns
-    elif by_head:
-        first_row, column_tile, head = tl.program_id(0) * rows_per_tile, tl.program_id(1), tl.program_id(2)
-        x, y, first_stored = x + head * num_inputs, y + head * num_outputs, head * num_columns
+        first_stored = expert * num_columns + column_tile * columns_per_tile
     else:
-        per_group = _GROUP_ROWS * (num_columns // columns_per_tile)
+        per_group = _GROUP_ROWS * num_column_tiles
         first = tl.program_id(0) // per_group * _GROUP_ROWS
         height = tl.minimum(tl.cdiv(num_rows, rows_per_tile) - first, _GROUP_ROWS)
-        within = tl.program_id(0) % per_group
-        first_row, column_tile, first_stored = (first + within % height) * rows_per_tile, within // height, 0
+        within, head = tl.program_id(0) % per_group, tl.program_id(1) if by_head else 0
+        first_row, column_tile = (first + within % height) * rows_per_tile, within // height
+        x, y = x + head * num_inputs, y + head * num_outputs
+        first_stored = head * num_columns + column_tile * columns_per_tile
+        run_bytes: tl.constexpr = columns_per_tile * width * weights.dtype.element_ty.primitive_bitwidth // 8
+        count = tl.where(first_row == 0, num_prefetched, 0)
+        overlap.prefetch(weights + first_stored * width, num_stored * width, count, run_bytes)
+        overlap.wait_for_inputs()
     rows = first_row + tl.arange(0, rows_per_tile)
     columns = column_tile * columns_per_tile + tl.arange(0, columns_per_tile)
-    depth = tl.arange(0, DEPTH)
+    stored = first_stored + tl.arange(0, columns_per_tile)
     is_row = rows[:, None] < num_rows
 
-    xs = x + rows[:, None].to(tl.int64) * (num_heads * num_inputs) + depth[None, :]
-    stored, num_stored = first_stored + columns, num_experts * num_columns
-    width: tl.constexpr = DEPTH if form is None else form.bytes_per_tile
+    source_rows = rows if sources is None else tl.load(sources + rows, rows < num_rows, 0)
+    at_once: tl.constexpr = inputs_per_tile if form is None else DEPTH
+    depth = tl.arange(0, at_once)[None, :]
+    xs = x + source_rows[:, None].to(tl.int64) * (num_heads * num_inputs) + depth
     if form is None:
-        ws = weights + stored[None, :] * width + depth[:, None]
+        ws = weights + stored[:, None] * width + (depth // DEPTH * (num_stored * width) + depth % DEPTH)
     else:
         ws = weights + stored[:, None] * width + tl.arange(0, width)[None, :]
-    sums = tl.zeros((rows_per_tile, columns_per_tile), tl.float32)
-    for start in range(0, num_inputs, DEPTH):
-        values, factors = tl.load(xs, mask=is_row & (depth[None, :] < num_inputs - start), other=0.0), tl.load(ws)
-        if form is not None:
-            factors = tl.trans(expand(factors, groups, stored, start, num_inputs, num_stored, form).to(values.dtype))
-        sums = dot(values, factors, sums)
-        xs += DEPTH
-        ws += num_stored * width
+    sums = tl.zeros((columns_per_tile, rows_per_tile) if is_swapped else (rows_per_tile, columns_per_tile), tl.float32)
+    for first_input in range(0, num_inputs, inputs_per_tile):
+        for part in tl.static_range(inputs_per_tile // at_once):
+            start = first_input + part * at_once
+            values, factors = tl.load(xs, mask=is_row & (depth < num_inputs - start), other=0.0), tl.load(ws)
+            if form is not None:
+                factors = expand(factors, groups, stored, start, num_inputs, num_stored, form).to(values.dtype)
+            sums = dot(factors, tl.trans(values), sums) if is_swapped else dot(values, tl.trans(factors), sums)
+            xs += at_once
+            ws += at_once // DEPTH * num_stored * width
+    # Any sooner, and the stream of these weights would push those that the next matmul prefetches out of L2.
+    overlap.let_next_start()
 
+    if is_swapped:
+        sums = tl.trans(sums)
     if scales is not None:
         sums *= tl.load(scales + stored)[None, :]
     if bias is not None:
@@ -142,6 +176,7 @@ def activate(
     activation: tl.constexpr,
 ) -> None:
     """Apply a layer's activation or gate, after cuBLAS has done its matmul. Gate and up columns alternate."""
+    overlap.begin()
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     each: tl.constexpr = 2 if gated else 1
     inputs = tl.program_id(1) * each * block + tl.arange(0, each * block)
@@ -169,6 +204,7 @@ def embed(
 
     Quantized values are not rounded to 16 bits here.
     """
+    overlap.begin()
     token = tl.program_id(0).to(tl.int64)
     given = tl.load(token_ids + token)
     token_id = tl.maximum(given, tl.maximum(tl.load(drawn - 1 - given, mask=given < 0, other=0), 0)).to(tl.int64)

@@ -1,5 +1,6 @@
 """The `Ops` interface on the Triton kernels: each operation allocates its result and queues its launches."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +14,18 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch
-from ekiden_engine.backends.cuda import attention, matmul, rowwise, sampler
+from ekiden_engine.backends.cuda import attention, matmul, overlap, rowwise, sampler, tiles
 from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
 from ekiden_engine.backends.cuda.experts import combine, group, route
-from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
+from ekiden_engine.backends.cuda.fallbacks import (
+    NO_GRAPHS,
+    NO_OVERLAP,
+    NO_PIPELINING,
+    NO_SPLIT_ATTENTION,
+    Fallbacks,
+    no_tile,
+    tiles_left,
+)
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
@@ -56,6 +65,8 @@ class CudaOps(Ops):
     matmuls go to cuBLAS, which is not batch-invariant.
     """
 
+    most_prefetching_rows = 256
+    prefetched_bytes = 12 << 20
     runs_ahead = True
     logit_rows_at_once = 512
     default_batched_tokens = 4096
@@ -86,7 +97,11 @@ class CudaOps(Ops):
     def use_fallbacks(self, fallbacks: Fallbacks) -> None:
         self.fallbacks = fallbacks
         self.tiles = tiles_left(fallbacks)
+        self.tuned_tiles: dict[str, dict[int, Tile]] = {}  # By a layer's kind, and then by `tiles.size_class`.
         self.launch.is_pipelined = NO_PIPELINING not in fallbacks
+        self.overlaps = self.gpu.limits.capability == overlap.CAPABILITY and NO_OVERLAP not in fallbacks
+        # For the kernels that keep the rule in `overlap`.
+        self._launch = functools.partial(self.launch, launch_pdl=self.overlaps)
 
     def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         return self._prepare(weight.rearrange(lambda tensor: tensor.to(self.device)), bias, False, activation)
@@ -144,7 +159,7 @@ class CudaOps(Ops):
         else:
             groups, form, strides = None, None, (width, matmul.DEPTH.value)
         rows = batch.token_ids, batch.drawn, weight, groups, table.scales, float(scale)
-        self.launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
+        self._launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -157,16 +172,17 @@ class CudaOps(Ops):
 
     def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
         assert isinstance(layer, PackedLinear)
-        tile = self.expert_tile(layer)
-        grid = cdiv(x.shape[0], tile.rows), layer.num_column_tiles(tile), layer.num_experts
-        return self._launch_matmul(grid, x, layer, self._dtype, tile, by_head=True)
+        tile = self.plain_tile(x.shape[0], layer)
+        grid = cdiv(x.shape[0], tile.rows) * layer.num_column_tiles(tile), layer.num_experts
+        y = self.gpu.empty(x.shape[0], layer.num_outputs * layer.num_experts, dtype=self._dtype)
+        return self._launch_matmul(grid, x, layer, y, tile, by_head=True)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first, and their weights. Both are [T, chosen]."""
         num_tokens, num_experts = logits.shape
         choices = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.int32)
         shares = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.float32)
-        self.launch(
+        self._launch(
             route,
             (num_tokens,),
             *(logits, routing.bias, routing.scales, shares, choices),
@@ -185,17 +201,17 @@ class CudaOps(Ops):
         )
         logits = self.logits(x if router_input is None else router_input, experts.router)
         choices, shares = self.route(logits, experts.routing)
-        self.launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
-        outputs = self._multiply_by_experts(self.take_rows(x, slot_tokens), experts.up, starts)
-        outputs = self._multiply_by_experts(outputs, experts.down, starts)
-        self.launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
+        self._launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
+        outputs = self.multiply_by_experts(x, experts.up, starts, slot_tokens)
+        outputs = self.multiply_by_experts(outputs, experts.down, starts, None)
+        self._launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         y = self.gpu.empty(*residual.shape, dtype=self._dtype)
         width = residual.shape[1] // norm.num_groups
         block = next_power_of_2(width)
-        self.launch(
+        self._launch(
             rowwise.add_norm,
             (y.shape[0] * norm.num_groups,),
             *(residual, update, norm.weight, norm.bias, y),
@@ -215,7 +231,7 @@ class CudaOps(Ops):
         """`add` or `product`, which are one kernel."""
         result = self.gpu.empty(*x.shape, dtype=self._dtype)
         settings = x.shape[1], _COPY_BLOCK, multiplies, y.shape[1] == 1
-        self.launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
+        self._launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
         return result
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
@@ -229,7 +245,7 @@ class CudaOps(Ops):
         counts = heads.num_query, num_keys, 0 if heads.latent_dim else num_keys
         block_dim = next_power_of_2(heads.dim)
         block_heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS // block_dim)
-        self.launch(
+        self._launch(
             rotate_and_cache,
             (qkv.shape[0], cdiv(sum(counts), block_heads)),
             *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
@@ -265,7 +281,7 @@ class CudaOps(Ops):
         self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
 
         def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
-            self.launch(
+            self._launch(
                 attention.attention,
                 grid,
                 *(queries, *_cache_arguments(kv, batch), batch.block_ids, sinks, y, parts, stats),
@@ -284,7 +300,7 @@ class CudaOps(Ops):
             # At least four, so that one long sequence among short ones is still shared out.
             splits = min(max_segments, max(4, cdiv(4 * self.gpu.limits.num_sms, num_split * num_lanes)))
             attend((num_split, num_lanes, splits), parts, stats)
-            self.launch(
+            self._launch(
                 attention.merge_segments,
                 (num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.value_dim, _MERGED_DIMS)),
                 *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, low_bits),
@@ -302,7 +318,7 @@ class CudaOps(Ops):
         spec, pages = recurrence.spec, state.pages.view(torch.float32)
         y = self.gpu.empty(x.shape[0], spec.num_heads * spec.value_dim, dtype=self._dtype)
         block = _matrix_block(spec)
-        self.launch(
+        self._launch(
             recur,
             (batch.table_starts.shape[0], spec.num_heads),
             *(x.to(self._dtype), y, pages, pages.stride(0), pages.shape[1], state.first_page),
@@ -320,7 +336,7 @@ class CudaOps(Ops):
         return y
 
     def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
-        self.launch(
+        self._launch(
             rowwise.mix_rows, _row_grid(residual), source, rows, residual, source.shape[1], _COPY_BLOCK, replaces
         )
 
@@ -372,12 +388,22 @@ class CudaOps(Ops):
 
     def tile(self, num_rows: int, layer: PackedLinear) -> Tile:
         """The tile for a matmul of `num_rows` rows with this layer."""
+        tuned = self.tuned_tiles.get(layer.kind, {})
+        return tuned.get(tiles.size_class(num_rows, layer.num_experts)) or self.plain_tile(num_rows, layer)
+
+    def plain_tile(self, num_rows: int, layer: PackedLinear) -> Tile:
+        """The tile that is chosen by rule, without timing."""
+        if layer.num_experts > 1:
+            return choose_expert_tile(self.gpu.limits, self.tiles, layer.loads)
         num_rows += -num_rows % LEAST_ROWS
         return choose_tile(num_rows, layer.num_columns, self.gpu.limits, self.tiles, layer.loads)
 
-    def expert_tile(self, layer: Linear) -> Tile:
-        assert isinstance(layer, PackedLinear)
-        return choose_expert_tile(self.gpu.limits, self.tiles, layer.loads)
+    def candidate_tiles(self, num_rows: int, layer: PackedLinear) -> list[Tile]:
+        """The tiles to time for a matmul of `num_rows` rows with this layer."""
+        rows_each = cdiv(num_rows, layer.num_experts)
+        others = tiles.candidates(rows_each, layer.num_inputs, self.gpu.limits, layer.loads)
+        allowed = (tile for tile in others if no_tile(tile) not in self.fallbacks)
+        return list(dict.fromkeys([self.plain_tile(num_rows, layer), *allowed]))
 
     def most_rows(self, layer: Linear, dtype: torch.dtype, max_tokens: int) -> int:
         """The most rows that one matmul with this layer can have, given the type of its result.
@@ -394,36 +420,47 @@ class CudaOps(Ops):
             if layer.gated or layer.activation != "none":
                 sums, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
                 settings = layer.num_outputs, float(layer.limit), _COPY_BLOCK, layer.gated, layer.activation
-                self.launch(matmul.activate, _row_grid(y), sums, y, *settings)
+                self._launch(matmul.activate, _row_grid(y), sums, y, *settings)
             return y.to(dtype)
         tile = tile or self.tile(x.shape[0], layer)
-        grid = (cdiv(x.shape[0], tile.rows) * (layer.num_columns // tile.columns),)
-        return self._launch_matmul(grid, x, layer, dtype, tile)
+        grid = (cdiv(x.shape[0], tile.rows) * layer.num_column_tiles(tile),)
+        return self._launch_matmul(grid, x, layer, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), tile)
 
-    def _multiply_by_experts(self, x: Tensor, layer: Linear, starts: Tensor) -> Tensor:
+    def multiply_by_experts(
+        self, x: Tensor, layer: Linear, starts: Tensor, sources: Tensor | None, tile: Tile | None = None
+    ) -> Tensor:
+        """Multiply each expert's rows, which begin at `starts`. They are the rows `sources` of `x`, or else its own."""
         assert isinstance(layer, PackedLinear)
-        tile = self.expert_tile(layer)
-        grid = x.shape[0] // tile.rows + layer.num_experts, layer.num_column_tiles(tile)
-        return self._launch_matmul(grid, x, layer, self._dtype, tile, starts)
+        num_rows = (x if sources is None else sources).shape[0]
+        tile = tile or self.tile(num_rows, layer)
+        # An expert that is used has a tile for its first row, and one for each `tile.rows` more.
+        most_used = min(num_rows, layer.num_experts)
+        grid = ((most_used + (num_rows - most_used) // tile.rows) * layer.num_column_tiles(tile),)
+        y = self.gpu.empty(num_rows, layer.num_outputs, dtype=self._dtype)
+        return self._launch_matmul(grid, x, layer, y, tile, starts, sources)
 
     def _launch_matmul(
         self,
         grid: tuple[int, ...],
         x: Tensor,
         layer: PackedLinear,
-        dtype: torch.dtype,
+        y: Tensor,
         tile: Tile,
         starts: Tensor | None = None,
+        sources: Tensor | None = None,
         by_head: bool = False,
     ) -> Tensor:
-        y = self.gpu.empty(x.shape[0], layer.num_outputs * (layer.num_experts if by_head else 1), dtype=dtype)
-        self.launch(
+        num_prefetched = 0
+        if self.overlaps and y.shape[0] <= self.most_prefetching_rows:
+            num_tiles = layer.weight.shape[0]
+            num_prefetched = min(num_tiles, self.prefetched_bytes * num_tiles // layer.weight.nbytes)
+        self._launch(
             matmul.matmul,
             grid,
-            *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts),
-            *(x.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns),
-            *(float(layer.limit), int(self.shows_low_bits)),
-            *(layer.num_experts, by_head, tile.rows, tile.columns, layer.gated, layer.activation, layer.form),
+            *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts, sources),
+            *(y.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns, num_prefetched),
+            *(float(layer.limit), int(self.shows_low_bits), layer.num_experts, by_head),
+            *(tile.rows, tile.columns, tile.inputs, tile.is_swapped, layer.gated, layer.activation, layer.form),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )

@@ -27,6 +27,7 @@ class PackedLinear(Linear):
 
     form: Form | None = None  # None if it is dense.
     groups: Tensor | None = None  # [words, columns] int32: the form's fields, if it has any.
+    kind: str = ""  # Equal for layers whose matmuls take equally long.
 
     @property
     def num_columns(self) -> int:
@@ -64,7 +65,10 @@ def pack(weight: Weight, bias: Tensor | None, gated: bool, activation: Activatio
         bias = _pad_outputs(bias.to(stored.device, torch.float32)[..., None]).flatten()
     sizes = weight.num_inputs, weight.num_outputs // 2 if gated else weight.num_outputs
     num_experts = weight.codes.shape[:-2].numel()
-    return PackedLinear(stored, bias, *sizes, gated, activation, scales, num_experts, form=form, groups=groups)
+    kind = repr((*sizes, num_experts, gated, form))
+    return PackedLinear(
+        stored, bias, *sizes, gated, activation, scales, num_experts, form=form, groups=groups, kind=kind
+    )
 
 
 def unpack(layer: PackedLinear, columns: slice) -> Tensor:

@@ -1,9 +1,11 @@
 """Which tile a matmul uses, and with how many pipeline stages. No choice made here changes a result's bits."""
 
+import bisect
 import functools
+import math
 from typing import NamedTuple
 
-from ekiden_engine.rounding import ceil_div
+from ekiden_engine.rounding import ceil_div, round_up
 
 DEPTH = 64  # The inputs that a tile multiplies at a time.
 LEAST_ROWS = 64
@@ -18,10 +20,17 @@ class Tile(NamedTuple):
     columns: int
     num_warps: int
     num_stages: int
+    inputs: int = DEPTH  # That each stage holds.
+    is_swapped: bool = False  # Whether the weights are the matrix instruction's first operand, which has 64 rows.
 
     @property
     def name(self) -> str:
         return f"{self.rows}x{self.columns}"
+
+    @property
+    def description(self) -> str:
+        """Such as 16x64x128/5s, which has 5 stages and is swapped."""
+        return f"{self.name}x{self.inputs}/{self.num_stages}{'s' if self.is_swapped else ''}"
 
 
 class Loads(NamedTuple):
@@ -54,6 +63,46 @@ class Limits(NamedTuple):
 # Largest first. The narrow ones are for decode, where many stages keep enough loads in flight to fill the bus.
 TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8))
 
+# What tuning tries, with the fewest and the most rows of a step that each may suit.
+_DENSE_CANDIDATES = {
+    Tile(16, 64, 4, 5, 128, True): (1, 16),
+    Tile(16, 32, 4, 4, 256): (1, 16),
+    Tile(64, 32, 4, 4, 128): (1, 64),
+    Tile(64, 64, 4, 3, 128): (1, 256),
+    Tile(64, 128, 4, 4): (1, 1024),
+    Tile(128, 64, 4, 8): (65, 1024),
+    Tile(128, 128, 8, 4): (65, math.inf),
+    Tile(128, 256, 8, 4): (65, math.inf),
+}
+_EXPANDED_CANDIDATES = {
+    Tile(16, 64, 4, 4, 128, True): (1, 16),
+    Tile(64, 64, 4, 4, 128, True): (17, 256),
+    Tile(128, 128, 8, 4, 64, True): (65, math.inf),
+    Tile(256, 128, 8, 4, 64, True): (129, math.inf),
+}
+_SIZE_CLASSES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 2048, 4096)
+_EXPERT_SIZE_CLASSES = (8, 64, 512, 2048, 8192, 32768)
+
+
+def size_class(num_rows: int, num_experts: int) -> int:
+    """The size of step whose timings stand for this one. With experts, a token is a row for each that it uses."""
+    classes = _SIZE_CLASSES if num_experts == 1 else _EXPERT_SIZE_CLASSES
+    return classes[min(bisect.bisect_left(classes, num_rows), len(classes) - 1)]
+
+
+def size_classes(most_rows: int, num_experts: int) -> list[int]:
+    classes = _SIZE_CLASSES if num_experts == 1 else _EXPERT_SIZE_CLASSES
+    return [size for size in classes if size <= size_class(most_rows, num_experts)]
+
+
+def candidates(num_rows: int, num_inputs: int, limits: Limits, loads: Loads) -> list[Tile]:
+    """The tiles that are worth timing for this many rows, beside the plain one."""
+    ranges = _EXPANDED_CANDIDATES if loads.is_expanded else _DENSE_CANDIDATES
+    stored_inputs = round_up(num_inputs, DEPTH)
+    suited = (tile for tile, (least, most) in ranges.items() if least <= num_rows <= most)
+    fitted = (fit_stages(tile, limits, loads) for tile in suited if stored_inputs % tile.inputs == 0)
+    return [tile for tile in fitted if tile.num_stages >= _LEAST_BUFFERS]
+
 
 @functools.cache
 def choose_tile(
@@ -81,8 +130,8 @@ def choose_expert_tile(limits: Limits, tiles: tuple[Tile, ...], loads: Loads) ->
 
 def fit_stages(tile: Tile, limits: Limits, loads: Loads = DENSE_LOADS, programs_per_sm: int = 1) -> Tile:
     """The tile with as many stages as fit, with `programs_per_sm` side by side if that leaves enough of them."""
-    buffer_bytes = 2 * DEPTH * tile.rows + loads.column_bytes * tile.columns
-    expanded_bytes = 2 * DEPTH * tile.columns if loads.is_expanded else 0
+    buffer_bytes = 2 * tile.inputs * tile.rows + loads.column_bytes * tile.columns * tile.inputs // DEPTH
+    expanded_bytes = 2 * tile.inputs * tile.columns if loads.is_expanded and not tile.is_swapped else 0
     num_buffers = (limits.shared_bytes_each(programs_per_sm) - expanded_bytes) // buffer_bytes
     if num_buffers < _LEAST_BUFFERS:
         num_buffers = (limits.shared_bytes - expanded_bytes) // buffer_bytes

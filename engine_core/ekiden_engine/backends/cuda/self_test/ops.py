@@ -8,19 +8,29 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ekiden_engine.backends.batch import Batch
-from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, Fallbacks, RestartNeededError, tiles_left
+from ekiden_engine.backends.cuda.fallbacks import (
+    NO_GRAPHS,
+    NO_PIPELINING,
+    NO_TUNING,
+    Fallbacks,
+    RestartNeededError,
+    tiles_left,
+)
 from ekiden_engine.backends.cuda.ops import CudaOps
+from ekiden_engine.backends.cuda.packing import PackedLinear
 from ekiden_engine.backends.cuda.self_test import attention, recurrence, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
+from ekiden_engine.backends.cuda.tuning import Matmul, tune
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
 from ekiden_engine.backends.ops import Sampling
+from ekiden_engine.phases import timed_phase
 from ekiden_transport.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
@@ -43,6 +53,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "sample": sampling.check_sample,
     "score": sampling.check_score,
 }
+_TUNED = "multiply", "mix_experts"
 
 
 class Call(NamedTuple):
@@ -51,6 +62,7 @@ class Call(NamedTuple):
     method: str
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
+    repeats: list[tuple[Any, ...]]  # The arguments of each call of its kind, such as those of the other layers.
 
     def check(self, trial: Trial) -> None:
         CHECKS[self.method](trial, *self.arguments, **self.keywords)
@@ -69,6 +81,8 @@ class SelfTestingOps(CudaOps):
             self._fall_back(failure, given)
         self.launch.forbid_new_kernels()
         logger.info("The kernels passed %d checks in %.2f s, with compiling", len(calls), time.perf_counter() - start_s)
+        if self.gpu.has_clock and self.fallbacks.isdisjoint({NO_TUNING, NO_GRAPHS}):
+            self._tune(calls, max_tokens)
 
     def list_calls(self, exercise: Callable[[], object]) -> list[Call]:
         """The distinct calls that `exercise` makes, found by a dry run in which their results are garbage."""
@@ -77,7 +91,8 @@ class SelfTestingOps(CudaOps):
         def note(method: str, *arguments: Any, **keywords: Any) -> Any:
             result = getattr(type(self), method)(self, *arguments, **keywords)
             # After the calls that it makes itself, so that the innermost check fails first.
-            calls.setdefault((method, _kind((*arguments, *keywords.values()))), Call(method, arguments, keywords))
+            kind = method, _kind((*arguments, *keywords.values()))
+            calls.setdefault(kind, Call(method, arguments, keywords, [])).repeats.append(arguments)
             return result
 
         # The methods are shadowed for this run only, so that serving pays nothing for the recording, and a new kernel
@@ -91,6 +106,27 @@ class SelfTestingOps(CudaOps):
             for method in CHECKS:
                 delattr(self, method)
         return list(calls.values())
+
+    def list_matmuls(self, calls: list[Call], max_tokens: int) -> Iterator[Matmul]:
+        """The uses of the matmul kernel among these calls, but for those by head, which keep their plain tile."""
+        for call in calls:
+            layers = list({id(each[1]): each[1] for each in call.repeats}.values()) if call.method in _TUNED else []
+            if call.method == "mix_experts":
+                num_slots = max_tokens * layers[0].routing.num_chosen
+                yield Matmul([each.up for each in layers], self._dtype, num_slots, gathers=True)
+                yield Matmul([each.down for each in layers], self._dtype, num_slots)
+            elif call.method == "multiply" and isinstance(layers[0], PackedLinear):
+                dtype = call.arguments[2]
+                yield Matmul(layers, dtype, self.most_rows(layers[0], dtype, max_tokens))
+
+    def _tune(self, calls: list[Call], max_tokens: int) -> None:
+        trial = Trial(self, max_tokens, self.num_runs)
+        try:
+            with timed_phase("Chose the matmuls' tiles"), trial.trying("matmul (a tile that tuning tried)"):
+                for use in self.list_matmuls(calls, max_tokens):
+                    tune(trial, use)
+        except CheckFailedError as failure:  # An illegal access or a broken capture, so this process is done for.
+            raise RestartNeededError(f"on GPU {self.gpu.index}, {failure}", self.fallbacks | {NO_TUNING}) from failure
 
     def _first_failure(self, calls: list[Call], max_tokens: int) -> CheckFailedError | None:
         try:

@@ -53,7 +53,7 @@ class Trial:
         self.max_tokens = max_tokens
         self.tries_every_tile = tries_every_tile  # Otherwise, only those that some step would choose.
         self.generator = torch.Generator().manual_seed(0)
-        self._num_runs = num_runs
+        self.num_runs = num_runs
 
     def random(self, *shape: int, dtype: torch.dtype = torch.float32, spread: float = 1) -> Tensor:
         return (spread * torch.randn(shape, generator=self.generator)).to(dtype)
@@ -92,7 +92,7 @@ class Trial:
     def repeat(self, compute: Callable[[], Tensor]) -> Tensor:
         """Run `compute` several times and return its result. Raise `RaceError` unless every run gives the same bits."""
         result = compute()
-        for _ in range(self._num_runs - 1):
+        for _ in range(self.num_runs - 1):
             if not self.are_same(compute(), result):
                 raise RaceError("gives other bits from one run to the next")
         return result
