@@ -7,6 +7,7 @@ from ekiden_engine.backends.cuda.tiles import TILES, Tile
 from ekiden_transport.errors import StartupError
 
 NO_SPLIT_ATTENTION = "no-split-attention"
+NO_SPLIT_SAMPLER = "no-split-sampler"
 NO_PIPELINING = "no-pipelining"
 NO_GRAPHS = "no-graphs"
 _NONE = "none"
@@ -39,7 +40,7 @@ def format_fallbacks(fallbacks: Fallbacks) -> str:
 def parse_fallbacks(text: str | None) -> Fallbacks:
     """Read the value of `--gpu-fallbacks`. Raise `StartupError` if a name is unknown or no tile is left."""
     fallbacks = frozenset((text or "").replace(",", " ").split()) - {_NONE}
-    known = [NO_SPLIT_ATTENTION, NO_PIPELINING, NO_GRAPHS, *map(no_tile, TILES)]
+    known = [NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_PIPELINING, NO_GRAPHS, *map(no_tile, TILES)]
     if unknown := sorted(fallbacks.difference(known)):
         raise StartupError(f"--gpu-fallbacks takes any of {', '.join(known)}; not {unknown[0]!r}")
     if not tiles_left(fallbacks):

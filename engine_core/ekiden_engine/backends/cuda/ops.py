@@ -16,7 +16,14 @@ from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda import attention, matmul, rowwise, sampler
 from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
 from ekiden_engine.backends.cuda.experts import combine, group, route
-from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
+from ekiden_engine.backends.cuda.fallbacks import (
+    NO_GRAPHS,
+    NO_PIPELINING,
+    NO_SPLIT_ATTENTION,
+    NO_SPLIT_SAMPLER,
+    Fallbacks,
+    tiles_left,
+)
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
@@ -328,10 +335,12 @@ class CudaOps(Ops):
         return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        return sampler.sample(self.launch, self.gpu, logits, sampling)
+        return sampler.sample(self.launch, self.gpu, logits, sampling, NO_SPLIT_SAMPLER not in self.fallbacks)
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        return sampler.score(self.launch, logits, logit_rows, token_ids, k)
+        return sampler.score(
+            self.launch, self.gpu, logits, logit_rows, token_ids, k, NO_SPLIT_SAMPLER not in self.fallbacks
+        )
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if NO_GRAPHS in self.fallbacks or self.launch.is_dry:

@@ -1,4 +1,4 @@
-"""The kernels that choose a token and report logprobs.
+"""The plain kernels that choose a token and report logprobs, for the fallback `no-split-sampler`.
 
 One program reads one choice's whole vocabulary. Each of its lanes sums in token order, and the lanes are then folded.
 """
@@ -6,68 +6,9 @@ One program reads one choice's whole vocabulary. Each of its lanes sums in token
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends import ops
+from ekiden_engine.backends.cuda.sampling.common import exponential_noise, first_largest, load_logits, nan_as_infinity
 
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
-_NO_TOKEN = tl.constexpr(2**31 - 1)
-_EDIT_PASSES = tl.constexpr(ops.EDIT_PASSES)
-_STRIDE = tl.constexpr(ops.NOISE_STRIDE)
-(_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2), (_SHIFT_3, _) = (map(tl.constexpr, each) for each in ops.NOISE_ROUNDS)
-
-
-@triton.jit
-def copy_masked(
-    logits: tl.tensor,
-    logit_rows: tl.tensor,
-    mask_rows: tl.tensor,
-    masks: tl.tensor,
-    edited: tl.tensor,
-    vocab_size: tl.tensor,
-    block: tl.constexpr,
-) -> None:
-    """Copy each choice's logits to its row of `edited`, with minus infinity for the tokens that its mask rules out."""
-    choice, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    inside, mask_row = index < vocab_size, tl.load(mask_rows + choice)
-    values = tl.load(logits + tl.load(logit_rows + choice).to(tl.int64) * vocab_size + index, inside)
-    words = tl.load(masks + mask_row * tl.cdiv(vocab_size, 32) + index // 32, inside & (mask_row >= 0), -1)
-    tl.store(
-        edited + choice * vocab_size + index, tl.where((words >> index % 32) & 1 != 0, values, -float("inf")), inside
-    )
-
-
-@triton.jit(do_not_specialize=["edit_pass"])
-def apply_edits(
-    edited: tl.tensor,
-    edit_ranges: tl.tensor,
-    edit_token_ids: tl.tensor,
-    edits: tl.tensor,
-    edit_pass: tl.tensor,
-    vocab_size: tl.tensor,
-    block: tl.constexpr,
-) -> None:
-    """Apply one pass of each choice's edits to its row of `edited`."""
-    choice = tl.program_id(0).to(tl.int64)
-    bounds = edit_ranges + 2 * (choice * _EDIT_PASSES + edit_pass)
-    end = tl.load(bounds + 1)
-    for start in range(tl.load(bounds), end, block):
-        edit = start + tl.arange(0, block)
-        inside = edit < end
-        places = edited + choice * vocab_size + tl.load(edit_token_ids + edit, inside, 0)
-        biased = tl.load(places, inside, 0.0) + tl.load(edits + 3 * edit, inside, 0.0)
-        repetition, penalty = tl.load(edits + 3 * edit + 1, inside, 1.0), tl.load(edits + 3 * edit + 2, inside, 0.0)
-        tl.store(places, tl.where(biased > 0, biased / repetition, biased * repetition) - penalty, inside)
-
-
-@triton.jit
-def _load(row: tl.tensor, index: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
-    return tl.load(row + index, index < vocab_size, -float("inf"))
-
-
-@triton.jit
-def _first_largest(values: tl.tensor, token_ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The largest value, and the lowest token id that has it."""
-    best = tl.max(values)
-    return best, tl.min(tl.where(values == best, token_ids, _NO_TOKEN))
 
 
 @triton.jit
@@ -78,11 +19,10 @@ def _next_likeliest(
     best, best_ids = tl.full((block,), -float("inf"), tl.float32), tl.zeros((block,), tl.int32)
     for start in range(0, vocab_size, block):
         index = start + tl.arange(0, block)
-        values = _load(row, index, vocab_size)
-        values = tl.where(values == values, values, float("inf"))
+        values = nan_as_infinity(load_logits(row, index, vocab_size))
         is_better = (values > best) & ((values < last) | ((values == last) & (index > last_id)))
         best, best_ids = tl.where(is_better, values, best), tl.where(is_better, index, best_ids)
-    return _first_largest(best, best_ids)
+    return first_largest(best, best_ids)
 
 
 @triton.jit
@@ -109,7 +49,7 @@ def _measure(
     )
     for start in range(0, vocab_size, block):
         index = start + tl.arange(0, block)
-        weights = tl.exp((_load(row, index, vocab_size) - peak) * coldness)
+        weights = tl.exp((load_logits(row, index, vocab_size) - peak) * coldness)
         amounts = (index < vocab_size).to(tl.float32) if by_count else weights
         excess = weights.to(tl.int32, bitcast=True) - bits  # Floats that are not negative are ordered as their bits.
         first += tl.where(excess >= 0, amounts, 0.0)
@@ -146,18 +86,6 @@ def _raise_floor(
 
 
 @triton.jit
-def _exponential_noise(key: tl.tensor, token_ids: tl.tensor) -> tl.tensor:
-    """-log(1 - u) for each token, where `u` is the hash that `Sampling` describes."""
-    bits = key.to(tl.uint64, bitcast=True) + token_ids.to(tl.uint64) * tl.full((), _STRIDE, tl.uint64)
-    bits = (bits ^ (bits >> _SHIFT_1)) * tl.full((), _FACTOR_1, tl.uint64)
-    bits = (bits ^ (bits >> _SHIFT_2)) * tl.full((), _FACTOR_2, tl.uint64)
-    uniform = (((bits ^ (bits >> _SHIFT_3)) >> 12).to(tl.float32) + 0.5) * 2.0**-52
-    # Winners have small noise, where the logarithm would lose its digits and the series does not.
-    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
-    return tl.where(uniform < 1 / 32, series, -tl.log(tl.maximum(1 - uniform, 2.0**-25)))
-
-
-@triton.jit
 def choose(
     edited: tl.tensor,
     settings: tl.tensor,
@@ -185,11 +113,11 @@ def choose(
         best, best_ids = tl.zeros((block,), tl.float32), tl.zeros((block,), tl.int32)
         for start in range(0, vocab_size, block):
             index = start + tl.arange(0, block)
-            weights = tl.exp((_load(row, index, vocab_size) - peak) * coldness)
-            scores = weights / _exponential_noise(key, index)
+            weights = tl.exp((load_logits(row, index, vocab_size) - peak) * coldness)
+            scores = weights / exponential_noise(key, index)
             is_better = (weights.to(tl.int32, bitcast=True) >= floor) & (scores > best)
             best, best_ids = tl.where(is_better, scores, best), tl.where(is_better, index, best_ids)
-        _best, winner = _first_largest(best, best_ids)
+        _best, winner = first_largest(best, best_ids)
     tl.store(token_ids + choice, winner)
 
 
@@ -213,7 +141,7 @@ def score(
     peak, top_id = _likeliest(row, vocab_size, block)
     totals, likelier = tl.zeros((block,), tl.float32), tl.zeros((block,), tl.int32)
     for start in range(0, vocab_size, block):
-        values = _load(row, start + tl.arange(0, block), vocab_size)
+        values = load_logits(row, start + tl.arange(0, block), vocab_size)
         totals += tl.exp(values - peak)
         likelier += (values > own).to(tl.int32)
     log_total = tl.log(tl.sum(totals))
