@@ -30,12 +30,10 @@ def check_sample(trial: Trial, like: Tensor, _: Sampling) -> None:
     expected = REFERENCE.sample(logits, sampling)
     kernels = "summarize_for_choice or choose_from_summaries" if _is_split(trial) else "choose"
     with trial.trying(f"copy_masked, apply_edits, {kernels}", NO_SPLIT_SAMPLER):
-        logits, together, apart = (
-            trial.to_gpu(each) for each in (logits, sampling, _without_edits(sampling, unedited))
-        )
+        logits, together = trial.to_gpu(logits), trial.to_gpu(sampling)
         drawn = trial.repeat(lambda: trial.ops.sample(logits, together))
         trial.expect(torch.equal(trial.to_host(drawn), expected), "draws other tokens than torch")
-        drawn = trial.ops.sample(logits, apart)
+        drawn = trial.ops.sample(logits, trial.to_gpu(_without_edits(sampling, unedited)))
         trial.expect(torch.equal(trial.to_host(drawn), expected[unedited]), "draws other tokens in a smaller step")
 
 
