@@ -116,7 +116,7 @@ class Gpu:
         return replay
 
     def time(self, compute: Callable[[], Tensor]) -> float:
-        """The least seconds that the GPU takes for `compute`. It runs as a graph, so the host's speed does not count."""
+        """The least seconds that the GPU takes for `compute`. It runs as a graph, so the host does not count."""
         replay = self.capture(compute)
         marks = [self.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS + 1)]
         for mark in marks:

@@ -55,7 +55,7 @@ def _gated(pairs: tl.tensor, activation: tl.constexpr, limit: tl.tensor) -> tl.t
 def _find_expert_rows(
     expert_starts: tl.tensor, row_tile: tl.tensor, num_experts: tl.constexpr, rows_per_tile: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The expert that has this tile of rows, the tile's first row, and the end of the expert's. Past the last, all 0."""
+    """This tile's expert, its first row, and the end of the expert's rows. Past the last tile, all are 0."""
     experts = tl.arange(0, triton.next_power_of_2(num_experts))
     starts = tl.load(expert_starts + experts, experts < num_experts, 0)
     ends = tl.load(expert_starts + experts + 1, experts < num_experts, 0)

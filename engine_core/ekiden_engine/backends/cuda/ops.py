@@ -22,6 +22,7 @@ from ekiden_engine.backends.cuda.fallbacks import (
     NO_OVERLAP,
     NO_PIPELINING,
     NO_SPLIT_ATTENTION,
+    NO_SPLIT_SAMPLER,
     Fallbacks,
     no_tile,
     tiles_left,
@@ -344,10 +345,12 @@ class CudaOps(Ops):
         return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        return sampler.sample(self.launch, self.gpu, logits, sampling)
+        return sampler.sample(self.launch, self.gpu, logits, sampling, NO_SPLIT_SAMPLER not in self.fallbacks)
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        return sampler.score(self.launch, logits, logit_rows, token_ids, k)
+        return sampler.score(
+            self.launch, self.gpu, logits, logit_rows, token_ids, k, NO_SPLIT_SAMPLER not in self.fallbacks
+        )
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if NO_GRAPHS in self.fallbacks or self.launch.is_dry:

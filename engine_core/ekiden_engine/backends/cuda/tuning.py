@@ -8,6 +8,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -124,8 +125,7 @@ def _read(path: str | None, candidates: dict[int, list[Tile]]) -> Choices | None
     if path is None:
         return None
     try:
-        with open(path, "rb") as file:
-            choices = msgspec.json.decode(file.read(), type=Choices)
+        choices = msgspec.json.decode(Path(path).read_bytes(), type=Choices)
     except (OSError, msgspec.DecodeError):
         return None
     return choices if all(tile in candidates.get(size, ()) for size, tile in choices.items()) else None
