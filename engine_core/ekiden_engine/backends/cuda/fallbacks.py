@@ -7,12 +7,13 @@ from ekiden_engine.backends.cuda.tiles import TILES, Tile
 from ekiden_transport.errors import StartupError
 
 NO_SPLIT_ATTENTION = "no-split-attention"
+NO_TALL_ATTENTION = "no-tall-attention"
 NO_SPLIT_SAMPLER = "no-split-sampler"
 NO_PIPELINING = "no-pipelining"
 NO_GRAPHS = "no-graphs"
 NO_OVERLAP = "no-overlap"
 NO_TUNING = "no-tuning"
-_NAMED = NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_PIPELINING, NO_GRAPHS, NO_OVERLAP, NO_TUNING
+_NAMED = NO_SPLIT_ATTENTION, NO_TALL_ATTENTION, NO_SPLIT_SAMPLER, NO_PIPELINING, NO_GRAPHS, NO_OVERLAP, NO_TUNING
 _NONE = "none"
 
 Fallbacks = frozenset[str]

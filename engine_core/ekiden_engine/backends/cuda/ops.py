@@ -14,8 +14,10 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch
-from ekiden_engine.backends.cuda import attention, matmul, overlap, rowwise, sampler, tiles
-from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
+from ekiden_engine.backends.cuda import matmul, overlap, rowwise, sampler, tiles
+from ekiden_engine.backends.cuda.attention import decode, prefill
+from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, WIDEST_HEAD, choose_sizes
+from ekiden_engine.backends.cuda.attention.softmax import LOG2_E
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import (
     NO_GRAPHS,
@@ -23,6 +25,7 @@ from ekiden_engine.backends.cuda.fallbacks import (
     NO_PIPELINING,
     NO_SPLIT_ATTENTION,
     NO_SPLIT_SAMPLER,
+    NO_TALL_ATTENTION,
     Fallbacks,
     no_tile,
     tiles_left,
@@ -52,7 +55,7 @@ _MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS, _MERGE_STAGES = 8, 32, 8
 _MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS = 16, 4096  # In one program.
 _CELLS_PER_WARP = 2048  # Of a state's matrix: 64 registers in each thread.
-_BLOCKS_PER_SEGMENT = attention.SEGMENT.value // BLOCK_SIZE
+_BLOCKS_PER_SEGMENT = SEGMENT // BLOCK_SIZE
 _MOST_PART_BYTES = 1 << 28  # For the segments of a step's split decodes.
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
@@ -68,6 +71,7 @@ class CudaOps(Ops):
 
     most_prefetching_rows = 256
     prefetched_bytes = 12 << 20
+    decodes_per_sm = 2
     runs_ahead = True
     logit_rows_at_once = 512
     default_batched_tokens = 4096
@@ -272,47 +276,42 @@ class CudaOps(Ops):
         y = self.gpu.empty(queries.shape[0], heads.num_query * heads.value_dim, dtype=queries.dtype)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         num_rows = batch.table_starts.shape[0]
-        max_segments = cdiv(batch.max_len, attention.SEGMENT.value)
-        tile = choose_attention_tile(heads, self.gpu.limits)
-        num_lanes = tile.num_lanes(heads)
         num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
-        low_bits = int(self.shows_low_bits)
+        scale = heads.score_scale * LOG2_E.value
+        inputs = queries, *_cache_arguments(kv, batch), batch.block_ids, batch.positions, window, scale
         # Many wide heads lower the limit on split decodes. The warm-up's steps, which are small, settle it.
         affordable_parts = _MOST_PART_BYTES // (4 * y.shape[1])
         self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
 
-        def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
+        if num_split:
+            most_parts = min(num_split * cdiv(batch.max_len, SEGMENT), self.max_decode_blocks // _BLOCKS_PER_SEGMENT)
+            parts = self.gpu.empty(most_parts + num_split, heads.num_query, heads.value_dim, dtype=torch.float32)
+            stats = self.gpu.empty(most_parts + num_split, heads.num_query, 2, dtype=torch.float32)
+            sizes = choose_sizes(heads, self.gpu.limits, is_tall=False)
             self._launch(
-                attention.attention,
-                grid,
-                *(queries, *_cache_arguments(kv, batch), batch.block_ids, sinks, y, parts, stats),
-                *(batch.positions, batch.row_starts, batch.table_starts, num_split, num_rows),
-                *(window, heads.score_scale * attention.LOG2_E.value, low_bits),
-                *(heads.num_query, heads.num_kv, heads.dim, heads.latent_dim, causal),
-                **tile._asdict(),
+                decode.attend_segments,
+                (sizes.num_lanes, max(1, self.decodes_per_sm * self.gpu.limits.num_sms // sizes.num_lanes)),
+                *(*inputs, batch.run_ends, batch.table_starts, num_split, parts, stats, sizes),
+                num_stages=sizes.num_stages,
             )
-
-        if num_split:  # The decodes: each is split over programs by segment, and then merged.
-            most_parts = min(num_split * max_segments, self.max_decode_blocks // _BLOCKS_PER_SEGMENT)
-            parts, stats = (
-                self.gpu.empty(most_parts + num_split, heads.num_query, width, dtype=torch.float32)
-                for width in (heads.value_dim, 2)
-            )
-            # At least four, so that one long sequence among short ones is still shared out.
-            splits = min(max_segments, max(4, cdiv(4 * self.gpu.limits.num_sms, num_split * num_lanes)))
-            attend((num_split, num_lanes, splits), parts, stats)
             self._launch(
-                attention.merge_segments,
+                decode.merge_segments,
                 (num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.value_dim, _MERGED_DIMS)),
-                *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, low_bits),
+                *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, int(self.shows_low_bits)),
                 *(heads.num_query, heads.value_dim, _HEADS_PER_PROGRAM, _MERGED_DIMS),
                 _MERGE_STAGES if self.launch.is_pipelined else 1,  # A loop with no matmul ignores `num_stages`.
             )
-        if num_split < num_rows:  # The other rows, in one pass.
-            run_len = QUERIES // tile.group
-            # Runs are numbered as in `common.find_run`.
-            first_run, end_run = num_split // run_len + num_split, y.shape[0] // run_len + num_rows
-            attend((end_run - first_run, num_lanes, 1), None, None)
+        if num_split < num_rows:
+            sizes = choose_sizes(heads, self.gpu.limits, is_tall=NO_TALL_ATTENTION not in self.fallbacks)
+            # Runs are numbered as in `prefill._find_run`.
+            num_runs = y.shape[0] // sizes.run_len + num_rows - (num_split // sizes.run_len + num_split)
+            self._launch(
+                prefill.attention,
+                (num_runs * sizes.num_lanes,),
+                *(*inputs, batch.row_starts, num_split, num_rows, sinks, y, int(self.shows_low_bits), causal, sizes),
+                num_warps=sizes.num_warps,
+                num_stages=sizes.num_stages,
+            )
         return y
 
     def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
