@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
-from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.batch import Batch, StepSize
 from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
 from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
 from ekiden_engine.cache.layout import CacheLayout
@@ -73,6 +73,7 @@ class Ops(ABC):
     is_reproducible = True
     fallbacks: frozenset[str] = frozenset()  # The variants that it does without.
     runs_ahead = False  # Whether operations return before their results exist.
+    reads_runs = False  # Whether it needs `Batch.run_ends` even for a model that has no tail.
     logit_rows_at_once = 96  # Logits are as wide as the vocabulary, so a long prompt is scored in parts.
     default_batched_tokens = 512
     max_decode_blocks = 1 << 17  # The most that the tables of `Batch.num_decodes` rows may hold between them.
@@ -225,6 +226,10 @@ class Ops(ABC):
 
         If there are none, no step is padded, and each size is captured when it first occurs.
         """
+        return []
+
+    def mixed_sizes(self, max_rows: int, max_tokens: int) -> list[StepSize]:
+        """The sizes of step with prefills to capture at the start. A step takes the first that holds it, if any."""
         return []
 
     def logits(self, x: Tensor, layer: Linear) -> Tensor:

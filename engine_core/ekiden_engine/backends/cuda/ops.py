@@ -13,7 +13,7 @@ from triton import cdiv, next_power_of_2
 from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
-from ekiden_engine.backends.batch import Batch
+from ekiden_engine.backends.batch import Batch, StepSize
 from ekiden_engine.backends.cuda import matmul, overlap, rowwise, sampler, tiles
 from ekiden_engine.backends.cuda.attention import decode, prefill
 from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, WIDEST_HEAD, choose_sizes
@@ -31,6 +31,7 @@ from ekiden_engine.backends.cuda.fallbacks import (
     tiles_left,
 )
 from ekiden_engine.backends.cuda.gpu import Gpu
+from ekiden_engine.backends.cuda.graph_sizes import mixed_sizes
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
 from ekiden_engine.backends.cuda.pool import CudaPool, copy_in_order
@@ -73,6 +74,7 @@ class CudaOps(Ops):
     prefetched_bytes = 12 << 20
     decodes_per_sm = 2
     runs_ahead = True
+    reads_runs = True
     logit_rows_at_once = 512
     default_batched_tokens = 4096
 
@@ -360,6 +362,9 @@ class CudaOps(Ops):
         if NO_GRAPHS in self.fallbacks:
             return []
         return [size for size in (1, 2, 4, 8, 16, 32, 48, *range(64, max_rows, 32)) if size < max_rows] + [max_rows]
+
+    def mixed_sizes(self, max_rows: int, max_tokens: int) -> list[StepSize]:
+        return [] if NO_GRAPHS in self.fallbacks else mixed_sizes(max_rows, max_tokens)
 
     def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
         return self.gpu.upload(values, target)

@@ -18,6 +18,7 @@ _MOST_VALUES = 128  # Two sets of wider sums would not fit the registers.
 _WIDEST_PADDED = 512
 _AMPLE_SHARED_BYTES = 161 << 10  # For the widest queries, and two tiles of 32 keys and values.
 import os
+
 _K = eval(os.environ.get("ATT", "(64, 5, 5)"))
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from ekiden_engine.backends.batch import Batch
-from ekiden_engine.backends.cuda.attention import SEGMENT
-from ekiden_engine.backends.cuda.attention_tiles import choose_attention_tile
-from ekiden_engine.backends.cuda.fallbacks import NO_SPLIT_ATTENTION
+from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, choose_sizes
+from ekiden_engine.backends.cuda.fallbacks import NO_SPLIT_ATTENTION, NO_TALL_ATTENTION
 from ekiden_engine.backends.cuda.self_test.batches import Span, batch_for, first_seen, tokens_of
 from ekiden_engine.backends.cuda.self_test.trial import REFERENCE, Trial
 from ekiden_engine.backends.kv_cache import LayerKv
@@ -17,13 +16,18 @@ from ekiden_engine.backends.parts import Heads, Rotation
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.rounding import ceil_div
 
-_EDGE = SEGMENT.value
-_LENGTHS = 4 * _EDGE + 11, 37, 1
+_LENGTHS = 4 * SEGMENT + 11, 37, 1
 # Each crosses the edge of a segment, or starts a sequence.
-_PREFILLS = [(0, 4 * _EDGE - 6, _LENGTHS[0]), (0, _EDGE - 5, _EDGE + 4), (1, 0, _LENGTHS[1]), (2, 0, 1)]
+_PREFILLS = [(0, 4 * SEGMENT - 6, _LENGTHS[0]), (0, SEGMENT - 5, SEGMENT + 4), (1, 0, _LENGTHS[1]), (2, 0, 1)]
 # A verification is a row for each drafted token, so it is a run of decodes on one sequence.
-_DECODES = [(0, _LENGTHS[0] - 1), (1, 16), (2, 0), (0, _EDGE - 1), (0, _EDGE), (0, 4 * _EDGE - 1), (0, 4 * _EDGE)]
-_CHUNKS = [(1, 5, 20), (0, 4 * _EDGE + 3, 4 * _EDGE + 4), (0, _EDGE - 2, _EDGE + 1), (0, 4 * _EDGE - 3, 4 * _EDGE + 1)]
+_DECODES = [(0, _LENGTHS[0] - 1), (1, 16), (2, 0), (0, SEGMENT - 1), (0, SEGMENT)]
+_DECODES += [(0, position) for position in range(4 * SEGMENT - 6, _LENGTHS[0])]
+_CHUNKS = [
+    (1, 5, 20),
+    (0, 4 * SEGMENT + 3, 4 * SEGMENT + 4),
+    (0, SEGMENT - 2, SEGMENT + 1),
+    (0, 4 * SEGMENT - 3, 4 * SEGMENT + 1),
+]
 
 
 def check_attention(
@@ -61,17 +65,20 @@ def check_attention(
         rows, bits = attend(spans)
         trial.expect_invariant(bits, prefilled[rows], difference)
 
-    with trial.trying("attention"):
+    # Where a tall program is the same as any other, giving it up cannot help.
+    is_tall = choose_sizes(heads, ops.gpu.limits, True) != choose_sizes(heads, ops.gpu.limits, False)
+    remedies = (NO_TALL_ATTENTION,) if is_tall else ()
+    with trial.trying("attention", *remedies):
         prefilled = attend(_PREFILLS)[1]
         if not causal:  # Such a prompt is never split.
             compare(_PREFILLS[2:3], "alone than in a batch")
             return
         compare(_CHUNKS, "in another chunk of a prefill")
     decodes = [(sequence, position, position + 1) for sequence, position in _DECODES]
-    # Enough rows to load every SM, and then a split decode's programs each take more than one segment.
-    num_copies = ceil_div(ops.gpu.limits.num_sms, choose_attention_tile(heads, ops.gpu.limits).num_lanes(heads))
-    is_split = NO_SPLIT_ATTENTION not in ops.fallbacks
-    with trial.trying("attention (split) or merge_segments" if is_split else "attention", NO_SPLIT_ATTENTION):
+    # Enough rows to load every SM, and then a split decode's programs each take several segments.
+    num_copies = ceil_div(ops.gpu.limits.num_sms, choose_sizes(heads, ops.gpu.limits, False).num_lanes)
+    kernels = "attention" if NO_SPLIT_ATTENTION in ops.fallbacks else "attend_segments or merge_segments"
+    with trial.trying(kernels, *remedies, NO_SPLIT_ATTENTION):
         compare(decodes, "in a decode or a verification than in a prefill")
         compare(num_copies * decodes[:1] + num_copies * _CHUNKS[-1:], "among many decodes and prefills")
 
