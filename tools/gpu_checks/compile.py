@@ -30,7 +30,9 @@ from .quantized import FORMS, random_weight
 from .report import Report
 from .shapes import VARIANTS, Variant
 
-_HOT = ("matmul", "attention", "merge_segments", "add_norm", "rotate_and_cache", "recur")
+_ATTENTIONS = "attention", "attend_segments"
+_MULTIPLYING = "matmul", *_ATTENTIONS
+_HOT = (*_MULTIPLYING, "merge_segments", "add_norm", "rotate_and_cache", "recur")
 _KV_TOKENS = 1 << 26  # So many that a head's stride needs 64 bits, which the self-test's small cache does not.
 
 
@@ -100,25 +102,26 @@ def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
     """Return what is worth knowing, but no failure."""
     notes = set()
     for kernel in kernels:
-        # A lone program of attention has too few warps to hide its loads.
-        programs_per_sm = 2 if kernel.name == "attention" and machine_code.constant(kernel, "dim") <= 128 else 1
+        # A lone program of attention has too few warps to hide its loads, unless it is tall.
+        sizes = machine_code.constant(kernel, "sizes") if kernel.name in _ATTENTIONS else None
+        programs_per_sm = 2 if sizes and sizes.dim <= 128 and sizes.num_warps == 4 else 1
         shared_bytes = kernel.metadata.shared
         assert shared_bytes <= limits.shared_bytes_each(programs_per_sm), (
             f"{kernel.name} needs {shared_bytes} shared bytes"
         )
-        if kernel.name in ("attention", "merge_segments"):
+        if kernel.name in (*_ATTENTIONS, "merge_segments"):
             machine_code.check_multiply_adds(kernel)
         if kernel.name in _HOT and (spilled := machine_code.stack_bytes(kernel)):
             assert _may_spill(kernel, limits), f"{kernel.name} spills {spilled} bytes"
             notes.add(f"{kernel.name} spills")
-        if kernel.name in ("matmul", "attention") and not machine_code.is_fenced(kernel):
+        if kernel.name in _MULTIPLYING and not machine_code.is_fenced(kernel):
             assert Version(triton.__version__) < FENCED_TRITON, f"{kernel.name} has no fence after its copies"
             notes.add("no proxy fences, as expected of this Triton")
-        if kernel.name in ("matmul", "attention") and limits.capability == 90:
+        if kernel.name in _MULTIPLYING and limits.capability == 90:
             ptx = kernel.asm["ptx"]
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"{kernel.name} is not all wgmma"
             machine_code.check_wgmma_inputs(kernel)
-    machine_code.check_sum_orders([kernel for kernel in kernels if kernel.name == "attention"])
+    machine_code.check_sum_orders([kernel for kernel in kernels if kernel.name in _ATTENTIONS])
     machine_code.check_input_orders([kernel for kernel in kernels if kernel.name == "matmul"])
     most_kib = max(kernel.metadata.shared for kernel in kernels) >> 10
     return "; ".join([f"{len(kernels)} variants, up to {most_kib} KiB shared", *sorted(notes)])

@@ -73,6 +73,7 @@ class Ops(ABC):
     is_reproducible = True
     fallbacks: frozenset[str] = frozenset()  # The variants that it does without.
     runs_ahead = False  # Whether operations return before their results exist.
+    reads_runs = False  # Whether it needs `Batch.run_ends` even for a model that has no tail.
     logit_rows_at_once = 96  # Logits are as wide as the vocabulary, so a long prompt is scored in parts.
     default_batched_tokens = 512
     max_decode_blocks = 1 << 17  # The most that the tables of `Batch.num_decodes` rows may hold between them.

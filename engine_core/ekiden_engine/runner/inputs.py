@@ -26,7 +26,7 @@ class BatchInputs:
             # Each row may draw, and the row that ends a prompt draws for its other choices too.
             num_drawn=info.max_rows + info.max_num_seqs,
             max_len=info.max_sequence_len,
-            has_tail=layout.has_tail,
+            has_tail=layout.has_tail or ops.reads_runs,
         )
         self.buffer = BatchBuffer(capacity, ops)
         self.drawn = self.buffer.drawn
@@ -67,7 +67,8 @@ class BatchInputs:
         num_main_ids = table_starts.pop()
 
         tables = [row.block_ids for row in rows]
-        for_tails = self._lay_out_tails(rows, row_starts, tables, num_main_ids) if self._layout.has_tail else []
+        has_tail = self.buffer.capacity.has_tail
+        for_tails = self._lay_out_tails(rows, row_starts, tables, num_main_ids) if has_tail else []
         fields = [token_ids, positions, token_rows, row_starts, table_starts, *for_tails]
         row_ends = row_starts[1:]
         if size is not None and size != (num_decodes, len(rows), len(positions)):
@@ -87,6 +88,8 @@ class BatchInputs:
         for index, row in enumerate(rows):
             if index and row.sequence is rows[index - 1].sequence:
                 window_starts[index] = window_starts[first]
+            elif not layout.has_tail:
+                first = index
             else:
                 first, tail = index, row.tail
                 if layout.num_window_tables:  # A draft model has none, whatever its target has.

@@ -1,5 +1,6 @@
 """The `Ops` interface on the Triton kernels: each operation allocates its result and queues its launches."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,10 +14,22 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch, StepSize
-from ekiden_engine.backends.cuda import attention, matmul, rowwise, sampler
-from ekiden_engine.backends.cuda.attention_tiles import QUERIES, WIDEST_HEAD, choose_attention_tile
+from ekiden_engine.backends.cuda import matmul, overlap, rowwise, sampler, tiles
+from ekiden_engine.backends.cuda.attention import decode, prefill
+from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, WIDEST_HEAD, choose_sizes
+from ekiden_engine.backends.cuda.attention.softmax import LOG2_E
 from ekiden_engine.backends.cuda.experts import combine, group, route
-from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks, tiles_left
+from ekiden_engine.backends.cuda.fallbacks import (
+    NO_GRAPHS,
+    NO_OVERLAP,
+    NO_PIPELINING,
+    NO_SPLIT_ATTENTION,
+    NO_SPLIT_SAMPLER,
+    NO_TALL_ATTENTION,
+    Fallbacks,
+    no_tile,
+    tiles_left,
+)
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.graph_sizes import mixed_sizes
 from ekiden_engine.backends.cuda.launcher import Launcher
@@ -43,7 +56,7 @@ _MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS, _MERGE_STAGES = 8, 32, 8
 _MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS = 16, 4096  # In one program.
 _CELLS_PER_WARP = 2048  # Of a state's matrix: 64 registers in each thread.
-_BLOCKS_PER_SEGMENT = attention.SEGMENT.value // BLOCK_SIZE
+_BLOCKS_PER_SEGMENT = SEGMENT // BLOCK_SIZE
 _MOST_PART_BYTES = 1 << 28  # For the segments of a step's split decodes.
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
@@ -57,7 +70,11 @@ class CudaOps(Ops):
     matmuls go to cuBLAS, which is not batch-invariant.
     """
 
+    most_prefetching_rows = 256
+    prefetched_bytes = 12 << 20
+    decodes_per_sm = 2
     runs_ahead = True
+    reads_runs = True
     logit_rows_at_once = 512
     default_batched_tokens = 4096
 
@@ -87,7 +104,11 @@ class CudaOps(Ops):
     def use_fallbacks(self, fallbacks: Fallbacks) -> None:
         self.fallbacks = fallbacks
         self.tiles = tiles_left(fallbacks)
+        self.tuned_tiles: dict[str, dict[int, Tile]] = {}  # By a layer's kind, and then by `tiles.size_class`.
         self.launch.is_pipelined = NO_PIPELINING not in fallbacks
+        self.overlaps = self.gpu.limits.capability == overlap.CAPABILITY and NO_OVERLAP not in fallbacks
+        # For the kernels that keep the rule in `overlap`.
+        self._launch = functools.partial(self.launch, launch_pdl=self.overlaps)
 
     def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         return self._prepare(weight.rearrange(lambda tensor: tensor.to(self.device)), bias, False, activation)
@@ -145,7 +166,7 @@ class CudaOps(Ops):
         else:
             groups, form, strides = None, None, (width, matmul.DEPTH.value)
         rows = batch.token_ids, batch.drawn, weight, groups, table.scales, float(scale)
-        self.launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
+        self._launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -158,16 +179,17 @@ class CudaOps(Ops):
 
     def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
         assert isinstance(layer, PackedLinear)
-        tile = self.expert_tile(layer)
-        grid = cdiv(x.shape[0], tile.rows), layer.num_column_tiles(tile), layer.num_experts
-        return self._launch_matmul(grid, x, layer, self._dtype, tile, by_head=True)
+        tile = self.plain_tile(x.shape[0], layer)
+        grid = cdiv(x.shape[0], tile.rows) * layer.num_column_tiles(tile), layer.num_experts
+        y = self.gpu.empty(x.shape[0], layer.num_outputs * layer.num_experts, dtype=self._dtype)
+        return self._launch_matmul(grid, x, layer, y, tile, by_head=True)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first, and their weights. Both are [T, chosen]."""
         num_tokens, num_experts = logits.shape
         choices = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.int32)
         shares = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.float32)
-        self.launch(
+        self._launch(
             route,
             (num_tokens,),
             *(logits, routing.bias, routing.scales, shares, choices),
@@ -186,17 +208,17 @@ class CudaOps(Ops):
         )
         logits = self.logits(x if router_input is None else router_input, experts.router)
         choices, shares = self.route(logits, experts.routing)
-        self.launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
-        outputs = self._multiply_by_experts(self.take_rows(x, slot_tokens), experts.up, starts)
-        outputs = self._multiply_by_experts(outputs, experts.down, starts)
-        self.launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
+        self._launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
+        outputs = self.multiply_by_experts(x, experts.up, starts, slot_tokens)
+        outputs = self.multiply_by_experts(outputs, experts.down, starts, None)
+        self._launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         y = self.gpu.empty(*residual.shape, dtype=self._dtype)
         width = residual.shape[1] // norm.num_groups
         block = next_power_of_2(width)
-        self.launch(
+        self._launch(
             rowwise.add_norm,
             (y.shape[0] * norm.num_groups,),
             *(residual, update, norm.weight, norm.bias, y),
@@ -216,7 +238,7 @@ class CudaOps(Ops):
         """`add` or `product`, which are one kernel."""
         result = self.gpu.empty(*x.shape, dtype=self._dtype)
         settings = x.shape[1], _COPY_BLOCK, multiplies, y.shape[1] == 1
-        self.launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
+        self._launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
         return result
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
@@ -230,7 +252,7 @@ class CudaOps(Ops):
         counts = heads.num_query, num_keys, 0 if heads.latent_dim else num_keys
         block_dim = next_power_of_2(heads.dim)
         block_heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS // block_dim)
-        self.launch(
+        self._launch(
             rotate_and_cache,
             (qkv.shape[0], cdiv(sum(counts), block_heads)),
             *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
@@ -256,54 +278,49 @@ class CudaOps(Ops):
         y = self.gpu.empty(queries.shape[0], heads.num_query * heads.value_dim, dtype=queries.dtype)
         window = min(window or _NO_WINDOW, _NO_WINDOW)
         num_rows = batch.table_starts.shape[0]
-        max_segments = cdiv(batch.max_len, attention.SEGMENT.value)
-        tile = choose_attention_tile(heads, self.gpu.limits)
-        num_lanes = tile.num_lanes(heads)
         num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
-        low_bits = int(self.shows_low_bits)
+        scale = heads.score_scale * LOG2_E.value
+        inputs = queries, *_cache_arguments(kv, batch), batch.block_ids, batch.positions, window, scale
         # Many wide heads lower the limit on split decodes. The warm-up's steps, which are small, settle it.
         affordable_parts = _MOST_PART_BYTES // (4 * y.shape[1])
         self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
 
-        def attend(grid: tuple[int, ...], parts: Tensor | None, stats: Tensor | None) -> None:
-            self.launch(
-                attention.attention,
-                grid,
-                *(queries, *_cache_arguments(kv, batch), batch.block_ids, sinks, y, parts, stats),
-                *(batch.positions, batch.row_starts, batch.table_starts, num_split, num_rows),
-                *(window, heads.score_scale * attention.LOG2_E.value, low_bits),
-                *(heads.num_query, heads.num_kv, heads.dim, heads.latent_dim, causal),
-                **tile._asdict(),
+        if num_split:
+            most_parts = min(num_split * cdiv(batch.max_len, SEGMENT), self.max_decode_blocks // _BLOCKS_PER_SEGMENT)
+            parts = self.gpu.empty(most_parts + num_split, heads.num_query, heads.value_dim, dtype=torch.float32)
+            stats = self.gpu.empty(most_parts + num_split, heads.num_query, 2, dtype=torch.float32)
+            sizes = choose_sizes(heads, self.gpu.limits, is_tall=False)
+            self._launch(
+                decode.attend_segments,
+                (sizes.num_lanes, max(1, self.decodes_per_sm * self.gpu.limits.num_sms // sizes.num_lanes)),
+                *(*inputs, batch.run_ends, batch.table_starts, num_split, parts, stats, sizes),
+                num_stages=sizes.num_stages,
             )
-
-        if num_split:  # The decodes: each is split over programs by segment, and then merged.
-            most_parts = min(num_split * max_segments, self.max_decode_blocks // _BLOCKS_PER_SEGMENT)
-            parts, stats = (
-                self.gpu.empty(most_parts + num_split, heads.num_query, width, dtype=torch.float32)
-                for width in (heads.value_dim, 2)
-            )
-            # At least four, so that one long sequence among short ones is still shared out.
-            splits = min(max_segments, max(4, cdiv(4 * self.gpu.limits.num_sms, num_split * num_lanes)))
-            attend((num_split, num_lanes, splits), parts, stats)
-            self.launch(
-                attention.merge_segments,
+            self._launch(
+                decode.merge_segments,
                 (num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.value_dim, _MERGED_DIMS)),
-                *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, low_bits),
+                *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, int(self.shows_low_bits)),
                 *(heads.num_query, heads.value_dim, _HEADS_PER_PROGRAM, _MERGED_DIMS),
                 _MERGE_STAGES if self.launch.is_pipelined else 1,  # A loop with no matmul ignores `num_stages`.
             )
-        if num_split < num_rows:  # The other rows, in one pass.
-            run_len = QUERIES // tile.group
-            # Runs are numbered as in `common.find_run`.
-            first_run, end_run = num_split // run_len + num_split, y.shape[0] // run_len + num_rows
-            attend((end_run - first_run, num_lanes, 1), None, None)
+        if num_split < num_rows:
+            sizes = choose_sizes(heads, self.gpu.limits, is_tall=NO_TALL_ATTENTION not in self.fallbacks)
+            # Runs are numbered as in `prefill._find_run`.
+            num_runs = y.shape[0] // sizes.run_len + num_rows - (num_split // sizes.run_len + num_split)
+            self._launch(
+                prefill.attention,
+                (num_runs * sizes.num_lanes,),
+                *(*inputs, batch.row_starts, num_split, num_rows, sinks, y, int(self.shows_low_bits), causal, sizes),
+                num_warps=sizes.num_warps,
+                num_stages=sizes.num_stages,
+            )
         return y
 
     def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
         spec, pages = recurrence.spec, state.pages.view(torch.float32)
         y = self.gpu.empty(x.shape[0], spec.num_heads * spec.value_dim, dtype=self._dtype)
         block = _matrix_block(spec)
-        self.launch(
+        self._launch(
             recur,
             (batch.table_starts.shape[0], spec.num_heads),
             *(x.to(self._dtype), y, pages, pages.stride(0), pages.shape[1], state.first_page),
@@ -321,7 +338,7 @@ class CudaOps(Ops):
         return y
 
     def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
-        self.launch(
+        self._launch(
             rowwise.mix_rows, _row_grid(residual), source, rows, residual, source.shape[1], _COPY_BLOCK, replaces
         )
 
@@ -329,10 +346,12 @@ class CudaOps(Ops):
         return self.gpu.upload(values.to(torch.float32 if is_residual else self._dtype))
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
-        return sampler.sample(self.launch, self.gpu, logits, sampling)
+        return sampler.sample(self.launch, self.gpu, logits, sampling, NO_SPLIT_SAMPLER not in self.fallbacks)
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        return sampler.score(self.launch, logits, logit_rows, token_ids, k)
+        return sampler.score(
+            self.launch, self.gpu, logits, logit_rows, token_ids, k, NO_SPLIT_SAMPLER not in self.fallbacks
+        )
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if NO_GRAPHS in self.fallbacks or self.launch.is_dry:
@@ -376,12 +395,22 @@ class CudaOps(Ops):
 
     def tile(self, num_rows: int, layer: PackedLinear) -> Tile:
         """The tile for a matmul of `num_rows` rows with this layer."""
+        tuned = self.tuned_tiles.get(layer.kind, {})
+        return tuned.get(tiles.size_class(num_rows, layer.num_experts)) or self.plain_tile(num_rows, layer)
+
+    def plain_tile(self, num_rows: int, layer: PackedLinear) -> Tile:
+        """The tile that is chosen by rule, without timing."""
+        if layer.num_experts > 1:
+            return choose_expert_tile(self.gpu.limits, self.tiles, layer.loads)
         num_rows += -num_rows % LEAST_ROWS
         return choose_tile(num_rows, layer.num_columns, self.gpu.limits, self.tiles, layer.loads)
 
-    def expert_tile(self, layer: Linear) -> Tile:
-        assert isinstance(layer, PackedLinear)
-        return choose_expert_tile(self.gpu.limits, self.tiles, layer.loads)
+    def candidate_tiles(self, num_rows: int, layer: PackedLinear) -> list[Tile]:
+        """The tiles to time for a matmul of `num_rows` rows with this layer."""
+        rows_each = cdiv(num_rows, layer.num_experts)
+        others = tiles.candidates(rows_each, layer.num_inputs, self.gpu.limits, layer.loads)
+        allowed = (tile for tile in others if no_tile(tile) not in self.fallbacks)
+        return list(dict.fromkeys([self.plain_tile(num_rows, layer), *allowed]))
 
     def most_rows(self, layer: Linear, dtype: torch.dtype, max_tokens: int) -> int:
         """The most rows that one matmul with this layer can have, given the type of its result.
@@ -398,36 +427,47 @@ class CudaOps(Ops):
             if layer.gated or layer.activation != "none":
                 sums, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
                 settings = layer.num_outputs, float(layer.limit), _COPY_BLOCK, layer.gated, layer.activation
-                self.launch(matmul.activate, _row_grid(y), sums, y, *settings)
+                self._launch(matmul.activate, _row_grid(y), sums, y, *settings)
             return y.to(dtype)
         tile = tile or self.tile(x.shape[0], layer)
-        grid = (cdiv(x.shape[0], tile.rows) * (layer.num_columns // tile.columns),)
-        return self._launch_matmul(grid, x, layer, dtype, tile)
+        grid = (cdiv(x.shape[0], tile.rows) * layer.num_column_tiles(tile),)
+        return self._launch_matmul(grid, x, layer, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), tile)
 
-    def _multiply_by_experts(self, x: Tensor, layer: Linear, starts: Tensor) -> Tensor:
+    def multiply_by_experts(
+        self, x: Tensor, layer: Linear, starts: Tensor, sources: Tensor | None, tile: Tile | None = None
+    ) -> Tensor:
+        """Multiply each expert's rows, which begin at `starts`. They are the rows `sources` of `x`, or else its own."""
         assert isinstance(layer, PackedLinear)
-        tile = self.expert_tile(layer)
-        grid = x.shape[0] // tile.rows + layer.num_experts, layer.num_column_tiles(tile)
-        return self._launch_matmul(grid, x, layer, self._dtype, tile, starts)
+        num_rows = (x if sources is None else sources).shape[0]
+        tile = tile or self.tile(num_rows, layer)
+        # An expert that is used has a tile for its first row, and one for each `tile.rows` more.
+        most_used = min(num_rows, layer.num_experts)
+        grid = ((most_used + (num_rows - most_used) // tile.rows) * layer.num_column_tiles(tile),)
+        y = self.gpu.empty(num_rows, layer.num_outputs, dtype=self._dtype)
+        return self._launch_matmul(grid, x, layer, y, tile, starts, sources)
 
     def _launch_matmul(
         self,
         grid: tuple[int, ...],
         x: Tensor,
         layer: PackedLinear,
-        dtype: torch.dtype,
+        y: Tensor,
         tile: Tile,
         starts: Tensor | None = None,
+        sources: Tensor | None = None,
         by_head: bool = False,
     ) -> Tensor:
-        y = self.gpu.empty(x.shape[0], layer.num_outputs * (layer.num_experts if by_head else 1), dtype=dtype)
-        self.launch(
+        num_prefetched = 0
+        if self.overlaps and y.shape[0] <= self.most_prefetching_rows:
+            num_tiles = layer.weight.shape[0]
+            num_prefetched = min(num_tiles, self.prefetched_bytes * num_tiles // layer.weight.nbytes)
+        self._launch(
             matmul.matmul,
             grid,
-            *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts),
-            *(x.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns),
-            *(float(layer.limit), int(self.shows_low_bits)),
-            *(layer.num_experts, by_head, tile.rows, tile.columns, layer.gated, layer.activation, layer.form),
+            *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts, sources),
+            *(y.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns, num_prefetched),
+            *(float(layer.limit), int(self.shows_low_bits), layer.num_experts, by_head),
+            *(tile.rows, tile.columns, tile.inputs, tile.is_swapped, layer.gated, layer.activation, layer.form),
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
         )
