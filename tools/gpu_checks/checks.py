@@ -11,6 +11,7 @@ from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, Trial
+from ekiden_engine.backends.cuda.tuning import gives_plain_sums, list_candidates
 
 from . import engines, links
 from .forms import check_form
@@ -23,8 +24,9 @@ from .shapes import FAMILY_VARIANTS, Q4_K_M, Variant
 _FORMS_PER_JOB = 4
 _FALLBACKS = [
     {fallbacks.NO_SPLIT_ATTENTION},
-    {fallbacks.NO_PIPELINING},
-    set(map(fallbacks.no_tile, tiles.TILES[1:])),
+    {fallbacks.NO_TALL_ATTENTION, fallbacks.NO_SPLIT_SAMPLER, fallbacks.NO_OVERLAP, fallbacks.NO_TUNING},
+    {fallbacks.NO_PIPELINING, fallbacks.NO_TUNING},
+    {*map(fallbacks.no_tile, tiles.TILES[1:]), fallbacks.NO_TUNING},
 ]
 
 
@@ -49,17 +51,24 @@ class _ReportingOps(SelfTestingOps):
     def __init__(self, gpu: Gpu, variant: Variant, num_runs: int, on_failure: Callable[[Exception], None]) -> None:
         super().__init__(gpu, variant.reproducible, dtype=weight_type(variant.shape))
         self.passed: list[str] = []
+        self.exact: set[str] = set()  # The tiles that tuning could choose.
+        self.inexact: set[str] = set()  # Those that it would pass over, which is no failure.
         self.num_runs = num_runs
         self._on_failure = on_failure
 
     def self_test(self, exercise: Callable[[], object], max_tokens: int) -> None:
-        for call in self.list_calls(exercise):
+        calls = self.list_calls(exercise)
+        for call in calls:
             try:
                 call.check(Trial(self, max_tokens, self.num_runs, tries_every_tile=True))
             except CheckFailedError as failure:
                 self._on_failure(failure)
             else:
                 self.passed.append(call.method)
+        trial = Trial(self, max_tokens, self.num_runs)
+        for use in self.list_matmuls(calls, max_tokens):
+            for tile in set().union(*list_candidates(self, use).values()):
+                (self.exact if gives_plain_sums(trial, use, tile) else self.inexact).add(tile.description)
 
 
 def check_kernels(report: Report, plan: Plan, name: str) -> None:
@@ -74,7 +83,8 @@ def check_kernels(report: Report, plan: Plan, name: str) -> None:
         if is_served:
             requests = engines.subjects(variant.shape["vocab_size"], plan.prompt_len, plan.output_len)
             engines.check_same_answer(engine, requests, engines.run_alone(engine, requests), plan.num_others)
-        return f"{len(ops.passed)} checks, of {', '.join(sorted(set(ops.passed)))}"
+        tuning = f"{len(ops.exact)} tiles to tune; passed over: {', '.join(sorted(ops.inexact)) or 'none'}"
+        return f"{len(ops.passed)} checks, of {', '.join(sorted(set(ops.passed)))}; {tuning}"
 
     variant = plan.variants[name]
     is_served = name in FAMILY_VARIANTS and variant.reproducible

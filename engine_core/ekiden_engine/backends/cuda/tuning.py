@@ -47,8 +47,7 @@ class Matmul(NamedTuple):
 def tune(trial: Trial, use: Matmul) -> None:
     """Settle the tiles of a kind of layer. If that has been done for another use, drop those that fail in this one."""
     ops, layer = trial.ops, use.layers[0]
-    classes = tiles.size_classes(use.most_rows, layer.num_experts)
-    candidates = {size: ops.candidate_tiles(size, layer) for size in classes}
+    candidates = list_candidates(ops, use)
     is_exact = functools.cache(functools.partial(gives_plain_sums, trial, use))
     choices = ops.tuned_tiles.get(layer.kind)
     if choices is None:
@@ -61,6 +60,12 @@ def tune(trial: Trial, use: Matmul) -> None:
                     choices[size] = min(times, key=times.__getitem__)
             cache.put(msgspec.json.encode(choices), _FILE_NAME)
     ops.tuned_tiles[layer.kind] = {size: tile for size, tile in choices.items() if is_exact(tile)}
+
+
+def list_candidates(ops: CudaOps, use: Matmul) -> dict[int, list[Tile]]:
+    """The tiles to try for each size of step."""
+    layer = use.layers[0]
+    return {size: ops.candidate_tiles(size, layer) for size in tiles.size_classes(use.most_rows, layer.num_experts)}
 
 
 def time_tiles(ops: CudaOps, use: Matmul, num_rows: int, among: Sequence[Tile]) -> dict[Tile, float]:

@@ -123,7 +123,7 @@ def attend_segments(
                 for start in range(tl.maximum(edge, first_tile), tl.minimum(edge + SEGMENT, view[1]), sizes.tile):
                     segment = softmax.add_tile(segment, q, pages, view, start, scale, first_value, True, sizes)
                 first_parts = _first_part(main_starts, token + tl.minimum(steps, count - 1))
-                places = (first_parts + edge // SEGMENT) * sizes.num_heads + first_head + heads
+                places = (first_parts + tl.cast(edge, tl.int32) // SEGMENT) * sizes.num_heads + first_head + heads
                 _store_segment(segment, parts, stats, places, steps < count, first_value, sizes)
         row, share_start, share_end = row + 1, share_start - cost, share_end - cost
 

@@ -73,7 +73,7 @@ def attention(
     # One loop over all the segments, so that the loads stay ahead from one to the next.
     for start in range(tl.maximum(position - window + 1, 0) // sizes.tile * sizes.tile, end, sizes.tile):
         segment = softmax.add_tile(segment, q, pages, (position, end, window), start, scale, first_value, causal, sizes)
-        if ((start + sizes.tile) % SEGMENT == 0) | (start + sizes.tile >= end):
+        if (tl.cast(start + sizes.tile, tl.int32) % SEGMENT == 0) | (start + sizes.tile >= end):
             running = softmax.merge(running, segment)
             segment = softmax.empty(sizes.num_queries, sizes.block_values)
 

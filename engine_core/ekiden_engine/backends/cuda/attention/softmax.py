@@ -102,13 +102,14 @@ def add_tile(
     peak, total, sums = softmax
     position, end, window = view
     slots = _find_slots(pages, start, tl.maximum(position - window + 1, 0), end, sizes)
-    scores = tl.zeros((sizes.num_queries, sizes.tile), tl.float32)
+    tile: tl.constexpr = sizes.tile
+    scores = tl.zeros((sums.shape[0], tile), tl.float32)
     for piece in tl.static_range(len(q)):
         dims = piece * sizes.block_dim + tl.arange(0, q[piece].shape[1])[:, None]
         scores = dot(q[piece], tl.load(slots[None, :] + dims, dims < sizes.dim, 0.0), scores)
-    if (start + sizes.tile > position + 1) | (end - start > window):  # Otherwise, every query sees the whole tile.
+    if (start + tile > position + 1) | (end - start > window):  # Otherwise, every query sees the whole tile.
         steps = query_places(sizes)[0] * (1 if causal else 0)
-        distance = (position - start + steps)[:, None] - tl.arange(0, sizes.tile)[None, :]
+        distance = (position - start + steps)[:, None] - tl.arange(0, tile)[None, :]
         # As an unsigned number, a negative distance is beyond any window.
         scores = tl.where(distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32), scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
@@ -158,7 +159,7 @@ def _add_values(
         low, high = halves(sums)
         low = dot(weights, _load_values(slots, dims, sizes.value_dim), low)
         high = dot(weights, _load_values(slots, dims + width // 2, sizes.value_dim), high)
-        sums = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (sizes.num_queries, width))
+        sums = tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (sums.shape[0], width))
     else:
         sums = dot(weights, _load_values(slots, first + tl.arange(0, width), sizes.value_dim), sums)
     return sums
