@@ -20,7 +20,8 @@ from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import take_fingerprint
 from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.group_kv import GroupPool
-from ekiden_engine.group.leader import Group, LeadingModel
+from ekiden_engine.group.leader import Group
+from ekiden_engine.group.leading_model import LeadingModel
 from ekiden_engine.handoff.links import open_links
 from ekiden_engine.host import available_cores
 from ekiden_engine.loading import Source, load_model
@@ -132,8 +133,8 @@ def _load_models(
     if group is None:
         served = load_model(config, source, ops, progress=progress)
     else:
-        ranks = group.join()
-        served = LeadingModel(load_model(config, source, ops, ranks, progress=progress), group, ranks)
+        ranks = group.join(ops)
+        served = LeadingModel(load_model(config, source, ops, ranks, progress=progress), group, ranks, ops)
     placement = ops.place(served.cache_specs)
     draft = draft_placement = None
     if draft_sources:

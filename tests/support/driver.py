@@ -22,5 +22,5 @@ def with_driver(library, settings, **more):
 
 def with_simulated_gpus(library, **more):
     """Two of them. `simulated_gpu/sitecustomize.py` says what else can be set."""
-    path = os.pathsep.join([str(_HERE / "simulated_gpu"), str(_HERE.parents[1])])
-    return with_driver(library, "13000 0 90 90", PYTHONPATH=path, **more)
+    path = os.pathsep.join([str(_HERE / "simulated_gpu"), str(_HERE.parents[1]), os.environ.get("PYTHONPATH", "")])
+    return with_driver(library, "13000 0 90 90", PYTHONPATH=path.rstrip(os.pathsep), **more)

@@ -140,6 +140,18 @@ class CUDAGraph:
             each()
 
 
+def queued(exchange):
+    """One of torch.distributed's functions, which like NCCL's does nothing in a capture, and runs in each replay."""
+
+    def call(*args, **kwargs):
+        if (queue := getattr(_local, "queue", None)) is None:
+            exchange(*args, **kwargs)
+        else:
+            queue.append(lambda: exchange(*args, **kwargs))
+
+    return call
+
+
 def _like_real(name, result):
     """The call must fit the real function's signature."""
 
@@ -170,7 +182,7 @@ def fake_torch_cuda(free_bytes, total_bytes):
         "Stream": lambda index, priority: next(side_streams),
         "stream": lambda stream: _queueing(stream.queue, stream),
         "CUDAGraph": CUDAGraph,
-        "graph": lambda graph, pool: _queueing(graph.work),
+        "graph": lambda graph, pool, capture_error_mode: _queueing(graph.work),
         "graph_pool_handle": object,
         "empty_cache": lambda: None,
         "mem_get_info": lambda index: (free_bytes, total_bytes),

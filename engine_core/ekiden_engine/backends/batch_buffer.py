@@ -50,6 +50,17 @@ class BatchBuffer:
             self._words[start : self._end] = words
         self._upload()
 
+    def contents(self) -> bytes:
+        """What was written last, for `load`."""
+        return self._words[: self._end].tobytes()
+
+    def load(self, contents: bytes) -> None:
+        """Upload the contents of another buffer that has the same capacity."""
+        words = memoryview(contents).cast("i")
+        self._end = len(words)
+        self._words[: self._end] = words
+        self._upload()
+
     def batch(self, size: StepSize, ends_only: bool = False, inserts: tuple[Insert, ...] = ()) -> Batch:
         """A batch whose tensors are views of the buffer, so that it shows whatever was written last."""
         lengths = *self._lengths(size.num_rows, size.num_tokens), len(self._host)

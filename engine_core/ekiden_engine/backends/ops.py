@@ -232,6 +232,16 @@ class Ops(ABC):
         """The sizes of step with prefills to capture at the start. A step takes the first that holds it, if any."""
         return []
 
+    def add_parts(self, parts: Tensor, total: Tensor) -> None:
+        """Add up the rows of `parts` in order, in float32, and round the result once into the vector `total`.
+
+        Both are plain contiguous tensors, whose length is a multiple of 16.
+        """
+        sums = parts[0].to(torch.float32, copy=True)
+        for part in parts[1:]:
+            sums += part
+        total.copy_(sums)
+
     def logits(self, x: Tensor, layer: Linear) -> Tensor:
         """`linear`, with a float32 result."""
         return self.linear(x, layer)

@@ -1,1 +1,1 @@
-"""Tensor parallelism. Rank 0 is the engine; the other ranks only repeat its forward passes and move their KV."""
+"""Tensor parallelism. Rank 0 is the engine; the other ranks only compute their shares with it, and move their KV."""

@@ -14,15 +14,20 @@ import torch
 from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.ops import Ops
-from ekiden_engine.group.collectives import Collectives
+from ekiden_engine.group.collectives import Collectives, connect
+from ekiden_engine.group.graphs import FollowerGraphs
 from ekiden_engine.group.messages import (
     Allocate,
+    Capture,
     CopyBlocks,
+    DropGraphs,
     End,
     Forward,
     KvCommand,
+    Logits,
     MeasureMemory,
     Pipe,
+    Replay,
     SelfTest,
     Setup,
     StepCommand,
@@ -46,8 +51,10 @@ class Follower:
         self._ops = ops
         self._steps = steps
         self._transfers = transfers
-        self._ranks = Collectives(setup.rank, config.tensor_parallel_size, setup.store_path, config.device == "cuda")
+        connect(setup.rank, config.tensor_parallel_size, setup.store_path, config.device == "cuda")
+        self._ranks = Collectives(setup.rank, config.tensor_parallel_size, ops)
         self._model = load_model(config, open_source(config, Path(setup.folder)), ops, self._ranks)
+        self._graphs = FollowerGraphs(self._model, ops, self._ranks)
         self._placement = ops.place(self._model.cache_specs)
         self._allocate(1)  # Enough for a rehearsal.
 
@@ -57,6 +64,15 @@ class Follower:
             match self._steps.receive(StepCommand):
                 case Forward(batch_header):
                     self._forward(batch_header)
+                case Replay() as command:
+                    self._graphs.replay(command)
+                case Logits(shape, dtype):
+                    hidden = self._ranks.receive(self._kv.blocks, shape, getattr(torch, dtype))
+                    self._model.logits(self._ops.matrix(hidden))
+                case Capture() as command:
+                    self._steps.send(self._graphs.capture(command, self._kv))
+                case DropGraphs():
+                    self._graphs.drop()
                 case CopyBlocks(pairs):
                     self._ops.copy_blocks(self._kv, pairs)
                     self._ranks.wait_for_all(self._kv.blocks)

@@ -19,7 +19,6 @@ from ekiden_engine.group.messages import (
     Allocate,
     CopyBlocks,
     End,
-    Forward,
     KvCommand,
     MeasureMemory,
     Pipe,
@@ -34,11 +33,8 @@ from ekiden_transport.support.logs import child_log, finish_child_log, log_optio
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ekiden_engine.backends.batch import Batch
-    from ekiden_engine.backends.kv_cache import KvCache
     from ekiden_engine.backends.ops import Ops
     from ekiden_engine.group.collectives import Collectives
-    from ekiden_engine.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -73,11 +69,12 @@ class Group:
             self._transfers.append(Pipe(transfers.detach()))
             self._steps[-1].send(Setup(config, str(folder), rank, self._store_path, log))
 
-    def join(self) -> "Collectives":
+    def join(self, ops: "Ops") -> "Collectives":
         """Wait for the other ranks, and return rank 0's connection to them."""
-        from ekiden_engine.group.collectives import Collectives
+        from ekiden_engine.group.collectives import Collectives, connect
 
-        self._ranks = Collectives(0, self.size, self._store_path, self._is_on_gpu)
+        connect(0, self.size, self._store_path, self._is_on_gpu)
+        self._ranks = Collectives(0, self.size, ops)
         return self._ranks
 
     def send(self, command: StepCommand) -> None:
@@ -86,12 +83,17 @@ class Group:
             for pipe in self._steps:
                 pipe.send(command)
 
+    def answers(self, kind: Any) -> list[Any]:
+        """Wait for every other rank's answer to a command."""
+        with fatal_errors():
+            return [pipe.receive(kind) for pipe in self._steps]
+
     def self_test(self, ops: "Ops", exercise: Callable[[], object], max_tokens: int) -> None:
         """Have each rank test its own share on its own GPU. All must end up with the same fallbacks."""
         if not self._is_on_gpu:
             return
         ops.self_test(self._with_followers(SelfTest(max_tokens), exercise), max_tokens)
-        verdicts: list[Verdict] = self._answers(Verdict)
+        verdicts: list[Verdict] = self.answers(Verdict)
         needed = ops.fallbacks.union(*(each.fallbacks for each in verdicts))
         for rank, verdict in enumerate(verdicts, 1):
             if verdict.error is not None and not verdict.needs_restart:
@@ -103,12 +105,12 @@ class Group:
     def kv_budget_bytes(self, ops: "Ops", rehearse: Callable[[], object]) -> int | None:
         """The least memory that any rank has left for KV, since their pools have the same size."""
         own = ops.kv_budget_bytes(self._with_followers(MeasureMemory(), rehearse))
-        return None if own is None else min(own, *self._answers(int))
+        return None if own is None else min(own, *self.answers(int))
 
     def allocate(self, num_blocks: int) -> list[str | None]:
         """Have the other ranks make their KV pools, and return the source of each one's link."""
         self.send(Allocate(num_blocks))
-        return self._answers(str | None)
+        return self.answers(str | None)
 
     def copy_blocks(self, pairs: list[tuple[int, int]], blocks: "Tensor") -> None:
         """Have the other ranks copy these blocks within their pools. `blocks` is this rank's pool.
@@ -133,35 +135,6 @@ class Group:
             self.send(End())
 
         return run
-
-    def _answers(self, kind: Any) -> list[Any]:
-        with fatal_errors():
-            return [pipe.receive(kind) for pipe in self._steps]
-
-
-class LeadingModel:
-    """Rank 0's share of a model, which takes the other ranks along."""
-
-    def __init__(self, model: "Model", group: Group, ranks: "Collectives") -> None:
-        self.cache_specs = model.cache_specs
-        self._model = model
-        self._group = group
-        self._ranks = ranks
-
-    def forward(self, batch: "Batch", cache: "KvCache", after_layer: Callable[[], None] = lambda: None) -> "Tensor":
-        """Send the batch to the other ranks, and run it with them."""
-        header, tensors = batch.serialize()
-        self._group.send(Forward(header))
-        with fatal_errors():
-            for tensor in tensors:
-                self._ranks.broadcast(tensor)
-            # A pause may wait for another rank's GPU, which waits for exchanges that this rank has yet to queue.
-            if cache.blocks.is_cuda:
-                return self._model.forward(batch, cache)
-            return self._model.forward(batch, cache, after_layer)
-
-    def logits(self, hidden: "Tensor") -> "Tensor":
-        return self._model.logits(hidden)
 
 
 @contextlib.contextmanager

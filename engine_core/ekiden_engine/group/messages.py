@@ -60,6 +60,35 @@ class Forward(Struct, tag=True):
     batch_header: bytes  # From `Batch.serialize`.
 
 
+class Logits(Struct, tag=True):
+    """Compute the rank's share of some logits. The hidden states follow, as a broadcast."""
+
+    shape: tuple[int, ...]
+    dtype: str  # As torch names it.
+
+
+class Capture(Struct, tag=True):
+    """Capture a forward pass as a graph. Answered by why that failed, or by None.
+
+    Its tuples are a `StepSize` and a `Capacity`, whose modules take long to import.
+    """
+
+    size: tuple[int, int, int]
+    capacity: tuple[Any, ...]
+    contents: bytes  # Of rank 0's `BatchBuffer`.
+
+
+class Replay(Struct, tag=True):
+    """Replay the graph of this size, on these contents of rank 0's `BatchBuffer`."""
+
+    size: tuple[int, int, int]
+    contents: bytes
+
+
+class DropGraphs(Struct, tag=True):
+    """Forget every graph."""
+
+
 class Read(Struct, tag=True):
     """Ask for the bytes of the rank's share of these blocks."""
 
@@ -85,7 +114,7 @@ class PullBlocks(Struct, tag=True):
     target_block_ids: list[int]
 
 
-StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward
+StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward | Logits | Capture | Replay | DropGraphs
 KvCommand = Read | Write | Tidy | PullBlocks
 
 

@@ -43,7 +43,17 @@ class Decoder:
         return ops.add_norm(step.residual, update, self._norm)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.logits(hidden, self._head)
+        """Each rank computes those of its share of the vocabulary, and only rank 0 is sure to get them all."""
+        own = self._ops.logits(hidden, self._head)
+        if self._ranks.size == 1:
+            return own
+        parts, end = [], 0
+        shares = self._ranks.vocabulary_shares(self._config.vocab_size)
+        for part, share in zip(self._ranks.collect(own), shares, strict=False):
+            if share.stop > end:
+                parts.append(part[:, end - share.start :])
+                end = share.stop
+        return self._ops.concat(parts) if parts else own
 
 
 def _keep_last_tokens(step: Step, update: Tensor) -> Tensor:

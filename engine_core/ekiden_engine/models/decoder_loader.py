@@ -40,17 +40,21 @@ class DecoderLoader:
         return self._table(self._reader.matrix(self._embedding, self.config.vocab_size))
 
     def head(self, embedding: Linear) -> Linear:
-        """The output layer. It is `embedding` if the two are tied, or if this rank computes no logits.
+        """This rank's share of the output layer. A lone rank's is `embedding`, if the two are tied.
 
         As in transformers, a stored head that differs wins over a config that ties it.
         """
         config, checkpoint = self.config, self._reader.checkpoint
-        if self.ranks.rank > 0 or config.pooling:
+        if config.pooling:
             return embedding
         module = checkpoint.find_prefix("lm_head.weight", "", "language_model.") + "lm_head"
         names, shape = (f"{module}.weight", f"{self._embedding}.weight"), (config.vocab_size, config.hidden_size)
         is_tied = config.tied_embeddings and not checkpoint.has_own(*names, *shape)
-        head = embedding if is_tied else self._table(self._reader.matrix(module, config.vocab_size))
+        if self.ranks.size > 1:
+            weight = self._reader.matrix(self._embedding if is_tied else module, config.vocab_size)
+            head = self._reader.linear(weight.rows(self.ranks.vocabulary_shares(config.vocab_size)[self.ranks.rank]))
+        else:
+            head = embedding if is_tied else self._table(self._reader.matrix(module, config.vocab_size))
         return replace(head, activation="soft_cap", limit=config.logit_cap) if config.logit_cap else head
 
     def final_norm(self) -> Norm:

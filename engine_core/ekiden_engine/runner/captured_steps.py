@@ -8,6 +8,7 @@ from torch import Tensor
 from ekiden_engine.backends.batch import StepSize
 from ekiden_engine.backends.kv_cache import KvCache
 from ekiden_engine.backends.ops import Ops
+from ekiden_engine.group.leading_model import LeadingModel
 from ekiden_engine.models.model import Model
 from ekiden_engine.runner.inputs import BatchInputs
 from ekiden_engine.scheduling.plan import Row
@@ -19,6 +20,7 @@ class CapturedSteps:
 
     def __init__(self, model: Model, ops: Ops, kv: KvCache, inputs: BatchInputs, info: EngineInfo) -> None:
         self._model = model
+        self._leader = model if isinstance(model, LeadingModel) else None
         self._ops = ops
         self._kv = kv
         self._inputs = inputs
@@ -38,6 +40,8 @@ class CapturedSteps:
         self._decode_sizes = self._ops.decode_sizes(self._max_rows)
         self._mixed_sizes = self._ops.mixed_sizes(self._max_rows, self._max_tokens)
         self._replays.clear()
+        if self._leader is not None:
+            self._leader.drop_graphs()
         # Largest first, so that the others fit in its memory.
         for size in sorted(self.sizes, key=lambda each: (each.num_tokens, each.num_decodes), reverse=True):
             self._inputs.fill([], size)
@@ -48,6 +52,8 @@ class CapturedSteps:
         if num_decodes == len(rows):
             if self._decode_sizes:
                 num_decodes = self._decode_sizes[bisect.bisect_left(self._decode_sizes, num_decodes)]
+            elif self._leader is not None:  # A CPU's program cannot hold the ranks' exchanges.
+                return None
             return StepSize.of_decodes(num_decodes)
         num_tokens = num_decodes + sum(row.end - row.start for row in rows[num_decodes:])
         return next((size for size in self._mixed_sizes if size.holds(num_decodes, len(rows), num_tokens)), None)
@@ -63,5 +69,7 @@ class CapturedSteps:
         return self._model.forward(self._inputs.buffer.batch(size), self._kv)
 
     def _capture(self, size: StepSize) -> Callable[[], Tensor]:
+        if self._leader is not None:
+            return self._leader.capture(self._inputs.buffer, size, self._kv)
         batch = self._inputs.buffer.batch(size)
         return self._ops.capture(lambda: self._model.forward(batch, self._kv))

@@ -65,8 +65,7 @@ class Runner:
         self.layout = kv.placement.layout
         self.runs_ahead = ops.runs_ahead
         self.inputs = BatchInputs(info, self.layout, ops)
-        is_captured = pooling is None and group is None  # Exchanges between ranks are not replayed.
-        self.captured = CapturedSteps(model, ops, kv, self.inputs, info) if is_captured else None
+        self.captured = CapturedSteps(model, ops, kv, self.inputs, info) if pooling is None else None
         self._model = model
         self._ops = ops
         self._kv = kv

@@ -19,6 +19,10 @@ _NONE = "none"
 Fallbacks = frozenset[str]
 
 
+class CaptureError(RuntimeError):
+    """A computation that runs eagerly could not be captured as a graph."""
+
+
 class RestartNeededError(StartupError):
     """This process cannot take the fallbacks that it needs, but a new one can start with them."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ekiden_engine.backends.cuda.fallbacks import CaptureError
 from ekiden_engine.backends.cuda.tiles import Limits
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion
@@ -98,13 +99,18 @@ class Gpu:
 
         Graphs that share a memory pool may overwrite each other's results.
         """
-        compute()  # A capture cannot load kernels, or create cuBLAS's handle.
+        compute()  # A capture cannot load kernels, create cuBLAS's handle, or connect NCCL's ranks.
         graph = self.cuda.CUDAGraph()
         was_collecting = gc.isenabled()
         gc.disable()  # A finalizer that frees GPU memory would invalidate the capture.
         try:
-            with self.cuda.graph(graph, pool=pool):
+            # By default, a call to CUDA from any other thread, such as NCCL's, would invalidate it too.
+            with self.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
                 result = compute()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CaptureError(str(error)) from error
         finally:
             if was_collecting:
                 gc.enable()

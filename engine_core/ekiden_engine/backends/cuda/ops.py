@@ -35,6 +35,7 @@ from ekiden_engine.backends.cuda.graph_sizes import mixed_sizes
 from ekiden_engine.backends.cuda.launcher import Launcher
 from ekiden_engine.backends.cuda.packing import PackedLinear, SplitLinear, pack
 from ekiden_engine.backends.cuda.pool import CudaPool, copy_in_order
+from ekiden_engine.backends.cuda.ranks import add_parts
 from ekiden_engine.backends.cuda.recurrence import LARGEST_MATRIX, page_bytes, recur
 from ekiden_engine.backends.cuda.rotation import rotate_and_cache
 from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
@@ -240,6 +241,10 @@ class CudaOps(Ops):
         settings = x.shape[1], _COPY_BLOCK, multiplies, y.shape[1] == 1
         self._launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
         return result
+
+    def add_parts(self, parts: Tensor, total: Tensor) -> None:
+        num_parts, length = parts.shape
+        self.launch(add_parts, (cdiv(length, _COPY_BLOCK),), parts, total, length, num_parts, _COPY_BLOCK)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), 1)

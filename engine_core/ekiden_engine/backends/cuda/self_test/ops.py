@@ -25,7 +25,7 @@ from ekiden_engine.backends.cuda.fallbacks import (
 )
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
-from ekiden_engine.backends.cuda.self_test import attention, recurrence, rowwise, sampling, weights
+from ekiden_engine.backends.cuda.self_test import attention, ranks, recurrence, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
 from ekiden_engine.backends.cuda.tuning import Matmul, tune
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
@@ -45,6 +45,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "mix_experts": weights.check_experts,
     "add_norm": rowwise.check_add_norm,
     "add_or_multiply": rowwise.check_add_or_multiply,
+    "add_parts": ranks.check_add_parts,
     "mix_rows": rowwise.check_mix_rows,
     "allocate_blocks": rowwise.check_copy_blocks,
     "rotate_and_cache": attention.check_rotate_and_cache,
