@@ -14,7 +14,7 @@ from ekiden_transport.protocol.fingerprint import CacheLayout, Fingerprint, Nume
 # Raise this with any change that can alter a bit of an answer, or the order of the bytes within a KV block. Old and
 # new engines then refuse to pair. tests/engine/golden notices such a change to the answers of one CPU rank; nothing
 # does for the GPU kernels or for the sum over ranks.
-NUMERICS_VERSION = 3
+NUMERICS_VERSION = 4
 
 
 def take_fingerprint(

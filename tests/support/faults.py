@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import attention, launcher
+from ekiden_engine.backends.cuda import launcher
+from ekiden_engine.backends.cuda.attention import softmax
 
 
 def on_launch(name, spoil):
@@ -55,19 +56,21 @@ def crashing_tile(gpu, columns):
 
 
 @triton.jit
-def _merge_fused_otherwise(peak, total, sums, part_peak, part_total, part):
+def _merge_fused_otherwise(running, segment):
+    peak, total, sums = running
+    part_peak, part_total, part = segment
     merged = tl.maximum(peak, part_peak)
     old, new = tl.exp2(peak - merged), tl.exp2(part_peak - merged)
     return merged, tl.fma(total, old, part_total * new), tl.fma(part, new[:, None], sums * old[:, None])
 
 
-def fused_attention(is_affected):
-    """As an assembler might, it fuses the other multiply of a sum of two products, in some launches only."""
+def fused_attention(is_affected=lambda arguments: True):
+    """As an assembler might, it fuses the other multiply of a sum of two products, in the prefill's kernel only."""
 
     def spoil(arguments, run):
         if not is_affected(arguments):
             return run()
-        with mock.patch.object(attention, "_merge", _merge_fused_otherwise):
+        with mock.patch.object(softmax, "merge", _merge_fused_otherwise):
             return run()
 
     return on_launch("attention", spoil)

@@ -9,7 +9,7 @@ import torch
 import triton
 from packaging.version import Version
 
-from ekiden_engine.backends.cuda.fallbacks import NO_PIPELINING, NO_SPLIT_ATTENTION, Fallbacks
+from ekiden_engine.backends.cuda.fallbacks import NO_OVERLAP, NO_PIPELINING, NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_TALL_ATTENTION, Fallbacks
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test import weights
 from ekiden_engine.backends.cuda.self_test.batches import batch_of
@@ -44,7 +44,7 @@ def check_target(report: Report, sm: int) -> None:
     prefix = f"Triton {triton.__version__}, sm_{sm}"
     for name, variant in VARIANTS.items():
         report.check(f"{prefix}, {name}", check_compiles, sm, variant)
-    fallbacks = frozenset({NO_PIPELINING, NO_SPLIT_ATTENTION})
+    fallbacks = frozenset({NO_OVERLAP, NO_PIPELINING, NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_TALL_ATTENTION})
     report.check(f"{prefix}, 8B with fallbacks", check_compiles, sm, VARIANTS["8B"], fallbacks)
     for form in FORMS:
         report.check(f"{prefix}, {form}", check_form_compiles, sm, form)
@@ -111,6 +111,8 @@ def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
         )
         if kernel.name in (*_ATTENTIONS, "merge_segments"):
             machine_code.check_multiply_adds(kernel)
+        if kernel.metadata.launch_pdl:
+            machine_code.check_waits_for_inputs(kernel)
         if kernel.name in _HOT and (spilled := machine_code.stack_bytes(kernel)):
             assert _may_spill(kernel, limits), f"{kernel.name} spills {spilled} bytes"
             notes.add(f"{kernel.name} spills")
@@ -121,6 +123,7 @@ def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
             ptx = kernel.asm["ptx"]
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"{kernel.name} is not all wgmma"
             machine_code.check_wgmma_inputs(kernel)
+            assert not machine_code.is_serialized(kernel), f"{kernel.name} waits after every wgmma"
     machine_code.check_sum_orders([kernel for kernel in kernels if kernel.name in _ATTENTIONS])
     machine_code.check_input_orders([kernel for kernel in kernels if kernel.name == "matmul"])
     most_kib = max(kernel.metadata.shared for kernel in kernels) >> 10
@@ -128,9 +131,14 @@ def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
 
 
 def _may_spill(kernel: Kernel, limits: Limits) -> bool:
-    """Registers are budgeted for Hopper. Even there, an activation with no gate may spill, after the matmul's loop."""
+    """Registers are budgeted for Hopper.
+
+    Even there, an activation with no gate may spill after the matmul's loop, and a split decode between its segments.
+    """
     if limits.capability != 90:
         return True
+    if kernel.name == "attend_segments":
+        return not machine_code.spills_among_products(kernel)
     is_ungated = kernel.name == "matmul" and not machine_code.constant(kernel, "gated")
     return is_ungated and machine_code.constant(kernel, "activation") != "none"
 

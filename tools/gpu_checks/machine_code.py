@@ -12,6 +12,7 @@ import triton
 Kernel = Any  # Triton's `CompiledKernel`.
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
+_AFTER_WAITING = "LDG", "LD.", "STG", "ST.", "ATOM", "RED.", "UTMA", "EXIT"
 _WGMMA_INPUT_REGISTERS = 4
 
 
@@ -32,6 +33,28 @@ def stack_bytes(kernel: Kernel) -> int:
     return int(re.findall(r"STACK:(\d+)", usage)[0])
 
 
+def spills_among_products(kernel: Kernel) -> bool:
+    """Whether it uses its stack between its first `wgmma` and its last, where the time goes."""
+    names = [name for name, _ in disassemble(kernel)]
+    products = [index for index, name in enumerate(names) if name.startswith("HGMMA")]
+    return any(name.startswith(("LDL", "STL")) for name in names[products[0] : products[-1]])
+
+
+def is_serialized(kernel: Kernel) -> bool:
+    """Whether the assembler waits after each `wgmma`, as it does if it finds the sums in use while one runs."""
+    names = [name for name, _ in disassemble(kernel)]
+    return sum(name.startswith("WARPGROUP.DEPBAR") for name in names) >= sum(name.startswith("HGMMA") for name in names)
+
+
+def check_waits_for_inputs(kernel: Kernel) -> None:
+    """A kernel that may start early must wait for the one before it, ahead of any load, store or exit."""
+    for name, _ in disassemble(kernel):
+        if name == "ACQBULK":
+            return
+        if name.startswith(_AFTER_WAITING):
+            raise AssertionError(f"{kernel.name} may start early, and has {name} before it waits for its inputs")
+
+
 def check_multiply_adds(kernel: Kernel) -> None:
     """LLVM and the assembler may each fuse a multiply with an add, and neither must have. A packed one counts twice."""
     widths = re.findall(r"call [^@]*@llvm\.(?:nvvm\.)?fma\.(?:rn\.)?(?:v(\d+))?f(?:32)?\b", kernel.asm["llir"])
@@ -42,20 +65,23 @@ def check_multiply_adds(kernel: Kernel) -> None:
 
 
 def sum_layouts(kernel: Kernel) -> list[str]:
-    """How the values of each reduction are spread over threads, which fixes the order in which they are added."""
+    """How each row of each float32 reduction is spread over threads, which fixes the order in which it is added.
+
+    The number of rows, and of the warps that share them out, makes no difference.
+    """
     text = kernel.asm["ttgir"]
     layouts = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", text, re.MULTILINE))
-    inputs = re.findall(r"tt\.reduce\.return.*\n\s*\}\) : \(tensor<(\w+), (#\w+)>\)", text)
-    return [f"{shape} {layouts[name]}" for shape, name in inputs]
+    inputs = re.findall(r"tt\.reduce\.return.*\n\s*\}\) : \(tensor<\d+x(\d+)xf32, (#\w+)>\)", text)
+    return [width + re.sub(r"warpsPerCTA = \[\d+", "warpsPerCTA = [any", layouts[name]) for width, name in inputs]
 
 
 def check_sum_orders(attentions: list[Kernel]) -> None:
-    """The variants of attention for one size of head must all sum alike."""
+    """The kernels of attention for one size of head must all sum alike."""
     layouts: defaultdict[int, set[tuple[str, ...]]] = defaultdict(set)
     for kernel in attentions:
-        layouts[constant(kernel, "dim")].add(tuple(sum_layouts(kernel)))
+        layouts[constant(kernel, "sizes").dim].add(tuple(sum_layouts(kernel)))
     are_alike = all(len(each) == 1 and all(each) for each in layouts.values())
-    assert are_alike, f"attention's variants sum in different orders: {layouts}"
+    assert are_alike, f"attention's kernels sum in different orders: {layouts}"
 
 
 def check_input_orders(matmuls: list[Kernel]) -> None:
@@ -81,12 +107,12 @@ def loads_ahead(kernel: Kernel) -> bool:
 
 
 def is_fenced(kernel: Kernel) -> bool:
-    """Whether a fence follows the first wait for copies to shared memory, before a matrix instruction reads them."""
+    """Whether a fence follows each wait for copies to shared memory, before a matrix instruction reads them."""
     ptx = kernel.asm["ptx"]
-    for mma in re.finditer(r"wgmma\.mma_async|tcgen05\.mma", ptx):
-        if (wait := ptx.rfind("cp.async.wait_group", 0, mma.start())) >= 0:
-            return "fence.proxy.async" in ptx[wait : mma.start()]
-    return True
+    return all(
+        ptx.rfind("cp.async.wait_group", 0, mma.start()) <= ptx.rfind("fence.proxy.async", 0, mma.start())
+        for mma in re.finditer(r"wgmma\.mma_async|tcgen05\.mma", ptx)
+    )
 
 
 def check_wgmma_inputs(kernel: Kernel) -> None:

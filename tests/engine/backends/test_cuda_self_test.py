@@ -53,10 +53,6 @@ def try_attention(ops):
     return ops.fallbacks
 
 
-def is_prefill(arguments):
-    return arguments["parts"] is None
-
-
 def try_norm(ops):
     ops.self_test(lambda: ops.add_norm(torch.zeros(1, 8), None, Norm(torch.ones(8), 1e-5)), 1)
 
@@ -100,10 +96,11 @@ def test_tiles_are_taken_back_if_the_pipeline_was_to_blame():
 
 def test_a_fused_multiply_add_in_the_prefill_gives_up_the_split(caplog):
     """Its rounded outputs are all the same, so only the float32 bits show it."""
-    with faults.fused_attention(is_prefill):
+    short = frozenset({"no-tall-attention"})
+    with faults.fused_attention():
         with mock.patch("ekiden_engine.backends.cuda.self_test.trial.Trial.float32_bits", lambda self, y, _: y):
-            assert try_attention(new_ops()) == frozenset()
-        assert try_attention(new_ops()) == {"no-split-attention"}
+            assert try_attention(new_ops(fallbacks=short)) == short
+        assert try_attention(new_ops(fallbacks=short)) == short | {"no-split-attention"}
     assert "other bits in a decode or a verification than in a prefill" in caplog.text
 
 
@@ -112,7 +109,7 @@ def test_bits_that_no_fallback_mends_are_refused_unless_the_promise_is_given_up(
         with pytest.raises(
             StartupError, match=r"kernel attention gives other bits in another chunk.*--no-reproducible"
         ):
-            try_attention(new_ops(fallbacks=frozenset({"no-pipelining"})))
+            try_attention(new_ops(fallbacks=frozenset({"no-pipelining", "no-tall-attention"})))
         assert try_attention(new_ops(reproducible=False)) == frozenset()
 
 
@@ -142,13 +139,9 @@ def test_a_lack_of_memory_is_not_blamed_on_a_kernel():
     assert not ops.fallbacks
 
 
-def test_on_a_large_gpu_some_split_decode_takes_more_than_one_segment_in_a_program(monkeypatch):
-    ops, splits = new_ops(), []
-    ops.gpu.limits = ops.gpu.limits._replace(num_sms=132)
-    monkeypatch.setattr(launcher, "launch", lambda kernel, grid, *_, **__: splits.append((kernel.__name__, grid[2])))
-    with mock.patch.multiple(Trial, expect=mock.DEFAULT, are_same=lambda *_: True):
-        try_attention(ops)
-    assert {("attention", 4), ("attention", 5)} <= set(splits)
+def test_a_faulty_tall_prefill_gives_way_to_the_short_one():
+    with faults.fused_attention(lambda arguments: arguments["sizes"].num_queries == 128):
+        assert try_attention(new_ops()) == {"no-tall-attention"}
 
 
 def test_an_illegal_access_asks_for_a_new_process():
@@ -214,8 +207,8 @@ def test_an_engine_with_three_faults_serves_the_answers_of_a_sound_one():
     sound = random_engine(SHAPE, CudaOps(open_gpu()), **SMALL)
     assert sound.info.fingerprint["gpu_fallbacks"] == "none"
     expected = engines.run_alone(sound, requests)
-    with faults.wrong_tile(columns=128), faults.fused_attention(is_prefill), stale_graph_input("token_ids"):
+    with faults.wrong_tile(columns=128), faults.fused_attention(), stale_graph_input("token_ids"):
         engine = random_engine(SHAPE, new_ops(), **SMALL)
-        taken = "no-graphs,no-split-attention,no-tile-128x128,no-tile-64x128"
+        taken = "no-graphs,no-split-attention,no-tall-attention,no-tile-128x128,no-tile-64x128"
         assert engine.info.fingerprint["gpu_fallbacks"] == taken
         assert engines.run_alone(engine, requests) == expected

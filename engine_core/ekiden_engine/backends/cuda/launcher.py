@@ -17,8 +17,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
     try:
         _binaries.launch(kernel, grid, arguments, options)
     except Exception as error:
-        last_line = str(error).strip().rpartition("\n")[2]  # Triton's compile errors quote the source first.
-        raise KernelError(f"{kernel.__name__}: {type(error).__name__}: {last_line}") from error
+        cause: BaseException = error
+        while cause.__cause__ is not None:  # Triton wraps a compile error once for each function on the way to it.
+            cause = cause.__cause__
+        last_line = str(cause).strip().rpartition("\n")[2]  # It quotes the source first.
+        raise KernelError(f"{kernel.__name__}: {type(cause).__name__}: {last_line}") from error
 
 
 class Launcher:

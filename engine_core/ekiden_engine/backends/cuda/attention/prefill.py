@@ -72,10 +72,12 @@ def attention(
     segment = softmax.empty(sizes.num_queries, sizes.block_values)
     # One loop over all the segments, so that the loads stay ahead from one to the next.
     for start in range(tl.maximum(position - window + 1, 0) // sizes.tile * sizes.tile, end, sizes.tile):
-        segment = softmax.add_tile(segment, q, pages, (position, end, window), start, scale, first_value, causal, sizes)
-        if (tl.cast(start + sizes.tile, tl.int32) % SEGMENT == 0) | (start + sizes.tile >= end):
+        # Triton would not wait for the last product if this came at the end of the loop.
+        if tl.cast(start, tl.int32) % SEGMENT == 0:
             running = softmax.merge(running, segment)
             segment = softmax.empty(sizes.num_queries, sizes.block_values)
+        segment = softmax.add_tile(segment, q, pages, (position, end, window), start, scale, first_value, causal, sizes)
+    running = softmax.merge(running, segment)
 
     dims = first_value + tl.arange(0, sizes.block_values)[None, :]
     y += (token.to(tl.int64) * sizes.num_heads + first_head) * sizes.value_dim

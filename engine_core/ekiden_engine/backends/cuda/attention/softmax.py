@@ -104,14 +104,15 @@ def add_tile(
     slots = _find_slots(pages, start, tl.maximum(position - window + 1, 0), end, sizes)
     tile: tl.constexpr = sizes.tile
     scores = tl.zeros((sums.shape[0], tile), tl.float32)
-    for piece in tl.static_range(len(q)):
-        dims = piece * sizes.block_dim + tl.arange(0, q[piece].shape[1])[:, None]
-        scores = dot(q[piece], tl.load(slots[None, :] + dims, dims < sizes.dim, 0.0), scores)
+    # The mask comes before the products. A branch between them would cost the second one its memory fence.
     if (start + tile > position + 1) | (end - start > window):  # Otherwise, every query sees the whole tile.
         steps = query_places(sizes)[0] * (1 if causal else 0)
         distance = (position - start + steps)[:, None] - tl.arange(0, tile)[None, :]
         # As an unsigned number, a negative distance is beyond any window.
         scores = tl.where(distance.to(tl.uint32, bitcast=True) < window.to(tl.uint32), scores, -float("inf"))
+    for piece in tl.static_range(len(q)):
+        dims = piece * sizes.block_dim + tl.arange(0, q[piece].shape[1])[:, None]
+        scores = dot(q[piece], tl.load(slots[None, :] + dims, dims < sizes.dim, 0.0), scores)
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights, decay = tl.exp2(tl.fma(scores, scale, -new_peak[:, None])), tl.exp2(peak - new_peak)
     total = tl.fma(total, decay, tl.sum(weights, 1))
