@@ -65,6 +65,16 @@ def test_two_groups_hand_off_rank_to_rank_with_experts_grammars_and_speculation(
     assert pair.total("accepted_tokens") > 0
 
 
+@pytest.mark.slow
+def test_groups_with_a_cluster_key_hand_off_rank_to_rank_over_tcp(groups, experts_folder, tmp_path):
+    (key := tmp_path / "key").write_text(f"ekiden-key-1:{'a' * 64}\n")
+    flags = "--prefill", 1, "--decode", 1, "--tensor-parallel-size", 2, "--kv-link", "tcp"
+    with serve(experts_folder, *flags, "--cluster-key", key, "--kv-host", "127.0.0.1") as pair:
+        body = completion(300)
+        assert essence(pair.ok(COMPLETIONS, body)) == essence(groups[0].ok(COMPLETIONS, body))
+        assert (list(pair.engines("handoff_bytes")[1]), pair.total("handoff_fallbacks")) == (["tcp-x2"], 0)
+
+
 def test_groups_of_different_sizes_reshard(groups):
     for sender, receiver in (groups, groups[::-1]):
         body = completion(100, max_tokens=1, temperature=0)

@@ -1,9 +1,11 @@
-"""A group's KV as links see it: rank to rank between groups alike on one host, and otherwise as one whole pool."""
+"""A group's KV as links see it: rank to rank between groups of one size, and otherwise as one whole pool."""
+
+from typing import cast
 
 import numpy as np
 
 from ekiden_engine.group.leader import Group
-from ekiden_engine.group.messages import KvCommand, PullBlocks, Read, Tidy, Write
+from ekiden_engine.group.messages import KvAnswer, KvCommand, PullBlocks, Read, Tidy, Write
 from ekiden_engine.group.rank_kv import RankKv
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import Completion, Done, KvPool
@@ -27,7 +29,7 @@ class GroupPool:
         self.num_blocks = own.num_blocks
         self.block_bytes = own.block_bytes // self._heads_per_rank * num_kv_heads
 
-    def carry_out(self, commands: list[KvCommand]) -> list[bytes | bool]:
+    def carry_out(self, commands: list[KvCommand]) -> list[KvAnswer]:
         """Have each rank carry out its own command, and return their answers."""
         return self._group.move_kv(commands, self.own.carry_out)
 
@@ -35,7 +37,7 @@ class GroupPool:
         """The bytes of these blocks, with the ranks' heads joined in each layer."""
         shares = self.carry_out([Read(block_ids)] * self._group.size)
         by_head = dict(zip(self._first_heads, shares, strict=True))  # Ranks that have the same head count once.
-        parts = [np.frombuffer(bytes(data), np.uint8).reshape(self._num_layers, -1) for data in by_head.values()]
+        parts = [np.frombuffer(cast(bytes, data), np.uint8).reshape(self._num_layers, -1) for data in by_head.values()]
         return np.concatenate(parts, 1).reshape(-1).data, Done()
 
     def write(self, block_ids: list[int], data: memoryview) -> Completion:

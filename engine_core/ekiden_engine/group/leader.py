@@ -19,6 +19,7 @@ from ekiden_engine.group.messages import (
     Allocate,
     CopyBlocks,
     End,
+    KvAnswer,
     KvCommand,
     MeasureMemory,
     Pipe,
@@ -121,12 +122,12 @@ class Group:
         with fatal_errors():
             self._ranks.wait_for_all(blocks)
 
-    def move_kv(self, commands: list[KvCommand], own: Callable[[KvCommand], bytes | bool]) -> list[bytes | bool]:
+    def move_kv(self, commands: list[KvCommand], own: Callable[[KvCommand], KvAnswer]) -> list[KvAnswer]:
         """Have each rank carry out its command, all at the same time, and return their answers. `own` is rank 0."""
         with fatal_errors():
             for pipe, command in zip(self._transfers, commands[1:], strict=True):
                 pipe.send(command)
-            return [own(commands[0]), *(pipe.receive(bytes | bool) for pipe in self._transfers)]
+            return [own(commands[0]), *(pipe.receive(KvAnswer) for pipe in self._transfers)]
 
     def _with_followers(self, command: SelfTest | MeasureMemory, steps: Callable[[], object]) -> Callable[[], None]:
         def run() -> None:

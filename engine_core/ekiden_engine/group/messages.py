@@ -114,8 +114,37 @@ class PullBlocks(Struct, tag=True):
     target_block_ids: list[int]
 
 
+class OpenPort(Struct, tag=True):
+    """Get ready to exchange KV with ranks on other hosts. Answered by the address at which the rank listens, if any."""
+
+    cluster_key: str  # The path of its file.
+    address: str | None  # None if the rank only fetches.
+
+
+class StartFetch(Struct, tag=True):
+    """Start fetching blocks from the rank of another group that listens at this address."""
+
+    fetch_id: int
+    address: str
+    source_block_ids: list[int]
+    target_block_ids: list[int]
+
+
+class PollFetch(Struct, tag=True):
+    """Ask whether a fetch has succeeded. Answered by None while it is under way."""
+
+    fetch_id: int
+
+
+class EndFetch(Struct, tag=True):
+    """Forget a fetch, which from now on writes nothing."""
+
+    fetch_id: int
+
+
 StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward | Logits | Capture | Replay | DropGraphs
-KvCommand = Read | Write | Tidy | PullBlocks
+KvCommand = Read | Write | Tidy | PullBlocks | OpenPort | StartFetch | PollFetch | EndFetch
+KvAnswer = bytes | bool | None
 
 
 class Pipe:

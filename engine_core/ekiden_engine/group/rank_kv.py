@@ -3,7 +3,19 @@
 import logging
 import time
 
-from ekiden_engine.group.messages import KvCommand, PullBlocks, Read, Tidy
+from ekiden_engine.group.messages import (
+    EndFetch,
+    KvAnswer,
+    KvCommand,
+    OpenPort,
+    PollFetch,
+    PullBlocks,
+    Read,
+    StartFetch,
+    Tidy,
+    Write,
+)
+from ekiden_engine.group.rank_port import RankPort
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import HostPool, KvPool
 from ekiden_transport.kv.shm import ShmLink
@@ -20,26 +32,44 @@ class RankKv:
     def __init__(self, pool: KvPool) -> None:
         self.pool = pool
         self.link = _link_within_host(pool)
+        self._port: RankPort | None = None
 
     @property
     def source(self) -> str | None:
         """How another process on this host reaches the pool, if one can."""
         return self.link.source if self.link else None
 
-    def carry_out(self, command: KvCommand) -> bytes | bool:
-        """Return the bytes for a `Read`, and for any other command whether it succeeded."""
-        if isinstance(command, PullBlocks):
-            return self._pull(command)
-        if isinstance(command, Tidy):
-            if self.link is not None:
-                self.link.tidy()
-            return True
-        if isinstance(command, Read):
-            data, copy = self.pool.read(command.block_ids)
-            copy.synchronize()
-            return bytes(data)
-        self.pool.write(command.block_ids, memoryview(command.data)).synchronize()
+    def carry_out(self, command: KvCommand) -> KvAnswer:
+        """Return the answer that the command describes, or else whether it succeeded."""
+        match command:
+            case PullBlocks():
+                return self._pull(command)
+            case Tidy():
+                if self.link is not None:
+                    self.link.tidy()
+                if self._port is not None:
+                    self._port.poll()
+            case Read(block_ids):
+                data, copy = self.pool.read(block_ids)
+                copy.synchronize()
+                return bytes(data)
+            case Write(block_ids, contents):
+                self.pool.write(block_ids, memoryview(contents)).synchronize()
+            case OpenPort():
+                self._port = RankPort(self.pool, command)
+                return self._port.address.encode()
+            case StartFetch():
+                self._open_port.start(command)
+            case PollFetch(fetch_id):
+                return self._open_port.outcome(fetch_id)
+            case EndFetch(fetch_id):
+                self._open_port.end(fetch_id)
         return True
+
+    @property
+    def _open_port(self) -> RankPort:
+        assert self._port is not None, "a fetch comes after `OpenPort`"
+        return self._port
 
     def _pull(self, command: PullBlocks) -> bool:
         if self.link is None:

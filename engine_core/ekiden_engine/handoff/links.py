@@ -6,6 +6,8 @@ from typing import Any
 
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.group.group_kv import GroupPool
+from ekiden_engine.group.messages import OpenPort
+from ekiden_engine.group.tcp_link import RankToRankTcpLink
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.peers import Peers, PeerSockets
@@ -37,6 +39,12 @@ def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) 
     """The links that can carry this pool's KV, fastest first. On a GPU, the last always stages through the host."""
     if isinstance(pool, GroupPool):
         rank_links = [] if config.kv_link == "tcp" else pool.rank_links()
+        if config.cluster_key is not None:
+            # Whoever has chosen a port expects no others to be open.
+            address = None if config.kv_port else f"{peers.addresses['cluster'].rpartition(':')[0]}:0"
+            # It gives up early enough for the next link to finish the same handoff.
+            timeout_s = info.silence_timeout_s / 2
+            rank_links.append(RankToRankTcpLink(pool, OpenPort(config.cluster_key, address), timeout_s))
         return [*rank_links, TcpLink(pool, peers.send)]
     if isinstance(pool, HostPool):
         return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]

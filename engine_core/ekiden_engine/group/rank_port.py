@@ -1,0 +1,86 @@
+"""One rank's own connections to ranks on other hosts. They are TCP links, under the cluster key."""
+
+import logging
+import os
+import threading
+from typing import Any, NamedTuple
+
+from ekiden_engine.group.messages import OpenPort, StartFetch
+from ekiden_transport.kv.link import Pull
+from ekiden_transport.kv.peers import PeerSockets
+from ekiden_transport.kv.pool import KvPool
+from ekiden_transport.kv.tcp import TcpLink
+from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.net.keys import Keyring, read_key
+from ekiden_transport.protocol.peer_messages import Blocks, Fetch
+
+logger = logging.getLogger(__name__)
+
+_BUSY_POLL_MS = 1
+
+
+class _Fetching(NamedTuple):
+    """A fetch that has been started."""
+
+    pull: Pull
+    outcome: list[bool]  # Empty until it has ended.
+
+
+class RankPort:
+    """Fetches this rank's share of blocks, and serves its own to others.
+
+    Serving only reads the pool, and has a thread and sockets to itself. Fetched blocks are written only while rank 0
+    asks about them, so none can land after it has ended their fetch.
+    """
+
+    def __init__(self, pool: KvPool, command: OpenPort) -> None:
+        keys: Keyring = {"cluster": read_key(command.cluster_key)}
+        self.address = ""
+        self._sockets = PeerSockets(keys, {})
+        self._link = TcpLink(pool, self._sockets.send)
+        self._fetches: dict[int, _Fetching] = {}
+        if command.address is not None:
+            listening = PeerSockets(keys, {"cluster": command.address})
+            self.address = listening.addresses["cluster"]
+            threading.Thread(target=_serve, args=(pool, listening), name="ekiden-rank-port", daemon=True).start()
+
+    def start(self, command: StartFetch) -> None:
+        outcome: list[bool] = []
+        peer = Peer("cluster", command.address)
+        pull = Pull(peer, command.address, command.source_block_ids, command.target_block_ids, outcome.append)
+        self._fetches[command.fetch_id] = _Fetching(pull, outcome)
+        self._link.start(pull)
+
+    def outcome(self, fetch_id: int) -> bool | None:
+        """Whether all of a fetch's blocks have arrived, or None if it is too early to say."""
+        self.poll()
+        return next(iter(self._fetches[fetch_id].outcome), None)
+
+    def end(self, fetch_id: int) -> None:
+        self._link.cancel(self._fetches.pop(fetch_id).pull)
+
+    def poll(self) -> None:
+        """Write the blocks that have come, and let go of the connections that have broken."""
+        for peer, message in self._sockets.receive(dict(self._sockets.poller.poll(0))):
+            if isinstance(message, Blocks):
+                self._link.handle(peer, message)
+            elif message is None:
+                for each in self._fetches.values():
+                    if each.pull.peer == peer:
+                        each.outcome.append(False)
+        self._link.poll()
+
+
+def _serve(pool: KvPool, sockets: PeerSockets) -> None:
+    """Answer fetches for as long as the process lives. A fault ends the group, as any other in moving KV does."""
+    link = TcpLink(pool, sockets.send)
+    try:
+        while True:
+            readable: dict[Any, int] = dict(sockets.poller.poll(_BUSY_POLL_MS if link.is_busy else None))
+            for peer, message in sockets.receive(readable):
+                if isinstance(message, Fetch):
+                    link.handle(peer, message)
+            link.poll()
+    except Exception:
+        logger.exception("A transfer of KV failed")
+        os._exit(1)

@@ -1,0 +1,68 @@
+"""The link from rank to rank between hosts, over loopback. The ranks are in this process."""
+
+import socket
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ekiden_engine.group.group_kv import GroupPool
+from ekiden_engine.group.messages import OpenPort
+from ekiden_engine.group.rank_kv import RankKv
+from ekiden_engine.group.tcp_link import RankToRankTcpLink
+from ekiden_transport.kv.link import Pull
+from ekiden_transport.kv.pool import HostPool
+from ekiden_transport.kv.tickets import Peer
+from tests.support.processes import wait_until
+
+
+def open_group(folder, key="a", address="tcp://127.0.0.1:0", timeout_s=30):
+    """A link, and the random blocks of its two ranks."""
+    (key_file := folder / key).write_text(f"ekiden-key-1:{key * 64}\n")
+    pools = [HostPool(2, 4, 64) for _ in range(2)]
+    for pool in pools:
+        pool.blocks[:] = np.random.default_rng().integers(256, size=pool.blocks.shape)
+    follower = RankKv(pools[1])
+    group = SimpleNamespace(
+        size=2,
+        allocate=lambda num_blocks: [follower.source],
+        move_kv=lambda commands, own: [own(commands[0]), follower.carry_out(commands[1])],
+    )
+    link = RankToRankTcpLink(GroupPool(group, pools[0], 2, 2), OpenPort(str(key_file), address), timeout_s)
+    return link, [pool.blocks for pool in pools]
+
+
+def start(link, source, source_ids, target_ids):
+    outcome = []
+    link.start(pull := Pull(Peer("cluster"), source, source_ids, target_ids, outcome.append))
+    return pull, outcome
+
+
+def pull(link, *arguments):
+    _, outcome = start(link, *arguments)
+    wait_until(lambda: link.poll() or outcome)
+    return outcome[0]
+
+
+def test_each_rank_gets_its_share_and_a_cancelled_pull_writes_nothing(tmp_path):
+    (sender, sent), (receiver, held) = open_group(tmp_path), open_group(tmp_path, address=None)
+    expected = np.stack(held)
+    expected[:, :, [0, 2]] = np.stack(sent)[:, :, [3, 1]]
+    cancelled, outcome = start(receiver, sender.source, [0], [3])
+    receiver.cancel(cancelled)
+    assert pull(receiver, sender.source, [3, 1], [0, 2])
+    assert np.array_equal(held, expected)
+    assert (outcome, receiver.is_busy, receiver.source) == ([], False, None)
+
+
+@pytest.mark.parametrize("fault", ["another key", "a silent port", "no such block"])
+def test_a_sender_that_fails_is_left_to_the_next_link(tmp_path, fault):
+    sender, _ = open_group(tmp_path, "b" if fault == "another key" else "a")
+    receiver, _ = open_group(tmp_path, timeout_s=0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        source = sender.source
+        if fault == "a silent port":
+            source = f"{source.split()[0]}\ntcp://127.0.0.1:{silent.getsockname()[1]}"
+        assert receiver.reaches(source)
+        assert not pull(receiver, source, [4 if fault == "no such block" else 0], [0])
+    assert not receiver.reaches(source)
