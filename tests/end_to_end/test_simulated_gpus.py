@@ -61,6 +61,21 @@ def test_ranks_take_the_fallback_and_the_pool_that_the_weakest_needs(config_fold
         assert len(server.ok("/inference/v1/generate", BODY | {"token_ids": [1, 2]})["choices"][0]["token_ids"]) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_ranks_give_the_same_answer_when_one_cannot_capture_and_all_go_without_graphs(config_folder, fake_driver):
+    flags = "--tensor-parallel-size", 2, "--max-num-batched-tokens", 64  # With room for a graph of a prefill.
+    body = BODY | {"sampling_params": BODY["sampling_params"] | {"max_tokens": 4}}
+    answers = []
+    for faults, expected in (({}, "none"), ({"UNCAPTURING_GPU": "1"}, "no-graphs")):
+        env = with_simulated_gpus(fake_driver, CHECKS="add_parts", **faults)
+        with serve(config_folder, *SMALL, *flags, env=env) as server:
+            assert fallbacks_of(server) == [expected]
+            answers.append(server.ok("/inference/v1/generate", body)["choices"])
+            assert ("rank 1: operation not permitted" in server.log) == bool(faults)
+    assert answers[0] == answers[1]
+
+
 def test_the_preflight_comes_before_the_model_is_looked_for(fake_driver):
     line = failure_of(
         "serve", "/no/such/model", "--port", 0, "--device", "cuda", env=with_driver(fake_driver, "13000 0 75")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from ekiden_engine.backends.cpu.ops import CpuOps
 from ekiden_engine.backends.reference import ReferenceOps
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.loading import load_model, open_source
@@ -15,6 +16,7 @@ from ekiden_engine.models.ranks import Ranks
 from tests.engine.backends.test_cpu_kernels import batch, ints
 from tests.support.engines import random_tokens
 from tests.support.families import FAMILIES, save_family
+from tests.support.models import save_random_model
 from tests.support.quantized_files import save_tensors
 
 LENGTH = 45
@@ -79,3 +81,20 @@ def test_gemma_4_may_keep_its_experts_a_level_down(tmp_path):
             tensors |= {f"{layer}.moe.experts.{index}.{own}.weight": values.clone() for own, values in parts}
     save_tensors(folder, tensors)
     assert torch.equal(hidden_states(folder, Ranks()), expected)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_head_that_is_split_by_vocabulary_gives_the_same_bits(tmp_path, is_tied, quantization):
+    folder = save_random_model(tmp_path, vocab_size=101, tie_word_embeddings=is_tied)
+    config = EngineConfig(model=str(folder), quantization=quantization)
+    source = open_source(config, folder)
+    hidden = torch.randn(3, source.config.hidden_size)
+
+    def logits(ranks):
+        ops = CpuOps(1)
+        return load_model(config, source, ops, ranks).logits(ops.matrix(hidden)).clone()
+
+    whole, parts, barrier = logits(Ranks()), [None] * 2, threading.Barrier(2, timeout=60)
+    with ThreadPoolExecutor(2) as pool:
+        assert next(pool.map(lambda rank: logits(ThreadRanks(rank, parts, barrier)), range(2))).equal(whole)
