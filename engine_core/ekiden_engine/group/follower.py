@@ -144,6 +144,9 @@ def main() -> None:
         Follower(setup, open_backend(setup.config, setup.rank), steps, transfers).follow()
     except (EOFError, ConnectionError):
         os._exit(0)
+    except Exception:
+        logger.exception("The rank failed")
+        os._exit(1)  # An orderly exit could wait for ever in NCCL's teardown, with the other ranks waiting for it.
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Rank 0's share of a model, which takes the other ranks along in all that it computes."""
 
+import atexit
 from collections.abc import Callable
 
 from torch import Tensor
@@ -25,6 +26,8 @@ class LeadingModel:
         self._group = group
         self._ranks = ranks
         self._ops = ops
+        self._replays: dict[StepSize, Callable[[], Tensor]] = {}
+        atexit.register(self._replays.clear)  # NCCL's teardown waits for as long as a graph with its exchanges lives.
 
     def forward(self, batch: Batch, cache: KvCache, after_layer: Callable[[], None] = lambda: None) -> Tensor:
         """Send the batch to the other ranks, and run it with them."""
@@ -48,7 +51,7 @@ class LeadingModel:
     def capture(self, buffer: BatchBuffer, size: StepSize, cache: KvCache) -> Callable[[], Tensor]:
         """Capture a forward pass on every rank, and return a function that replays it on all of them."""
         self._group.send(Capture(size, buffer.capacity, buffer.contents()))
-        replay_own = capture_forward(self._model, self._ops, self._ranks, buffer.batch(size), cache)
+        self._replays[size] = capture_forward(self._model, self._ops, self._ranks, buffer.batch(size), cache)
         for rank, error in enumerate(self._group.answers(str | None), 1):
             if error is not None:
                 raise CaptureError(f"rank {rank}: {error}")
@@ -56,10 +59,11 @@ class LeadingModel:
         def replay() -> Tensor:
             self._group.send(Replay(size, buffer.contents()))
             with fatal_errors():
-                return replay_own()
+                return self._replays[size]()
 
         return replay
 
     def drop_graphs(self) -> None:
-        """Have the other ranks forget theirs. They replay a graph only when told to, so all then go without."""
+        """Have every rank forget its graphs. The others replay one only when told to, so all then go without."""
+        self._replays.clear()
         self._group.send(DropGraphs())
