@@ -1,5 +1,6 @@
 """Steps with prefills, padded and replayed as graphs."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from ekiden_engine.backends.cuda.graph_sizes import mixed_sizes
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.runner import graph_check
 from ekiden_engine.runner.captured_steps import CapturedSteps
-from tests.support.engines import Collector, make_engine, random_tokens, request
+from tests.support.engines import Collector, answer, make_engine, random_tokens, request
 from tests.support.families import FULL, LINEAR, save_family
 from tests.support.gpu import open_gpu
 
@@ -63,6 +64,31 @@ def test_mixed_steps_give_the_same_answer_with_and_without_graphs(name, tmp_path
         answers = serve_arrivals(graphed)
     assert [call.args[1] for call in replay.call_args_list] == [SIZE, SIZE]
     assert answers == serve_arrivals(eager)
+
+
+@pytest.mark.slow
+def test_a_draft_model_catches_up_in_a_graph_and_changes_nothing(tiny_folder):
+    options = {"max_tokens": 6, "seed": 1, "logprobs": 1, "ignore_eos": True}
+    plain = make_engine(tiny_folder, OneGraphOps(open_gpu(), fallbacks=frozenset({"no-graphs"})), **SMALL)
+    speculation = {"speculative": str(tiny_folder), "num_speculative_tokens": 2}
+    drafting = make_engine(tiny_folder, OneGraphOps(open_gpu()), **SMALL | speculation)
+    with mock.patch.object(CapturedSteps, "replay", autospec=True, side_effect=CapturedSteps.replay) as replay:
+        assert answer(drafting, random_tokens(0, 7), **options) == answer(plain, random_tokens(0, 7), **options)
+    assert len({call.args[0] for call in replay.call_args_list if call.args[1] == SIZE}) == 2
+    assert drafting.metrics().accepted_tokens == drafting.metrics().draft_tokens > 0
+
+
+@pytest.mark.parametrize("field", ["row_starts", "token_rows"])
+def test_a_stale_input_in_a_mixed_graph_gives_up_graphs(field, tiny_folder):
+    def capture(self, size):
+        batch = self._inputs.buffer.batch(size)
+        if size == SIZE:
+            batch = dataclasses.replace(batch, **{field: getattr(batch, field).clone()})
+        return self._ops.capture(lambda: self._model.forward(batch, self._kv))
+
+    with mock.patch.object(CapturedSteps, "_capture", capture):
+        engine = make_engine(tiny_folder, OneGraphOps(open_gpu()), **SMALL)
+    assert engine.info.fingerprint["gpu_fallbacks"] == "no-graphs"
 
 
 def test_there_are_few_sizes_and_little_padding():
