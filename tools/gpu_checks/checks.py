@@ -11,7 +11,7 @@ from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, Trial
-from ekiden_engine.backends.cuda.tuning import gives_plain_sums, list_candidates
+from ekiden_engine.backends.cuda.self_test.tuning import gives_plain_sums
 
 from . import engines, links
 from .forms import check_form
@@ -67,7 +67,7 @@ class _ReportingOps(SelfTestingOps):
                 self.passed.append(call.method)
         trial = Trial(self, max_tokens, self.num_runs)
         for use in self.list_matmuls(calls, max_tokens):
-            for tile in set().union(*list_candidates(self, use).values()):
+            for tile in set().union(*self.tiles.candidates(use.most_rows, use.layers[0]).values()):
                 (self.exact if gives_plain_sums(trial, use, tile) else self.inexact).add(tile.description)
 
 

@@ -9,7 +9,14 @@ import torch
 import triton
 from packaging.version import Version
 
-from ekiden_engine.backends.cuda.fallbacks import NO_OVERLAP, NO_PIPELINING, NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_TALL_ATTENTION, Fallbacks
+from ekiden_engine.backends.cuda.fallbacks import (
+    NO_OVERLAP,
+    NO_PIPELINING,
+    NO_SPLIT_ATTENTION,
+    NO_SPLIT_SAMPLER,
+    NO_TALL_ATTENTION,
+    Fallbacks,
+)
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test import weights
 from ekiden_engine.backends.cuda.self_test.batches import batch_of

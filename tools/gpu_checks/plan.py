@@ -9,7 +9,7 @@ from ekiden_engine.devices import choose_device
 from ekiden_engine.host import available_cores
 from ekiden_transport.support.cuda_driver import list_cards
 
-from .shapes import SHAPES, VARIANTS, Shape, Variant, llama, read_shape, with_layers
+from .shapes import HYBRID, SHAPES, VARIANTS, Shape, Variant, llama, read_shape, with_layers
 
 if TYPE_CHECKING:
     from ekiden_engine.backends.cuda.gpu import Gpu
@@ -63,6 +63,7 @@ class Plan:
     num_runs: int = 20  # Of each launch, to show races.
     shape: Shape = field(default_factory=lambda: SHAPES["8B"])
     expert_shape: Shape = field(default_factory=lambda: with_layers(SHAPES["30B-A3B"], 8))
+    hybrid_shape: Shape = field(default_factory=lambda: HYBRID)
     small_shape: Shape = field(default_factory=lambda: llama(1024, 2816, 2, 8, 2, vocab=32000))
     options: dict[str, Any] = field(default_factory=lambda: {"kv_tokens": 256 * 640})  # For the most streams.
     prompt_len: int = 1500

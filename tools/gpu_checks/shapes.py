@@ -141,6 +141,12 @@ FAMILY_VARIANTS = {
         | {"moe_intermediate_size": 128, "routed_scaling_factor": 1.8}
     ),
 }
+# Eight of Qwen3.5 27B's 64 layers, at their full width.
+HYBRID = FAMILY_VARIANTS["Qwen3.5 27B"].shape | {
+    "intermediate_size": 17408,
+    "num_hidden_layers": 8,
+    "layer_types": 2 * (3 * ["linear_attention"] + ["full_attention"]),
+}
 Q4_K_M = ("Q4_K", "Q6_K")
 # Between them, they launch every kernel in every way.
 VARIANTS = {

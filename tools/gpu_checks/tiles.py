@@ -1,19 +1,14 @@
-"""The group `tiles`: the microseconds of each matmul with each tile. A star marks the one that the engine chooses."""
-
-from functools import partial
+"""The group `tiles`: the microseconds of each matmul with each tile that tuning tries. A star marks the plain one."""
 
 import torch
-from torch import Tensor
 
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
-from ekiden_engine.backends.cuda.tiles import TILES, Tile, fit_stages
-from ekiden_engine.backends.parts import Linear
+from ekiden_engine.backends.cuda.self_test.tuning import Matmul, time_tiles
 from ekiden_engine.weight import Weight
 
 from .plan import Plan
 from .report import Report
-from .speed import seconds
 
 _NUM_COPIES = 8  # Enough that no weight is still in L2 when its turn comes again.
 
@@ -26,20 +21,14 @@ def run(report: Report, plan: Plan) -> None:
 
 
 def sweep(report: Report, plan: Plan, num_inputs: int, num_outputs: int) -> None:
-    gpu, sizes = plan.open_gpu(0), plan.sizes
-    ops = CudaOps(gpu)
-    weights = (gpu.empty(num_outputs, num_inputs, dtype=torch.bfloat16).normal_() for _ in range(_NUM_COPIES))
-    layers = [ops.prepare_linear(Weight(each)) for each in weights]
-    assert isinstance(layers[0], PackedLinear)
-    for num_rows in (*sizes.streams, sizes.context, sizes.prefill):
-        x, cells = gpu.empty(num_rows, num_inputs, dtype=torch.bfloat16).normal_(), []
-        chosen = ops.tile(num_rows, layers[0])
-        for tile in sorted({chosen, *(fit_stages(each, gpu.limits) for each in TILES)}, reverse=True):
-            replay = gpu.capture(partial(_multiply_all, ops, x, layers, tile))
-            microseconds = 1e6 * seconds(gpu, replay, sizes.repeats) / _NUM_COPIES
-            cells.append(f"{tile.name}/{tile.num_stages}{'*' if tile == chosen else ''} {microseconds:.0f}")
+    ops = CudaOps(plan.open_gpu(0))
+    layers: list[PackedLinear] = []
+    for _ in range(_NUM_COPIES):
+        layer = ops.prepare_linear(Weight(ops.gpu.empty(num_outputs, num_inputs, dtype=torch.bfloat16).normal_()))
+        assert isinstance(layer, PackedLinear)
+        layers.append(layer)
+    use = Matmul(layers, torch.bfloat16, plan.sizes.prefill)
+    for num_rows, candidates in ops.tiles.candidates(use.most_rows, layers[0]).items():
+        times = sorted(time_tiles(ops, use, num_rows, candidates).items(), key=lambda each: each[1])
+        cells = [f"{tile.description}{'*' * (tile == candidates[0])} {1e6 * seconds:.1f}" for tile, seconds in times]
         report.measure(f"{num_rows} rows, {num_inputs} by {num_outputs}", ", ".join(cells))
-
-
-def _multiply_all(ops: CudaOps, x: Tensor, layers: list[Linear], tile: Tile) -> Tensor:
-    return [ops.multiply(x, layer, x.dtype, tile) for layer in layers][-1]

@@ -28,6 +28,7 @@ def run(report: Report, plan: Plan) -> None:
         report.isolate(link, 45, time_link, plan, link)
     report.isolate("Q4_K_M", 120, time_quantized, plan)
     report.isolate("experts", 90, time_experts, plan)
+    report.isolate("hybrid", 90, time_hybrid, plan)
     report.isolate("speculation", 90, time_speculation, plan)
     report.isolate("forms", 120, time_forms, plan)
     report.isolate("transformers", 120, time_transformers, plan)
@@ -96,6 +97,10 @@ def time_quantized(report: Report, plan: Plan) -> None:
 
 def time_experts(report: Report, plan: Plan) -> None:
     _time_model(report, plan, "experts", _start(report, plan, plan.expert_shape))
+
+
+def time_hybrid(report: Report, plan: Plan) -> None:
+    _time_model(report, plan, "hybrid", _start(report, plan, plan.hybrid_shape))
 
 
 def time_forms(report: Report, plan: Plan) -> None:

@@ -45,9 +45,10 @@ class AttentionLoader:
             qkv = self._across_heads(prefix, shape, weights)
         else:
             qkv = reader.joined_linear(weights, torch.cat(biases) if biases else None)
+        heads = Heads(num_heads // size, max(1, shape.num_kv_heads // size), dim, shape.scale)
         return Attention(
             qkv=qkv,
-            heads=Heads(num_heads // size, max(1, shape.num_kv_heads // size), dim, shape.scale),
+            heads=reader.ops.prepare_heads(heads),
             rotation=self._with_norms(self._rotation(shape.rope, dim), prefix, shape),
             cache_index=cache_index,
             has_own_kv=shape.kv_layer is None,
@@ -72,6 +73,7 @@ class AttentionLoader:
             reader.matrix(f"{prefix}.kv_a_proj_with_mqa", key_dim), [latent_dim, shape.rotated_dim]
         )
         to_latents, from_latents = self._absorbed(f"{prefix}.kv_b_proj", shape)
+        heads = Heads(shape.num_heads // ranks.size, 1, key_dim, shape.scale * key_dim**0.5, latent_dim)
         return LatentAttention(
             compress_queries=compress_queries,
             queries=reader.linear(queries.rows(ranks.share(shape.num_heads, query_dim))),
@@ -79,7 +81,7 @@ class AttentionLoader:
             latent=reader.linear(latent),
             latent_norm=self._latent_norm(f"{prefix}.kv_a_layernorm", latent_dim),
             shared_key=reader.linear(shared_key.rows(_rotary_order(shape))),
-            heads=Heads(shape.num_heads // ranks.size, 1, key_dim, shape.scale * key_dim**0.5, latent_dim),
+            heads=reader.ops.prepare_heads(heads),
             rotation=replace(self._rotation(shape.rope, shape.rotated_dim), first=latent_dim),
             cache_index=cache_index,
             from_latents=from_latents,

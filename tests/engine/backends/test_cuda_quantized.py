@@ -155,4 +155,4 @@ def test_an_engine_in_mixed_forms_matches_the_reference_backend(gpu):
 def test_the_largest_tile_is_for_gpus_whose_instructions_read_shared_memory(sm):
     ops = CudaOps(MetaGpu(sm))
     layer = ops.prepare_linear(random_weight("Q4_K", 4096, 64, has_values=False))
-    assert ops.tile(4096, layer).name == ("128x256" if sm in (90, 100) else "128x128")
+    assert ops.tiles.best(4096, layer).name == ("128x256" if sm in (90, 100) else "128x128")

@@ -8,13 +8,12 @@ import pytest
 import torch
 import triton
 
-from ekiden_engine.backends.cuda import launcher
 from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.cuda.launcher import KernelError
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import CHECKS, SelfTestingOps
-from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
+from ekiden_engine.backends.cuda.self_test.trial import ints
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
 from ekiden_engine.backends.parts import Heads, Norm, Recurrence
 from ekiden_engine.cache.specs import StateSpec

@@ -9,12 +9,12 @@ import torch
 import triton
 from torch import Tensor
 from torch.nn import functional
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch, StepSize
-from ekiden_engine.backends.cuda import matmul, overlap, rowwise, sampler, tiles
+from ekiden_engine.backends.cuda import matmul, overlap, rowwise, sampler
 from ekiden_engine.backends.cuda.attention import decode, prefill
 from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, WIDEST_HEAD, choose_sizes
 from ekiden_engine.backends.cuda.attention.softmax import LOG2_E
@@ -27,8 +27,6 @@ from ekiden_engine.backends.cuda.fallbacks import (
     NO_SPLIT_SAMPLER,
     NO_TALL_ATTENTION,
     Fallbacks,
-    no_tile,
-    tiles_left,
 )
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.graph_sizes import mixed_sizes
@@ -38,13 +36,15 @@ from ekiden_engine.backends.cuda.pool import CudaPool, copy_in_order
 from ekiden_engine.backends.cuda.ranks import add_parts
 from ekiden_engine.backends.cuda.recurrence import LARGEST_MATRIX, page_bytes, recur
 from ekiden_engine.backends.cuda.rotation import rotate_and_cache
-from ekiden_engine.backends.cuda.tiles import LEAST_ROWS, Tile, choose_expert_tile, choose_tile
+from ekiden_engine.backends.cuda.tile_choice import TileChoice
+from ekiden_engine.backends.cuda.tiles import Tile
 from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
 from ekiden_engine.backends.ops import Ops, Sampling, Scores
 from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
 from ekiden_engine.cache.layout import BLOCK_SIZE, CacheLayout
 from ekiden_engine.cache.placement import Placement
 from ekiden_engine.cache.specs import CacheSpec, KvSpec, StateSpec
+from ekiden_engine.rounding import ceil_div
 from ekiden_engine.weight import Weight, join
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.pool import Completion, KvPool
@@ -104,10 +104,9 @@ class CudaOps(Ops):
 
     def use_fallbacks(self, fallbacks: Fallbacks) -> None:
         self.fallbacks = fallbacks
-        self.tiles = tiles_left(fallbacks)
-        self.tuned_tiles: dict[str, dict[int, Tile]] = {}  # By a layer's kind, and then by `tiles.size_class`.
+        self.tiles = TileChoice(self.gpu.limits, fallbacks)
         self.launch.is_pipelined = NO_PIPELINING not in fallbacks
-        self.overlaps = self.gpu.limits.capability == overlap.CAPABILITY and NO_OVERLAP not in fallbacks
+        self.overlaps = overlap.is_available(self.gpu.limits.capability) and NO_OVERLAP not in fallbacks
         # For the kernels that keep the rule in `overlap`.
         self._launch = functools.partial(self.launch, launch_pdl=self.overlaps)
 
@@ -130,6 +129,12 @@ class CudaOps(Ops):
         biases = [None] * len(runs) if bias is None else torch.split(bias, widths)
         layers = tuple(self.prepare_linear(join(run), own) for run, own in zip(runs, biases, strict=True))
         return SplitLinear(self.gpu.empty(0, dtype=self._dtype), None, parts[0].num_inputs, sum(widths), parts=layers)
+
+    def prepare_heads(self, heads: Heads) -> Heads:
+        """Many wide heads lower the limit on split decodes, so that their segments' sums stay within bounds."""
+        affordable_parts = _MOST_PART_BYTES // (4 * heads.num_query * heads.value_dim)
+        self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
+        return heads
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -180,8 +185,8 @@ class CudaOps(Ops):
 
     def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
         assert isinstance(layer, PackedLinear)
-        tile = self.plain_tile(x.shape[0], layer)
-        grid = cdiv(x.shape[0], tile.rows) * layer.num_column_tiles(tile), layer.num_experts
+        tile = self.tiles.plain(x.shape[0], layer)
+        grid = ceil_div(x.shape[0], tile.rows) * layer.num_column_tiles(tile), layer.num_experts
         y = self.gpu.empty(x.shape[0], layer.num_outputs * layer.num_experts, dtype=self._dtype)
         return self._launch_matmul(grid, x, layer, y, tile, by_head=True)
 
@@ -244,7 +249,7 @@ class CudaOps(Ops):
 
     def add_parts(self, parts: Tensor, total: Tensor) -> None:
         num_parts, length = parts.shape
-        self.launch(add_parts, (cdiv(length, _COPY_BLOCK),), parts, total, length, num_parts, _COPY_BLOCK)
+        self.launch(add_parts, (ceil_div(length, _COPY_BLOCK),), parts, total, length, num_parts, _COPY_BLOCK)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), 1)
@@ -259,7 +264,7 @@ class CudaOps(Ops):
         block_heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS // block_dim)
         self._launch(
             rotate_and_cache,
-            (qkv.shape[0], cdiv(sum(counts), block_heads)),
+            (qkv.shape[0], ceil_div(sum(counts), block_heads)),
             *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
             *(batch.block_ids, batch.positions, batch.token_rows),
             *(rotation.table if rotation.num_pairs else None, rotation.query_scales),
@@ -286,12 +291,11 @@ class CudaOps(Ops):
         num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
         scale = heads.score_scale * LOG2_E.value
         inputs = queries, *_cache_arguments(kv, batch), batch.block_ids, batch.positions, window, scale
-        # Many wide heads lower the limit on split decodes. The warm-up's steps, which are small, settle it.
-        affordable_parts = _MOST_PART_BYTES // (4 * y.shape[1])
-        self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
 
         if num_split:
-            most_parts = min(num_split * cdiv(batch.max_len, SEGMENT), self.max_decode_blocks // _BLOCKS_PER_SEGMENT)
+            most_parts = min(
+                num_split * ceil_div(batch.max_len, SEGMENT), self.max_decode_blocks // _BLOCKS_PER_SEGMENT
+            )
             parts = self.gpu.empty(most_parts + num_split, heads.num_query, heads.value_dim, dtype=torch.float32)
             stats = self.gpu.empty(most_parts + num_split, heads.num_query, 2, dtype=torch.float32)
             sizes = choose_sizes(heads, self.gpu.limits, is_tall=False)
@@ -303,7 +307,7 @@ class CudaOps(Ops):
             )
             self._launch(
                 decode.merge_segments,
-                (num_split, cdiv(heads.num_query, _HEADS_PER_PROGRAM), cdiv(heads.value_dim, _MERGED_DIMS)),
+                (num_split, ceil_div(heads.num_query, _HEADS_PER_PROGRAM), ceil_div(heads.value_dim, _MERGED_DIMS)),
                 *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, int(self.shows_low_bits)),
                 *(heads.num_query, heads.value_dim, _HEADS_PER_PROGRAM, _MERGED_DIMS),
                 _MERGE_STAGES if self.launch.is_pipelined else 1,  # A loop with no matmul ignores `num_stages`.
@@ -333,7 +337,7 @@ class CudaOps(Ops):
             *(recurrence.taps, recurrence.tap_bias, recurrence.decay_rates, recurrence.step_bias, recurrence.skips),
             *(int(self.shows_low_bits), x.shape[1], pages.shape[2]),
             *(spec.num_heads, recurrence.num_key_heads, spec.key_dim, spec.value_dim, *block),
-            num_warps=cdiv(math.prod(block), _CELLS_PER_WARP),
+            num_warps=ceil_div(math.prod(block), _CELLS_PER_WARP),
         )
         return y
 
@@ -398,25 +402,6 @@ class CudaOps(Ops):
         num_outputs = weight.num_outputs // 2 if gated else weight.num_outputs
         return Linear(weight.codes.to(self._dtype), bias, weight.num_inputs, num_outputs, gated, activation)
 
-    def tile(self, num_rows: int, layer: PackedLinear) -> Tile:
-        """The tile for a matmul of `num_rows` rows with this layer."""
-        tuned = self.tuned_tiles.get(layer.kind, {})
-        return tuned.get(tiles.size_class(num_rows, layer.num_experts)) or self.plain_tile(num_rows, layer)
-
-    def plain_tile(self, num_rows: int, layer: PackedLinear) -> Tile:
-        """The tile that is chosen by rule, without timing."""
-        if layer.num_experts > 1:
-            return choose_expert_tile(self.gpu.limits, self.tiles, layer.loads)
-        num_rows += -num_rows % LEAST_ROWS
-        return choose_tile(num_rows, layer.num_columns, self.gpu.limits, self.tiles, layer.loads)
-
-    def candidate_tiles(self, num_rows: int, layer: PackedLinear) -> list[Tile]:
-        """The tiles to time for a matmul of `num_rows` rows with this layer."""
-        rows_each = cdiv(num_rows, layer.num_experts)
-        others = tiles.candidates(rows_each, layer.num_inputs, self.gpu.limits, layer.loads)
-        allowed = (tile for tile in others if no_tile(tile) not in self.fallbacks)
-        return list(dict.fromkeys([self.plain_tile(num_rows, layer), *allowed]))
-
     def most_rows(self, layer: Linear, dtype: torch.dtype, max_tokens: int) -> int:
         """The most rows that one matmul with this layer can have, given the type of its result.
 
@@ -434,8 +419,8 @@ class CudaOps(Ops):
                 settings = layer.num_outputs, float(layer.limit), _COPY_BLOCK, layer.gated, layer.activation
                 self._launch(matmul.activate, _row_grid(y), sums, y, *settings)
             return y.to(dtype)
-        tile = tile or self.tile(x.shape[0], layer)
-        grid = (cdiv(x.shape[0], tile.rows) * layer.num_column_tiles(tile),)
+        tile = tile or self.tiles.best(x.shape[0], layer)
+        grid = (ceil_div(x.shape[0], tile.rows) * layer.num_column_tiles(tile),)
         return self._launch_matmul(grid, x, layer, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), tile)
 
     def multiply_by_experts(
@@ -444,7 +429,7 @@ class CudaOps(Ops):
         """Multiply each expert's rows, which begin at `starts`. They are the rows `sources` of `x`, or else its own."""
         assert isinstance(layer, PackedLinear)
         num_rows = (x if sources is None else sources).shape[0]
-        tile = tile or self.tile(num_rows, layer)
+        tile = tile or self.tiles.best(num_rows, layer)
         # An expert that is used has a tile for its first row, and one for each `tile.rows` more.
         most_used = min(num_rows, layer.num_experts)
         grid = ((most_used + (num_rows - most_used) // tile.rows) * layer.num_column_tiles(tile),)
@@ -490,4 +475,4 @@ def _matrix_block(spec: StateSpec) -> tuple[int, int]:
 
 def _row_grid(matrix: Tensor) -> tuple[int, int]:
     """A grid with one program for each `_COPY_BLOCK` columns of each row."""
-    return matrix.shape[0], cdiv(matrix.shape[1], _COPY_BLOCK)
+    return matrix.shape[0], ceil_div(matrix.shape[1], _COPY_BLOCK)

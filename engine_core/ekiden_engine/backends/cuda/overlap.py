@@ -13,12 +13,15 @@ from triton.language import target_info
 
 from ekiden_engine.backends.cuda.common import IS_INTERPRETED
 
-CAPABILITY = 90  # Later GPUs have the instructions too, but only on this one have they been tried for races.
+
+def is_available(capability: int) -> bool:
+    """Later GPUs than Hopper have the instructions too, but have not been tried for races."""
+    return capability == 90 and not IS_INTERPRETED.value
 
 
 @triton.constexpr_function
 def _is_supported() -> bool:
-    return not IS_INTERPRETED.value and target_info.current_target().arch == CAPABILITY
+    return not IS_INTERPRETED.value and target_info.current_target().arch == 90
 
 
 @triton.jit

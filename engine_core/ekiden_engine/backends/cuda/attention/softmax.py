@@ -75,11 +75,12 @@ def load_queries(
     queries += (token.to(tl.int64) * sizes.num_heads + first_head) * sizes.dim
     starts, is_query = (steps * sizes.num_heads + heads)[:, None] * sizes.dim, (steps < count)[:, None]
     dims = tl.arange(0, sizes.block_dim)[None, :]
-    pieces = (tl.load(queries + (starts + dims), is_query & (dims < sizes.dim), 0.0),)
+    first = tl.load(queries + (starts + dims), is_query & (dims < sizes.dim), 0.0)
     if sizes.block_rest:
         dims = sizes.block_dim + tl.arange(0, sizes.block_rest)[None, :]
-        pieces = pieces[0], tl.load(queries + (starts + dims), is_query & (dims < sizes.dim), 0.0)
-    return pieces
+        return first, tl.load(queries + (starts + dims), is_query & (dims < sizes.dim), 0.0)
+    else:  # noqa: RET505 (Triton would compile what follows a return, and find two types of result.)
+        return (first,)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
 from ekiden_engine.backends.cuda.self_test import attention, ranks, recurrence, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
-from ekiden_engine.backends.cuda.tuning import Matmul, tune
+from ekiden_engine.backends.cuda.self_test.tuning import Matmul, tune
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
 from ekiden_engine.backends.ops import Sampling
 from ekiden_engine.phases import timed_phase

@@ -58,7 +58,7 @@ def check_linear_by_head(trial: Trial, x: Tensor, layer: Linear) -> None:
     heads = enumerate(rows.chunk(layer.num_experts, 1))
     expected = trial.to_host(torch.cat([_reference_linear(own, layer, head) for head, own in heads], 1))
     assert isinstance(layer, PackedLinear)
-    tile = ops.plain_tile(1, layer)
+    tile = ops.tiles.plain(1, layer)
     num_rows = tile.rows + _DISTINCT_ROWS
     with trial.trying(f"matmul (by head, {layer.num_inputs} by {layer.num_outputs}, tile {tile.name})", no_tile(tile)):
         multiply = functools.partial(ops.linear_by_head, _repeat_rows(rows, num_rows), layer)
@@ -94,7 +94,7 @@ def check_experts(trial: Trial, x: Tensor, experts: Experts, router_input: Tenso
     )
     num_rows = max(_DISTINCT_ROWS + 1, min(trial.max_tokens, _MOST_ROWS))
     assert isinstance(experts.down, PackedLinear)
-    tile = ops.plain_tile(1, experts.down)
+    tile = ops.tiles.plain(1, experts.down)
     with trial.trying(f"group, combine or the experts' matmul (tile {tile.name})", no_tile(tile)):
         y = trial.repeat(lambda: ops.mix_experts(rows, experts, routed))
         expected = _reference_experts(
@@ -123,9 +123,9 @@ def _tiles_to_try(trial: Trial, layer: PackedLinear, dtype: torch.dtype) -> dict
     """The tiles to check, decode's first, each with a number of rows that leaves its last program part empty."""
     ops = trial.ops
     most = ops.most_rows(layer, dtype, trial.max_tokens)
-    sizes = {ops.plain_tile(first, layer): first + _DISTINCT_ROWS for first in range(1, most + 1, tiles.LEAST_ROWS)}
+    sizes = {ops.tiles.plain(first, layer): first + _DISTINCT_ROWS for first in range(1, most + 1, tiles.LEAST_ROWS)}
     if trial.tries_every_tile:
-        fitted = (tiles.fit_stages(tile, ops.gpu.limits, layer.loads) for tile in ops.tiles)
+        fitted = (tiles.fit_stages(tile, ops.gpu.limits, layer.loads) for tile in ops.tiles.plain_tiles)
         sizes |= {tile: tile.rows + _DISTINCT_ROWS for tile in fitted}
     return {tile: min(num_rows, _MOST_ROWS) for tile, num_rows in sizes.items()}
 

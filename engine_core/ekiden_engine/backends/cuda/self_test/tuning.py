@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
-from ekiden_engine.backends.cuda import matmul, tiles
+from ekiden_engine.backends.cuda import matmul
 from ekiden_engine.backends.cuda.launcher import KernelError
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
@@ -47,9 +47,9 @@ class Matmul(NamedTuple):
 def tune(trial: Trial, use: Matmul) -> None:
     """Settle the tiles of a kind of layer. If that has been done for another use, drop those that fail in this one."""
     ops, layer = trial.ops, use.layers[0]
-    candidates = list_candidates(ops, use)
+    candidates = ops.tiles.candidates(use.most_rows, layer)
     is_exact = functools.cache(functools.partial(gives_plain_sums, trial, use))
-    choices = ops.tuned_tiles.get(layer.kind)
+    choices = ops.tiles.tuned.get(layer.kind)
     if choices is None:
         cache = get_cache_manager(_cache_key(ops, layer, candidates))
         choices = _read(cache.get_file(_FILE_NAME), candidates)
@@ -59,13 +59,7 @@ def tune(trial: Trial, use: Matmul) -> None:
                 if times := time_tiles(ops, use, size, list(filter(is_exact, tried))):
                     choices[size] = min(times, key=times.__getitem__)
             cache.put(msgspec.json.encode(choices), _FILE_NAME)
-    ops.tuned_tiles[layer.kind] = {size: tile for size, tile in choices.items() if is_exact(tile)}
-
-
-def list_candidates(ops: CudaOps, use: Matmul) -> dict[int, list[Tile]]:
-    """The tiles to try for each size of step."""
-    layer = use.layers[0]
-    return {size: ops.candidate_tiles(size, layer) for size in tiles.size_classes(use.most_rows, layer.num_experts)}
+    ops.tiles.tuned[layer.kind] = {size: tile for size, tile in choices.items() if is_exact(tile)}
 
 
 def time_tiles(ops: CudaOps, use: Matmul, num_rows: int, among: Sequence[Tile]) -> dict[Tile, float]:
@@ -93,7 +87,7 @@ def gives_plain_sums(trial: Trial, use: Matmul, tile: Tile) -> bool:
         launch = functools.partial(multiply, layer, each)
         return trial.float32_bits(launch(), launch)
 
-    expected = bits(trial.ops.plain_tile(1, layer))
+    expected = bits(trial.ops.tiles.plain(1, layer))
     try:
         is_exact = all(trial.are_same(bits(tile), expected) for _ in range(trial.num_runs))
     except KernelError as error:
