@@ -210,6 +210,10 @@ class FakeGpu(Gpu):
         finally:
             _local.queue = None
 
+    def time(self, compute):
+        compute()
+        return 1.0
+
     def spoil_context(self):
         self.cuda.current_stream(self.index).error = RuntimeError(
             "CUDA error: an illegal memory access was encountered"

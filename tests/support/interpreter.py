@@ -74,9 +74,14 @@ def _store(store, self, pointers, value, mask, *args, **kwargs):
 
 @_wrap(interpreter.InterpreterBuilder, "create_dot")
 def _dot(_, self, a, b, sums, *args, **kwargs):
-    """numpy's float32 sums vary with a tile's shape, as the hardware's do not. In float64 that is rounded away."""
-    total = a.data.astype(np.float64) @ b.data.astype(np.float64) + sums.data
-    return interpreter.TensorHandle(total.astype(np.float32), sums.dtype.scalar)
+    """numpy's float32 sums vary with a tile's shape, as the hardware's do not. In float64 that is rounded away.
+
+    Like the hardware, it rounds after a fixed number of inputs, however many the tile has.
+    """
+    left, right, total = a.data.astype(np.float64), b.data.astype(np.float64), sums.data
+    for start in range(0, len(right), 64):
+        total = (left[:, start : start + 64] @ right[start : start + 64] + total).astype(np.float32)
+    return interpreter.TensorHandle(total, sums.dtype.scalar)
 
 
 @_wrap(interpreter.InterpreterBuilder, "create_fma")

@@ -52,22 +52,6 @@ def measure_ceilings(gpu: Gpu, sizes: Sizes) -> Ceilings:
     return Ceilings(read, copy, rate(2 * sizes.ceiling_width**3, lambda: left @ right.T))
 
 
-def _layer_weights(shape: Shape) -> int:
-    hidden, kv_share = shape["hidden_size"], shape["num_key_value_heads"] / shape["num_attention_heads"]
-    return int(shape["num_hidden_layers"] * hidden * (hidden * (2 + 2 * kv_share) + 3 * shape["intermediate_size"]))
-
-
-def decode_step_bytes(shape: Shape, num_streams: int, sizes: Sizes) -> float:
-    """The weights and the KV that one step must read."""
-    kv_width = shape["hidden_size"] * shape["num_key_value_heads"] / shape["num_attention_heads"]
-    kv_values = num_streams * (sizes.context + sizes.decode_steps / 2) * shape["num_hidden_layers"] * 2 * kv_width
-    return float(2 * (_layer_weights(shape) + shape["vocab_size"] * shape["hidden_size"] + kv_values))
-
-
-def prefill_flops(shape: Shape, length: int) -> float:
-    return float(2 * length * (_layer_weights(shape) + shape["num_hidden_layers"] * shape["hidden_size"] * length))
-
-
 def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes, arriving: int = 0, **sampling: Any) -> float:
     """Through the engine's whole loop, sampling included. A prompt of `arriving` tokens joins each step."""
     engine.reset()

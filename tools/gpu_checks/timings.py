@@ -1,14 +1,17 @@
 """The group `timings`: decode, prefill and handoff rates, beside the GPU's measured ceilings."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.engine import Engine
 
 from . import links, speed
+from .floors import Floors, TallyingOps
 from .forms import time_form
 from .models import timed_engine
 from .plan import Plan, Sizes
@@ -21,66 +24,84 @@ _MOST_STREAMS_WITH_AN_AIM = 64
 _NUM_DRAFTS = 4
 
 
+class _Workload(NamedTuple):
+    """One thing to time on an engine."""
+
+    name: str
+    num_tokens: int
+    measure_s: Callable[[Engine], float]
+    floor_s: float | None = None
+    aim: float | None = None  # As a share of the ceiling.
+
+
 def run(report: Report, plan: Plan) -> None:
     """One at a time, and the engine's own figures first."""
-    report.isolate("engines", 240, time_engines, plan)
+    report.isolate("8B", 240, time_model, plan, "", plan.shape)
     for link in links.GPU_LINKS:
         report.isolate(link, 45, time_link, plan, link)
-    report.isolate("Q4_K_M", 120, time_quantized, plan)
-    report.isolate("experts", 90, time_experts, plan)
-    report.isolate("hybrid", 90, time_hybrid, plan)
+    report.isolate("Q4_K_M", 120, time_model, plan, "Q4_K_M, ", plan.shape, Q4_K_M)
+    report.isolate("experts", 120, time_model, plan, "experts, ", plan.expert_shape)
+    report.isolate("hybrid", 120, time_model, plan, "hybrid, ", plan.hybrid_shape)
     report.isolate("speculation", 90, time_speculation, plan)
     report.isolate("forms", 120, time_forms, plan)
     report.isolate("transformers", 120, time_transformers, plan)
 
 
-def time_engines(report: Report, plan: Plan) -> None:
-    gpu, shape, sizes = plan.open_gpu(0), plan.shape, plan.sizes
-    ceilings = speed.measure_ceilings(gpu, sizes)
+def time_model(report: Report, plan: Plan, prefix: str, shape: Shape, forms: tuple[str, ...] = ()) -> None:
+    """Time a model, and then the same with `--no-reproducible`, which changes nothing if it is all quantized.
+
+    The main model, which has no `prefix`, gets more workloads, and has the aims.
+    """
+    gpu = plan.open_gpu(0)
+    ceilings = speed.measure_ceilings(gpu, plan.sizes)
     rates = ceilings.read_bytes_per_s / 1e9, ceilings.copy_bytes_per_s / 1e9, ceilings.flops / 1e12
     report.measure("ceilings", "{}: {:.0f} GB/s read, {:.0f} GB/s copy, {:.0f} TFLOP/s".format(gpu.name, *rates))
     gpu.cuda.empty_cache()
 
-    def report_rate(name: str, num_tokens: int, seconds: float, floor_s: float, aim: float | None = None) -> None:
-        detail = f"{_rate(num_tokens, seconds)}, {floor_s / seconds:.0%} of the ceiling"
-        report.measure(name, detail, None if aim is None else floor_s / seconds >= aim)
+    ops = TallyingOps(gpu, reproducible=True)
+    engine = _start(report, plan, shape, ops, forms=forms)
+    workloads = _list_workloads(gpu, plan.sizes, Floors(shape, ops.layers), ceilings, is_main=not prefix)
+    times_s = []
+    for name, num_tokens, measure_s, floor_s, aim in workloads:
+        times_s.append(seconds := measure_s(engine))
+        share = (floor_s or 0) / seconds
+        detail = _rate(num_tokens, seconds) + (f", {share:.0%} of the ceiling" if share else "")
+        report.measure(prefix + name, detail, None if aim is None else share >= aim)
+    if forms:
+        return
 
-    def time_decode(count: int, sizes: Sizes, aim: float | None) -> float:
-        step_s = speed.decode_step_s(engine, count, sizes)
-        floor_s = speed.decode_step_bytes(shape, count, sizes) / ceilings.read_bytes_per_s
-        report_rate(_decode_name(count, sizes), count, step_s, floor_s, aim)
-        return step_s
-
-    def time_prefill(length: int, aim: float | None) -> float:
-        seconds = speed.prefill_s(gpu, engine, length, sizes.repeats)
-        report_rate(_prefill_name(length), length, seconds, speed.prefill_flops(shape, length) / ceilings.flops, aim)
-        return seconds
-
-    engine = _start(report, plan, shape)
-    aims = {count: _DECODE_AIM if count <= _MOST_STREAMS_WITH_AN_AIM else None for count in sizes.streams}
-    decodes_s = {count: time_decode(count, sizes, aim) for count, aim in aims.items()}
-    prefill_s = time_prefill(sizes.prefill, _PREFILL_AIM)
-    time_prefill(sizes.long_context, None)
-    time_decode(1, replace(sizes, context=sizes.long_context), None)
-    for count in (sizes.streams[0], sizes.streams[-1]):
-        step_s = speed.decode_step_s(engine, count, sizes, temperature=0.7, top_k=50, top_p=0.9)
-        report.measure(f"{_decode_name(count, sizes)}, with top-k and top-p", _rate(count, step_s))
-    count = sizes.streams[len(sizes.streams) // 2]
-    step_s = speed.decode_step_s(engine, count, sizes, arriving=sizes.short_prefill)
-    report.measure(
-        f"{_decode_name(count, sizes)}, with a prompt of {sizes.short_prefill} in each step", _rate(count, step_s)
-    )
-
-    def report_cost(name: str, ours_s: float, cublas_s: float) -> None:
-        cost = ours_s / cublas_s - 1
-        report.measure(f"{name}: cost of reproducibility", f"{cost:.0%}", cost < _REPRODUCIBILITY_AIM)
-
-    del engine
+    del engine, ops
     gc.collect()  # An engine has cycles, and the next one needs its memory.
-    engine = _start(report, plan, shape, reproducible=False)
-    for count, step_s in decodes_s.items():
-        report_cost(_decode_name(count, sizes), step_s, speed.decode_step_s(engine, count, sizes))
-    report_cost(_prefill_name(sizes.prefill), prefill_s, speed.prefill_s(gpu, engine, sizes.prefill, sizes.repeats))
+    engine = _start(report, plan, shape, SelfTestingOps(gpu, reproducible=False))
+    for workload, ours_s in zip(workloads, times_s, strict=True):
+        cublas_s = workload.measure_s(engine)
+        cost = ours_s / cublas_s - 1
+        detail = f"{cost:.0%}, against {1e3 * cublas_s:.2f} ms"
+        report.measure(f"{prefix}{workload.name}: cost of reproducibility", detail, cost < _REPRODUCIBILITY_AIM)
+
+
+def _list_workloads(gpu: Gpu, sizes: Sizes, floors: Floors, ceilings: speed.Ceilings, is_main: bool) -> list[_Workload]:
+    def decode(count: int, sizes: Sizes, suffix: str = "", aim: float | None = None, **options: Any) -> _Workload:
+        floor_s = floors.decode_bytes(count, sizes.context + sizes.decode_steps / 2) / ceilings.read_bytes_per_s
+        measure_s = partial(speed.decode_step_s, num_streams=count, sizes=sizes, **options)
+        return _Workload(_decode_name(count, sizes) + suffix, count, measure_s, None if suffix else floor_s, aim)
+
+    def prefill(length: int, aim: float | None = None) -> _Workload:
+        measure_s = partial(speed.prefill_s, gpu, length=length, repeats=sizes.repeats)
+        return _Workload(_prefill_name(length), length, measure_s, floors.prefill_flops(length) / ceilings.flops, aim)
+
+    if not is_main:
+        return [*(decode(count, sizes) for count in sizes.streams), prefill(sizes.prefill)]
+    fewest, some, most = sizes.streams[0], sizes.streams[len(sizes.streams) // 2], sizes.streams[-1]
+    sampling: dict[str, Any] = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
+    return [
+        *(decode(n, sizes, aim=_DECODE_AIM if n <= _MOST_STREAMS_WITH_AN_AIM else None) for n in sizes.streams),
+        prefill(sizes.prefill, _PREFILL_AIM),
+        prefill(sizes.long_context),
+        decode(1, replace(sizes, context=sizes.long_context)),
+        *(decode(count, sizes, ", with top-k and top-p", **sampling) for count in (fewest, most)),
+        decode(some, sizes, f", with a prompt of {sizes.short_prefill} in each step", arriving=sizes.short_prefill),
+    ]
 
 
 def time_link(report: Report, plan: Plan, name: str) -> None:
@@ -91,18 +112,6 @@ def time_link(report: Report, plan: Plan, name: str) -> None:
     report.measure(f"handoff, {name}", f"{rate / 1e9:.1f} GB/s, {share:.0%} of a device copy", is_met)
 
 
-def time_quantized(report: Report, plan: Plan) -> None:
-    _time_model(report, plan, "Q4_K_M", _start(report, plan, plan.shape, forms=Q4_K_M))
-
-
-def time_experts(report: Report, plan: Plan) -> None:
-    _time_model(report, plan, "experts", _start(report, plan, plan.expert_shape))
-
-
-def time_hybrid(report: Report, plan: Plan) -> None:
-    _time_model(report, plan, "hybrid", _start(report, plan, plan.hybrid_shape))
-
-
 def time_forms(report: Report, plan: Plan) -> None:
     gpu, sizes = plan.open_gpu(0), (plan.shape["intermediate_size"], plan.shape["hidden_size"])
     for form in (None, *(plan.forms or FORMS)):
@@ -111,7 +120,8 @@ def time_forms(report: Report, plan: Plan) -> None:
 
 def time_speculation(report: Report, plan: Plan) -> None:
     """Only one token is allowed, so every draft is right, and each step verifies them all."""
-    engine = _start(report, plan, plan.shape, speculative="ngram", num_speculative_tokens=_NUM_DRAFTS)
+    ops = SelfTestingOps(plan.open_gpu(0))
+    engine = _start(report, plan, plan.shape, ops, speculative="ngram", num_speculative_tokens=_NUM_DRAFTS)
     step_s = speed.decode_step_s(engine, 1, plan.sizes, allowed_token_ids=(0,))
     report.measure(f"a step that verifies {_NUM_DRAFTS} drafts", f"{1e3 * step_s:.2f} ms")
 
@@ -124,19 +134,11 @@ def time_transformers(report: Report, plan: Plan) -> None:
     report.measure(f"transformers, {_prefill_name(sizes.prefill)}", _rate(sizes.prefill, prefill_s))
 
 
-def _start(report: Report, plan: Plan, shape: Shape, reproducible: bool = True, **options: Any) -> Engine:
-    engine = timed_engine(shape, SelfTestingOps(plan.open_gpu(0), reproducible), **plan.options | options)
+def _start(report: Report, plan: Plan, shape: Shape, ops: SelfTestingOps, **options: Any) -> Engine:
+    engine = timed_engine(shape, ops, **plan.options | options)
     model = f"{shape['architectures'][0]}, {shape['hidden_size']} wide, {shape['num_hidden_layers']} layers"
     report.measure("engine", f"{model}; {engine.info.backend}; fallbacks: {engine.info.fingerprint['gpu_fallbacks']}")
     return engine
-
-
-def _time_model(report: Report, plan: Plan, name: str, engine: Engine) -> None:
-    sizes = plan.sizes
-    for count in sizes.streams:
-        report.measure(f"{name}, {_decode_name(count, sizes)}", _rate(count, speed.decode_step_s(engine, count, sizes)))
-    prefill_s = speed.prefill_s(plan.open_gpu(0), engine, sizes.prefill, sizes.repeats)
-    report.measure(f"{name}, {_prefill_name(sizes.prefill)}", _rate(sizes.prefill, prefill_s))
 
 
 def _decode_name(num_streams: int, sizes: Sizes) -> str:

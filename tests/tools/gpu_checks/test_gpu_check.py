@@ -9,11 +9,14 @@ import pytest
 import torch
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.loading import Source, load_model
 from gpu_checks import checks, plan, tiles, timings
 from gpu_checks import report as reporting
-from gpu_checks.no_gpu import MetaGpu
+from gpu_checks.floors import Floors, TallyingOps
+from gpu_checks.no_gpu import MetaCheckpoint, MetaGpu
 from gpu_checks.report import Report
-from gpu_checks.shapes import Variant, llama
+from gpu_checks.shapes import SHAPES, Variant, llama, read_shape
 from gpu_kit.build import build, host_packages, project_requirements
 from tests.support.gpu import only_without_gpu, open_gpu
 from tests.support.manual import ROOT
@@ -102,6 +105,17 @@ def test_the_models_shrink_to_fit_the_card(gigabytes, num_layers):
         assert plan.engine_bytes(shape, fitted.options["kv_tokens"]) < 0.9e9 * gigabytes - 5e9
 
 
+@pytest.mark.parametrize(
+    ("name", "decode_gigabytes", "prefill_teraflops"), [("8B", 15.08, 61.6), ("30B-A3B", 6.2, 29.0)]
+)
+def test_the_floors_count_the_weights_that_a_token_uses(name, decode_gigabytes, prefill_teraflops):
+    ops, shape = TallyingOps(MetaGpu(90), reproducible=True), SHAPES[name]
+    load_model(EngineConfig(model="", max_model_len=16), Source(read_shape(shape), MetaCheckpoint(torch.bfloat16)), ops)
+    floors = Floors(shape, ops.layers)
+    assert floors.decode_bytes(1, 544) / 1e9 == pytest.approx(decode_gigabytes, rel=0.01)
+    assert floors.prefill_flops(4096) / 1e12 == pytest.approx(prefill_teraflops, rel=0.01)
+
+
 def test_the_guard_refuses_host_tensors_and_syncs():
     x = torch.empty(2, 2, device="meta")
     for fault in (lambda: x @ torch.empty(2, 2), lambda: x.sum().item(), lambda: x[torch.tensor([0])]):
@@ -116,7 +130,12 @@ def test_the_guard_refuses_host_tensors_and_syncs():
     [
         (
             checks,
-            ("kernels and graphs: tiny | ok", "with no-pipelining | ok", "nccl between two processes | ok", "AWQ | ok"),
+            (
+                "kernels and graphs: tiny | ok",
+                "with no-pipelining,no-tuning | ok",
+                "nccl between two processes | ok",
+                "AWQ | ok",
+            ),
         ),
         (
             timings,
@@ -131,7 +150,7 @@ def test_the_guard_refuses_host_tensors_and_syncs():
                 "matmul, AWQ",
             ),
         ),
-        (tiles, ("64x32/8",)),
+        (tiles, ("64x128x64/4*",)),
     ],
 )
 def test_the_gpu_groups_pass_at_a_tiny_size(group, rows, monkeypatch):
@@ -147,6 +166,7 @@ def test_the_gpu_groups_pass_at_a_tiny_size(group, rows, monkeypatch):
         num_runs=1,
         shape=shape,
         expert_shape=shape | experts,
+        hybrid_shape=shape,
         small_shape=shape,
         options={"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 64, "kv_tokens": 256},
         prompt_len=35,
