@@ -18,15 +18,18 @@ from ekiden_engine.backends.cuda.fallbacks import (
     Fallbacks,
 )
 from ekiden_engine.backends.cuda.ops import CudaOps
+from ekiden_engine.backends.cuda.packing import PackedLinear
 from ekiden_engine.backends.cuda.self_test import weights
 from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
+from ekiden_engine.backends.cuda.self_test.tuning import Matmul, gives_plain_sums
 from ekiden_engine.backends.cuda.tiles import Limits
 from ekiden_engine.checkpoint.rope_config import RopeConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.models import attention_loader
 from ekiden_engine.preflight import FENCED_TRITON
+from ekiden_engine.weight import Weight
 
 from . import machine_code
 from .machine_code import Kernel
@@ -55,6 +58,10 @@ def check_target(report: Report, sm: int) -> None:
     report.check(f"{prefix}, 8B with fallbacks", check_compiles, sm, VARIANTS["8B"], fallbacks)
     for form in FORMS:
         report.check(f"{prefix}, {form}", check_form_compiles, sm, form)
+    for tuned in (None, "Q4_K", "MXFP4", "FP8 by block"):
+        for num_experts, what in ((1, "tiles"), (8, "experts' tiles")):
+            name = f"{prefix}, {what} to tune, {tuned or 'bfloat16'}"
+            report.check(name, check_candidates_compile, sm, tuned, num_experts)
 
 
 class _BlindOps(SelfTestingOps):
@@ -105,6 +112,35 @@ def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128,
     return check_machine_code(list(kernels.values()), ops.gpu.limits)
 
 
+def check_candidates_compile(sm: int, form: str | None, num_experts: int = 1) -> str:
+    """The tiles that tuning tries. One that spills only loses its race, but none may be open to a data race."""
+    ops, sizes = CudaOps(MetaGpu(sm)), (4096, 4096)
+    weight = (
+        random_weight(form, *sizes, has_values=False) if form else Weight(ops.gpu.empty(*sizes, dtype=ops.kv_dtype))
+    )
+    if num_experts > 1:
+        weight = weight.rearrange(lambda tensor: tensor.expand(num_experts, -1, -1))
+    layer = ops.prepare_linear(weight)
+    assert isinstance(layer, PackedLinear)
+    use = Matmul([layer], ops.kv_dtype, 4096 * num_experts, gathers=True)
+    with compiling_for(sm) as kernels, _without_comparing():
+        for tile in set().union(*ops.tiles.candidates(use.most_rows, layer).values()):
+            assert gives_plain_sums(Trial(ops, 1, 1), use, tile), f"the tile {tile.description} does not compile"
+    for kernel in kernels.values():
+        assert kernel.metadata.shared <= ops.gpu.limits.shared_bytes, f"a tile needs {kernel.metadata.shared} bytes"
+        _check_for_races(kernel)
+    return f"{len(kernels)} tiles"
+
+
+def _check_for_races(kernel: Kernel) -> None:
+    if kernel.metadata.launch_pdl:
+        machine_code.check_waits_for_inputs(kernel)
+    if kernel.name in _MULTIPLYING:
+        machine_code.check_wgmma_inputs(kernel)
+        if Version(triton.__version__) >= FENCED_TRITON:
+            assert machine_code.is_fenced(kernel), f"{kernel.name} has no fence after its copies"
+
+
 def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
     """Return what is worth knowing, but no failure."""
     notes = set()
@@ -118,18 +154,15 @@ def check_machine_code(kernels: list[Kernel], limits: Limits) -> str:
         )
         if kernel.name in (*_ATTENTIONS, "merge_segments"):
             machine_code.check_multiply_adds(kernel)
-        if kernel.metadata.launch_pdl:
-            machine_code.check_waits_for_inputs(kernel)
+        _check_for_races(kernel)
         if kernel.name in _HOT and (spilled := machine_code.stack_bytes(kernel)):
             assert _may_spill(kernel, limits), f"{kernel.name} spills {spilled} bytes"
             notes.add(f"{kernel.name} spills")
         if kernel.name in _MULTIPLYING and not machine_code.is_fenced(kernel):
-            assert Version(triton.__version__) < FENCED_TRITON, f"{kernel.name} has no fence after its copies"
             notes.add("no proxy fences, as expected of this Triton")
         if kernel.name in _MULTIPLYING and limits.capability == 90:
             ptx = kernel.asm["ptx"]
             assert "wgmma.mma_async" in ptx and "mma.sync" not in ptx, f"{kernel.name} is not all wgmma"
-            machine_code.check_wgmma_inputs(kernel)
             assert not machine_code.is_serialized(kernel), f"{kernel.name} waits after every wgmma"
     machine_code.check_sum_orders([kernel for kernel in kernels if kernel.name in _ATTENTIONS])
     machine_code.check_input_orders([kernel for kernel in kernels if kernel.name == "matmul"])

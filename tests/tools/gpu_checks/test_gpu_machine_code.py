@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ekiden_engine.backends.cuda import overlap
 from gpu_checks import machine_code
-from gpu_checks.compile import check_compiles, check_form_compiles
+from gpu_checks.compile import check_candidates_compile, check_compiles, check_form_compiles
 from gpu_checks.no_gpu import compiling_for
 from gpu_checks.shapes import VARIANTS
 from tests.support.manual import ROOT
@@ -59,6 +59,10 @@ def test_a_quantized_matmul_fits_and_loads_ahead_in_a_decode_and_a_prefill(compi
     notes = compiling(check_form_compiles, sm, form, (1, 4096))
     assert notes.startswith("3 variants")
     assert "spills" not in notes
+
+
+def test_the_tiles_that_tuning_tries_fit_and_have_their_fences(compiling):
+    assert compiling(check_candidates_compile, 90, None).endswith(" tiles")
 
 
 @triton.jit
