@@ -4,7 +4,9 @@ import os
 
 import orjson
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
+from ekiden_frontend.text.prompting.flags import check_parsers, read_template
 from ekiden_transport.errors import StartupError
 
 
@@ -16,6 +18,9 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     allowed_origins: str | None = None
     embedding_model: str | None = None
     allowed_media_domains: str | None = None
+    chat_template: str | None = None  # A path is replaced by its text, so the file is read once.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     stall_timeout: float = 30.0
     shutdown_timeout: float = 30.0
     request_memory_gib: float = 1.0
@@ -32,6 +37,9 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
         for origin in self.origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise StartupError(f"--allowed-origins takes * or origins like https://example.com, not {origin!r}")
+        check_parsers(self.tool_call_parser, self.reasoning_parser)
+        if self.chat_template is not None:
+            force_setattr(self, "chat_template", read_template(self.chat_template))
 
     @property
     def key(self) -> str | None:

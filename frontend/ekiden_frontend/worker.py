@@ -23,9 +23,11 @@ from ekiden_frontend.monitoring.metrics import Metrics
 from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.service import Embedder, Service
 from ekiden_frontend.text.chat_template import ChatTemplate
+from ekiden_frontend.text.prompting.prompter import Prompter
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.net.keys import Keyring
 from ekiden_transport.net.sockets import host_and_port
+from ekiden_transport.protocol.messages import EngineInfo
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class HttpWorker:
     ) -> None:
         has_text = "tokenizer.json" in tokenizer_files
         self.tokenizer = Tokenizer(tokenizer_files) if has_text else None
-        self._chat_template = ChatTemplate(tokenizer_files) if has_text else None
+        self._chat_template = ChatTemplate(tokenizer_files, config.chat_template) if has_text else None
         self._config = config
         self._model_name = config.served_model_name or model
         self._listener = listener
@@ -118,7 +120,7 @@ class HttpWorker:
             model_name=self._model_name,
             created=int(time.time()),
             builder=builder,
-            chat=ChatRenderer(builder, self._chat_template),
+            chat=ChatRenderer(builder, self._prompter(fleet.info)),
             arrivals=Arrivals(),
             fleet=fleet,
             embedder=embedder,
@@ -126,6 +128,12 @@ class HttpWorker:
             keys=keys,
             attachments=None if keys is None else Attachments(fleet, keys.get("cluster"), self._config.stall_timeout),
         )
+
+    def _prompter(self, info: EngineInfo) -> Prompter | None:
+        if self._chat_template is None:
+            return None
+        parsers = self._config.tool_call_parser, self._config.reasoning_parser
+        return Prompter(self._chat_template, info.image_format is not None, *parsers)
 
     async def _finish_open_requests(self, fleets: list[Fleet]) -> None:
         logger.info("Finishing the open requests, for up to %g s", self._config.shutdown_timeout)

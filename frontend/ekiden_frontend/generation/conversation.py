@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -11,12 +12,13 @@ from msgspec.structs import replace
 
 from ekiden_frontend.generation.bounds import MAX_CONVERSATION_VALUES, JsonObject, List, Name, ShortText, Text, Url
 from ekiden_frontend.generation.request import RequestBuilder
-from ekiden_frontend.generation.tools import call_id_for_template, with_calls
-from ekiden_frontend.images.reader import expand_marks
+from ekiden_frontend.generation.tools import with_calls
+from ekiden_frontend.images.marks import LiteralMarks, hide_marks, place_pictures
 from ekiden_frontend.structured.constraint import Calls, Constraint
-from ekiden_frontend.text.chat_template import ChatTemplate
-from ekiden_frontend.text.markup import THOUGHT_END, THOUGHT_START, ToolFormat
-from ekiden_frontend.text.reply_parser import ReplyLayout, Thinking
+from ekiden_frontend.text.markup import THINK, Thinking, ThoughtFormat, split_marks
+from ekiden_frontend.text.parsing.thoughts import ExpectedThought
+from ekiden_frontend.text.prompting.prompter import Prompter
+from ekiden_frontend.text.reply_parser import ReplyLayout
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Image
 
@@ -64,6 +66,7 @@ class Message(Struct, omit_defaults=True, gc=False):
     reasoning: Text | None = None
     tool_call_id: ShortText | None = None
     tool_calls: List[ToolCall] | None = None
+    tools: Text | List[JsonObject] | None = None  # Phi-4-mini's template reads them from the system message.
 
 
 class Conversation(NamedTuple):
@@ -80,7 +83,12 @@ class RenderedChat(NamedTuple):
     """A conversation as a prompt's text, with the pictures that its image tokens stand for."""
 
     text: str
-    images: list[Image]
+    images: Sequence[Image] = ()
+    literal_marks: LiteralMarks | None = None
+
+    def spell_out(self, token_ids: list[int]) -> list[int]:
+        """The text's tokens, with ordinary ones for each image mark that the conversation only mentions."""
+        return self.literal_marks.spell_out(token_ids) if self.literal_marks else token_ids
 
 
 class ReplyPlan(NamedTuple):
@@ -90,19 +98,24 @@ class ReplyPlan(NamedTuple):
     shown_token_ids: frozenset[int]  # The special tokens that the parser needs to see in the text.
     constraint: Constraint | None
 
+    @property
+    def thought(self) -> ExpectedThought | None:
+        thinking = self.layout.thinking
+        return None if thinking == "off" else ExpectedThought(self.layout.thought_format, thinking == "started")
+
 
 class ChatRenderer:
-    """Applies one model's chat template. The template is None if the model has no tokenizer."""
+    """Applies one model's chat template. The prompter is None if the model has no tokenizer."""
 
-    def __init__(self, builder: RequestBuilder, template: ChatTemplate | None) -> None:
+    def __init__(self, builder: RequestBuilder, prompter: Prompter | None) -> None:
         self._builder = builder
-        self._template = template
+        self._prompter = prompter
 
     @property
-    def template(self) -> ChatTemplate:
+    def prompter(self) -> Prompter:
         self._builder.tokenizer_for("messages")  # Raises the error that says why there is none.
-        assert self._template is not None
-        return self._template
+        assert self._prompter is not None
+        return self._prompter
 
     async def render(self, conversation: Conversation) -> RenderedChat:
         """Fetch the conversation's pictures, and write it as the model's prompt."""
@@ -110,39 +123,55 @@ class ChatRenderer:
         if continues and adds_prompt:
             name = "continue_final_message"
             raise InvalidRequestError(f"{name} needs add_generation_prompt to be false", name)
-        template = self.template
+        prompter = self.prompter
         sources = [(each.url, each.detail != "low") for each in _image_urls(messages)]
         pictures = await self._builder.images.read_all(sources, "messages")
         sees_images = self._builder.info.image_format is not None
 
         def render() -> str:
             _check_written_arguments(messages)
-            turns = [
-                _for_template(each, index, template.tool_format, sees_images) for index, each in enumerate(messages)
-            ]
-            return template.render(turns, adds_prompt, continues, {"tools": tools or None} | variables)
+            turns = [_for_template(each, index, sees_images) for index, each in enumerate(messages)]
+            context = {"tools": tools or None} | variables
+            if sees_images:
+                turns, context = hide_marks([turns, context])
+            return prompter.render(turns, adds_prompt, continues, context)
 
         is_small = not pictures and len(msgspec.msgpack.encode(conversation)) <= _INLINE_BYTES
         text = render() if is_small else await asyncio.to_thread(render)
-        return RenderedChat(expand_marks(text, pictures, "messages"), [picture.image for picture in pictures])
+        if not sees_images:
+            return RenderedChat(text)
+        text, literal_marks = place_pictures(text, pictures, self._builder.tokenizer_for("messages"))
+        return RenderedChat(text, [picture.image for picture in pictures], literal_marks)
 
     def plan_reply(
         self, conversation: Conversation, prompt: str, calls: Calls | None, constraint: Constraint | None
     ) -> ReplyPlan:
         """Join what the caller asks of the answer with the calls that it allows and any thought that may come first."""
-        thinking = _thinking(prompt, conversation) if self.template.thinks else "off"
-        marks = [] if thinking == "off" else [THOUGHT_START, THOUGHT_END]
-        layout = ReplyLayout(thinking)
+        thought = self.prompter.thought_format
+        thinking = _thinking(prompt, conversation, thought) if thought else "off"
+        layout, strings = ReplyLayout(), []
+        if thought and (thinking != "off" or thought.has_channels):
+            layout, strings = ReplyLayout(thinking, thought_format=thought), list(thought.strings)
         if calls is not None:
-            marks += calls.format.marks
-            names = frozenset(each.name for each in calls.functions)
-            layout = ReplyLayout(thinking, calls.format, names, not calls.may_repeat)
+            strings += [text for version in calls.format.family for text in version.strings]
+            tools = {each.name: each.parameters for each in calls.functions}
+            layout = ReplyLayout(thinking, calls.format, tools, not calls.may_repeat, layout.thought_format)
+        marks = {mark for text in strings for mark in split_marks(text)}
         mark_ids = map(self._builder.tokenizer_for("messages").special_id, marks)
         constraint = with_calls(constraint, calls)
         if constraint is not None:
-            may_think = thinking == "started" or constraint.answer is None or constraint.answer.is_json
-            constraint = replace(constraint, thinking=thinking if may_think else "off")
+            constraint = _with_thought(constraint, thinking, thought or THINK)
         return ReplyPlan(layout, frozenset(id for id in mark_ids if id is not None), constraint)
+
+
+def _with_thought(constraint: Constraint, thinking: Thinking, format: ThoughtFormat) -> Constraint:
+    """Let a thought come before JSON or calls. Other constraints apply at once, unless the prompt has begun one."""
+    answer = constraint.answer
+    may_think = thinking == "started" or answer is None or answer.is_json
+    # A grammar covers the whole reply, so it writes any header itself.
+    is_whole = not may_think and answer is not None and answer.regex is None and answer.choice is None
+    opener = "" if is_whole or thinking == "off" else format.answer_opener
+    return replace(constraint, thinking=thinking if may_think else "off", thought_format=format, answer_opener=opener)
 
 
 def _image_urls(messages: list[Message]) -> list[ImageUrl]:
@@ -161,22 +190,22 @@ def _check_written_arguments(messages: list[Message]) -> None:
         raise InvalidRequestError(f"messages has tool calls whose arguments have {detail}", "messages")
 
 
-def _thinking(prompt: str, conversation: Conversation) -> Thinking:
+def _thinking(prompt: str, conversation: Conversation, format: ThoughtFormat) -> Thinking:
     """Whether the reply begins inside a thought, may begin one, or has none.
 
     Some templates open the thought themselves, and some close an empty one to turn thinking off.
     """
     prompt = prompt.rstrip()
-    if prompt.endswith(THOUGHT_START):
+    if prompt.endswith(format.opener):
         return "started"
     if not conversation.continue_final_message:
-        return "off" if prompt.endswith(THOUGHT_END) else "possible"
+        return "off" if prompt.endswith(format.answer_opener or format.closer) else "possible"
     begun = conversation.messages[-1].content
-    is_in_thought = isinstance(begun, str) and begun.lstrip().startswith(THOUGHT_START) and THOUGHT_END not in begun
+    is_in_thought = isinstance(begun, str) and begun.lstrip().startswith(format.opener) and format.closer not in begun
     return "started" if is_in_thought else "off"
 
 
-def _for_template(message: Message, index: int, format: ToolFormat, sees_images: bool) -> dict[str, Any]:
+def _for_template(message: Message, index: int, sees_images: bool) -> dict[str, Any]:
     """A message as templates take it. Its content is a list of parts for models that see, and else a string."""
     content = message.content
     if content is None and message.role != "assistant":
@@ -187,10 +216,8 @@ def _for_template(message: Message, index: int, format: ToolFormat, sees_images:
     fields["content"] = parts if sees_images else "\n".join(part["text"] for part in parts)
     if reasoning := message.reasoning_content or message.reasoning:
         fields["reasoning_content"] = reasoning
-    if message.tool_call_id is not None:
-        fields["tool_call_id"] = call_id_for_template(message.tool_call_id, format)
     if message.tool_calls:
-        fields["tool_calls"] = [_call_for_template(call, format) for call in message.tool_calls]
+        fields["tool_calls"] = [_call_for_template(call) for call in message.tool_calls]
     return fields
 
 
@@ -203,10 +230,10 @@ def _part_for_template(part: ContentPart, index: int) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def _call_for_template(call: ToolCall, format: ToolFormat) -> dict[str, Any]:
+def _call_for_template(call: ToolCall) -> dict[str, Any]:
     """A past call as templates take it, with its arguments as an object. Those that were cut short stay text."""
     arguments = call.function.arguments or {}
     with contextlib.suppress(orjson.JSONDecodeError):
         arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
     function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call_id_for_template(call.id or "", format), "type": "function", "function": function}
+    return {"id": call.id or "", "type": "function", "function": function}

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ekiden_frontend.text.detokenizer import Detokenizer
+from ekiden_frontend.text.parsing.thoughts import AnswerFinder, ExpectedThought
 from ekiden_frontend.text.stops import StopMatcher
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.client.streams import OutputQueue
@@ -23,6 +24,7 @@ class TextOptions(Struct, frozen=True):
     skip_special_tokens: bool = True
     follows_text: bool = True  # A completion goes on from its prompt; a chat reply starts a text of its own.
     shown_token_ids: frozenset[int] = frozenset()  # Special tokens that a parser of the text needs to see.
+    thought: ExpectedThought | None = None  # Stop strings apply only after it.
 
     def skipped_ids(self, tokenizer: Tokenizer) -> frozenset[int]:
         return tokenizer.special_ids - self.shown_token_ids if self.skip_special_tokens else frozenset()
@@ -118,6 +120,7 @@ class ChoiceText:
         if tokenizer is not None:
             self._detokenizer = Detokenizer(tokenizer, options.skipped_ids(tokenizer), options.follows_text)
         self._stops = StopMatcher(options.stop, options.include_stop_str_in_output)
+        self._finder = AnswerFinder(options.thought) if options.thought and options.stop else None
         self._num_tokens = 0
         self._num_chars = 0
         # Tokens wait until the text has reached them, so that no offset points past its end.
@@ -167,8 +170,11 @@ class ChoiceText:
             if self._stops.match is not None:
                 return text
         if detokenizer and tokens.finish_reason is not None:
-            text += self._pass_stops(detokenizer.flush()) + self._stops.flush()
+            text += self._pass_stops(detokenizer.flush(), is_last=True) + self._stops.flush()
         return text
 
-    def _pass_stops(self, piece: str) -> str:
-        return self._stops.push(piece, may_stop=self._num_tokens > self._request.sampling.min_tokens)
+    def _pass_stops(self, piece: str, is_last: bool = False) -> str:
+        thought = ""
+        if self._finder and not self._finder.has_found:
+            thought, piece = self._finder.push(piece, is_last)
+        return thought + self._stops.push(piece, may_stop=self._num_tokens > self._request.sampling.min_tokens)

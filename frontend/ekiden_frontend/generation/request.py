@@ -18,6 +18,7 @@ from ekiden_frontend.generation.pacing import Pacer
 from ekiden_frontend.images.reader import ImageReader
 from ekiden_frontend.structured.checker import GrammarChecker
 from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
+from ekiden_frontend.text.parsing.thoughts import ExpectedThought
 from ekiden_frontend.text.stops import check_stop_strings
 from ekiden_frontend.text.tokenizer import Tokenizer, Truncation
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
@@ -54,8 +55,9 @@ class RequestSpec:
     defaults: SamplingParams | None = None
     constraint: Constraint | None = None  # In place of the option `structured_outputs`.
     pins_prompt: bool = False
-    follows_text: bool = True  # These two are as in `TextOptions`.
+    follows_text: bool = True  # These three are as in `TextOptions`.
     shown_token_ids: frozenset[int] = frozenset()
+    thought: ExpectedThought | None = None
     repeats_prompt_logprobs: bool = False  # Whether each choice of the reply has them, and not only the reply.
     prompt_field: str = "prompt"  # What the caller calls these two, for errors.
     prompt_logprobs_field: str = "prompt_logprobs"
@@ -159,6 +161,7 @@ class RequestBuilder:
             convert_fields({**spec.options, "stop": stop}, TextOptions),
             follows_text=spec.follows_text or is_space_meant,
             shown_token_ids=spec.shown_token_ids,
+            thought=spec.thought,
         )
 
     def _sampling_params(self, spec: RequestSpec) -> SamplingParams:

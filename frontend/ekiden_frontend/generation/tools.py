@@ -1,7 +1,5 @@
 """A chat request's tools: checked, and turned into what the reply's parser and grammar need."""
 
-import hashlib
-import re
 import secrets
 from typing import Annotated, Any, Literal
 
@@ -10,11 +8,10 @@ from msgspec import Meta, Struct
 from ekiden_frontend.generation.bounds import JsonObject
 from ekiden_frontend.generation.fields import convert_fields
 from ekiden_frontend.structured.constraint import Calls, Constraint, Function
-from ekiden_frontend.text.markup import ToolFormat
+from ekiden_frontend.text.markup import UNKNOWN, ToolFormat
+from ekiden_frontend.text.prompting.call_style import short_id
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.support.nulls import without_nulls
-
-_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 class _Function(Struct):
@@ -86,7 +83,7 @@ def with_calls(constraint: Constraint | None, calls: Calls | None) -> Constraint
         if constraint and constraint.answer and not constraint.answer.is_json:
             raise InvalidRequestError(f"{constraint.field} cannot go with a forced tool call", constraint.field)
         return Constraint("tools", calls=calls)
-    if not calls.format.is_native:
+    if calls.format is UNKNOWN:
         return constraint
     if constraint is None:
         return Constraint("tools", calls=calls) if any(each.is_strict for each in calls.functions) else None
@@ -96,10 +93,5 @@ def with_calls(constraint: Constraint | None, calls: Calls | None) -> Constraint
 
 
 def new_call_id(format: ToolFormat) -> str:
-    return call_id_for_template(f"call_{secrets.token_hex(12)}", format)
-
-
-def call_id_for_template(id: str, format: ToolFormat) -> str:
-    """A call's id as the template will take it. Mistral's refuse any but nine letters and digits."""
-    is_fit = not (format.is_list or format.names_first) or _SHORT_ID.fullmatch(id)
-    return id if is_fit else hashlib.sha256(id.encode()).hexdigest()[:9]
+    id = f"call_{secrets.token_hex(12)}"
+    return short_id(id) if format.ids == "short" else id

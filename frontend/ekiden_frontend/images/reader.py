@@ -148,14 +148,3 @@ def _placeholder_text(num_parts: int, num_columns: int, format: ImageFormat) -> 
         for row in range(num_parts // num_columns)
     ]
     return "".join(rows) + "\n" + whole
-
-
-def expand_marks(text: str, pictures: list[Picture], field: str) -> str:
-    """Replace each `IMAGE_MARK` in a prompt with the text of the next picture."""
-    if not pictures:
-        return text
-    num_marks = text.count(IMAGE_MARK)
-    if num_marks != len(pictures):
-        raise InvalidRequestError(f"{field} has {len(pictures)} images, but {num_marks} of {IMAGE_MARK}", field)
-    first, *pieces = text.split(IMAGE_MARK)
-    return first + "".join(picture.text + piece for picture, piece in zip(pictures, pieces, strict=True))

@@ -4,8 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from ekiden_frontend.text.markup import ToolFormat
-from ekiden_frontend.text.reply_parser import Thinking
+from ekiden_frontend.text.markup import THINK, Thinking, ThoughtFormat, ToolFormat
 from ekiden_transport.errors import InvalidRequestError
 
 Schema = dict[str, Any] | bool | str  # A string is its JSON.
@@ -65,3 +64,5 @@ class Constraint(Struct, frozen=True):
     answer: StructuredOutputs | None = None
     calls: Calls | None = None
     thinking: Thinking = "off"
+    thought_format: ThoughtFormat = THINK
+    answer_opener: str = ""  # What the model must write before its answer.

@@ -3,11 +3,13 @@
 A parser written with these therefore does the same, however the text is split.
 """
 
+import functools
 import io
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
+from ekiden_frontend.text.markup import split_marks
 from ekiden_frontend.text.stops import partial_match
 
 T = TypeVar("T")
@@ -17,6 +19,16 @@ Emit = Callable[[str], None]
 SPACE = " \t\r\n"
 ALPHANUMERIC = r"[^\W_]"
 _STRIDE_CHARS = 1024  # How much text is looked at in one go.
+
+
+@functools.cache
+def words_of(text: str) -> tuple[str, ...]:
+    """The marks and words in one of a format's strings."""
+    return tuple(word for piece in split_marks(text) for word in piece.split())
+
+
+def discard(text: str) -> None:
+    """The `Emit` for text that nobody wants."""
 
 
 class Reader:
@@ -79,12 +91,38 @@ class Reader:
         self.position += len(literal)
         return True
 
-    def until(self, mark: str, emit: Emit) -> Waiting[bool]:
-        """Emit the text up to `mark`, and return whether the mark was found.
+    def accept_marks(self, text: str, may_be_cut: bool = False) -> Waiting[bool]:
+        """As `accept`, for a format's string, whatever white space is between its marks and words.
+
+        With `may_be_cut`, the text may also end anywhere within the string.
+        """
+        start = self.position
+        for word in words_of(text):
+            if (yield from self.accept(word)):
+                continue
+            yield from self.skip()
+            if may_be_cut and self.has_ended and word.startswith(self._ahead(len(word))):
+                self.position = self._length
+                return True
+            self.position = start
+            return False
+        return True
+
+    def sees(self, *texts: str) -> Waiting[bool]:
+        """Whether one of a format's strings comes next. Nothing is consumed, and blank ones are passed over."""
+        start = self.position
+        for text in texts:
+            if text.strip() and (yield from self.accept_marks(text)):
+                self.position = start
+                return True
+        return False
+
+    def until(self, marks: Sequence[str], emit: Emit) -> Waiting[bool]:
+        """Emit the text up to the first of `marks`, and return whether one was found.
 
         The mark and the white space before it are left unread. If there is no mark, all of the text is emitted.
         """
-        if not mark:
+        if not marks:
             while (yield from self.peek()):
                 emit(self.take_to(self._length))
             return False
@@ -92,11 +130,11 @@ class Reader:
         while True:
             ahead = self.between(searched, searched + _STRIDE_CHARS)
             is_all = searched + len(ahead) == self._length
-            found = ahead.find(mark)
+            found = min((place for place in map(ahead.find, marks) if place >= 0), default=-1)
             if found < 0 and is_all and self.has_ended:
                 emit(self.take_to(self._length))
                 return False
-            mark_start = found if found >= 0 else partial_match(ahead, mark)
+            mark_start = found if found >= 0 else min(partial_match(ahead, mark) for mark in marks)
             if certain := ahead[:mark_start].rstrip(SPACE):
                 emit(self.take_to(searched + len(certain)))
             if found >= 0:

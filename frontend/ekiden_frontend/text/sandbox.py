@@ -1,8 +1,9 @@
 """The Jinja that chat templates run in: transformers' dialect, with bounds on the time and the text of one render."""
 
+import contextlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -25,9 +26,10 @@ _MANY_VALUES = 50_000  # The C encoder of JSON holds the GIL throughout, which f
 class _Render:
     """What one render may still spend."""
 
-    def __init__(self, has_many_values: bool) -> None:
-        self.has_many_values = has_many_values
-        self._deadline_s = time.thread_time() + MAX_RENDER_CPU_S
+    def __init__(self, num_values: int, given_lists: set[int]) -> None:
+        self.has_many_values = num_values > _MANY_VALUES
+        self.given_lists = given_lists  # By their ids.
+        self._deadline_s = _deadline_s.get(time.thread_time() + MAX_RENDER_CPU_S)
         self._num_lookups = 0
 
     def count_lookup(self) -> None:
@@ -37,6 +39,17 @@ class _Render:
 
 
 _current: ContextVar[_Render] = ContextVar("render")
+_deadline_s: ContextVar[float] = ContextVar("deadline_s")
+
+
+@contextlib.contextmanager
+def one_time_limit() -> Iterator[None]:
+    """Have the renders within a block share the time that one may take."""
+    token = _deadline_s.set(time.thread_time() + MAX_RENDER_CPU_S)
+    try:
+        yield
+    finally:
+        _deadline_s.reset(token)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -56,6 +69,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             render.count_lookup()
         return super().getattr(obj, attribute)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Unlike in transformers, a template may keep a queue in a list of its own, as Kimi's does."""
+        if type(obj) is list and attr in ("append", "pop") and (render := _current.get(None)):
+            return id(obj) not in render.given_lists
+        return super().is_safe_attribute(obj, attr, value)
+
     def getitem(self, obj: Any, argument: Any) -> Any:
         if render := _current.get(None):
             render.count_lookup()
@@ -64,20 +83,21 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 def render_within_limits(template: jinja2.Template, context: dict[str, Any]) -> str:
     """Render a template of a `Sandbox`. Raise `InvalidRequestError` if that takes too long, or too much text."""
-    token = _current.set(_Render(has_many_values=_check_size(context) > _MANY_VALUES))
+    token = _current.set(_Render(*_check_size(context)))
     try:
         return _join_within_limit(template.generate(context))
     finally:
         _current.reset(token)
 
 
-def _check_size(context: dict[str, Any]) -> int:
-    """Refuse a context that is too large to write, and return the number of values in it.
+def _check_size(context: dict[str, Any]) -> tuple[int, set[int]]:
+    """Refuse a context that is too large to write, and return the number of values in it and its lists' ids.
 
     This comes first because one expression of a template may copy a text several times. Each value counts as its
     characters, and one more for each level of depth, since templates indent their JSON.
     """
     num_values = num_chars = depth = 0
+    lists: set[int] = set()
     level: list[Any] = [context]
     while level:
         below: list[Any] = []
@@ -89,12 +109,13 @@ def _check_size(context: dict[str, Any]) -> int:
                 below += value.values()
             elif isinstance(value, list):
                 below += value
+                lists.add(id(value))
         num_values += len(level)
         num_chars += len(level) * depth
         if num_chars > MAX_RENDERED_CHARS:
             _refuse_length()
         level, depth = below, depth + 1
-    return num_values
+    return num_values, lists
 
 
 def _join_within_limit(pieces: Iterable[str]) -> str:

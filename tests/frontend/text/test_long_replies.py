@@ -9,7 +9,8 @@ import pytest
 from ekiden_frontend.text import detokenizer as detokenizer_module
 from ekiden_frontend.text import markup, reader, stops
 from ekiden_frontend.text.detokenizer import Detokenizer, decode_all
-from ekiden_frontend.text.reply_parser import MAX_REREAD_CHARS, ReplyLayout, ReplyParser, join_parts
+from ekiden_frontend.text.parsing.calls import MAX_REREAD_CHARS
+from ekiden_frontend.text.reply_parser import ReplyLayout, ReplyParser, join_parts
 from ekiden_frontend.text.stops import StopMatcher
 from ekiden_frontend.text.tokenizer import INLINE_TOKENS, Tokenizer
 from ekiden_transport.errors import InvalidRequestError
@@ -110,7 +111,7 @@ def test_a_held_prefix_is_not_searched_again_for_each_token():
 
 
 def parse(text, size, format=markup.HERMES):
-    parser = ReplyParser(ReplyLayout("possible", format, frozenset("f")))
+    parser = ReplyParser(ReplyLayout("possible", format, {"f": {}}))
     parts = [part for start in range(0, len(text), size) for part in parser.push(text[start : start + size], False)]
     return join_parts(parts + parser.push("", is_last=True))
 

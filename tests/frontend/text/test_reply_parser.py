@@ -15,7 +15,7 @@ CALL_F, CALL_G = '{"name": "f", "arguments": {"a": "}\\""}}', '{"arguments": {},
 
 
 def parse(pieces, format=None, thinking="off", **options):
-    parser = ReplyParser(ReplyLayout(thinking, format, frozenset("fg"), **options))
+    parser = ReplyParser(ReplyLayout(thinking, format, {"f": {}, "g": {}}, **options))
     parts = [part for piece in pieces for part in parser.push(piece, is_last=False)]
     return join_parts(parts + parser.push("", is_last=True))
 

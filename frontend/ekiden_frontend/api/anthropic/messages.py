@@ -47,7 +47,7 @@ async def count_tokens(service: Service, request: Request) -> Response:
     service.check_model(chat.model)
     rendered = await service.chat.render(chat.conversation())
     token_ids = await service.builder.tokenize_any_length(rendered.text, chat.add_special_tokens)
-    return JsonResponse({"input_tokens": len(token_ids)})
+    return JsonResponse({"input_tokens": len(rendered.spell_out(token_ids))})
 
 
 async def _as_chat(values: Json, kind: type[CountTokensBody]) -> ChatBody:

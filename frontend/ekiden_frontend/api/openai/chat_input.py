@@ -76,19 +76,20 @@ async def prepare_chat(service: Service, request: Request, body: ChatBody, id_pr
     """Render and tokenize a conversation, work out what its reply may hold, and build its request."""
     _check(body)
     received, conversation = receive(service, request, body, id_prefix), body.conversation()
-    calls = plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, service.chat.template.tool_format)
+    calls = plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, service.chat.prompter.tool_format)
     rendered = await service.chat.render(conversation)
     try:
         token_ids = await received.tokenize(rendered.text, body.add_special_tokens)
     except InvalidRequestError as error:
         raise with_field_renamed(error, {"prompt": "messages"}) from None
-    spec = received.spec([TokenPrompt(token_ids, rendered.images)], "messages")
+    spec = received.spec([TokenPrompt(rendered.spell_out(token_ids), rendered.images)], "messages")
     reply = service.chat.plan_reply(conversation, rendered.text, calls, spec.constraint)
     spec = dataclasses.replace(
         spec,
         constraint=reply.constraint,
         follows_text=body.continue_final_message,
         shown_token_ids=reply.shown_token_ids,
+        thought=reply.thought,
     )
     return PreparedChat(received, await service.builder.build(spec), reply.layout)
 

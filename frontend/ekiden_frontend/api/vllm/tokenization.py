@@ -21,7 +21,7 @@ from ekiden_frontend.generation.bounds import (
     TokenIds,
     Tools,
 )
-from ekiden_frontend.generation.conversation import Message
+from ekiden_frontend.generation.conversation import Message, RenderedChat
 from ekiden_frontend.generation.outputs import TextOptions
 from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.http.parsing import convert_body, read_body, read_object
@@ -63,11 +63,11 @@ async def tokenize(service: Service, request: Request) -> Response:
         raise InvalidRequestError("give either prompt or messages", "prompt")
     if body.prompt is None:
         chat = await paced(convert_body, values, ChatBody, {})
-        text = (await service.chat.render(chat.conversation())).text
+        rendered = await service.chat.render(chat.conversation())
     else:
-        text = body.prompt
+        rendered = RenderedChat(body.prompt)
     adds_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    token_ids = await service.builder.tokenize_any_length(text, adds_special_tokens)
+    token_ids = rendered.spell_out(await service.builder.tokenize_any_length(rendered.text, adds_special_tokens))
     names = None
     if body.return_token_strs:
         names = map(service.builder.tokenizer_for("prompt").backend.id_to_token, token_ids)

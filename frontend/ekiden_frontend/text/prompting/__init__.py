@@ -1,0 +1,1 @@
+"""Learns what a chat template can write, and fits conversations to it."""
