@@ -4,9 +4,7 @@ import os
 
 import orjson
 from msgspec import Struct
-from msgspec.structs import force_setattr
 
-from ekiden_frontend.text.prompting.flags import check_parsers, read_template
 from ekiden_transport.errors import StartupError
 
 
@@ -18,7 +16,7 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     allowed_origins: str | None = None
     embedding_model: str | None = None
     allowed_media_domains: str | None = None
-    chat_template: str | None = None  # A path is replaced by its text, so the file is read once.
+    chat_template: str | None = None
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     stall_timeout: float = 30.0
@@ -37,9 +35,6 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
         for origin in self.origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise StartupError(f"--allowed-origins takes * or origins like https://example.com, not {origin!r}")
-        check_parsers(self.tool_call_parser, self.reasoning_parser)
-        if self.chat_template is not None:
-            force_setattr(self, "chat_template", read_template(self.chat_template))
 
     @property
     def key(self) -> str | None:

@@ -23,6 +23,7 @@ from ekiden_frontend.monitoring.metrics import Metrics
 from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.service import Embedder, Service
 from ekiden_frontend.text.chat_template import ChatTemplate
+from ekiden_frontend.text.prompting.flags import check_parsers, read_template
 from ekiden_frontend.text.prompting.prompter import Prompter
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.net.keys import Keyring
@@ -48,9 +49,11 @@ class HttpWorker:
         listener: socket.socket,
         is_debugging: bool,
     ) -> None:
+        check_parsers(config.tool_call_parser, config.reasoning_parser)
+        template = None if config.chat_template is None else read_template(config.chat_template)
         has_text = "tokenizer.json" in tokenizer_files
         self.tokenizer = Tokenizer(tokenizer_files) if has_text else None
-        self._chat_template = ChatTemplate(tokenizer_files, config.chat_template) if has_text else None
+        self._chat_template = ChatTemplate(tokenizer_files, template) if has_text else None
         self._config = config
         self._model_name = config.served_model_name or model
         self._listener = listener

@@ -118,6 +118,16 @@ def test_smolvlm_gives_transformers_greedy_answer_to_a_prompt_in_segments(tmp_pa
     assert (request.prompt_token_ids, run(engine, request)["r", 0].token_ids) == (prompt, expected)
 
 
+def test_the_image_mark_in_a_text_is_text(fleet):
+    body = ask(file_of(picture("red")), return_token_ids=True)
+    plain = fleet.ok(CHAT, body)["prompt_token_ids"]
+    body["messages"][0]["content"].insert(0, {"type": "text", "text": "Is <image> a tag?"})
+    token_ids = fleet.ok(CHAT, body)["prompt_token_ids"]
+    assert token_ids.count(49190) == plain.count(49190)
+    assert "Is <image> a tag?<fake_token_around_image>" in fleet.ok("/detokenize", {"tokens": token_ids})["prompt"]
+    assert fleet.ok("/tokenize", {"messages": body["messages"]})["tokens"] == token_ids
+
+
 def test_the_manuals_prompt_in_segments(tiny_vlm, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     picture("red").save("photo.jpg")

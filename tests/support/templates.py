@@ -34,7 +34,8 @@ def _template(call, around=("", ""), between="", thought="", first=""):
 
 
 def _dsml(section):
-    argument = f'<｜DSML｜parameter name="{{{{ k }}}}" string="{{{{ (v is string) | tojson }}}}">{_VALUE}</｜DSML｜parameter>\n'
+    attributes = 'name="{{ k }}" string="{{ (v is string) | tojson }}"'
+    argument = f"<｜DSML｜parameter {attributes}>{_VALUE}</｜DSML｜parameter>\n"
     call = f'<｜DSML｜invoke name="{_NAME}">\n{_each_argument(argument)}</｜DSML｜invoke>\n'
     return _template(call, (f"<｜DSML｜{section}>\n", f"</｜DSML｜{section}>"), thought=_THINK)
 

@@ -41,7 +41,7 @@ _UNENFORCED = frozenset(
     )
 )
 _ALL_TYPES = "string", "number", "boolean", "null", "array", "object"
-_PYTHON_WORDS = {"boolean": [True, False], "null": [None]}
+_PYTHON_WORDS: dict[str, list[bool | None]] = {"boolean": [True, False], "null": [None]}
 
 
 class _Member(NamedTuple):
@@ -65,7 +65,7 @@ class _Arguments:
 
     def _branches(self, schema: Any) -> list[Schema]:
         """A schema's alternatives, each with one type."""
-        typed = []
+        typed: list[Schema] = []
         for each in branches(schema, self._root):
             typed += [each] if "type" in each else [each | {"type": name} for name in _ALL_TYPES]
         if not typed:

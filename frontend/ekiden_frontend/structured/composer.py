@@ -15,7 +15,7 @@ from ekiden_frontend.text.parsing.channels import BODY_ENDS
 
 Grammar = dict[str, Any]  # An entry of llguidance's list.
 
-_MESSAGE_BODY = " & ".join(map(without, BODY_ENDS))
+_MESSAGE_BODY = without(*BODY_ENDS)
 
 
 def compose(constraint: Constraint, find_special: FindSpecial) -> str:

@@ -22,9 +22,9 @@ def regex(pattern: str) -> str:
     return "/" + re.sub(r"(?s)\\.|[/\n]", lambda match: escapes.get(match[0], match[0]), pattern) + "/"
 
 
-def without(mark: str) -> str:
-    """The terminal for any text that does not contain `mark`."""
-    return f"~({ANY_TEXT} {quote(mark)} {ANY_TEXT})"
+def without(*marks: str) -> str:
+    """The terminal for any text that contains none of `marks`. A negation alone would match special tokens too."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(quote, marks))}) {ANY_TEXT})"
 
 
 class Rules:

@@ -27,7 +27,8 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
 
     `root` is the schema that references point into. Raises `ValueError` if there are too many to follow.
     """
-    found, pending = [], [schema]
+    found: list[Schema] = []
+    pending = [schema]
     for _ in range(MAX_SCHEMA_STEPS):
         if not pending:
             return found

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.text.chat_template import ChatTemplate
+from ekiden_frontend.text.prompting.flags import check_parsers, read_template
 from ekiden_frontend.text.prompting.prompter import Prompter
 from ekiden_transport.errors import InvalidRequestError, StartupError
 from tests.support.chat_model import ChatModel, calling, result, tool
@@ -120,20 +120,20 @@ def test_a_template_cannot_change_what_it_is_given():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_flag_takes_a_file_or_a_template(tmp_path, encoding):
     (tmp_path / "t.jinja").write_text("駅{{ 1 }}", encoding)
-    assert FrontendConfig(chat_template=str(tmp_path / "t.jinja")) == FrontendConfig(chat_template="駅{{ 1 }}")
+    assert read_template(str(tmp_path / "t.jinja")) == read_template("駅{{ 1 }}") == "駅{{ 1 }}"
 
 
 @pytest.mark.parametrize(
-    ("flags", "reason"),
+    ("check", "values", "reason"),
     [
-        ({"chat_template": "missing.jinja"}, "No such file"),
-        ({"chat_template": "."}, "directory"),
-        ({"chat_template": "{% if %}"}, "line 1"),
-        ({"tool_call_parser": "qwen"}, "qwen3_coder"),
-        ({"reasoning_parser": ""}, "deepseek_r1"),
-        ({"tool_call_parser": "hermes", "reasoning_parser": "openai_gptoss"}, "only with each other"),
+        (read_template, ["missing.jinja"], "No such file"),
+        (read_template, ["."], "directory"),
+        (read_template, ["{% if %}"], "line 1"),
+        (check_parsers, ["qwen", None], "qwen3_coder"),
+        (check_parsers, [None, ""], "deepseek_r1"),
+        (check_parsers, ["hermes", "openai_gptoss"], "only with each other"),
     ],
 )
-def test_a_bad_flag_stops_the_start(flags, reason):
+def test_a_bad_flag_stops_the_start(check, values, reason):
     with pytest.raises(StartupError, match=reason):
-        FrontendConfig(**flags)
+        check(*values)
