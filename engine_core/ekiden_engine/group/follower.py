@@ -6,7 +6,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ from ekiden_engine.backends.cuda.fallbacks import RestartNeededError
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.group.collectives import Collectives, connect
 from ekiden_engine.group.graphs import FollowerGraphs
+from ekiden_engine.group.kv_thread import start_kv_thread
 from ekiden_engine.group.messages import (
     Allocate,
     Capture,
@@ -79,8 +79,7 @@ class Follower:
                 case Allocate(num_blocks):
                     self._allocate(num_blocks)
                     own = RankKv(self._kv.pool)
-                    arguments = self._transfers, own, self._kv.blocks.device
-                    threading.Thread(target=_move_kv, args=arguments, daemon=True).start()
+                    start_kv_thread(functools.partial(_move_kv, self._transfers, own))
                     self._steps.send(own.source)
                 case MeasureMemory():
                     self._steps.send(self._ops.kv_budget_bytes(self.follow))
@@ -113,19 +112,9 @@ class Follower:
         self._model.forward(Batch.deserialize(batch_header, receive, self._ops.matrix), self._kv)
 
 
-def _move_kv(transfers: Pipe, own: RankKv, device: torch.device) -> None:
-    """Carry out KV commands, on a thread of their own, and end the process when that is no longer possible."""
-    try:
-        if device.type == "cuda":  # Each thread has its own current device.
-            torch.cuda.set_device(device)
-        while True:
-            transfers.send(own.carry_out(transfers.receive(KvCommand)))
-    except (EOFError, ConnectionError):
-        pass
-    except Exception:
-        logger.exception("A transfer of KV failed")
-    finally:
-        os._exit(1)
+def _move_kv(transfers: Pipe, own: RankKv) -> None:
+    while True:
+        transfers.send(own.carry_out(transfers.receive(KvCommand)))
 
 
 def main() -> None:

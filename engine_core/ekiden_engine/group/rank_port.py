@@ -1,10 +1,8 @@
 """One rank's own connections to ranks on other hosts. They are TCP links, under the cluster key."""
 
-import logging
-import os
-import threading
 from typing import Any, NamedTuple
 
+from ekiden_engine.group.kv_thread import start_kv_thread
 from ekiden_engine.group.messages import OpenPort, StartFetch
 from ekiden_transport.kv.link import Pull
 from ekiden_transport.kv.peers import PeerSockets
@@ -13,8 +11,6 @@ from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.kv.tickets import Peer
 from ekiden_transport.net.keys import Keyring, read_key
 from ekiden_transport.protocol.peer_messages import Blocks, Fetch
-
-logger = logging.getLogger(__name__)
 
 _BUSY_POLL_MS = 1
 
@@ -42,7 +38,7 @@ class RankPort:
         if command.address is not None:
             listening = PeerSockets(keys, {"cluster": command.address})
             self.address = listening.addresses["cluster"]
-            threading.Thread(target=_serve, args=(pool, listening), name="ekiden-rank-port", daemon=True).start()
+            start_kv_thread(lambda: _serve(pool, listening))
 
     def start(self, command: StartFetch) -> None:
         outcome: list[bool] = []
@@ -72,15 +68,11 @@ class RankPort:
 
 
 def _serve(pool: KvPool, sockets: PeerSockets) -> None:
-    """Answer fetches for as long as the process lives. A fault ends the group, as any other in moving KV does."""
+    """Answer fetches for as long as the process lives."""
     link = TcpLink(pool, sockets.send)
-    try:
-        while True:
-            readable: dict[Any, int] = dict(sockets.poller.poll(_BUSY_POLL_MS if link.is_busy else None))
-            for peer, message in sockets.receive(readable):
-                if isinstance(message, Fetch):
-                    link.handle(peer, message)
-            link.poll()
-    except Exception:
-        logger.exception("A transfer of KV failed")
-        os._exit(1)
+    while True:
+        readable: dict[Any, int] = dict(sockets.poller.poll(_BUSY_POLL_MS if link.is_busy else None))
+        for peer, message in sockets.receive(readable):
+            if isinstance(message, Fetch):
+                link.handle(peer, message)
+        link.poll()

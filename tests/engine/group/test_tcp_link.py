@@ -1,10 +1,12 @@
 """The link from rank to rank between hosts, over loopback. The ranks are in this process."""
 
 import socket
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.messages import OpenPort
@@ -66,3 +68,13 @@ def test_a_sender_that_fails_is_left_to_the_next_link(tmp_path, fault):
         assert receiver.reaches(source)
         assert not pull(receiver, source, [4 if fault == "no such block" else 0], [0])
     assert not receiver.reaches(source)
+
+
+def test_a_rank_serves_from_its_own_gpu(tmp_path, monkeypatch):
+    devices = {}
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda index: devices.update({threading.get_ident(): index}))
+    (sender, _), (receiver, _) = open_group(tmp_path), open_group(tmp_path, address=None)
+    assert pull(receiver, sender.source, [0], [0])
+    assert list(devices.values()) == [3, 3]
