@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ekiden_engine.config import EngineConfig
+from ekiden_transport.net.keys import Key
 from ekiden_transport.support.logs import LogOptions
 
 
@@ -117,7 +118,7 @@ class PullBlocks(Struct, tag=True):
 class OpenPort(Struct, tag=True):
     """Get ready to exchange KV with ranks on other hosts. Answered by the address at which the rank listens, if any."""
 
-    cluster_key: str  # The path of its file.
+    cluster_key: Key  # As rank 0 read it at the start. Its file may have changed since.
     address: str | None  # None if the rank only fetches.
 
 

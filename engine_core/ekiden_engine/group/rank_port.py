@@ -9,7 +9,7 @@ from ekiden_transport.kv.peers import PeerSockets
 from ekiden_transport.kv.pool import KvPool
 from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.kv.tickets import Peer
-from ekiden_transport.net.keys import Keyring, read_key
+from ekiden_transport.net.keys import Keyring
 from ekiden_transport.protocol.peer_messages import Blocks, Fetch
 
 _BUSY_POLL_MS = 1
@@ -30,7 +30,7 @@ class RankPort:
     """
 
     def __init__(self, pool: KvPool, command: OpenPort) -> None:
-        keys: Keyring = {"cluster": read_key(command.cluster_key)}
+        keys: Keyring = {"cluster": command.cluster_key}
         self.address = ""
         self._sockets = PeerSockets(keys, {})
         self._link = TcpLink(pool, self._sockets.send)

@@ -44,7 +44,7 @@ def open_links(config: EngineConfig, info: EngineInfo, pool: Any, peers: Peers) 
             address = None if config.kv_port else f"{peers.addresses['cluster'].rpartition(':')[0]}:0"
             # It gives up early enough for the next link to finish the same handoff.
             timeout_s = info.silence_timeout_s / 2
-            rank_links.append(RankToRankTcpLink(pool, OpenPort(config.cluster_key, address), timeout_s))
+            rank_links.append(RankToRankTcpLink(pool, OpenPort(peers.keys["cluster"], address), timeout_s))
         return [*rank_links, TcpLink(pool, peers.send)]
     if isinstance(pool, HostPool):
         return [link for link in (ShmLink(pool), TcpLink(pool, peers.send)) if config.kv_link in ("auto", link.name)]

@@ -15,12 +15,12 @@ from ekiden_engine.group.tcp_link import RankToRankTcpLink
 from ekiden_transport.kv.link import Pull
 from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.kv.tickets import Peer
+from ekiden_transport.net.keys import Key
 from tests.support.processes import wait_until
 
 
-def open_group(folder, key="a", address="tcp://127.0.0.1:0", timeout_s=30):
+def open_group(key="a", address="tcp://127.0.0.1:0", timeout_s=30):
     """A link, and the random blocks of its two ranks."""
-    (key_file := folder / key).write_text(f"ekiden-key-1:{key * 64}\n")
     pools = [HostPool(2, 4, 64) for _ in range(2)]
     for pool in pools:
         pool.blocks[:] = np.random.default_rng().integers(256, size=pool.blocks.shape)
@@ -30,7 +30,7 @@ def open_group(folder, key="a", address="tcp://127.0.0.1:0", timeout_s=30):
         allocate=lambda num_blocks: [follower.source],
         move_kv=lambda commands, own: [own(commands[0]), follower.carry_out(commands[1])],
     )
-    link = RankToRankTcpLink(GroupPool(group, pools[0], 2, 2), OpenPort(str(key_file), address), timeout_s)
+    link = RankToRankTcpLink(GroupPool(group, pools[0], 2, 2), OpenPort(Key(key.encode() * 32), address), timeout_s)
     return link, [pool.blocks for pool in pools]
 
 
@@ -46,8 +46,8 @@ def pull(link, *arguments):
     return outcome[0]
 
 
-def test_each_rank_gets_its_share_and_a_cancelled_pull_writes_nothing(tmp_path):
-    (sender, sent), (receiver, held) = open_group(tmp_path), open_group(tmp_path, address=None)
+def test_each_rank_gets_its_share_and_a_cancelled_pull_writes_nothing():
+    (sender, sent), (receiver, held) = open_group(), open_group(address=None)
     expected = np.stack(held)
     expected[:, :, [0, 2]] = np.stack(sent)[:, :, [3, 1]]
     cancelled, outcome = start(receiver, sender.source, [0], [3])
@@ -58,9 +58,9 @@ def test_each_rank_gets_its_share_and_a_cancelled_pull_writes_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["another key", "a silent port", "no such block"])
-def test_a_sender_that_fails_is_left_to_the_next_link(tmp_path, fault):
-    sender, _ = open_group(tmp_path, "b" if fault == "another key" else "a")
-    receiver, _ = open_group(tmp_path, timeout_s=0.2)
+def test_a_sender_that_fails_is_left_to_the_next_link(fault):
+    sender, _ = open_group("b" if fault == "another key" else "a")
+    receiver, _ = open_group(timeout_s=0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         source = sender.source
         if fault == "a silent port":
@@ -70,11 +70,11 @@ def test_a_sender_that_fails_is_left_to_the_next_link(tmp_path, fault):
     assert not receiver.reaches(source)
 
 
-def test_a_rank_serves_from_its_own_gpu(tmp_path, monkeypatch):
+def test_a_rank_serves_from_its_own_gpu(monkeypatch):
     devices = {}
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: devices.update({threading.get_ident(): index}))
-    (sender, _), (receiver, _) = open_group(tmp_path), open_group(tmp_path, address=None)
+    (sender, _), (receiver, _) = open_group(), open_group(address=None)
     assert pull(receiver, sender.source, [0], [0])
     assert list(devices.values()) == [3, 3]
