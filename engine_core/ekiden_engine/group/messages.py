@@ -131,10 +131,10 @@ class StartFetch(Struct, tag=True):
     target_block_ids: list[int]
 
 
-class PollFetch(Struct, tag=True):
-    """Ask whether a fetch has succeeded. Answered by None while it is under way."""
+class PollFetches(Struct, tag=True):
+    """Ask whether each of these fetches has succeeded. The answer has None for one that is under way."""
 
-    fetch_id: int
+    fetch_ids: list[int]
 
 
 class EndFetch(Struct, tag=True):
@@ -144,8 +144,8 @@ class EndFetch(Struct, tag=True):
 
 
 StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward | Logits | Capture | Replay | DropGraphs
-KvCommand = Read | Write | Tidy | PullBlocks | OpenPort | StartFetch | PollFetch | EndFetch
-KvAnswer = bytes | bool | None
+KvCommand = Read | Write | Tidy | PullBlocks | OpenPort | StartFetch | PollFetches | EndFetch
+KvAnswer = bytes | bool | list[bool | None]
 
 
 class Pipe:

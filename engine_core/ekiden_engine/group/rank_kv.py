@@ -8,7 +8,7 @@ from ekiden_engine.group.messages import (
     KvAnswer,
     KvCommand,
     OpenPort,
-    PollFetch,
+    PollFetches,
     PullBlocks,
     Read,
     StartFetch,
@@ -60,8 +60,8 @@ class RankKv:
                 return self._port.address.encode()
             case StartFetch():
                 self._open_port.start(command)
-            case PollFetch(fetch_id):
-                return self._open_port.outcome(fetch_id)
+            case PollFetches(fetch_ids):
+                return self._open_port.outcomes(fetch_ids)
             case EndFetch(fetch_id):
                 self._open_port.end(fetch_id)
         return True

@@ -47,10 +47,10 @@ class RankPort:
         self._fetches[command.fetch_id] = _Fetching(pull, outcome)
         self._link.start(pull)
 
-    def outcome(self, fetch_id: int) -> bool | None:
-        """Whether all of a fetch's blocks have arrived, or None if it is too early to say."""
+    def outcomes(self, fetch_ids: list[int]) -> list[bool | None]:
+        """For each fetch, whether all of its blocks have arrived, or None if it is too early to say."""
         self.poll()
-        return next(iter(self._fetches[fetch_id].outcome), None)
+        return [next(iter(self._fetches[each].outcome), None) for each in fetch_ids]
 
     def end(self, fetch_id: int) -> None:
         self._link.cancel(self._fetches.pop(fetch_id).pull)

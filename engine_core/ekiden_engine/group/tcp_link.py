@@ -7,7 +7,7 @@ from collections import deque
 from typing import NamedTuple, cast
 
 from ekiden_engine.group.group_kv import GroupPool
-from ekiden_engine.group.messages import EndFetch, OpenPort, PollFetch, StartFetch, Tidy
+from ekiden_engine.group.messages import EndFetch, OpenPort, PollFetches, StartFetch, Tidy
 from ekiden_transport.kv.link import KvLink, Pull
 from ekiden_transport.kv.pool import KvPool
 
@@ -69,10 +69,14 @@ class RankToRankTcpLink(KvLink):
             self._pool.carry_out([EndFetch(running.fetch_id)] * self._size)
 
     def poll(self) -> None:
-        for pull, running in list(self._running.items()):
+        """Ask the ranks about all the pulls at once, since the engine waits for them between its steps."""
+        if not self._running:
+            return
+        asked = list(self._running.items())
+        answers = self._pool.carry_out([PollFetches([running.fetch_id for _, running in asked])] * self._size)
+        for (pull, running), *outcomes in zip(asked, *cast(list[list[bool | None]], answers), strict=True):
             if pull not in self._running:  # The callback of another has cancelled it.
                 continue
-            outcomes = self._pool.carry_out([PollFetch(running.fetch_id)] * self._size)
             if all(outcomes):
                 self.cancel(pull)
                 pull.on_done(True)

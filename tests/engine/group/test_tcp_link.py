@@ -3,13 +3,14 @@
 import socket
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from ekiden_engine.group.group_kv import GroupPool
-from ekiden_engine.group.messages import OpenPort
+from ekiden_engine.group.messages import OpenPort, PollFetches
 from ekiden_engine.group.rank_kv import RankKv
 from ekiden_engine.group.tcp_link import RankToRankTcpLink
 from ekiden_transport.kv.link import Pull
@@ -78,3 +79,12 @@ def test_a_rank_serves_from_its_own_gpu(monkeypatch):
     (sender, _), (receiver, _) = open_group(), open_group(address=None)
     assert pull(receiver, sender.source, [0], [0])
     assert list(devices.values()) == [3, 3]
+
+
+def test_one_poll_asks_each_rank_once_however_many_pulls_are_running():
+    (sender, _), (receiver, _) = open_group(), open_group(address=None)
+    outcomes = [start(receiver, sender.source, [block], [block])[1] for block in range(4)]
+    with mock.patch.object(RankKv, "carry_out", autospec=True, side_effect=RankKv.carry_out) as carry_out:
+        receiver.poll()
+    assert sum(isinstance(call.args[1], PollFetches) for call in carry_out.call_args_list) == 2
+    wait_until(lambda: receiver.poll() or outcomes == [[True]] * 4)
