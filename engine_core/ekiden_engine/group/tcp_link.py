@@ -2,8 +2,8 @@
 
 import itertools
 import logging
+import math
 import time
-from collections import deque
 from typing import NamedTuple, cast
 
 from ekiden_engine.group.group_kv import GroupPool
@@ -13,7 +13,8 @@ from ekiden_transport.kv.pool import KvPool
 
 logger = logging.getLogger(__name__)
 
-_REMEMBERED_FAILURES = 1024  # A sender that has been forgotten is just tried again.
+_REMEMBERED_SENDERS = 1024  # One that has been forgotten is just tried again.
+_RETRY_AFTER_S = 60
 
 
 class _Running(NamedTuple):
@@ -26,8 +27,8 @@ class _Running(NamedTuple):
 class RankToRankTcpLink(KvLink):
     """Has every rank use its `RankPort`, so that no KV passes through rank 0. Its source is their addresses.
 
-    A firewall may admit only the engine's own port. So a sender that fails once, or takes over `timeout_s`, is left to
-    the next link from then on.
+    A firewall may admit only the engine's own port. So a sender whose first pull fails, or takes over `timeout_s`, is
+    left to the next link from then on. One that has delivered before was only slow, and is tried again after a while.
     """
 
     def __init__(self, pool: GroupPool, port: OpenPort, timeout_s: float) -> None:
@@ -39,7 +40,7 @@ class RankToRankTcpLink(KvLink):
         self._addresses = [cast(bytes, each).decode() for each in pool.carry_out([port] * self._size)]
         self._fetch_ids = itertools.count()
         self._running: dict[Pull, _Running] = {}
-        self._failed: deque[str] = deque(maxlen=_REMEMBERED_FAILURES)
+        self._usable_from_s: dict[str, float] = {}  # For each source from which a pull has ended.
 
     @property
     def source(self) -> str | None:
@@ -57,7 +58,7 @@ class RankToRankTcpLink(KvLink):
         addresses = source.split("\n")
         # Only over TCP does the other end have to prove that it has the key.
         is_well_formed = len(addresses) == self._size and all(each.startswith("tcp://") for each in addresses)
-        return is_well_formed and source not in self._failed
+        return is_well_formed and time.monotonic() >= self._usable_from_s.get(source, 0)
 
     def start(self, pull: Pull) -> None:
         running = self._running[pull] = _Running(next(self._fetch_ids), time.monotonic() + self._timeout_s)
@@ -78,6 +79,7 @@ class RankToRankTcpLink(KvLink):
             if pull not in self._running:  # The callback of another has cancelled it.
                 continue
             if all(outcomes):
+                self._remember(pull.source, self._usable_from_s.get(pull.source, 0))
                 self.cancel(pull)
                 pull.on_done(True)
             elif False in outcomes or time.monotonic() > running.deadline_s:
@@ -87,8 +89,14 @@ class RankToRankTcpLink(KvLink):
         self._pool.carry_out([Tidy()] * self._size)
 
     def _give_up(self, pull: Pull) -> None:
-        if pull.source not in self._failed:
+        if self.reaches(pull.source):
             logger.warning("The ranks at %s did not send their KV, so the next link is used", pull.source.split())
-            self._failed.append(pull.source)
+            has_delivered = pull.source in self._usable_from_s
+            self._remember(pull.source, time.monotonic() + _RETRY_AFTER_S if has_delivered else math.inf)
         self.cancel(pull)
         pull.on_done(False)
+
+    def _remember(self, source: str, usable_from_s: float) -> None:
+        self._usable_from_s[source] = usable_from_s
+        if len(self._usable_from_s) > _REMEMBERED_SENDERS:
+            del self._usable_from_s[next(iter(self._usable_from_s))]

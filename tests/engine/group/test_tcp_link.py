@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from ekiden_engine.group import tcp_link
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.messages import OpenPort, PollFetches
 from ekiden_engine.group.rank_kv import RankKv
@@ -88,3 +90,14 @@ def test_one_poll_asks_each_rank_once_however_many_pulls_are_running():
         receiver.poll()
     assert sum(isinstance(call.args[1], PollFetches) for call in carry_out.call_args_list) == 2
     wait_until(lambda: receiver.poll() or outcomes == [[True]] * 4)
+
+
+@pytest.mark.parametrize("has_delivered", [False, True])
+def test_only_a_sender_that_has_delivered_is_tried_again(has_delivered, monkeypatch):
+    (sender, _), (receiver, _) = open_group(), open_group(address=None)
+    if has_delivered:
+        assert pull(receiver, sender.source, [0], [0])
+    assert not pull(receiver, sender.source, [4], [0])
+    assert not receiver.reaches(sender.source)
+    monkeypatch.setattr(tcp_link, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 61))
+    assert receiver.reaches(sender.source) == has_delivered
