@@ -234,14 +234,16 @@ class Ops(ABC):
         return []
 
     def add_parts(self, parts: Tensor, total: Tensor) -> None:
-        """Add up the rows of `parts` in order, in float32, and round the result once into the vector `total`.
+        """Add up the two or more rows of `parts` in order, in float32, and round the result once into `total`.
 
-        Both are plain contiguous tensors, whose length is a multiple of 16.
+        `total` is a vector. Both are plain contiguous tensors, whose length is a multiple of 16.
         """
-        sums = parts[0].to(torch.float32, copy=True)
-        for part in parts[1:]:
-            sums += part
-        total.copy_(sums)
+        sums = total if total.dtype == torch.float32 else torch.empty_like(total, dtype=torch.float32)
+        torch.add(parts[0].float(), parts[1], out=sums)
+        for index in range(2, len(parts)):
+            sums += parts[index]
+        if sums is not total:
+            total.copy_(sums)
 
     def prepare_heads(self, heads: Heads) -> Heads:
         """Take note of the heads of a layer that decodes, as it is loaded."""
