@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ from ekiden_engine.models.ranks import Ranks
 from tests.engine.backends.test_cpu_kernels import batch, ints
 from tests.support.engines import random_tokens
 from tests.support.families import FAMILIES, save_family
+from tests.support.gguf_converter import convert
 from tests.support.models import save_random_model
-from tests.support.quantized_files import save_tensors
+from tests.support.quantized_files import fp8, gptq, quantize_folder, save_tensors
 
 LENGTH = 45
 
@@ -83,18 +85,39 @@ def test_gemma_4_may_keep_its_experts_a_level_down(tmp_path):
     assert torch.equal(hidden_states(folder, Ranks()), expected)
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_a_head_that_is_split_by_vocabulary_gives_the_same_bits(tmp_path, is_tied, quantization):
-    folder = save_random_model(tmp_path, vocab_size=101, tie_word_embeddings=is_tied)
-    config = EngineConfig(model=str(folder), quantization=quantization)
-    source = open_source(config, folder)
+def assert_split_head_gives_the_same_bits(path, size, quantization=None):
+    config = EngineConfig(model=str(path), quantization=quantization)
+    source = open_source(config, path)
     hidden = torch.randn(3, source.config.hidden_size)
 
     def logits(ranks):
         ops = CpuOps(1)
         return load_model(config, source, ops, ranks).logits(ops.matrix(hidden)).clone()
 
-    whole, parts, barrier = logits(Ranks()), [None] * 2, threading.Barrier(2, timeout=60)
-    with ThreadPoolExecutor(2) as pool:
-        assert next(pool.map(lambda rank: logits(ThreadRanks(rank, parts, barrier)), range(2))).equal(whole)
+    whole, parts, barrier = logits(Ranks()), [None] * size, threading.Barrier(size, timeout=60)
+    with ThreadPoolExecutor(size) as pool:
+        assert next(pool.map(lambda rank: logits(ThreadRanks(rank, parts, barrier)), range(size))).equal(whole)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_head_that_is_split_by_vocabulary_gives_the_same_bits(tmp_path, is_tied, quantization):
+    folder = save_random_model(tmp_path, vocab_size=101, tie_word_embeddings=is_tied)
+    assert_split_head_gives_the_same_bits(folder, 2, quantization)
+
+
+@pytest.mark.parametrize("form", ["tied Q6_K", "Q8_0", "gptq", "fp8 in blocks"])
+def test_so_does_a_head_that_is_stored_quantized(tmp_path, form):
+    """The shares of four ranks start within a block of scales, and the last overlaps the one before it."""
+    sizes = {"vocab_size": 200, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    path = save_random_model(tmp_path / "model", tie_word_embeddings="tied" in form, **sizes)
+    if form == "gptq":
+        settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+        quantize_folder(path, settings, lambda name: gptq if "lm_head" in name else None)
+    elif form == "fp8 in blocks":
+        settings, writer = {"quant_method": "fp8", "weight_block_size": [128, 128]}, partial(fp8, height=128, width=128)
+        quantize_folder(path, settings, lambda name: writer if "lm_head" in name else None)
+    else:
+        path = convert(path).quantize(lambda name: form.split()[-1]).write(tmp_path / "model.gguf")
+    assert_split_head_gives_the_same_bits(path, 4)
