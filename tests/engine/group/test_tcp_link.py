@@ -1,5 +1,6 @@
 """The link from rank to rank between hosts, over loopback. The ranks are in this process."""
 
+import contextlib
 import socket
 import threading
 import time
@@ -10,16 +11,30 @@ import numpy as np
 import pytest
 import torch
 
-from ekiden_engine.group import tcp_link
+from ekiden_engine.group import rank_port, tcp_link
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.messages import OpenPort, PollFetches
 from ekiden_engine.group.rank_kv import RankKv
 from ekiden_engine.group.tcp_link import RankToRankTcpLink
 from ekiden_transport.kv.link import Pull
+from ekiden_transport.kv.peers import PeerSockets
 from ekiden_transport.kv.pool import HostPool
 from ekiden_transport.kv.tickets import Peer
 from ekiden_transport.net.keys import Key
 from tests.support.processes import wait_until
+
+
+@pytest.fixture(autouse=True)
+def _close_fetching_sockets(monkeypatch):
+    """A port lasts as long as its process. Left to the garbage collector, its context can wait for ever to end."""
+
+    def open_sockets(keys, addresses):
+        sockets = PeerSockets(keys, addresses)
+        return sockets if addresses else stack.enter_context(sockets)  # A listener stays with its thread.
+
+    monkeypatch.setattr(rank_port, "PeerSockets", open_sockets)
+    with contextlib.ExitStack() as stack:
+        yield
 
 
 def open_group(key="a", address="tcp://127.0.0.1:0", timeout_s=30):
@@ -60,14 +75,16 @@ def test_each_rank_gets_its_share_and_a_cancelled_pull_writes_nothing():
     assert (outcome, receiver.is_busy, receiver.source) == ([], False, None)
 
 
-@pytest.mark.parametrize("fault", ["another key", "a silent port", "no such block"])
+@pytest.mark.parametrize("fault", ["another key", "a silent port", "a closed port", "no such block"])
 def test_a_sender_that_fails_is_left_to_the_next_link(fault):
     sender, _ = open_group("b" if fault == "another key" else "a")
-    receiver, _ = open_group(timeout_s=0.2)
+    receiver, _ = open_group(timeout_s=600 if fault == "a closed port" else 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         source = sender.source
-        if fault == "a silent port":
+        if "port" in fault:
             source = f"{source.split()[0]}\ntcp://127.0.0.1:{silent.getsockname()[1]}"
+        if fault == "a closed port":  # As a dead rank's is. That is noticed without waiting for the timeout.
+            silent.shutdown(socket.SHUT_RD)
         assert receiver.reaches(source)
         assert not pull(receiver, source, [4 if fault == "no such block" else 0], [0])
     assert not receiver.reaches(source)
