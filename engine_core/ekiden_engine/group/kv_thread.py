@@ -2,8 +2,10 @@
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -13,14 +15,13 @@ def start_kv_thread(work: Callable[[], None]) -> None:
 
     A new thread's current device is GPU 0, where its first use of a stream would take memory for a CUDA context.
     """
-    import torch
-
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+    cuda: Any = sys.modules.get("torch.cuda")  # A handoff's code does not import torch.
+    device = cuda.current_device() if cuda and cuda.is_initialized() else None
 
     def run() -> None:
         try:
             if device is not None:
-                torch.cuda.set_device(device)
+                cuda.set_device(device)
             work()
         except (EOFError, ConnectionError):  # Rank 0 has gone.
             pass
