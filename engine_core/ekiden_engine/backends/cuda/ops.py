@@ -185,7 +185,7 @@ class CudaOps(Ops):
 
     def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
         assert isinstance(layer, PackedLinear)
-        tile = self.tiles.plain(x.shape[0], layer)
+        tile = self.tiles.plain(1, layer)
         grid = ceil_div(x.shape[0], tile.rows) * layer.num_column_tiles(tile), layer.num_experts
         y = self.gpu.empty(x.shape[0], layer.num_outputs * layer.num_experts, dtype=self._dtype)
         return self._launch_matmul(grid, x, layer, y, tile, by_head=True)
