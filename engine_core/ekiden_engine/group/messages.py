@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from ekiden_engine.config import EngineConfig
+from ekiden_transport.net.keys import Key
 from ekiden_transport.support.logs import LogOptions
 
 
@@ -117,7 +118,7 @@ class PullBlocks(Struct, tag=True):
 class OpenPort(Struct, tag=True):
     """Get ready to exchange KV with ranks on other hosts. Answered by the address at which the rank listens, if any."""
 
-    cluster_key: str  # The path of its file.
+    cluster_key: Key  # As rank 0 read it at the start. Its file may have changed since.
     address: str | None  # None if the rank only fetches.
 
 
@@ -130,10 +131,10 @@ class StartFetch(Struct, tag=True):
     target_block_ids: list[int]
 
 
-class PollFetch(Struct, tag=True):
-    """Ask whether a fetch has succeeded. Answered by None while it is under way."""
+class PollFetches(Struct, tag=True):
+    """Ask whether each of these fetches has succeeded. The answer has None for one that is under way."""
 
-    fetch_id: int
+    fetch_ids: list[int]
 
 
 class EndFetch(Struct, tag=True):
@@ -143,8 +144,8 @@ class EndFetch(Struct, tag=True):
 
 
 StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward | Logits | Capture | Replay | DropGraphs
-KvCommand = Read | Write | Tidy | PullBlocks | OpenPort | StartFetch | PollFetch | EndFetch
-KvAnswer = bytes | bool | None
+KvCommand = Read | Write | Tidy | PullBlocks | OpenPort | StartFetch | PollFetches | EndFetch
+KvAnswer = bytes | bool | list[bool | None]
 
 
 class Pipe:
