@@ -19,6 +19,7 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     stall_timeout: float = 30.0
     shutdown_timeout: float = 30.0
     request_memory_gib: float = 1.0
+    sse_keep_alive_interval: float = 15.0
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.stall_timeout <= 86400:
@@ -27,6 +28,8 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"--shutdown-timeout must be from 0 to 86400 seconds, not {self.shutdown_timeout}")
         if not 1 <= self.request_memory_gib <= 4096:
             raise StartupError(f"--request-memory-gib must be from 1 to 4096, not {self.request_memory_gib}")
+        if (interval_s := self.sse_keep_alive_interval) and not 0.01 <= interval_s <= 86400:
+            raise StartupError(f"--sse-keep-alive-interval must be 0, or from 0.01 to 86400 seconds, not {interval_s}")
         if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
             raise StartupError("--api-key must be printable ASCII, and not empty")
         for origin in self.origins:

@@ -78,6 +78,9 @@ def test_health_and_unknown_routes(server):
     assert server.call("/health") == (200, "")
     assert server.call("/nowhere")[1]["error"]["code"] == 404
     assert server.call(COMPLETIONS)[1]["error"]["code"] == 405
+    error = server.call("/v1/v1/messages", {})[1]["error"]
+    assert (error["type"], "did you mean /v1/messages?" in error["message"]) == ("not_found_error", True)
+    assert server.call("/admin/engines", method="PUT")[1]["error"]["message"].endswith("GET or HEAD or POST, not PUT")
 
 
 def test_metrics_count_requests_tokens_and_cache_hits(server):

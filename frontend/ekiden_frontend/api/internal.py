@@ -35,6 +35,7 @@ from ekiden_transport.protocol.validation import resolve_position, resolve_send_
 
 _MAX_CONTROL_BYTES = 4096
 _SCORED_TOKENS_PER_FRAME = 512
+_EMPTY_FRAME = wire.write_frame(Outputs())
 
 
 class _Relay:
@@ -112,8 +113,9 @@ class EngineRoutes:
                 self._open[id] = _Relay(service, id, service.fleet.start(submit, [id]), reserved=None)
                 self._open[id].start_counting(arrived_s)
         outputs = self._open[id].outputs(reservation)
-        framing = Framing(wire.write_frame, lambda error: _failure(id, error))
-        return EventStream(outputs, framing, {"content-type": wire.MEDIA_TYPE}, lambda: self._close(id))
+        framing = Framing(wire.write_frame, lambda error: _failure(id, error), keep_alive=lambda: _EMPTY_FRAME)
+        headers = {"content-type": wire.MEDIA_TYPE}
+        return EventStream(outputs, framing, headers, lambda: self._close(id), service.config.sse_keep_alive_interval)
 
     async def control(self, service: Service, request: Request) -> Response:
         """Start a request that is reserved, or abort one. An abort of an unknown request is ignored."""

@@ -23,6 +23,7 @@ from ekiden_frontend.http.replies import JsonResponse
 from ekiden_frontend.http.request_ids import is_valid_id
 from ekiden_frontend.http.route import Route
 from ekiden_frontend.http.server import Server
+from ekiden_frontend.http.unrouted import Unrouted
 from ekiden_frontend.monitoring.refusals import NO_ROUTE, Refusals
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import RequestAbortedError
@@ -48,9 +49,15 @@ async def serve_http(service: Service, routes: list[Route], listening: socket.so
 def create_app(service: Service, routes: list[Route], listener: Listener) -> Starlette:
     """An app that checks the key and the load before each handler, and turns its errors into replies."""
     gate, admission, refusals = Gate(service.config), Admission(service, listener), service.monitor.metrics.refusals
+    routes = [*routes, openapi_route([route for route in routes if route.is_public])]
+    unrouted = Unrouted(routes)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        return _error_response(request, error, refusals)
+    async def answer_unrouted(request: Request, _: Exception) -> Response:
+        try:
+            return unrouted.answer(request)
+        except HTTPException as error:
+            path = request.scope["path"]
+            return _error_response(request, error, refusals, unrouted.find_meant_path(path) or path)
 
     def mount(route: Route) -> routing.Route:
         async def endpoint(request: Request) -> Response:
@@ -60,7 +67,7 @@ def create_app(service: Service, routes: list[Route], listener: Listener) -> Sta
             except ClientDisconnect:
                 response = Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:
-                response = await refuse(request, error)
+                response = _error_response(request, error, refusals, route.path)
                 # Its frames may refer back to it, and would then keep the body until the next full collection.
                 error.__traceback__ = error.__context__ = None
             id = request.headers.get("x-request-id", "")
@@ -72,9 +79,9 @@ def create_app(service: Service, routes: list[Route], listener: Listener) -> Sta
 
     origins = service.config.origins
     app = Starlette(
-        routes=[*map(mount, routes), mount(openapi_route([route for route in routes if route.is_public]))],
+        routes=list(map(mount, routes)),
         middleware=[Middleware(_Cors, origins, refusals)] if origins else [],
-        exception_handlers={HTTPException: refuse},
+        exception_handlers={404: answer_unrouted, 405: answer_unrouted},
     )
     app.state.known_fields = {name for route in routes for name in route.fields}
     return app
@@ -95,8 +102,9 @@ class _Cors(CORSMiddleware):
         return response
 
 
-def _error_response(request: Request, error: Exception, refusals: Refusals) -> Response:
-    is_anthropic = request.scope["path"].startswith("/v1/messages")
+def _error_response(request: Request, error: Exception, refusals: Refusals, path: str) -> Response:
+    """An error, in the form of the API that `path` belongs to."""
+    is_anthropic = path.startswith("/v1/messages")
     body = anthropic_error_body(error) if is_anthropic else error_body(error)
     status = body["error"]["code"]
     route = request.scope.get("route")

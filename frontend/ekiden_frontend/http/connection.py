@@ -11,6 +11,7 @@ import socket
 import struct
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any, Literal, cast
@@ -25,6 +26,7 @@ from uvicorn.server import ServerState
 
 from ekiden_frontend.budget import Account, Budget
 from ekiden_frontend.http.errors import error_body
+from ekiden_frontend.http.head import check_head, explain_parser_error, to_origin_form
 from ekiden_frontend.http.listener import Listener, State
 from ekiden_frontend.monitoring.refusals import NO_ROUTE, DropReason, Refusals
 
@@ -78,6 +80,7 @@ class Connection(HttpToolsProtocol):
         self._is_input_over = False  # No further request will be read.
         self._last_words = b""  # A refusal, to be sent after the replies that are due before it.
         self._num_unsent_bytes = 0  # When the reader was last looked at.
+        self._is_streaming = False  # Whether the reply in progress has no Content-Length.
         self._num_stream_bytes_charged = 0
 
     # The transport's events.
@@ -108,7 +111,7 @@ class Connection(HttpToolsProtocol):
         super().pause_writing()
         self._num_unsent_bytes = self.transport.get_write_buffer_size()
         # A whole reply was charged before it was written. A stream is charged here, off the path of each chunk.
-        if self._account and self._requests[0].chunked_encoding:
+        if self._account and self._is_streaming:
             self._num_stream_bytes_charged = self._num_unsent_bytes
             self._account.overdraw(self._num_unsent_bytes)
         self._settle()
@@ -139,8 +142,13 @@ class Connection(HttpToolsProtocol):
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
-        if self._offers_upgrade():
+        version = self.parser.get_http_version()
+        check_head(self.parser.get_method(), version, self.headers)
+        if self.parser.should_upgrade():
             return
+        self.url = to_origin_form(self.url, self.headers)
+        if version == "1.0":  # Its clients would take `100 Continue` for the reply.
+            self.expect_100_continue = False
         super().on_headers_complete()
         # Closing is left to `_hang_up`, which first lets the client read the reply.
         writer = SimpleNamespace(write=self.transport.write, is_closing=self.transport.is_closing, close=lambda: None)
@@ -188,23 +196,13 @@ class Connection(HttpToolsProtocol):
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            if self._offers_upgrade():
-                self._decline_upgrade(rest=data[upgrade.args[0] :])
-            else:  # What follows a CONNECT may be anything.
-                self.cycle.keep_alive = False
-                self._end_input()
-        except httptools.HttpParserCallbackError as error:
-            is_ours = isinstance(error.__context__, HTTPException)  # uvicorn's own callbacks fail only on a URL.
-            self._refuse(cast(HTTPException, error.__context__) if is_ours else _not_http("Invalid URL"))
+            self._decline_upgrade(rest=data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
-            self._refuse(_not_http(str(error)))
+            self._refuse(explain_parser_error(error, bytes(data)))
         else:
             if self._num_framing_bytes >= MAX_HEAD_BYTES:
                 what = "a chunk's extensions or the trailers are" if self._part == "body" else "the request's head is"
                 self._refuse(HTTPException(431, f"{what} larger than {MAX_HEAD_BYTES >> 10} KiB"))
-
-    def _offers_upgrade(self) -> bool:
-        return self.parser.should_upgrade() and self.parser.get_method() != b"CONNECT"
 
     def _decline_upgrade(self, rest: bytearray) -> None:
         """Parse a request again without its `Upgrade` header, which makes the parser skip the body.
@@ -240,12 +238,29 @@ class Connection(HttpToolsProtocol):
         account = self._account = scope["state"]["account"] = Account(self._budget)
         try:
             with account.as_current():
-                await self._app(scope, receive, send)
+                await self._app(scope, receive, self._sender(self._requests[0]))
             await self._flush()
         finally:
             account.close()
             self._account = None
             self._finish_request()
+
+    def _sender(self, request: RequestResponseCycle) -> Callable[[Any], Awaitable[None]]:
+        """A request's `send`, which frames the reply as its client expects."""
+        has_chunks = request.scope["http_version"] == "1.1"
+
+        def send(message: Any) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                self._is_streaming = all(name != b"content-length" for name, _ in message["headers"])
+                if self._is_streaming and not has_chunks:  # In HTTP/1.0, such a reply ends with its connection.
+                    request.chunked_encoding = False
+                if request.waiting_for_100_continue and request.more_body:
+                    request.keep_alive = False  # Nobody can tell whether the body or a new request would come next.
+            elif self._is_streaming and not has_chunks:
+                request.expected_content_length += len(message.get("body", b""))
+            return request.send(message)
+
+        return send
 
     def on_response_complete(self) -> None:
         """Put off until `_finish_request`, since the reply may not have been sent yet."""
@@ -362,10 +377,6 @@ def _disconnect(request: RequestResponseCycle) -> None:
     """Make a request's handler see that its client has gone, and ignore what it still sends."""
     request.disconnected = True
     request.message_event.set()
-
-
-def _not_http(reason: str) -> HTTPException:
-    return HTTPException(400, f"the request is not valid HTTP: {reason[:200]}")
 
 
 def _write_refusal(error: HTTPException) -> bytes:

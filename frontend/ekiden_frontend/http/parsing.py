@@ -1,6 +1,8 @@
 """Reads a request's JSON body into a struct."""
 
 import asyncio
+import codecs
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -8,6 +10,7 @@ from starlette.requests import Request
 
 from ekiden_frontend import budget
 from ekiden_frontend.generation.fields import convert_fields
+from ekiden_frontend.http.compression import decompress, read_coding
 from ekiden_frontend.http.json_body import parse_object
 from ekiden_frontend.http.weighing import weigh_msgpack
 from ekiden_transport.errors import InvalidRequestError
@@ -28,8 +31,13 @@ async def read_body(request: Request, kind: type[T], unsupported: Unsupported | 
 
 async def read_object(request: Request) -> dict[str, Any]:
     body = await _receive(request, MAX_BODY_BYTES)
+    num_bytes = len(body)
+    if body.startswith(codecs.BOM_UTF8):  # As Windows' tools write files.
+        del body[: len(codecs.BOM_UTF8)]
+    elif body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, b"{\0", b"\0{")):
+        raise HTTPException(415, "the body must be JSON in UTF-8, not in UTF-16")
     values = await parse_object(body or bytearray(b"{}"), request.app.state.known_fields)
-    budget.release(len(body))
+    budget.release(num_bytes)
     return values
 
 
@@ -49,26 +57,38 @@ async def read_msgpack(request: Request, max_bytes: int = MAX_BODY_BYTES) -> byt
 
 
 async def _receive(request: Request, max_bytes: int) -> bytearray:
-    """A request's body, charged as it arrives, unless it is too large or arrives too slowly."""
-    limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes} bytes"
-    too_large = f"the request body is larger than {limit}"
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise HTTPException(413, too_large)
+    """A request's body, decompressed and charged as it arrives, unless it is too large or arrives too slowly."""
+    coding = read_coding(request)
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     # One growing buffer would be moved again and again, and leave holes in the heap that no account covers.
     chunks, num_bytes = [], 0
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S) as deadline:
-            start_s = deadline.when() or 0
-            async for chunk in request.stream():
+            sent = _arriving(request, max_bytes, deadline)
+            async for chunk in decompress(sent, coding) if coding else sent:
                 num_bytes += len(chunk)
-                if num_bytes > max_bytes:
-                    raise HTTPException(413, too_large)
+                _check_size(num_bytes, max_bytes)
                 budget.charge(len(chunk) + _CHUNK_BYTES, "its body")
                 chunks.append(chunk)
-                deadline.reschedule(start_s + num_bytes / _SLOWEST_BYTES_PER_S)
     except TimeoutError:  # It would otherwise keep its place among the requests in progress.
         allowed = f"{_BODY_TIMEOUT_S} s, plus 1 s for each {_SLOWEST_BYTES_PER_S:,} bytes"
         message = f"the request body arrived too slowly; it may take {allowed}"
         raise HTTPException(408, message, {"connection": "close"}) from None
     budget.release(len(chunks) * _CHUNK_BYTES)
     return bytearray().join(chunks)
+
+
+async def _arriving(request: Request, max_bytes: int, deadline: asyncio.Timeout) -> AsyncIterator[bytes]:
+    """A body's bytes as they were sent. Each puts the deadline off a little."""
+    start_s, num_bytes = deadline.when() or 0, 0
+    async for chunk in request.stream():
+        num_bytes += len(chunk)
+        _check_size(num_bytes, max_bytes)
+        deadline.reschedule(start_s + num_bytes / _SLOWEST_BYTES_PER_S)
+        yield chunk
+
+
+def _check_size(num_bytes: int, max_bytes: int) -> None:
+    if num_bytes > max_bytes:
+        limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes} bytes"
+        raise HTTPException(413, f"the request body is larger than {limit}")

@@ -1,6 +1,7 @@
 """JSON replies and event streams. Both notice a client that leaves without waiting for a write to fail."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -15,6 +16,8 @@ from ekiden_frontend.http.errors import error_body
 T = TypeVar("T")
 Json = dict[str, Any]
 
+BLANK_LINE = b"\n"
+
 
 class JsonResponse(Response):
     """A JSON reply, written by orjson."""
@@ -26,11 +29,16 @@ class JsonResponse(Response):
 
 
 class Framing(NamedTuple, Generic[T]):
-    """How an API writes a stream: each event, an error as its last event, and what follows them all."""
+    """How an API writes a stream: each event, an error as its last event, and what follows them all.
+
+    `keep_alive` gives what is sent to break a silence, or nothing if the stream is in the middle of an event. In SSE
+    a blank line means nothing, and so does a comment, but MLC's router and `vllm bench` fail on those.
+    """
 
     event: Callable[[T], bytes]
     error: Callable[[Exception], T]
     ending: bytes = b""
+    keep_alive: Callable[[], bytes] = lambda: BLANK_LINE
 
 
 def named_event(chunk: Json) -> bytes:
@@ -43,14 +51,26 @@ DATA_EVENTS: Framing[Json] = Framing(
 
 
 class EventStream(EventSourceResponse):
-    """A streamed reply. `on_close` runs however the stream ends, even if it never starts."""
+    """A streamed reply. `on_close` runs however the stream ends, even if it never starts.
+
+    Proxies and clients give up on a silent stream, so it gets a keep-alive after each `keep_alive_s`, unless that is 0.
+    """
 
     def __init__(
-        self, chunks: AsyncIterator[T], framing: Framing[T], headers: Mapping[str, str], on_close: Callable[[], None]
+        self,
+        chunks: AsyncIterator[T],
+        framing: Framing[T],
+        headers: Mapping[str, str],
+        on_close: Callable[[], None],
+        keep_alive_s: float = 0,
     ) -> None:
-        # No pings: they break common clients.
+        # The library's pings come at fixed times, and so might land inside an event that is written in blocks.
         super().__init__(self._events(chunks, framing), headers=headers, ping=0)
+        del self.headers["connection"]  # It says keep-alive even if the connection is about to close.
         self._on_close = on_close
+        self._keep_alive_s = keep_alive_s
+        self._last_sent_s = time.monotonic()
+        self._is_sending = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -64,19 +84,32 @@ class EventStream(EventSourceResponse):
 
         The library opens a cancel scope for each event that is yielded to it, which adds half to its cost.
         """
-        ending, is_sending = framing.ending, False
+        ending = framing.ending
+        keeping_alive = asyncio.create_task(self._keep_alive(framing))
         try:
             async for chunk in chunks:
                 event = framing.event(chunk)
-                is_sending = True
+                self._is_sending = True
                 await self._send({"type": "http.response.body", "body": event, "more_body": True})
-                is_sending = False
+                self._is_sending, self._last_sent_s = False, time.monotonic()
         except Exception as error:
-            if is_sending:  # The write has failed, so nobody is there to tell.
+            if self._is_sending:  # The write has failed, so nobody is there to tell.
                 raise
             ending = framing.event(framing.error(error)) + ending
+        finally:
+            keeping_alive.cancel()
         if ending:
             yield ending
+
+    async def _keep_alive(self, framing: Framing[T]) -> None:
+        while self._keep_alive_s:
+            due_in_s = self._last_sent_s + self._keep_alive_s - time.monotonic()
+            if due_in_s > 0:
+                await asyncio.sleep(due_in_s)
+                continue
+            if not self._is_sending:  # Otherwise it is the reader that the stream waits for.
+                await self._send({"type": "http.response.body", "body": framing.keep_alive(), "more_body": True})
+            self._last_sent_s = time.monotonic()
 
 
 async def unless_disconnected(request: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -1,149 +1,18 @@
 """The HTTP server's bounds, over real sockets, with small routes in place of a model."""
 
-import asyncio
-import contextlib
 import errno
-import http.client
-import itertools
 import json
 import logging
 import socket
 import threading
-from types import SimpleNamespace
 
 import pytest
-import uvloop
-from starlette.responses import StreamingResponse
 
 from ekiden_frontend import budget
-from ekiden_frontend.api.admin.server import AbortBody
-from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.http import admission, connection, listener
-from ekiden_frontend.http.app import create_app
-from ekiden_frontend.http.parsing import read_object
-from ekiden_frontend.http.replies import DATA_EVENTS, EventStream, JsonResponse
-from ekiden_frontend.http.route import Route
-from ekiden_frontend.http.server import Server
 from ekiden_frontend.monitoring import refusals
 from tests.support.processes import wait_until
-
-MIB = 1 << 20
-MAX_CONNECTIONS = 32
-HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
-CHUNKED = b"POST /echo HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
-
-
-async def echo(service, request):
-    return JsonResponse(await read_object(request))
-
-
-async def text(service, request):
-    return JsonResponse("x" * int(request.path_params["length"]))
-
-
-async def stream(service, request):
-    async def chunks():
-        while True:
-            yield {"text": "x" * 50_000}
-            await asyncio.sleep(0)
-
-    return EventStream(chunks(), DATA_EVENTS, {}, service.stream_closed.set)
-
-
-async def blocks(service, request):
-    budget.charge(MIB, "its outputs")
-    return StreamingResponse(itertools.repeat(bytes(50_000)))
-
-
-ROUTES = [
-    Route("GET", "/blocks", blocks),
-    Route("GET", "/health", echo, access="open"),
-    Route("POST", "/echo", echo, AbortBody),
-    Route("POST", "/abort_requests", echo, AbortBody),
-    Route("GET", "/text/{length}", text),
-    Route("GET", "/stream", stream),
-]
-
-
-class Running:
-    """A server in a thread, and the sockets that a test has opened to it."""
-
-    def __init__(self):
-        self.refusals = refusals.Refusals("model")
-        self.service = SimpleNamespace(
-            config=FrontendConfig(),
-            fleets=[SimpleNamespace(info=SimpleNamespace(max_num_queued_reqs=1024))],
-            monitor=SimpleNamespace(metrics=SimpleNamespace(refusals=self.refusals)),
-            stream_closed=threading.Event(),
-        )
-        self.listening = socket.create_server(("127.0.0.1", 0))
-        self.sockets = contextlib.ExitStack()
-        self.started = threading.Event()
-
-    async def serve(self):
-        self.listener = listener.Listener(self.listening, MAX_CONNECTIONS, self.refusals)
-        server = Server(create_app(self.service, ROUTES, self.listener), self.listener, self.refusals, budget.Budget())
-        self.budget, stopping, self.loop = server.budget, asyncio.Event(), asyncio.get_running_loop()
-        self.stop = lambda: self.loop.call_soon_threadsafe(stopping.set)
-        self.started.set()
-        await server.serve_until(stopping)
-
-    @contextlib.contextmanager
-    def paused(self):
-        """Hold the server's loop, as a long piece of work would."""
-        barrier = threading.Barrier(2)
-        self.loop.call_soon_threadsafe(lambda: (barrier.wait(), barrier.wait()))
-        barrier.wait()
-        try:
-            yield
-        finally:
-            barrier.wait()
-
-    def send(self, data=b""):
-        client = self.sockets.enter_context(socket.create_connection(self.listening.getsockname(), timeout=60))
-        client.sendall(data)
-        return client
-
-    def call(self, data):
-        with self.send(data) as client:
-            return read_reply(client)
-
-    def series(self, name):
-        samples = [each for family in self.refusals.collect() for each in family.samples if each.name == name]
-        return {tuple(each.labels.values())[1:]: each.value for each in samples if each.value}
-
-
-@pytest.fixture
-def running(caplog):
-    running = Running()
-    thread = threading.Thread(target=lambda: uvloop.run(running.serve()))
-    thread.start()
-    running.started.wait()
-    try:
-        with running.sockets:
-            yield running
-        wait_until(lambda: not running.budget.num_bytes and not running.listener.num_connections)
-    finally:
-        running.stop()
-        thread.join()
-    assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
-
-
-def post(body, path=b"/echo", headers=b""):
-    return b"POST %b HTTP/1.1\r\n%bcontent-length: %d\r\n\r\n%b" % (path, headers, len(body), body)
-
-
-def read_reply(client):
-    """The status, and the error's message or else the body."""
-    reply = http.client.HTTPResponse(client)
-    reply.begin()
-    body = json.loads(reply.read())
-    return reply.status, body if reply.status == 200 else body["error"]["message"]
-
-
-def read_all(client):
-    with client.makefile("rb") as file:
-        return file.read()
+from tests.support.small_http_server import CHUNKED, HEALTH, MAX_CONNECTIONS, MIB, post, read_all, read_reply
 
 
 def was_reset(client):
@@ -163,8 +32,16 @@ REFUSED = {
     "an extension": (CHUNKED + b"2;" + b"a" * MIB, 431, "extensions or the trailers"),
     "trailers": (CHUNKED + b"2\r\n{}\r\n0\r\n" + b"a: b\r\n" * MIB, 431, "extensions or the trailers"),
     "a bad chunk": (CHUNKED + b"zz\r\n", 400, "not valid HTTP"),
-    "a URL with no path": (b"GET http://host HTTP/1.1\r\n\r\n", 400, "Invalid URL"),
-    "not HTTP": (b"\x16\x03\x01", 400, "not valid HTTP"),
+    "a URL with no host": (b"GET http:// HTTP/1.1\r\n\r\n", 400, "not valid HTTP"),
+    "not HTTP": (b"\x00\x01", 400, "not valid HTTP"),
+    "TLS": (b"\x16\x03\x01", 400, "use http://"),
+    "HTTP/2": (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 505, "speaks HTTP/1.1"),
+    "HTTP/2 as text": (b"GET /health HTTP/2.0\r\n\r\n", 505, "speaks HTTP/1.1"),
+    "HTTP/3 as text": (b"GET /health HTTP/3.0\r\n\r\n", 505, "speaks HTTP/1.1"),
+    "a method": (b"BREW /health HTTP/1.1\r\n\r\n", 501, "method"),
+    "a tunnel": (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n" + HEALTH, 501, "not a proxy"),
+    "a transfer coding": (CHUNKED.replace(b"chunked", b"gzip, chunked"), 501, "must be chunked"),
+    "an expectation": (b"GET /health HTTP/1.1\r\nexpect: 200-ok\r\n\r\n", 417, "100-continue"),
 }
 
 
@@ -216,10 +93,6 @@ def test_an_offer_of_another_protocol_is_ignored_and_the_body_is_read(running):
     client = running.send(b"".join(post(body, headers=offer) for body in bodies) + last + b"stray")
     replies = read_all(client).split(b"HTTP/1.1 ")[1:]
     assert [reply.partition(b"\r\n\r\n")[2] for reply in replies] == [*bodies, b"{}"]
-
-
-def test_a_tunnel_is_refused_and_what_follows_it_is_not_read(running):
-    assert read_all(running.send(b"CONNECT /echo HTTP/1.1\r\n\r\n" + HEALTH)).count(b"HTTP/1.1 ") == 1
 
 
 def test_a_client_that_pipelines_without_reading_is_not_read_either(running):

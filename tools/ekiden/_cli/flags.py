@@ -53,6 +53,7 @@ FRONTEND_FLAGS = {
     "stall_timeout": "Seconds without progress after which an engine is replaced.",
     "request_memory_gib": "Memory that all requests in progress may hold in the frontend, in GiB.",
     "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
+    "sse_keep_alive_interval": "Seconds of silence after which a stream gets a keep-alive. 0 sends none.",
 }
 _SECRETS = "api_key", "cluster_key"  # `--help` would show what `--config` gives them, as their defaults.
 _LOG_FLAGS = [

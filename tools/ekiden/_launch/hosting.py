@@ -30,7 +30,8 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
         raise StartupError(f"{flag} must be between 0 and 65535, not {port}")
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
-        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        takes_ipv4_too = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=takes_ipv4_too)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"port {port} is already in use on {host}; choose another with {flag}") from None

@@ -58,7 +58,7 @@ async def _as_chat(values: Json, kind: type[CountTokensBody]) -> ChatBody:
 class _MessageFormat:
     """Writes a message, in which each part of the reply is a content block."""
 
-    framing = Framing(named_event, anthropic_error_body)
+    framing = Framing(named_event, anthropic_error_body, keep_alive=lambda: named_event({"type": "ping"}))
 
     def __init__(self, chat: PreparedChat) -> None:
         self._received = chat.received
@@ -76,9 +76,8 @@ class _MessageFormat:
         return self._message(job) | self._ending() | {"content": content}
 
     async def chunks(self, job: Job) -> AsyncIterator[Json]:
-        async for output, is_first in job.outputs():
-            if is_first:
-                yield {"type": "message_start", "message": self._message(job)}
+        yield {"type": "message_start", "message": self._message(job)}
+        async for output, _ in job.outputs():
             for change in self._turn.add(output):
                 yield _event(change) | {"index": change.part.index}
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._message(job)["usage"]}

@@ -88,7 +88,7 @@ def describe_exports(streams: list[RoutedStream], request: Request, reply_id: st
         "remote_engine_id": str(streams[0].member.id if streams[0].member else 0),
         "remote_request_id": reply_id,
         "remote_block_ids": [],
-        "remote_host": host,
+        "remote_host": host.removeprefix("::ffff:"),  # As `--host ::` sees an IPv4 address.
         "remote_port": port,
         "tp_size": 1,
         "ekiden_tickets": [stream.kv_ticket for stream in streams],

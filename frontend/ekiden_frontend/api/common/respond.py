@@ -52,7 +52,8 @@ async def respond(
     request.state.logs_own_end = True
     headers = {"x-request-id": received.base_id}
     if received.body.stream:
-        return EventStream(format.chunks(job), format.framing, headers, job.close)
+        keep_alive_s = received.service.config.sse_keep_alive_interval
+        return EventStream(format.chunks(job), format.framing, headers, job.close, keep_alive_s)
     try:
         choices = await unless_disconnected(request, job.collect())
     finally:

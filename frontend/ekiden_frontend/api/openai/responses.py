@@ -21,7 +21,7 @@ from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import error_body
 from ekiden_frontend.http.parsing import convert_body
-from ekiden_frontend.http.replies import Framing, Json, named_event
+from ekiden_frontend.http.replies import BLANK_LINE, Framing, Json, named_event
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 
@@ -48,7 +48,9 @@ class _ResponseFormat:
     """Writes a response, in which each part of the reply is an output item."""
 
     def __init__(self, chat: PreparedChat, body: ResponsesBody, account: Account) -> None:
-        self.framing = Framing(bytes, lambda error: named_event(self._numbered(_error_event(error))))
+        self.framing = Framing(
+            bytes, lambda error: named_event(self._numbered(_error_event(error))), keep_alive=self._keep_alive
+        )
         self._received = chat.received
         self._sampling = chat.prepared.sampling
         self._body = body
@@ -57,6 +59,8 @@ class _ResponseFormat:
         self._logprobs = PackedLogprobs()
         self._num_logprobs_sent = 0
         self._serials = itertools.count()
+        self._waiting_event: Json | None = None  # What may be repeated until the first output.
+        self._is_mid_event = False
 
     def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
         self._logprobs = choices[0].logprobs
@@ -72,15 +76,19 @@ class _ResponseFormat:
             unsent = b"event: %b\ndata: " % event["type"].encode()
             async for block in json_blocks(self._numbered(event)):
                 if len(unsent) > _SHORT_EVENT_BYTES:
+                    self._is_mid_event = True
                     yield unsent
                     unsent = b""
                 unsent += block
+            self._is_mid_event = False
             yield unsent + b"\n\n"
 
     async def _all_events(self, job: Job) -> AsyncIterator[Json]:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response(job)}
+        self._waiting_event = {"type": "response.in_progress", "response": self._response(job)}
         async for output, _ in job.outputs():
+            self._waiting_event = None
             # The last events repeat the whole reply, so it is held. A stream that has begun is not refused for that.
             self._account.overdraw(len(output.token_ids) * bytes_per_token(self._sampling))
             self._logprobs.extend(output.logprobs or ())
@@ -89,6 +97,12 @@ class _ResponseFormat:
                     yield {"type": f"response.{name}", "output_index": change.part.index} | fields
         # OpenAI's client has no final response without this event, so a cut-off one says so in its status.
         yield {"type": "response.completed", "response": self._response(job)}
+
+    def _keep_alive(self) -> bytes:
+        """An event where one is harmless, since Codex gives up on a stream that sends only blank lines for long."""
+        if self._waiting_event is not None:
+            return named_event(self._numbered(self._waiting_event))
+        return b"" if self._is_mid_event else BLANK_LINE
 
     def _numbered(self, event: Json) -> Json:
         return event | {"sequence_number": next(self._serials)}
