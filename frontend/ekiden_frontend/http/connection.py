@@ -43,6 +43,7 @@ _TIMEOUTS_S: dict[State, float] = {
 _SLICE_BYTES = 2048  # The requests in one slice are all that is parsed ahead of their turn.
 _TURN_S = 0.005  # A body of tiny chunks is slow to parse, so others get a turn after this long.
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # For SO_LINGER.
+_CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 
 class _Flow(FlowControl):
@@ -254,7 +255,8 @@ class Connection(HttpToolsProtocol):
                 self._is_streaming = all(name != b"content-length" for name, _ in message["headers"])
                 if self._is_streaming and not has_chunks:  # In HTTP/1.0, such a reply ends with its connection.
                     request.chunked_encoding = False
-                if request.waiting_for_100_continue and request.more_body:
+                if request.waiting_for_100_continue and not request.disconnected:
+                    self.transport.write(_CONTINUE)  # Without it, Java 17's HttpClient never returns a refusal.
                     request.keep_alive = False  # Nobody can tell whether the body or a new request would come next.
             elif self._is_streaming and not has_chunks:
                 request.expected_content_length += len(message.get("body", b""))

@@ -71,9 +71,10 @@ def test_the_features_combine(running):
 
 
 @pytest.mark.parametrize(("path", "length", "status"), [(b"/nowhere", 2, b"404"), (b"/echo", 33 * MIB, b"413")])
-def test_a_body_that_was_never_asked_for_is_not_waited_for(running, path, length, status):
+def test_a_refusal_does_not_wait_for_an_announced_body(running, path, length, status):
     reply = read_all(running.send(EXPECTING % (path, length)))
-    assert (reply.split()[1], b"connection: close" in reply) == (status, True)
+    assert reply.startswith(CONTINUE + b"HTTP/1.1 " + status)
+    assert b"connection: close" in reply
 
 
 def test_http_1_0_gets_neither_chunks_nor_an_interim_reply(running):
