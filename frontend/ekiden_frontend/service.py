@@ -14,6 +14,7 @@ from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.net.keys import Keyring
+from ekiden_transport.protocol.fingerprint import system_fingerprint
 from ekiden_transport.protocol.messages import EngineInfo
 
 
@@ -50,6 +51,10 @@ class Service:
     @property
     def info(self) -> EngineInfo:
         return self.fleet.info
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        return system_fingerprint(self.info.fingerprint)
 
     @property
     def is_router(self) -> bool:

@@ -81,7 +81,7 @@ def with_field_renamed(error: InvalidRequestError, names: dict[str, str]) -> Inv
         return error
     name = names[error.param]
     message = str(error)
-    if not isinstance(error, PromptTooLongError):  # Clients depend on that one's exact words.
+    if not message.startswith("prompt is too long"):  # Clients depend on these exact words.
         message = message.replace(error.param, name, 1)
     return type(error)(message, name)
 

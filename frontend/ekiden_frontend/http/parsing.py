@@ -1,7 +1,7 @@
 """Reads a request's JSON body into a struct."""
 
 import asyncio
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,13 +13,26 @@ from ekiden_frontend.http.weighing import weigh_msgpack
 from ekiden_transport.errors import InvalidRequestError
 
 T = TypeVar("T")
-# Fields that would change the result if we honoured them, with their harmless values.
-Unsupported = dict[str, tuple[Any, ...]]
 
 MAX_BODY_BYTES = 32 << 20
 _CHUNK_BYTES = 128  # What a chunk takes beyond its bytes, which matters if each has only a few.
 _BODY_TIMEOUT_S = 15
 _SLOWEST_BYTES_PER_S = 10_000
+
+
+class Refusal(NamedTuple):
+    """How to treat a field that would change the result if we honoured it."""
+
+    harmless: tuple[Any, ...]  # The values at which it does nothing.
+    advice: str
+
+
+Unsupported = dict[str, Refusal]
+
+
+def refusals(advice: str = "", /, **harmless: tuple[Any, ...]) -> Unsupported:
+    """Fields to refuse, each with its harmless values. `advice` says what to do instead."""
+    return {name: Refusal(values, advice and f"; {advice}") for name, values in harmless.items()}
 
 
 async def read_body(request: Request, kind: type[T], unsupported: Unsupported | None = None) -> T:
@@ -35,9 +48,9 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
     """Check a parsed body against a struct. Unknown fields are ignored, unless they are among the unsupported."""
-    for name, harmless in unsupported.items():
+    for name, (harmless, advice) in unsupported.items():
         if values.get(name) is not None and values[name] not in harmless:
-            raise InvalidRequestError(f"{name} is not supported", name)
+            raise InvalidRequestError(f"{name} is not supported{advice}", name)
     return convert_fields(values, kind, str_keys=True)
 
 

@@ -25,6 +25,7 @@ class StructuredOutputs(Struct, frozen=True, omit_defaults=True):
     structural_tag: str | dict[str, Any] | None = None
     whitespace_pattern: str | None = None
     disable_additional_properties: bool | None = None
+    strict: bool = True  # Whether a keyword of a schema that cannot be enforced is an error, or is dropped.
 
     @property
     def is_json(self) -> bool:

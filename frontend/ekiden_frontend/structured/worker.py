@@ -12,6 +12,8 @@ from ekiden_frontend.helpers.process import limited, receive, serve
 from ekiden_frontend.structured.checker import COMPILE_BYTES, COMPILE_CPU_S, TOO_COMPLEX, Setup, Verdict
 from ekiden_frontend.structured.composer import compose
 from ekiden_frontend.structured.constraint import Constraint
+from ekiden_frontend.structured.degrade import blame_keyword, degrade
+from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.validation import MAX_COMPOSED_GRAMMAR_CHARS
 from ekiden_transport.text.grammar import GrammarCompiler
 
@@ -45,13 +47,20 @@ def _weigh(compiler: GrammarCompiler, grammar: str) -> Verdict:
     return Verdict(grammar, num_bytes=max(0, compiled - before), num_bytes_per_choice=_COPY_GROWTH * copy_bytes)
 
 
+def _try(compiler: GrammarCompiler, constraint: Constraint) -> Verdict:
+    grammar = compose(constraint, compiler.special_id)
+    if len(grammar) > MAX_COMPOSED_GRAMMAR_CHARS:
+        return Verdict(problem=f"as a grammar it has more than {MAX_COMPOSED_GRAMMAR_CHARS} characters")
+    try:
+        return _weigh(compiler, grammar)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(blame_keyword(constraint) or str(error)) from None
+
+
 def _check(compiler: GrammarCompiler, message: bytes) -> Verdict:
     try:
         with limited(COMPILE_CPU_S, COMPILE_BYTES):
-            grammar = compose(msgspec.json.decode(message, type=Constraint), compiler.special_id)
-            if len(grammar) > MAX_COMPOSED_GRAMMAR_CHARS:
-                return Verdict(problem=f"as a grammar it has more than {MAX_COMPOSED_GRAMMAR_CHARS} characters")
-            return _weigh(compiler, grammar)
+            return _try(compiler, degrade(msgspec.json.decode(message, type=Constraint)))
     except (MemoryError, RecursionError):
         return Verdict(problem=TOO_COMPLEX)
     except Exception as error:

@@ -4,6 +4,9 @@ A fingerprint has three parts, which change for different reasons. It travels as
 version of Ekiden can compare it with its own.
 """
 
+import hashlib
+
+import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, fields
 
@@ -48,6 +51,15 @@ class Fingerprint(Struct, frozen=True):
 _PART_OF_FIELD = {
     field.name: part.name.replace("_", " ") for part in fields(Fingerprint) for field in fields(part.type)
 }
+
+
+def fingerprint_digest(fingerprint: dict[str, str]) -> str:
+    return hashlib.sha256(msgspec.json.encode(fingerprint, order="sorted")).hexdigest()
+
+
+def system_fingerprint(fingerprint: dict[str, str]) -> str | None:
+    """A flat fingerprint as replies carry it. None for another server's engines, of which nothing is known."""
+    return f"fp_{fingerprint_digest(fingerprint)[:16]}" if fingerprint else None
 
 
 def describe_difference(ours: dict[str, str], theirs: dict[str, str]) -> str:

@@ -205,14 +205,17 @@ def _check_length(prompt_len: int, sampling: SamplingParams, info: EngineInfo) -
     if prompt_len == 0:
         raise InvalidRequestError("prompt has no tokens", "prompt")
     output_len = 1 if sampling.max_tokens is None else sampling.max_tokens
-    if prompt_len + output_len > info.max_model_len:
-        more = f"with {output_len} to generate (max_tokens) " if output_len else ""
+    if prompt_len + min(output_len, 1) > info.max_model_len:
+        more = "with 1 to generate " if prompt_len == info.max_model_len else ""
         raise prompt_too_long(
-            f"it has {prompt_len} tokens, and {more}that exceeds the maximum context length of {info.max_model_len}",
-            "prompt" if prompt_len >= info.max_model_len else "max_tokens",
+            f"it has {prompt_len} tokens, and {more}that exceeds the maximum context length of {info.max_model_len}"
         )
     if prompt_len + min(output_len, 1) > info.kv_tokens:
         raise prompt_too_long(f"it has {prompt_len} tokens, and the KV pool (--kv-tokens) holds {info.kv_tokens}")
+    if output_len > (room := info.max_model_len - prompt_len):
+        detail = f"a prompt of {prompt_len} tokens leaves {room} of the maximum context length of {info.max_model_len}"
+        message = f"max_tokens of {output_len} makes the reply too long (context_length_exceeded): {detail}"
+        raise PromptTooLongError(message, "max_tokens")
 
 
 def check_token_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:

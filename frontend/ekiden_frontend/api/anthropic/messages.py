@@ -1,22 +1,22 @@
 """POST /v1/messages and /v1/messages/count_tokens: Anthropic's Messages API."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.anthropic.messages_input import UNSUPPORTED_IN_MESSAGES, CountTokensBody, MessagesBody
+from ekiden_frontend.api.anthropic.messages_input import CountTokensBody, MessagesBody, read_messages
+from ekiden_frontend.api.common.chat.parts import seal_thought
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.respond import run_and_respond
-from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
+from ekiden_frontend.api.openai.chat_input import ChatOptions, PreparedChat, Thinking, prepare_chat
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.job import Job
-from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import anthropic_error_body
-from ekiden_frontend.http.parsing import convert_body, read_object
+from ekiden_frontend.http.parsing import read_object
 from ekiden_frontend.http.replies import Framing, Json, JsonResponse, named_event
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, RequestAbortedError, with_field_renamed
@@ -35,24 +35,20 @@ async def create_message(service: Service, request: Request) -> Response:
     """Reply to a conversation, in the form of Anthropic's Messages API."""
     async with read_object_with_tickets(service, request) as values:
         try:
-            chat = await prepare_chat(service, request, await _as_chat(values, MessagesBody), "msg_")
+            read = await read_messages(service, values, MessagesBody)
+            chat = await prepare_chat(service, request, read, "msg_")
         except InvalidRequestError as error:
             raise with_field_renamed(error, _OWN_NAMES) from None
-        return await run_and_respond(request, chat.received, chat.prepared, _MessageFormat(chat))
+        return await run_and_respond(request, chat.received, chat.prepared, _MessageFormat(chat, read.body))
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
     """Count the tokens of a Messages request's prompt."""
-    chat = await _as_chat(await read_object(request), CountTokensBody)
-    service.check_model(chat.model)
+    chat = await read_messages(service, await read_object(request), CountTokensBody)
+    service.check_model(chat.body.model)
     rendered = await service.chat.render(chat.conversation())
-    token_ids = await service.builder.tokenize_any_length(rendered.text, chat.add_special_tokens)
+    token_ids = await service.builder.tokenize_any_length(rendered.text, chat.body.add_special_tokens)
     return JsonResponse({"input_tokens": len(token_ids)})
-
-
-async def _as_chat(values: Json, kind: type[CountTokensBody]) -> ChatBody:
-    body = await paced(convert_body, values, kind, UNSUPPORTED_IN_MESSAGES)
-    return await paced(convert_body, values | await paced(body.as_chat), ChatBody, UNSUPPORTED_IN_CHAT)
 
 
 class _MessageFormat:
@@ -60,7 +56,8 @@ class _MessageFormat:
 
     framing = Framing(named_event, anthropic_error_body)
 
-    def __init__(self, chat: PreparedChat) -> None:
+    def __init__(self, chat: PreparedChat, body: ChatOptions) -> None:
+        self._shows_thoughts = not (isinstance(body.thinking, Thinking) and body.thinking.display == "omitted")
         self._received = chat.received
         self._turn = Turn(chat.layout)
 
@@ -72,7 +69,7 @@ class _MessageFormat:
                     call.kind = "content"  # A client would otherwise run the tool without its input.
             if all(call.kind == "content" for call in self._turn.calls):
                 self._turn.finish_reason = "stop"
-        content = [_content_block(part, part.text) for part in self._turn.parts]
+        content = [self._whole_block(part) for part in self._turn.parts]
         return self._message(job) | self._ending() | {"content": content}
 
     async def chunks(self, job: Job) -> AsyncIterator[Json]:
@@ -80,9 +77,27 @@ class _MessageFormat:
             if is_first:
                 yield {"type": "message_start", "message": self._message(job)}
             for change in self._turn.add(output):
-                yield _event(change) | {"index": change.part.index}
+                for event in self._events(change):
+                    yield event | {"index": change.part.index}
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._message(job)["usage"]}
         yield {"type": "message_stop"}
+
+    def _events(self, change: Change) -> Iterator[Json]:
+        is_thought = change.part.kind == "reasoning"
+        if is_thought and change.action == "close":
+            delta = {"type": "signature_delta", "signature": self._signature(change.part)}
+            yield {"type": "content_block_delta", "delta": delta}
+        if not is_thought or change.action != "extend" or self._shows_thoughts:
+            yield _event(change)
+
+    def _whole_block(self, part: ReplyPart) -> Json:
+        if part.kind != "reasoning":
+            return _content_block(part, part.text)
+        return _content_block(part, part.text if self._shows_thoughts else "") | {"signature": self._signature(part)}
+
+    def _signature(self, thought: ReplyPart) -> str:
+        """Clients send a thought back only if it has one. It holds a thought that is not shown."""
+        return seal_thought("" if self._shows_thoughts else thought.text)
 
     def _ending(self) -> Json:
         if self._turn.finish_reason not in _STOP_REASONS:  # The API has no reason for it.
@@ -98,6 +113,7 @@ class _MessageFormat:
             "type": "message",
             "role": "assistant",
             "model": self._received.service.model_name,
+            "system_fingerprint": self._received.service.system_fingerprint,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -1,88 +1,68 @@
 """A request to Anthropic's Messages API, and the same as a chat request."""
 
+import re
 from typing import Annotated, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ekiden_frontend.api.common.chat.parts import Part
+from ekiden_frontend.api.common.chat.toolbox import AnyToolChoice, Tool
+from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_BESIDE_CHAT, Chat, ChatOptions, Thinking, new_history
 from ekiden_frontend.generation.bounds import (
     CONVERSATION_TOTALS,
-    Description,
     FreeForm,
     JsonObject,
     List,
     Name,
     NonEmptyList,
-    ShortText,
     StopStrings,
     Text,
     Tools,
-    Url,
 )
-from ekiden_frontend.generation.tools import chat_tool
-from ekiden_frontend.http.parsing import Unsupported
+from ekiden_frontend.generation.conversation import Message
+from ekiden_frontend.generation.pacing import Pacer, paced
+from ekiden_frontend.http.parsing import convert_body, refusals
 from ekiden_frontend.http.replies import Json
+from ekiden_frontend.service import Service
 from ekiden_transport.support.nulls import without_nulls
 
-UNSUPPORTED_IN_MESSAGES: Unsupported = {"container": (), "mcp_servers": ([],), "n": (1,)}
+_UNSUPPORTED = (
+    UNSUPPORTED_BESIDE_CHAT
+    | refusals("this server runs no tools; run them in the client", container=(), mcp_servers=([],))
+    | refusals(
+        "this server stores nothing, so send the whole conversation in messages",
+        thread=(),
+        resumption=({"type": "disabled"}, {"type": "enabled"}),  # Without a token, it only asks for one.
+    )
+    | refusals("ask the model for a summary in a message", compaction=())
+    | refusals("use /v1/chat/completions", logprobs=(False,), top_logprobs=(0,))
+    | refusals("use max_tokens", max_output_tokens=())
+)
+# Claude Code starts its system prompt with this line. It changes with each request, so no prompt would be cached.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")
 
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+class OutputConfig(Struct):
+    """The form that the reply must have, and how much the model should think."""
+
+    format: JsonObject | None = None
+    effort: Name | None = None
 
 
-class ImageSource(Struct):
-    """A picture, as base64 or by its URL."""
+class Effort(Struct):
+    """How much the model should think in one turn."""
 
-    data: Url | None = None
-    url: Url | None = None
-
-
-class ContentBlock(Struct):
-    """A text, a picture, a thought, a tool call or a call's result within a message."""
-
-    type: Name
-    source: ImageSource | None = None
-    text: Text | None = None
-    thinking: Text | None = None
-    id: ShortText | None = None
-    name: Name | None = None
-    input: JsonObject | None = None
-    tool_use_id: ShortText | None = None
-    content: "Text | List[ContentBlock] | None" = None
+    effort: Name | None = None
 
 
 class InputMessage(Struct):
     """One turn of a conversation."""
 
     role: Literal["user", "assistant", "system"]
-    content: Text | List[ContentBlock]
-
-
-class MessagesTool(Struct):
-    """A tool that the model may call."""
-
-    name: Name
-    input_schema: JsonObject
-    description: Description | None = None
-    strict: bool | None = None
-
-
-class MessagesToolChoice(Struct):
-    """Whether, and which, tools must be called."""
-
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: Name | None = None
-    disable_parallel_tool_use: bool | None = None
-
-
-class Thinking(Struct):
-    """Whether the model may think before it answers."""
-
-    type: Name
-
-
-class OutputConfig(Struct):
-    """The form that the reply must have."""
-
-    format: JsonObject | None = None
+    content: Text | List[Part] | None = None
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: Effort | None = None
 
 
 class CountTokensBody(Struct, kw_only=True):
@@ -90,35 +70,14 @@ class CountTokensBody(Struct, kw_only=True):
 
     messages: Annotated[NonEmptyList[InputMessage], CONVERSATION_TOTALS]
     model: Name | None = None
-    system: Annotated[Text | List[ContentBlock] | None, CONVERSATION_TOTALS] = None
-    tools: Tools[MessagesTool] | None = None
-    tool_choice: MessagesToolChoice | None = None
+    system: Annotated[Text | List[Part] | None, CONVERSATION_TOTALS] = None
+    tools: Tools[Tool] | None = None
+    tool_choice: FreeForm[AnyToolChoice] = "auto"
     thinking: Thinking | None = None
     output_config: FreeForm[OutputConfig | None] = None
     output_format: FreeForm[JsonObject] | None = None
     stop_sequences: StopStrings | None = None
     chat_template_kwargs: FreeForm[JsonObject] | None = None
-
-    def as_chat(self) -> Json:
-        """The fields of the chat request that means the same."""
-        messages: list[Json] = [{"role": "system", "content": _content(self.system)}] if self.system else []
-        messages += [each for message in self.messages for each in _chat_messages(message)]
-        # A final turn of the assistant's is the start of its reply.
-        continues = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
-        choice = self.tool_choice or MessagesToolChoice()
-        thinking = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        fields = {
-            "messages": messages,
-            "continue_final_message": continues,
-            "add_generation_prompt": not continues,
-            "tools": list(map(_chat_tool, self.tools or ())),
-            "tool_choice": _CHOICES.get(choice.type) or {"function": {"name": choice.name}},
-            "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "response_format": (self.output_config and self.output_config.format) or self.output_format,
-            "stop": self.stop_sequences,
-            "chat_template_kwargs": thinking | (self.chat_template_kwargs or {}),
-        }
-        return without_nulls(fields)
 
 
 class MessagesBody(CountTokensBody, kw_only=True):
@@ -131,37 +90,64 @@ class MessagesBody(CountTokensBody, kw_only=True):
     stream: bool = False
 
 
-def _chat_messages(message: InputMessage) -> list[Json]:
-    """One turn as chat's messages, where each tool result is a message of its own."""
-    if isinstance(message.content, str):
-        return [{"role": message.role, "content": message.content}]
-    results: list[Json] = []
-    own: Json = {"role": message.role, "content": [], "tool_calls": []}
-    thoughts = []
-    for block in message.content:
-        if block.type == "tool_result":
-            results.append(
-                {"role": "tool", "tool_call_id": block.tool_use_id, "content": _content(block.content or "")}
-            )
-        elif block.type == "tool_use":
-            own["tool_calls"].append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
-        elif block.type in ("thinking", "redacted_thinking"):
-            thoughts.append(block.thinking or "")
-        else:
-            own["content"].append(_part(block))
-    own["reasoning"] = "".join(thoughts)
-    return results if results and not (own["content"] or own["tool_calls"]) else [*results, own]
+class _MessagesOptions(ChatOptions, kw_only=True):
+    """The options of a request to the Messages API."""
+
+    @property
+    def caps_output(self) -> bool:
+        return True  # The field is required, so clients send a large number that knows nothing of the context.
 
 
-def _content(content: str | list[ContentBlock]) -> str | list[Json]:
-    return content if isinstance(content, str) else list(map(_part, content))
+async def read_messages(service: Service, values: Json, kind: type[CountTokensBody]) -> Chat:
+    """Check the body of a request, and return the chat that it means."""
+    body = await paced(convert_body, values, kind, _UNSUPPORTED)
+    history, pacer = new_history(service, "messages"), Pacer()
+    history.toolbox.add(body.tools or ())
+    if system := _without_billing_header(body.system):
+        history.add(Message("system"), system, "system")
+    config = body.output_config or OutputConfig()
+    effort = config.effort
+    last_user = max((index for index, each in enumerate(body.messages) if each.role == "user"), default=0)
+    for index, message in enumerate(body.messages):
+        await pacer.pause()
+        if message.output_config:
+            effort = message.output_config.effort or effort
+        content = _without_billing_header(message.content) if message.role == "system" else message.content
+        is_cleared = message.clear_at == "next_user_message" and index < last_user
+        if not is_cleared and (content or message.role != "system"):
+            history.add(Message(message.role), content, f"messages[{index}]")
+    continues = _prepare_to_continue(history.messages)
+    fields = {
+        "continue_final_message": continues,
+        "add_generation_prompt": not continues,
+        "response_format": config.format or body.output_format,
+        "stop": body.stop_sequences,
+        # Not the field `reasoning_effort`, which would turn thinking on.
+        "chat_template_kwargs": without_nulls({"reasoning_effort": effort}) | (body.chat_template_kwargs or {}),
+    }
+    return Chat(await paced(convert_body, values | without_nulls(fields), _MessagesOptions, {}), history)
 
 
-def _part(block: ContentBlock) -> Json:
-    if block.type == "image" and block.source:
-        return {"type": "image_url", "image_url": block.source.url or f"data:;base64,{block.source.data}"}
-    return {"type": block.type, "text": block.text}
+def _without_billing_header(content: str | list[Part] | None) -> str | list[Part] | None:
+    if isinstance(content, str):
+        header = _BILLING_HEADER.match(content)
+        return content[header.end() :] if header else content
+    parts = []
+    for part in content or ():
+        header = _BILLING_HEADER.match(part.text or "")
+        if header is None:
+            parts.append(part)
+        elif rest := header.string[header.end() :]:
+            parts.append(replace(part, text=rest))
+    return parts
 
 
-def _chat_tool(tool: MessagesTool) -> Json:
-    return chat_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+def _prepare_to_continue(messages: list[Message]) -> bool:
+    """Whether the last turn is the start of the reply. One with no text, as when a thought was cut off, is dropped."""
+    if not messages or messages[-1].role != "assistant" or messages[-1].tool_calls:
+        return False
+    content = messages[-1].content
+    if any(part.text for part in content) if isinstance(content, list) else content:
+        return True
+    messages.pop()
+    return False

@@ -17,27 +17,12 @@ from ekiden_frontend.generation.bounds import (
     StructuredOutputsField,
 )
 from ekiden_frontend.generation.options import Options, SamplingOptions
-from ekiden_frontend.http.parsing import Unsupported
 from ekiden_frontend.http.request_ids import MAX_REQUEST_ID_CHARS
 from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.support.nulls import without_nulls
 
 RequestId = Annotated[str, Meta(max_length=MAX_REQUEST_ID_CHARS)]
-
-UNSUPPORTED: Unsupported = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "prompt_embeds": (),
-    "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "repetition_detection": ({},),
-    "thinking_token_budget": (),
-    "lora_request": (),
-    "guided_decoding": (),
-    "guided_whitespace_pattern": (),
-    "structural_tag": (),
-}
 
 
 class StreamOptions(Struct):
@@ -63,21 +48,24 @@ class ResponseFormat(Struct):
     json_schema: JsonObject | GrammarText | None = None
     structures: List[JsonObject] | None = None
     triggers: List[ShortText] | None = None
+    strict: bool | None = None
 
     def structured_outputs(self) -> StructuredOutputs | None:
         if self.type in ("text", None):
             return None
         if self.type == "structural_tag":
             tags = {"structures": self.structures, "triggers": self.triggers} if self.structures else {}
-            return StructuredOutputs(structural_tag=tags)
+            return StructuredOutputs(structural_tag=tags, strict=bool(self.strict))
         schema: Any = self.schema if self.json_schema is None else self.json_schema
+        strict = bool(self.strict)
         if isinstance(self.json_schema, dict) and ("schema" in schema or isinstance(schema.get("name"), str)):
+            strict = strict or bool(schema.get("strict"))
             schema = schema.get("schema")
         if schema is None and self.type == "json_schema":
             raise InvalidRequestError("response_format.json_schema.schema is required", "response_format")
         if not isinstance(schema, dict | bool | str | None):
             raise InvalidRequestError("response_format.json_schema.schema must be an object", "response_format")
-        return StructuredOutputs(json_object=True) if schema is None else StructuredOutputs(json=schema)
+        return StructuredOutputs(json_object=True) if schema is None else StructuredOutputs(json=schema, strict=strict)
 
 
 # A field for each of `SamplingOptions`, None unless it is given. Code reads them through `sampling_options`.
@@ -92,10 +80,20 @@ class SamplingFields(_OptionFields, kw_only=True):
     """The fields for sampling, stops and structured output."""
 
     structured_outputs: FreeForm[StructuredOutputsField | None] = None
+    # llama.cpp's and SGLang's spellings.
+    json_schema: FreeForm[Schema | None] = None
+    grammar: GrammarText | None = None
+    ebnf: GrammarText | None = None
+    regex: GrammarText | None = None
+    n_predict: int | None = None
+    repeat_penalty: float | None = None
 
     def sampling_options(self) -> Options:
         """Those of `SamplingOptions` that the caller gave."""
-        return cast(Options, without_nulls({name: getattr(self, name) for name in SamplingOptions.__annotations__}))
+        own = without_nulls({name: getattr(self, name) for name in SamplingOptions.__annotations__})
+        # Where both are given, llama.cpp too takes its own.
+        others = without_nulls({"max_tokens": self.n_predict, "repetition_penalty": self.repeat_penalty})
+        return cast(Options, own | others)
 
 
 class GenerationBody(SamplingFields, kw_only=True):
@@ -129,6 +127,11 @@ class GenerationBody(SamplingFields, kw_only=True):
         """Whether it comes from MLC's clients or router, which expect some of MLC's defaults."""
         return self.debug_config is not None
 
+    @property
+    def caps_output(self) -> bool:
+        """Whether its `max_tokens` gives way to the context, as a default does, instead of being refused."""
+        return self.speaks_mlc
+
     def options(self) -> Options:
         """The builder's options. A route that spells some in its own way extends this."""
         options = self.sampling_options()
@@ -147,6 +150,11 @@ class GenerationBody(SamplingFields, kw_only=True):
             "guided_regex": StructuredOutputs(regex=self.guided_regex),
             "guided_choice": StructuredOutputs(choice=self.guided_choice),
             "guided_grammar": StructuredOutputs(grammar=self.guided_grammar),
+            # Those servers' clients send an empty text for none.
+            "json_schema": StructuredOutputs(json=None if self.json_schema == "" else self.json_schema, strict=False),
+            "grammar": StructuredOutputs(grammar=self.grammar or None),
+            "ebnf": StructuredOutputs(grammar=self.ebnf or None),
+            "regex": StructuredOutputs(regex=self.regex or None),
         }
         given = [Constraint(name, each) for name, each in spellings.items() if each and each.checked(name)]
         if len(given) > 1:

@@ -49,6 +49,7 @@ class ChoicesFormat(ABC):
             "object": self.chunk_object if is_chunk else self.reply_object,
             "created": int(self.received.arrived_s),
             "model": self.received.service.model_name,
+            "system_fingerprint": self.received.service.system_fingerprint,
         }
 
     async def respond(self, request: Request) -> Response:

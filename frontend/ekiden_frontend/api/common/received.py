@@ -40,8 +40,7 @@ class ReceivedRequest(Arrival):
         """What it asks for. `field` is the route's name for the prompts, and `defaults` replace the model's."""
         options, defaults = self.options.copy(), defaults or self.service.info.generation_defaults
         max_tokens = options.get("max_tokens")
-        # -1 means no limit. A body in MLC's dialect is never refused for its limit, which gives way as a default does.
-        if max_tokens == -1 or (max_tokens is not None and self.body.speaks_mlc):
+        if max_tokens == -1 or (max_tokens is not None and self.body.caps_output):  # -1 means no limit.
             defaults = replace(defaults, max_tokens=None if max_tokens == -1 else max_tokens)
             del options["max_tokens"]
         return RequestSpec(

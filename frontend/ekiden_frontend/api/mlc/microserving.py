@@ -140,7 +140,7 @@ class HandoffRoutes:
 
 async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, ReceivedRequest, PreparedRequest]:
     service.handoff_keys()
-    body = await paced(read_completion, await read_object(request), kind, {})
+    body = await paced(read_completion, await read_object(request), kind, takes_suffix=True)
     # These routes always speak MLC's dialect, and take any name for the model.
     body = replace(body, debug_config=body.debug_config or DebugConfig(), model=None)
     user = check_id(body.user or f"cmpl-{secrets.token_hex(16)}", "user")

@@ -3,15 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.api.common.chat.custom_input import CustomInput
 from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import chat_logprobs, vllm_prompt_logprobs
-from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
+from ekiden_frontend.api.openai.chat_input import ChatOptions, PreparedChat, prepare_chat, read_chat
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.outputs import Output
-from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import ReplyPart, Turn
-from ekiden_frontend.http.parsing import convert_body
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.reply_parser import ReplyLayout
@@ -20,9 +19,9 @@ from ekiden_frontend.text.reply_parser import ReplyLayout
 async def create_chat_completion(service: Service, request: Request) -> Response:
     """Reply to a conversation."""
     async with read_object_with_tickets(service, request) as values:
-        body = await paced(convert_body, values, ChatBody, UNSUPPORTED_IN_CHAT)
-        chat = await prepare_chat(service, request, body, "chatcmpl-")
-        return await _ChatFormat(chat, body).respond(request)
+        chat = await read_chat(service, values)
+        prepared = await prepare_chat(service, request, chat, "chatcmpl-")
+        return await _ChatFormat(prepared, chat.body).respond(request)
 
 
 class _ChatFormat(ChoicesFormat):
@@ -31,9 +30,11 @@ class _ChatFormat(ChoicesFormat):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, chat: PreparedChat, body: ChatBody) -> None:
+    def __init__(self, chat: PreparedChat, body: ChatOptions) -> None:
         super().__init__(chat.received, chat.prepared)
         self._body = body
+        self._toolbox = chat.toolbox
+        self._inputs: dict[int, CustomInput] = {}  # By the choice, for a custom tool's call that is under way.
         self._is_plain = chat.layout == ReplyLayout()  # With no thought or call to look for, nothing is parsed.
         self._turns = [Turn(chat.layout) for _ in range(chat.prepared.sampling.n)]
 
@@ -61,7 +62,7 @@ class _ChatFormat(ChoicesFormat):
         content = turn.text_of("content")
         message: Json = {"role": "assistant", "content": content or (None if turn.calls else ""), "refusal": None}
         if turn.calls:
-            message["tool_calls"] = [_call(part, part.text) for part in turn.calls]
+            message["tool_calls"] = [self._call(part, part.text) for part in turn.calls]
         return message | self._reasoning(turn.text_of("reasoning"))
 
     def _delta(self, output: Output) -> Json:
@@ -72,12 +73,27 @@ class _ChatFormat(ChoicesFormat):
             if part.kind != "call":
                 texts[part.kind] += text
             elif action == "open":
-                calls[part.index] = {"index": turn.calls.index(part)} | _call(part, "")
+                calls[part.index] = {"index": turn.calls.index(part)} | self._call(part, "")
+                if self._is_custom(part):
+                    self._inputs[output.index] = CustomInput()
+            elif self._is_custom(part):
+                if more := self._inputs[output.index].push(text, is_last=action == "close"):
+                    empty = {"index": turn.calls.index(part), "custom": {"input": ""}}
+                    calls.setdefault(part.index, empty)["custom"]["input"] += more
             elif action == "extend":
                 empty = {"index": turn.calls.index(part), "function": {"arguments": ""}}
                 calls.setdefault(part.index, empty)["function"]["arguments"] += text
         delta: Json = {"content": texts["content"], "tool_calls": list(calls.values())}
         return {key: value for key, value in delta.items() if value} | self._reasoning(texts["reasoning"])
+
+    def _is_custom(self, call: ReplyPart) -> bool:
+        return self._toolbox.callee(call.name).kind == "custom"
+
+    def _call(self, call: ReplyPart, arguments: str) -> Json:
+        if self._is_custom(call):
+            custom = {"name": call.name, "input": CustomInput().push(arguments, is_last=True)}
+            return {"id": call.call_id, "type": "custom", "custom": custom}
+        return {"id": call.call_id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _reasoning(self, text: str) -> Json:
         """A thought under both of its names, since vLLM has renamed the field and clients know one or the other."""
@@ -97,7 +113,3 @@ class _ChatFormat(ChoicesFormat):
             "stop_reason": output.stop_reason,
         }
         return choice | {"token_ids": output.token_ids} if self._body.return_token_ids else choice
-
-
-def _call(part: ReplyPart, arguments: str) -> Json:
-    return {"id": part.call_id, "type": "function", "function": {"name": part.name, "arguments": arguments}}

@@ -3,43 +3,112 @@
 import dataclasses
 from typing import Annotated, Any, Literal, NamedTuple
 
+from msgspec import Struct
 from starlette.requests import Request
 
-from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.common.body import GenerationBody
+from ekiden_frontend.api.common.chat.history import History
+from ekiden_frontend.api.common.chat.parts import Part
+from ekiden_frontend.api.common.chat.toolbox import CUSTOM_INPUT, AnyToolChoice, Toolbox
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
-from ekiden_frontend.generation.bounds import CONVERSATION_TOTALS, FreeForm, JsonObject, List, Name, NonEmptyList, Tools
-from ekiden_frontend.generation.conversation import Conversation, Message
+from ekiden_frontend.api.common.unsupported import UNSUPPORTED
+from ekiden_frontend.generation.bounds import (
+    CONVERSATION_TOTALS,
+    FreeForm,
+    JsonObject,
+    List,
+    Name,
+    NonEmptyList,
+    ShortText,
+    Text,
+    Tools,
+)
+from ekiden_frontend.generation.conversation import CalledFunction, Conversation, Message, ToolCall
 from ekiden_frontend.generation.options import Options
+from ekiden_frontend.generation.pacing import Pacer, paced
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
-from ekiden_frontend.generation.tools import ToolChoice, plan_calls
+from ekiden_frontend.generation.tools import plan_calls
+from ekiden_frontend.http.parsing import Unsupported, convert_body, refusals
+from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.reply_parser import ReplyLayout
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.protocol.validation import MAX_LOGPROBS, check_range
 
-UNSUPPORTED_IN_CHAT = UNSUPPORTED | {
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "chat_template": (),
-    "echo": (False,),
-    "modalities": (["text"],),
-    "audio": (),
-    "web_search_options": (),
-}
+_UNSUPPORTED = (
+    UNSUPPORTED
+    | refusals("use tools and tool_choice", functions=([],), function_call=("none", "auto"))
+    | refusals("start the server with --chat-template", chat_template=())
+    | refusals("replies are text", modalities=(["text"],), audio=())
+    | refusals("this server runs no tools; offer the model a function that searches", web_search_options=())
+    | refusals("this server has no moderation model", moderation=())
+    | refusals(echo=(False,))
+)
+_UNSUPPORTED_IN_CHAT = (
+    _UNSUPPORTED | refusals("use max_tokens", max_output_tokens=()) | refusals("use stop", stop_sequences=([],))
+)
+# Responses and Messages take chat's other fields, but their replies have no place for these.
+UNSUPPORTED_BESIDE_CHAT: Unsupported = _UNSUPPORTED | refusals(
+    "use /v1/chat/completions", n=(1,), prompt_logprobs=(), return_token_ids=(False,), include_reasoning=(True,)
+)
 
 
-class ChatBody(GenerationBody, kw_only=True):
-    """A chat completion request: a conversation to reply to."""
+class CalledCustomTool(Struct, gc=False):
+    """The custom tool that a past call named, and its input."""
 
-    messages: Annotated[NonEmptyList[Message], CONVERSATION_TOTALS]
+    name: Name
+    input: Text = ""
+
+
+class PastCall(Struct, gc=False):
+    """A call that the assistant made earlier in the conversation."""
+
+    id: ShortText | None = None
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+
+class ChatMessage(Struct, gc=False):
+    """One turn of a conversation."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Text | List[Part] | None = None
+    name: Name | None = None
+    refusal: Text | None = None
+    reasoning_content: Text | None = None
+    reasoning: Text | None = None
+    tool_call_id: ShortText | None = None
+    tool_calls: List[PastCall] | None = None
+    function_call: CalledFunction | None = None
+
+
+class Thinking(Struct):
+    """Whether the model may think before it answers, and whether the reply shows the thought."""
+
+    type: Name | None = None
+    display: Name | None = None
+
+
+class Reasoning(Struct):
+    """How much the model should think."""
+
+    effort: Name | None = None
+    enabled: bool | None = None
+
+
+class ChatOptions(GenerationBody, kw_only=True):
+    """What a chat request has beside its messages and tools."""
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Tools[JsonObject] = []  # noqa: RUF012 (the template gets them exactly as they were written)
-    tool_choice: FreeForm[Literal["none", "auto", "required"] | ToolChoice] = "auto"
+    tool_choice: FreeForm[AnyToolChoice] = "auto"
     parallel_tool_calls: bool = True
     documents: FreeForm[List[JsonObject]] | None = None
     reasoning_effort: Name | None = None
+    reasoning: Reasoning | bool | None = None
+    thinking: Thinking | bool | None = None
+    enable_thinking: bool | None = None
     include_reasoning: bool = True
     add_special_tokens: bool = False
     add_generation_prompt: bool = True
@@ -54,13 +123,42 @@ class ChatBody(GenerationBody, kw_only=True):
             options["logprobs"] = self.top_logprobs
         return options
 
-    def conversation(self) -> Conversation:
+    def template_variables(self) -> dict[str, Any]:
+        """What the template is given beside the conversation. Each API has its own switch for thinking."""
+        reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
+        thinking = self.thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking
         variables: dict[str, Any] = {"documents": self.documents}
-        if self.reasoning_effort is not None:
-            variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
-        variables |= self.chat_template_kwargs or {}
+        if effort := self.reasoning_effort or reasoning.effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        for switch in (reasoning.enabled, thinking, self.enable_thinking):
+            if switch is not None:
+                variables["enable_thinking"] = switch
+        return variables | (self.chat_template_kwargs or {})
+
+
+class ChatBody(ChatOptions, kw_only=True):
+    """A chat completion request: a conversation to reply to."""
+
+    messages: Annotated[NonEmptyList[ChatMessage], CONVERSATION_TOTALS]
+    tools: Tools[JsonObject] = []  # noqa: RUF012 (the template gets them exactly as they were written)
+
+
+class Chat(NamedTuple):
+    """A request in any of the three dialects, once it has been read."""
+
+    body: ChatOptions
+    history: History
+
+    def conversation(self) -> Conversation:
+        body, history = self
+        if not history.messages:
+            raise InvalidRequestError("messages has nothing that the model can be shown", "messages")
         return Conversation(
-            self.messages, self.tools, self.add_generation_prompt, self.continue_final_message, variables
+            history.messages,
+            history.toolbox.listed,
+            body.add_generation_prompt,
+            body.continue_final_message,
+            body.template_variables(),
         )
 
 
@@ -70,13 +168,59 @@ class PreparedChat(NamedTuple):
     received: ReceivedRequest
     prepared: PreparedRequest
     layout: ReplyLayout
+    toolbox: Toolbox
 
 
-async def prepare_chat(service: Service, request: Request, body: ChatBody, id_prefix: str) -> PreparedChat:
+def new_history(service: Service, field: str) -> History:
+    return History(Toolbox(), field, sees_images=service.info.image_format is not None)
+
+
+async def read_chat(service: Service, values: Json) -> Chat:
+    """Check and read the body of a chat request."""
+    body = await paced(convert_body, values, ChatBody, _UNSUPPORTED_IN_CHAT)
+    history, pacer = new_history(service, "messages"), Pacer()
+    history.toolbox.add_as_written(body.tools)
+    for index, message in enumerate(body.messages):
+        await pacer.pause()
+        _add_message(history, message, f"messages[{index}]")
+    return Chat(body, history)
+
+
+def _add_message(history: History, message: ChatMessage, place: str) -> None:
+    calls = [_read_call(each, place) for each in message.tool_calls or ()]
+    role, content, call_id = message.role, message.content, message.tool_call_id
+    # The older form has no ids, so a function's name ties its call to its result.
+    if message.function_call:
+        calls.append(ToolCall(message.function_call, message.function_call.name))
+    if role == "function":
+        role, content, call_id = "tool", content or "", message.name
+    turn = Message(
+        role,
+        name=message.name,
+        reasoning_content=message.reasoning_content,
+        reasoning=message.reasoning,
+        tool_call_id=call_id,
+        tool_calls=calls or None,
+    )
+    history.add(turn, content or message.refusal or content, place)
+
+
+def _read_call(call: PastCall, place: str) -> ToolCall:
+    if call.custom:
+        return ToolCall(CalledFunction(call.custom.name, {CUSTOM_INPUT: call.custom.input}), call.id)
+    if call.function is None:
+        raise InvalidRequestError(f"{place}.tool_calls: a call needs a function or a custom tool", "messages")
+    return ToolCall(call.function, call.id)
+
+
+async def prepare_chat(service: Service, request: Request, chat: Chat, id_prefix: str) -> PreparedChat:
     """Render and tokenize a conversation, work out what its reply may hold, and build its request."""
+    body, toolbox = chat.body, chat.history.toolbox
     _check(body)
-    received, conversation = receive(service, request, body, id_prefix), body.conversation()
-    calls = plan_calls(body.tools, body.tool_choice, body.parallel_tool_calls, service.chat.template.tool_format)
+    received, conversation = receive(service, request, body, id_prefix), chat.conversation()
+    tools, choice = toolbox.choose(body.tool_choice)
+    is_serial = not isinstance(body.tool_choice, str) and body.tool_choice.disable_parallel_tool_use
+    calls = plan_calls(tools, choice, body.parallel_tool_calls and not is_serial, service.chat.template.tool_format)
     rendered = await service.chat.render(conversation)
     try:
         token_ids = await received.tokenize(rendered.text, body.add_special_tokens)
@@ -90,10 +234,15 @@ async def prepare_chat(service: Service, request: Request, body: ChatBody, id_pr
         follows_text=body.continue_final_message,
         shown_token_ids=reply.shown_token_ids,
     )
-    return PreparedChat(received, await service.builder.build(spec), reply.layout)
+    try:
+        prepared = await service.builder.build(spec)
+    except InvalidRequestError as error:
+        names = {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
+        raise with_field_renamed(error, names) from None
+    return PreparedChat(received, prepared, reply.layout, toolbox)
 
 
-def _check(body: ChatBody) -> None:
+def _check(body: ChatOptions) -> None:
     check_range("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")

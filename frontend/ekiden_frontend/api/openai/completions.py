@@ -7,18 +7,19 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody
+from ekiden_frontend.api.common.body import GenerationBody
 from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import completion_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.api.common.unsupported import UNSUPPORTED
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Prompts, ShortText
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.pacing import Pacer, paced
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
-from ekiden_frontend.http.parsing import Unsupported, convert_body
+from ekiden_frontend.http.parsing import convert_body, refusals
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.detokenizer import DecodedText, decode_all
@@ -29,8 +30,12 @@ from ekiden_transport.protocol.validation import MAX_LOGPROBS, MAX_PROMPT_TOKENS
 
 MAX_REPEATED_TOKENS = 8 << 20  # Of the prompts, where each choice of the reply repeats its own.
 _DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED: Unsupported = UNSUPPORTED | {"images": ([],), "output_token_ids": ([],), "first_choice": (0,)}
-_NO_SUFFIX: Unsupported = {"suffix": ("",)}  # Only MLC's verbs take one, and append it to the text.
+_UNSUPPORTED = (
+    UNSUPPORTED
+    | refusals(images=([],), output_token_ids=([],), first_choice=(0,))
+    | refusals("use stop", stop_sequences=([],))
+)
+_UNSUPPORTED_IN_VERBS = {name: refusal for name, refusal in _UNSUPPORTED.items() if name != "suffix"}
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -65,11 +70,11 @@ async def create_completion(service: Service, request: Request) -> Response:
         return await format.respond(request)
 
 
-def read_completion(values: Json, kind: type[B], unsupported: Unsupported = _NO_SUFFIX) -> B:
+def read_completion(values: Json, kind: type[B], takes_suffix: bool = False) -> B:
     # The router of the first release sends this. Were it ignored, a stream that it resumed would repeat itself.
     if values.get("return_engine_outputs"):
         raise InvalidRequestError("this server is newer than the `ekiden router` in front of it; upgrade the router")
-    return convert_body(values, kind, _UNSUPPORTED | unsupported)
+    return convert_body(values, kind, _UNSUPPORTED_IN_VERBS if takes_suffix else _UNSUPPORTED)
 
 
 async def prepare_completion(received: ReceivedRequest, body: CompletionBody) -> PreparedRequest:

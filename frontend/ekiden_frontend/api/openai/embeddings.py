@@ -12,21 +12,38 @@ from starlette.responses import Response
 
 from ekiden_frontend import budget
 from ekiden_frontend.api.common.large_json import json_reply
+from ekiden_frontend.api.common.unsupported import ADAPTERS
 from ekiden_frontend.api.openai.completions import split_prompts
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Name, Prompts
 from ekiden_frontend.generation.embedding import embedding_requests
 from ekiden_frontend.generation.pacing import paced
-from ekiden_frontend.http.parsing import Unsupported, read_body
+from ekiden_frontend.http.parsing import read_body, refusals
 from ekiden_frontend.http.replies import unless_disconnected
 from ekiden_frontend.http.request_ids import choose_id
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
+from ekiden_transport.protocol.fingerprint import system_fingerprint
 from ekiden_transport.protocol.messages import Submit, TokenOutput
 from ekiden_transport.protocol.validation import MAX_PROMPT_TOKENS
 
 logger = logging.getLogger(__name__)
 
-_UNSUPPORTED: Unsupported = {"embed_dtype": ("float32",), "add_special_tokens": (True,), "truncation_side": ("right",)}
+_UNSUPPORTED = (
+    ADAPTERS
+    | refusals(
+        "vectors are as the model's own files define them",
+        normalize=(True,),
+        use_activation=(True,),
+        embd_normalize=(2,),
+    )
+    | refusals("use input", messages=(), content=())
+    | refusals(
+        embed_dtype=("float32",),
+        endianness=("native", "little"),
+        add_special_tokens=(True,),
+        truncation_side=("right",),
+    )
+)
 
 
 class EmbeddingBody(Struct):
@@ -74,4 +91,5 @@ async def create_embeddings(service: Service, request: Request) -> Response:
     logger.info("Request %s finished: %d inputs, %d tokens, %.2f s", id, len(inputs), count, time.monotonic() - start_s)
     usage = {"prompt_tokens": count, "total_tokens": count}
     reply = {"object": "list", "model": embedder.name, "data": data, "usage": usage}
-    return await json_reply(reply, {"x-request-id": id})
+    fingerprint = {"system_fingerprint": system_fingerprint(fleet.info.fingerprint)}
+    return await json_reply(reply | fingerprint, {"x-request-id": id})

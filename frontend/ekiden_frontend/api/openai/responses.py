@@ -8,36 +8,40 @@ from msgspec import to_builtins
 from starlette.requests import Request
 from starlette.responses import Response
 
+from ekiden_frontend.api.common.chat.custom_input import CustomInput
+from ekiden_frontend.api.common.chat.parts import seal_thought
+from ekiden_frontend.api.common.chat.toolbox import AnyToolChoice, ToolReference
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.large_json import json_blocks
 from ekiden_frontend.api.common.logprobs import chat_logprobs
 from ekiden_frontend.api.common.respond import run_and_respond
-from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, PreparedChat, prepare_chat
-from ekiden_frontend.api.openai.responses_input import UNSUPPORTED_IN_RESPONSES, ResponsesBody
+from ekiden_frontend.api.openai.chat_input import PreparedChat, prepare_chat
+from ekiden_frontend.api.openai.responses_calls import call_fields
+from ekiden_frontend.api.openai.responses_input import ResponsesBody, read_responses
 from ekiden_frontend.budget import Account
 from ekiden_frontend.generation.collected import CollectedChoice, PackedLogprobs, bytes_per_token
 from ekiden_frontend.generation.job import Job
-from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import error_body
-from ekiden_frontend.http.parsing import convert_body
 from ekiden_frontend.http.replies import Framing, Json, named_event
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
+from ekiden_transport.support.nulls import without_nulls
 
 _OWN_NAMES = {"messages": "input", "max_completion_tokens": "max_output_tokens", "response_format": "text"}
 _SHORT_EVENT_BYTES = 1024
 _STATUSES = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
-_TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
+_TEXT_TYPES = {"content": "output_text", "reasoning": "reasoning_text"}
+# For each kind of tool whose calls are streamed: its events, and their field.
+_CALL_EVENTS = {"function": ("function_call_arguments", "arguments"), "custom": ("custom_tool_call_input", "input")}
 
 
 async def create_response(service: Service, request: Request) -> Response:
     """Reply to a conversation, in the form of OpenAI's Responses API."""
     async with read_object_with_tickets(service, request) as values:
-        body = await paced(convert_body, values, ResponsesBody, UNSUPPORTED_IN_RESPONSES)
         try:
-            as_chat = await paced(convert_body, values | await paced(body.as_chat), ChatBody, UNSUPPORTED_IN_CHAT)
-            chat = await prepare_chat(service, request, as_chat, "resp_")
+            body, read = await read_responses(service, values)
+            chat = await prepare_chat(service, request, read, "resp_")
         except InvalidRequestError as error:
             raise with_field_renamed(error, _OWN_NAMES | {"max_tokens": "max_output_tokens"}) from None
         format = _ResponseFormat(chat, body, request.state.account)
@@ -52,6 +56,8 @@ class _ResponseFormat:
         self._received = chat.received
         self._sampling = chat.prepared.sampling
         self._body = body
+        self._toolbox = chat.toolbox
+        self._custom_input = CustomInput()  # That of the call under way.
         self._account = account
         self._turn = Turn(chat.layout)
         self._logprobs = PackedLogprobs()
@@ -85,7 +91,8 @@ class _ResponseFormat:
             self._account.overdraw(len(output.token_ids) * bytes_per_token(self._sampling))
             self._logprobs.extend(output.logprobs or ())
             for change in self._turn.add(output):
-                for name, fields in self._events(change):
+                events = self._call_events if change.part.kind == "call" else self._text_events
+                for name, fields in events(change):
                     yield {"type": f"response.{name}", "output_index": change.part.index} | fields
         # OpenAI's client has no final response without this event, so a cut-off one says so in its status.
         yield {"type": "response.completed", "response": self._response(job)}
@@ -98,26 +105,45 @@ class _ResponseFormat:
             return []
         return chat_logprobs(self._received.service.builder.tokenizer, self._logprobs[start:])["content"]
 
-    def _events(self, change: Change) -> Iterator[tuple[str, Json]]:
-        part, is_call = change.part, change.part.kind == "call"
-        place: Json = {"item_id": self._item_id(part)}
-        if not is_call:
-            place["content_index"] = 0
+    def _text_events(self, change: Change) -> Iterator[tuple[str, Json]]:
+        part = change.part
+        place: Json = {"item_id": self._item_id(part), "content_index": 0}
         if change.action == "open":
-            empty: Json = {"arguments": ""} if is_call else {"content": []}
-            yield "output_item.added", {"item": self._item(part) | empty | {"status": "in_progress"}}
-            if not is_call:
-                yield "content_part.added", place | {"part": self._content(part) | {"text": "", "logprobs": []}}
+            item = self._item(part) | {"content": [], "status": "in_progress"}
+            item.pop("encrypted_content", None)
+            yield "output_item.added", {"item": item}
+            yield "content_part.added", place | {"part": self._content(part) | {"text": "", "logprobs": []}}
         elif change.action == "extend":
-            logprobs = self._logprobs_from(self._num_logprobs_sent)
-            self._num_logprobs_sent = len(self._logprobs)
-            yield f"{_TEXT_TYPES[part.kind]}.delta", place | {"delta": change.text, "logprobs": logprobs}
+            yield f"{_TEXT_TYPES[part.kind]}.delta", place | self._delta(change.text)
         else:
-            whole: Json = {"name": part.name, "arguments": part.text} if is_call else {"text": part.text}
-            yield f"{_TEXT_TYPES[part.kind]}.done", place | whole | {"logprobs": []}
-            if not is_call:
-                yield "content_part.done", place | {"part": self._content(part)}
+            yield f"{_TEXT_TYPES[part.kind]}.done", place | {"text": part.text, "logprobs": []}
+            yield "content_part.done", place | {"part": self._content(part)}
             yield "output_item.done", {"item": self._item(part)}
+
+    def _call_events(self, change: Change) -> Iterator[tuple[str, Json]]:
+        part, is_last = change.part, change.action == "close"
+        kind = self._toolbox.callee(part.name).kind
+        if kind not in _CALL_EVENTS:  # Its item has its arguments as an object, so it comes whole.
+            if is_last:
+                yield "output_item.added", {"item": self._item(part) | {"status": "in_progress"}}
+                yield "output_item.done", {"item": self._item(part)}
+            return
+        events, field = _CALL_EVENTS[kind]
+        place: Json = {"item_id": self._item_id(part)}
+        if change.action == "open":
+            self._custom_input = CustomInput()
+            yield "output_item.added", {"item": self._item(part) | {field: "", "status": "in_progress"}}
+        elif text := self._custom_input.push(change.text, is_last) if kind == "custom" else change.text:
+            yield f"{events}.delta", place | self._delta(text)
+        if is_last:
+            item = self._item(part)
+            yield f"{events}.done", place | {"name": item["name"], field: item[field], "logprobs": []}
+            yield "output_item.done", {"item": item}
+
+    def _delta(self, text: str) -> Json:
+        logprobs = self._logprobs_from(self._num_logprobs_sent)
+        self._num_logprobs_sent = len(self._logprobs)
+        return {"delta": text, "logprobs": logprobs}
 
     def _item_id(self, part: ReplyPart) -> str:
         prefix = {"content": "msg", "reasoning": "rs", "call": "fc"}[part.kind]
@@ -133,14 +159,11 @@ class _ResponseFormat:
         is_cut = part is self._turn.parts[-1] and self._turn.finish_reason in ("length", "abort")
         item = {"id": self._item_id(part), "status": "incomplete" if is_cut else "completed"}
         if part.kind == "call":
-            return item | {
-                "type": "function_call",
-                "call_id": part.call_id,
-                "name": part.name,
-                "arguments": part.text,
-            }
+            return item | {"call_id": part.call_id} | call_fields(self._toolbox.callee(part.name), part.text, is_cut)
         if part.kind == "content":
             return item | {"type": "message", "role": "assistant", "content": [self._content(part)]}
+        if "reasoning.encrypted_content" in (self._body.include or ()):
+            item["encrypted_content"] = seal_thought(part.text)
         return item | {"type": "reasoning", "summary": [], "content": [self._content(part)]}
 
     def _response(self, job: Job) -> Json:
@@ -157,6 +180,7 @@ class _ResponseFormat:
             "object": "response",
             "created_at": int(self._received.arrived_s),
             "model": self._received.service.model_name,
+            "system_fingerprint": self._received.service.system_fingerprint,
             "status": _STATUSES.get(reason, "completed"),
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
@@ -166,13 +190,34 @@ class _ResponseFormat:
             "max_output_tokens": body.max_output_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "tools": to_builtins(body.tools or []),
-            "tool_choice": to_builtins(body.tool_choice),
+            "tools": to_builtins(self._toolbox.offered),
+            "tool_choice": _echo_choice(body.tool_choice),
             "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
+            "text": {"format": _echo_format(body.text.format if body.text else None)},
             "metadata": body.metadata or {},
             "store": False,
         }
+
+
+def _echo_choice(choice: AnyToolChoice) -> str | Json:
+    """The tool choice as Responses writes it, whichever dialect it came in."""
+    if isinstance(choice, str):
+        return choice
+    if allowed := choice.allowed():
+        return {"type": "allowed_tools", "mode": allowed.mode, "tools": list(map(_echo_reference, allowed.tools))}
+    return choice.plain_mode() or _echo_reference(choice)
+
+
+def _echo_reference(reference: ToolReference) -> Json:
+    kind = "function" if reference.type in ("tool", None) else reference.type
+    return without_nulls({"type": kind, "name": reference.tool_name, "namespace": reference.namespace})
+
+
+def _echo_format(format: Json | None) -> Json:
+    if not format or format.get("type") != "json_schema":
+        return format or {"type": "text"}
+    nested = format.get("json_schema")  # As chat writes it.
+    return {"name": "response"} | format | (nested if isinstance(nested, dict) else {})
 
 
 def _error_event(error: Exception) -> Json:

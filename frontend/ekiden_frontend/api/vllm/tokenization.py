@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
-from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_IN_CHAT, ChatBody, prepare_chat
+from ekiden_frontend.api.openai.chat_input import ChatMessage, prepare_chat, read_chat
 from ekiden_frontend.api.openai.completions import CompletionBody, prepare_completion, read_completion
 from ekiden_frontend.generation.bounds import (
     CONVERSATION_TOTALS,
@@ -21,10 +21,9 @@ from ekiden_frontend.generation.bounds import (
     TokenIds,
     Tools,
 )
-from ekiden_frontend.generation.conversation import Message
 from ekiden_frontend.generation.outputs import TextOptions
 from ekiden_frontend.generation.pacing import paced
-from ekiden_frontend.http.parsing import convert_body, read_body, read_object
+from ekiden_frontend.http.parsing import convert_body, read_body, read_object, refusals
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.detokenizer import decode_all
@@ -32,13 +31,21 @@ from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Submit
 from ekiden_transport.protocol.validation import check_token_ids
 
+_UNSUPPORTED = (
+    refusals("start the server with --chat-template", chat_template=())
+    | refusals("use prompt", content=())
+    | refusals("use add_special_tokens", add_special=())
+    | refusals("use return_token_strs", with_pieces=(False,))
+    | refusals(parse_special=(True,), mm_processor_kwargs=({},))
+)
+
 
 class TokenizeBody(Struct, kw_only=True):
     """A prompt, or else a conversation, to tokenize."""
 
     model: Name | None = None
     prompt: Annotated[str, Meta(max_length=MAX_TOKENIZED_CHARS)] | None = None
-    messages: Annotated[List[Message], CONVERSATION_TOTALS] | None = None
+    messages: Annotated[List[ChatMessage], CONVERSATION_TOTALS] | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -57,12 +64,12 @@ class DetokenizeBody(Struct):
 async def tokenize(service: Service, request: Request) -> Response:
     """Tokenize a prompt, or a conversation with its chat template."""
     values = await read_object(request)
-    body = await paced(convert_body, values, TokenizeBody, {"chat_template": ()})
+    body = await paced(convert_body, values, TokenizeBody, _UNSUPPORTED)
     service.check_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     if body.prompt is None:
-        chat = await paced(convert_body, values, ChatBody, {})
+        chat = await read_chat(service, values)
         text = (await service.chat.render(chat.conversation())).text
     else:
         text = body.prompt
@@ -77,7 +84,7 @@ async def tokenize(service: Service, request: Request) -> Response:
 
 async def detokenize(service: Service, request: Request) -> Response:
     """Turn token ids into text."""
-    body = await read_body(request, DetokenizeBody)
+    body = await read_body(request, DetokenizeBody, refusals(skip_special_tokens=(False,)))
     service.check_model(body.model)
     await paced(check_token_ids, "tokens", body.tokens, service.info.vocab_size)
     (decoded,) = await decode_all(service.builder.tokenizer_for("tokens"), [body.tokens], "tokens")
@@ -97,8 +104,8 @@ async def render_completion(service: Service, request: Request) -> Response:
 
 async def render_chat_completion(service: Service, request: Request) -> Response:
     """Translate a chat completion into a tokens request."""
-    body = await paced(convert_body, await read_object(request), ChatBody, UNSUPPORTED_IN_CHAT)
-    received, prepared, _ = await prepare_chat(service, request, body, "chatcmpl-")
+    chat = await read_chat(service, await read_object(request))
+    received, prepared, *_ = await prepare_chat(service, request, chat, "chatcmpl-")
     if prepared.submits[0].images:
         raise InvalidRequestError("messages has images, which the tokens API cannot carry", "messages")
     return JsonResponse(_rendered(received, prepared.submits[0], prepared.text, received.reply_id))

@@ -7,26 +7,39 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.api.common.body import UNSUPPORTED, GenerationBody, RequestId, SamplingFields, StreamOptions
+from ekiden_frontend.api.common.body import GenerationBody, RequestId, SamplingFields, StreamOptions
 from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import KvTransferParams, read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import chat_logprobs, token_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
+from ekiden_frontend.api.common.unsupported import UNSUPPORTED
 from ekiden_frontend.generation.bounds import CacheSalt, FreeForm, JsonObject, Name, TokenIds
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.generation.pacing import paced
 from ekiden_frontend.generation.request import PreparedRequest, TokenPrompt
-from ekiden_frontend.http.parsing import Unsupported, convert_body
+from ekiden_frontend.http.parsing import convert_body, refusals
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import SamplingParams
 from ekiden_transport.protocol.validation import check_range
 
-_UNSUPPORTED: Unsupported = {"features": ({},), "content_parts": ([],), "ec_transfer_params": ({},)}
-_RETIRED: Unsupported = {f"guided_{kind}": () for kind in ("json", "regex", "choice", "grammar")}
+_IN_SAMPLING = UNSUPPORTED | refusals(
+    "use sampling_params.structured_outputs",
+    **dict.fromkeys(["response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+)
+_UNSUPPORTED = (
+    _IN_SAMPLING
+    | refusals(features=({},), content_parts=([],))
+    | refusals(
+        "it belongs in sampling_params",
+        **dict.fromkeys(
+            ["structured_outputs", "json_schema", "grammar", "ebnf", "regex", "n_predict", "repeat_penalty"], ("",)
+        ),
+    )
+)
 
 
 class TokensSampling(SamplingFields, kw_only=True):
@@ -66,8 +79,8 @@ async def generate(service: Service, request: Request) -> Response:
     """Generate token ids from token ids."""
     async with read_object_with_tickets(service, request) as values:
         if isinstance(given := values.get("sampling_params"), dict):  # Apart, so that an error names its own field.
-            values["sampling_params"] = await paced(convert_body, given, TokensSampling, UNSUPPORTED | _RETIRED)
-        body = await paced(convert_body, values, TokensBody, _UNSUPPORTED | _RETIRED)
+            values["sampling_params"] = await paced(convert_body, given, TokensSampling, _IN_SAMPLING)
+        body = await paced(convert_body, values, TokensBody, _UNSUPPORTED)
         _check(service, body)
         fields = asdict(body) | asdict(body.sampling_params)
         flat = _FlatBody(**{name: value for name, value in fields.items() if name in _FlatBody.__struct_fields__})
@@ -99,7 +112,13 @@ class _TokensFormat(ChoicesFormat):
     def envelope(self, is_chunk: bool) -> Json:
         head = {"request_id": self.received.reply_id, "output_mode": self._mode, "usage": None}
         whole = {"model": self.received.service.model_name, "created": int(self.received.arrived_s)}
-        return head if is_chunk else head | whole | {"kv_transfer_params": None}
+        return (
+            head
+            if is_chunk
+            else head
+            | whole
+            | {"system_fingerprint": self.received.service.system_fingerprint, "kv_transfer_params": None}
+        )
 
     def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         count, scored = self.prepared.sampling.prompt_logprobs, choices[0].prompt_logprobs

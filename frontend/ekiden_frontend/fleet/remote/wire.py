@@ -7,7 +7,6 @@ An opening names the fingerprint that it expects in `If-Match`. The server may h
 weights, since the caller's last health check, and no stream must be begun with one model and ended with another.
 """
 
-import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
@@ -16,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.protocol.fingerprint import fingerprint_digest
 from ekiden_transport.protocol.messages import Abort, Opening, Outputs, StartGenerate, opened_request, with_request
 
 T = TypeVar("T")
@@ -51,8 +51,7 @@ class ControlBody(Struct, frozen=True):
 
 
 def fingerprint_tag(fingerprint: dict[str, str]) -> str:
-    digest = hashlib.sha256(msgspec.json.encode(fingerprint, order="sorted")).hexdigest()
-    return f'"{digest}"'
+    return f'"{fingerprint_digest(fingerprint)}"'
 
 
 def encode_opening(message: Opening) -> bytes:
