@@ -23,13 +23,17 @@ class Unrouted:
         self._plain_paths = [route.path for route in routes if route.is_public and "{" not in route.path]
 
     def answer(self, request: Request) -> Response:
-        """The reply to OPTIONS. Anything else raises a 405 or a 404."""
+        """The reply to OPTIONS. Anything else raises an error that says what to send instead."""
         path = request.scope["path"]
         methods = self._methods(path)
         allow = {"allow": ", ".join([*methods, "OPTIONS"])}
         if request.method == "OPTIONS" and (methods or path == "*"):
             return Response(status_code=204, headers=allow)
         shown = path[:_MAX_PATH_CHARS]
+        if methods and "sec-websocket-key" in request.headers:
+            # On this status Codex turns to HTTP at once. On any other it first tries again for some seconds.
+            message = f"{shown} has no WebSocket; send it a {methods[0]}"
+            raise HTTPException(426, message, allow | {"upgrade": "HTTP/1.1", "connection": "upgrade"})
         if methods:
             raise HTTPException(405, f"{shown} takes {' or '.join(methods)}, not {request.method}", allow)
         if meant := self.find_meant_path(path):

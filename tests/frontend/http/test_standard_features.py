@@ -43,6 +43,11 @@ REFUSED = {
     "many members": (encoded(gzip.compress(b"") * 1025, b"gzip"), 400, "1,024 members"),
     "large once decompressed": (encoded(gzip.compress(bytes(MIB)) * 1000, b"gzip"), 413, "32 MiB"),
     "UTF-16": (post("{}".encode("utf-16")), 415, "UTF-8"),
+    "a WebSocket": (
+        b"GET /echo HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\nsec-websocket-key: a\r\n\r\n",
+        426,
+        "send it a POST",
+    ),
     "a whole URL with no path": (b"GET http://localhost HTTP/1.1\r\n\r\n", 404, "no route /;"),
 }
 
