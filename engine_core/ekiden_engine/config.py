@@ -9,6 +9,7 @@ from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.cache.placement import are_alike
 from ekiden_engine.cache.specs import MAX_DRAFTS_WITH_STATE
 from ekiden_engine.checkpoint.config import ModelConfig
+from ekiden_engine.checkpoint.hub import check_revision
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.events import KvEventsConfig
 from ekiden_transport.protocol.messages import EngineInfo
@@ -26,6 +27,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """The options of one engine, named after their flags. A bad value raises `StartupError` as it is made."""
 
     model: str
+    # `obtain_model` sets the revisions to commits, so that whoever is given this config reads the same files.
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    speculative_revision: str | None = None
     load_format: LoadFormat = "auto"
     device: Device = "auto"
     dtype: Dtype = "auto"
@@ -66,6 +72,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_choice("--load-format", self.load_format, get_args(LoadFormat))
         check_choice("--kv-link", self.kv_link, get_args(KvLinkName))
         check_choice("--quantization", self.quantization or "int8", ("int8",))
+        for name in ("revision", "tokenizer_revision", "speculative_revision"):
+            check_revision(f"--{name.replace('_', '-')}", getattr(self, name))
+        if self.tokenizer == "" or (self.tokenizer and self.tokens_only):
+            raise StartupError("--tokenizer needs a folder or a Hub id, and cannot go with --tokens-only")
+        if self.tokenizer_revision and not self.tokenizer:
+            raise StartupError("--tokenizer-revision needs --tokenizer; the model's own is read at --revision")
         draft_len = self.num_speculative_tokens
         if draft_len is not None and not (self.speculative and draft_len in range(1, 33)):
             raise StartupError("--num-speculative-tokens needs --speculative, and must be from 1 to 32")
@@ -114,6 +126,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     def check_drafts(self, model: ModelConfig) -> None:
         """Raise `StartupError` if this model, as the target or as the drafter, cannot take back so many drafts."""
+        if self.speculative and model.pooling:
+            raise StartupError(f"--speculative is for models that generate, and {self.model} gives embeddings")
         if model.has_state and (self.num_speculative_tokens or 0) > MAX_DRAFTS_WITH_STATE:
             raise StartupError(
                 f"--num-speculative-tokens must be at most {MAX_DRAFTS_WITH_STATE} for a model with a recurrent state"
@@ -137,7 +151,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             eos_token_ids=model.eos_token_ids,
             generation_defaults=model.generation_defaults,
             kv_lease_timeout_s=self.kv_lease_timeout,
-            embedding_size=model.hidden_size if model.pooling else 0,
+            embedding_size=model.embedding_size,
             needs_whole_prompts=needs_whole_prompts,
             image_format=model.vision.image_format if model.vision else None,
             takes_tile_frames=True,

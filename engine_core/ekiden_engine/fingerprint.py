@@ -26,7 +26,6 @@ def take_fingerprint(
     kv_dtype: str,
 ) -> Fingerprint:
     """The fingerprint of a loaded engine. `weights` is its checkpoint's `contents()`."""
-    is_long = bool(model.rope.long_factor) and config.context_len(model) > model.rope.original_max_position_embeddings
     return Fingerprint(
         Weights(weights=digest(weights), model_config=digest(model), quantization=config.quantization or "none"),
         CacheLayout(kv_dtype=kv_dtype, block_size=str(BLOCK_SIZE)),
@@ -34,7 +33,7 @@ def take_fingerprint(
             backend=backend,
             gpu_fallbacks=format_fallbacks(fallbacks),
             tensor_parallel_size="mixed" if config.allow_mixed_tensor_parallel else str(config.tensor_parallel_size),
-            rope_factors="long" if is_long else "usual",
+            rope_factors="long" if model.rope.is_long(config.context_len(model)) else "usual",
             kernel_version=str(NUMERICS_VERSION),
         ),
     )

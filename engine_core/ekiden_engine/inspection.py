@@ -8,21 +8,26 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ekiden_engine.checkpoint.config import check_format, read_architecture, read_model_config
 from ekiden_engine.checkpoint.description import family_name, format_name, has_tokenizer, measure_weights
-from ekiden_engine.checkpoint.files import check_weight_files, find_model
+from ekiden_engine.checkpoint.files import check_weight_files, find_model, find_tokenizer, read_tokenizer_files
 from ekiden_engine.checkpoint.found import FoundModel
+from ekiden_engine.checkpoint.generation import unapplied_options
 from ekiden_engine.checkpoint.gguf.model import is_gguf
 from ekiden_engine.checkpoint.hub import check_room
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_engine.host import available_memory_bytes
+from ekiden_engine.served_files import tokenizer_path
 from ekiden_engine.speculation.draft_model import check_can_draft
 from ekiden_transport.errors import StartupError
 from ekiden_transport.support.cuda_driver import list_cards
+from ekiden_transport.text.tokenizer_files import load_backend
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +38,7 @@ class Report(Struct, kw_only=True):
     """What `ekiden inspect` says of a model. A figure that an unsupported architecture hides is None."""
 
     model: str
+    commit: str | None = None  # Of a model from the Hub.
     supported: bool  # Whether both its architecture and its format are.
     family: str
     format: str
@@ -45,10 +51,11 @@ class Report(Struct, kw_only=True):
     missing: list[str]  # Each thing that keeps `ekiden serve MODEL` from starting on this host.
 
 
-def inspect_model(model: str) -> Report:
-    """Report on a model for one engine with the default options. Raise `StartupError` if it cannot be found or read."""
-    found = find_model(model)
-    (config,) = assign_devices(choose_device(EngineConfig(model=model)), 1)
+def inspect_model(model: str, **options: Any) -> Report:
+    """Report on a model for one engine with these options. Raise `StartupError` if it cannot be found or read."""
+    config = EngineConfig(model=model, **options)
+    found = find_model(model, revision=config.revision)
+    (config,) = assign_devices(choose_device(pin_tokenizer(config, found.commit)), 1)
     architecture_problems = _failures(partial(read_architecture, found.path))
     architecture = None if architecture_problems else read_architecture(found.path)
     problems = architecture_problems + _failures(partial(check_format, found.path))
@@ -59,6 +66,7 @@ def inspect_model(model: str) -> Report:
         weight_bytes = _bytes_in_memory(config, found) or None
     return Report(
         model=model,
+        commit=found.commit,
         supported=is_supported,
         family=family_name(found.path),
         format=format_name(found.path),
@@ -72,23 +80,51 @@ def inspect_model(model: str) -> Report:
     )
 
 
-def obtain_model(config: EngineConfig, engines: Sequence[EngineConfig], needs_tokenizer: bool = True) -> Path:
-    """Check the model and any draft model, download their weights, and return the model's path.
+def obtain_model(
+    config: EngineConfig, engines: Sequence[EngineConfig], needs_tokenizer: bool = True
+) -> tuple[EngineConfig, Path]:
+    """Check the model, its tokenizer and any draft model, and download their weights.
 
+    Return the config with each revision pinned to the commit that was found, and the model's path.
     `engines` are those that will load it on this host, from `assign_devices`. With none, no weights are fetched.
     """
     with_weights = config.reads_weights and bool(engines)
-    names = [config.model]
-    if engines and config.speculative not in (None, "ngram"):
-        names.append(str(config.speculative))
-    models = []
-    for name in names:
-        models.append(find_model(name, with_weights))
+    models = [find_model(config.model, with_weights, config.revision)]
+    read_model_config(models[0].path)
+    config = replace(pin_tokenizer(config, models[0].commit), revision=models[0].commit)
+    draft = config.speculative
+    if draft and draft != "ngram" and (engines or not Path(draft).is_absolute()):  # A path may be another host's.
+        models.append(find_model(draft, with_weights, config.speculative_revision))
         read_model_config(models[-1].path)
+        config = replace(config, speculative_revision=models[-1].commit)
     for check in _checks(config, models, engines, needs_tokenizer):
         check()
+    if engines:
+        _warn_of_departures(config, models[0].path)
     paths = [each.with_weights() if with_weights else each.path for each in models]
-    return paths[0]
+    return config, paths[0]
+
+
+def pin_tokenizer(config: EngineConfig, model_commit: str | None = None) -> EngineConfig:
+    """Fetch `--tokenizer`, and pin it to its commit. If it is the model's repository, that is the model's commit."""
+    if config.tokenizer is None:
+        return config
+    revision = config.tokenizer_revision or (model_commit if config.tokenizer == config.model else None)
+    return replace(config, tokenizer_revision=find_tokenizer(config.tokenizer, revision).commit)
+
+
+def find_embedding_model(name: str, beside: EngineConfig) -> FoundModel:
+    """Find and check `--embedding-model`, without downloading its weights."""
+    config = EngineConfig(model=name, load_format=beside.load_format)
+    found = find_model(name, config.reads_weights)
+    if not read_model_config(found.path).pooling:
+        raise StartupError(f"--embedding-model must be an embedding model, and {name} generates")
+    _check_tokenizer(config, found, is_needed=False)
+    if config.reads_weights:
+        check_weight_files(found)
+    if config.reads_weights and found.download_bytes:
+        check_room(found.download_bytes)
+    return found
 
 
 def check_host_memory(config: EngineConfig, models: list[FoundModel], num_engines: int) -> None:
@@ -111,7 +147,7 @@ def _checks(
         for each in models:
             yield partial(check_weight_files, each)
     if not config.tokens_only:
-        yield partial(_check_tokenizer, config, model.path, needs_tokenizer)
+        yield partial(_check_tokenizer, config, model, needs_tokenizer)
     if not (is_supported and engines):
         return
     yield partial(_check_options, engines, model.path)
@@ -135,13 +171,32 @@ def _failures(*checks: _Check) -> list[str]:
     return problems
 
 
-def _check_tokenizer(config: EngineConfig, path: Path, is_needed: bool) -> None:
-    if has_tokenizer(path) or not is_needed:
-        return
-    lack = f"{config.model} has no {'tokenizer' if is_gguf(path) else 'tokenizer.json'}"
-    if config.reads_weights:
-        raise StartupError(f"{lack}; --tokens-only serves it in token ids")
-    logger.warning("%s, so it is served in token ids alone", lack)
+def _check_tokenizer(config: EngineConfig, model: FoundModel, is_needed: bool) -> None:
+    path = tokenizer_path(config) or model.path
+    if has_tokenizer(path):
+        if model.download_bytes and not is_gguf(path):  # The frontend loads it too, but only after the download.
+            load_backend(read_tokenizer_files(path))
+    elif is_needed:
+        lack = f"{config.model} has no {'tokenizer' if is_gguf(path) else 'tokenizer.json'}"
+        if config.reads_weights:
+            raise StartupError(
+                f"{lack}; give --tokenizer a folder or a Hub id that has one, or use --tokens-only for token ids"
+            )
+        logger.warning("%s, so it is served in token ids alone", lack)
+
+
+def _warn_of_departures(config: EngineConfig, path: Path) -> None:
+    """Say where the answers will not be those of transformers."""
+    model = read_architecture(path)
+    rope = model.rope
+    if rope.is_long(config.max_model_len or model.context_len) and rope.long_factor != rope.short_factor:
+        logger.warning(
+            "Every request gets the long rope factors, which transformers uses only past %(len)d tokens; "
+            "--max-model-len %(len)d gives the short ones",
+            {"len": rope.original_max_position_embeddings},
+        )
+    if not model.pooling and (options := unapplied_options(path)):
+        logger.warning("These options of generation_config.json are not applied: %s", ", ".join(options))
 
 
 def _check_options(engines: Sequence[EngineConfig], path: Path) -> None:

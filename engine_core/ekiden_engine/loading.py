@@ -25,9 +25,9 @@ class Source(NamedTuple):
     checkpoint: Checkpoint
 
 
-def open_source(config: EngineConfig, folder: Path) -> Source:
-    """Read a model's config, and open its weights without reading them."""
-    return Source(read_model_config(folder), open_checkpoint(folder, config.load_format))
+def open_source(config: EngineConfig, folder: Path, model: ModelConfig | None = None) -> Source:
+    """Open a model's weights without reading them. Its config is read too, unless `model` gives it."""
+    return Source(model or read_model_config(folder), open_checkpoint(folder, config.load_format))
 
 
 def open_backend(config: EngineConfig, rank: int = 0) -> Ops:

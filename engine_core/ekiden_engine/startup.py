@@ -4,14 +4,15 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ekiden_engine.checkpoint.config import ModelConfig, read_model_config
-from ekiden_engine.checkpoint.files import find_local_model, read_tokenizer_files
+from ekiden_engine.checkpoint.config import ModelConfig
+from ekiden_engine.checkpoint.files import find_local_model
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.leader import Group
 from ekiden_engine.inspection import check_host_memory
 from ekiden_engine.phases import timed_phase
+from ekiden_engine.served_files import read_served_config, read_served_tokenizer
 from ekiden_engine.speculation.draft_model import locate_draft_model
 from ekiden_transport.kv.peers import Peers
 
@@ -28,7 +29,7 @@ def create_engine(
 
     `config` comes from `assign_devices`. `ops` replaces the backend that it would choose.
     """
-    model_config = read_model_config(folder)
+    model_config = read_served_config(config, folder)
     config.context_len(model_config)  # Refuses a bad --max-model-len.
     draft_folder = locate_draft_model(config, folder)
     folders = [folder] if draft_folder is None else [folder, draft_folder]
@@ -42,12 +43,12 @@ def create_engine(
         from ekiden_engine.loading import open_backend, open_source
 
         ops = ops or open_backend(config)
-    tokenizer_files = {} if config.tokens_only else read_tokenizer_files(folder)
+    tokenizer_files = read_served_tokenizer(config, folder)
     has_tokenizer = "tokenizer.json" in tokenizer_files
     grammars = _open_grammars(model_config, tokenizer_files) if has_tokenizer else None
     if not config.reads_weights:
         logger.warning("The weights are random, so the answers mean nothing")
-    sources = [open_source(config, each) for each in folders]
+    sources = [open_source(config, folder, model_config), *(open_source(config, each) for each in folders[1:])]
     return load_engine(config, sources, peers, ops, engines_on_host, grammars, group, has_tokenizer)
 
 

@@ -7,12 +7,14 @@ from msgspec import Struct
 
 from ekiden_transport.errors import StartupError
 
+_MAX_REPEATS = 256
+
 
 class FrontendConfig(Struct, frozen=True, kw_only=True):
     """The flags that concern the HTTP server rather than the engines, checked as it is made."""
 
-    served_model_name: str | None = None
-    api_key: str | None = None
+    served_model_name: str | list[str] | None = None
+    api_key: str | list[str] | None = None
     allowed_origins: str | None = None
     embedding_model: str | None = None
     allowed_media_domains: str | None = None
@@ -27,17 +29,32 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"--shutdown-timeout must be from 0 to 86400 seconds, not {self.shutdown_timeout}")
         if not 1 <= self.request_memory_gib <= 4096:
             raise StartupError(f"--request-memory-gib must be from 1 to 4096, not {self.request_memory_gib}")
-        if self.key is not None and not (self.key and self.key.isascii() and self.key.isprintable()):
+        for flag, given in (("--api-key", self.api_key), ("--served-model-name", self.served_model_name)):
+            if len(_several(given)) > _MAX_REPEATS or not all(isinstance(each, str) for each in _several(given)):
+                raise StartupError(f"{flag} takes up to {_MAX_REPEATS} strings")
+        if self.api_key is not None and not self.keys:  # An empty list must not open the server.
+            raise StartupError("--api-key has no keys; give one, or leave it out")
+        if not all(key and key.isascii() and key.isprintable() for key in self.keys):
             raise StartupError("--api-key must be printable ASCII, and not empty")
         for origin in self.origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise StartupError(f"--allowed-origins takes * or origins like https://example.com, not {origin!r}")
 
     @property
+    def keys(self) -> list[str]:
+        """The API keys, from the flag or else from the environment."""
+        given = os.environ.get("EKIDEN_API_KEY") if self.api_key is None else self.api_key
+        return [key.strip() for key in _several(given)]
+
+    @property
     def key(self) -> str | None:
-        """The API key, from the flag or else from the environment."""
-        key = os.environ.get("EKIDEN_API_KEY") if self.api_key is None else self.api_key
-        return key and key.strip()
+        """The first key, which a router sends to its endpoints."""
+        return next(iter(self.keys), None)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The names that were given to the model. The first is the one in replies and metrics."""
+        return list(dict.fromkeys(filter(None, _several(self.served_model_name))))
 
     @property
     def origins(self) -> list[str]:
@@ -48,3 +65,10 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
         except orjson.JSONDecodeError as error:
             raise StartupError(f"cannot read --allowed-origins: {error}") from None
         return [origin for each in listed if (origin := str(each).strip().rstrip("/").lower())]
+
+
+def _several(given: str | list[str] | None) -> list[str]:
+    """The values of a flag that may be repeated."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]

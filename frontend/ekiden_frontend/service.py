@@ -52,6 +52,11 @@ class Service:
         return self.fleet.info
 
     @property
+    def model_names(self) -> list[str]:
+        """All that a request may call the model, starting with `model_name`."""
+        return self.config.model_names or [self.model_name]
+
+    @property
     def is_router(self) -> bool:
         return self.keys is None
 
@@ -64,7 +69,7 @@ class Service:
 
     def check_model(self, name: str | None) -> None:
         """Raise `NotFoundError` if a request names a model other than this server's."""
-        if name and name != self.model_name:
+        if name and name not in self.model_names:
             raise NotFoundError(f"model {name[:200]!r} does not exist; this server has {self.model_name!r}", "model")
 
     def handoff_keys(self, param: str | None = None) -> Keyring:

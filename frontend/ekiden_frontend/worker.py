@@ -50,7 +50,7 @@ class HttpWorker:
         self.tokenizer = Tokenizer(tokenizer_files) if has_text else None
         self._chat_template = ChatTemplate(tokenizer_files) if has_text else None
         self._config = config
-        self._model_name = config.served_model_name or model
+        self._model_name = next(iter(config.model_names), model)
         self._listener = listener
         self._is_debugging = is_debugging
         self._embedding_tokenizer: Tokenizer | None = None

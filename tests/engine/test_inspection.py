@@ -4,10 +4,8 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import constants
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
@@ -27,7 +25,7 @@ from ekiden_transport.errors import StartupError
 from ekiden_transport.support.cuda_driver import Card
 from tests.support.gguf_converter import convert
 from tests.support.gguf_files import random_blocks
-from tests.support.mock_hub import run_hub
+from tests.support.mock_hub import COMMIT, use_hub
 from tests.support.models import edit_json, save_random_model
 
 TOKENIZER = {
@@ -68,22 +66,14 @@ def root(tmp_path_factory):
 
 @pytest.fixture
 def hub(root, tmp_path, monkeypatch):
-    """The Hub's client has read its environment already, so its settings are changed in place."""
-    with run_hub(root) as hub:
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(hub.url, token=False).model_info)
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with use_hub(root, tmp_path, monkeypatch) as hub:
         yield hub
 
 
 def obtain(model, num_engines=1, **options):
     config = EngineConfig(model=str(model), **{"device": "cpu"} | options)
-    return obtain_model(config, [config] * num_engines)
+    return obtain_model(config, [config] * num_engines)[1]
 
 
 def downloaded_weights(hub):
@@ -280,6 +270,7 @@ def test_inspect_reports_from_headers_and_listings_alone(hub, root):
     assert report.pop("device") in ("cpu", "cuda")
     assert report == {
         "model": "a/gguf",
+        "commit": COMMIT,
         "supported": True,
         "family": "llama",
         "format": "GGUF Q4_K, F16",

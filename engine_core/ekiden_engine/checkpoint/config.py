@@ -10,8 +10,8 @@ from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.cache.placement import Placement, place_caches
 from ekiden_engine.cache.specs import CacheSpec, KvSpec, StateSpec
 from ekiden_engine.checkpoint.config_file import ACTIVATIONS, read_settings
-from ekiden_engine.checkpoint.families import FAMILIES, WRAPPERS, Family
-from ekiden_engine.checkpoint.generation import read_eos_token_ids, read_generation_defaults
+from ekiden_engine.checkpoint.families import FAMILIES, TIED_WRAPPERS, WRAPPERS, Family
+from ekiden_engine.checkpoint.generation import read_eos_token_ids, read_generation_defaults, read_tokenizer_eos
 from ekiden_engine.checkpoint.gguf.config import translate_config, translate_generation_config
 from ekiden_engine.checkpoint.gguf.model import GgufModel, is_gguf, read_gguf
 from ekiden_engine.checkpoint.gguf.shapes import check_tensors
@@ -65,6 +65,11 @@ class ModelConfig:
         if self.pooling and self.pooling.max_len:
             return min(self.max_positions, self.pooling.max_len)
         return self.max_positions
+
+    @property
+    def embedding_size(self) -> int:
+        """The length of its vectors, or 0 if it generates."""
+        return min(self.hidden_size, self.pooling.size or self.hidden_size) if self.pooling else 0
 
     @property
     def attention(self) -> AttentionConfig:
@@ -124,14 +129,18 @@ class ModelConfig:
         return place_caches(list(self.cache_specs().values()), head_bytes)
 
 
-def read_model_config(path: Path) -> ModelConfig:
-    """Read a folder's JSON files, or a GGUF file's header.
+def read_model_config(path: Path, tokenizer: Path | None = None) -> ModelConfig:
+    """Read a folder's JSON files, or a GGUF file's header. The model also stops at the end token of `tokenizer`.
 
     Raise `StartupError` if they are malformed, or describe a model or a format that is not supported.
     """
     config = read_architecture(path)
     check_format(path)
-    return config
+    if tokenizer is None:
+        return config
+    added = read_gguf(tokenizer).end_token_ids if is_gguf(tokenizer) else read_tokenizer_eos(tokenizer)
+    token_ids = {*config.eos_token_ids, *(each for each in added if 0 <= each < config.vocab_size)}
+    return replace(config, eos_token_ids=tuple(sorted(token_ids)))
 
 
 def check_format(path: Path) -> None:
@@ -238,8 +247,8 @@ def _find_family(outer: dict[str, Any], path: Path) -> tuple[Family, dict[str, A
     """The family of a config's text model, that model's own settings, and whether it has a head for generating."""
     name = _architecture(outer)
     if isinstance(name, str):
-        if name.endswith(_WRAPPER_SUFFIX) and (families := WRAPPERS.get(name.removesuffix(_WRAPPER_SUFFIX))):
-            return *_unwrap(outer, families, path), True
+        if name.endswith(_WRAPPER_SUFFIX) and (wrapper := name.removesuffix(_WRAPPER_SUFFIX)) in WRAPPERS:
+            return *_unwrap(outer, wrapper, path), True
         parts = _ARCHITECTURE.fullmatch(name)
         if parts and parts[1] in FAMILIES:
             family = FAMILIES[parts[1]]
@@ -250,13 +259,16 @@ def _find_family(outer: dict[str, Any], path: Path) -> tuple[Family, dict[str, A
     raise StartupError(f"unsupported architecture {name!r}; the supported families are {supported}")
 
 
-def _unwrap(outer: dict[str, Any], families: dict[str, str], path: Path) -> tuple[Family, dict[str, Any]]:
+def _unwrap(outer: dict[str, Any], wrapper: str, path: Path) -> tuple[Family, dict[str, Any]]:
     """The family and the settings of the decoder inside a multimodal model."""
+    families = WRAPPERS[wrapper]
     inner: dict[str, Any] = convert(outer.get("text_config") or {}, dict[str, Any], path)
     refuse_unsupported(inner, {"model_type": (*families, *(f"{each}_text" for each in families))})
     model_type = inner.get("model_type") or next(iter(families))
     if outer.get("tie_word_embeddings"):
         inner = inner | {"tie_word_embeddings": True}
+    elif wrapper in TIED_WRAPPERS and "tie_word_embeddings" not in outer:
+        inner = {"tie_word_embeddings": True} | inner
     if outer.get("eos_token_id") is not None:  # Gemma names the end of a turn only out here.
         inner = inner | {"eos_token_id": outer["eos_token_id"]}
     return FAMILIES[families[model_type.removesuffix("_text")]], inner

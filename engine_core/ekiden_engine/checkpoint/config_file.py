@@ -137,6 +137,9 @@ class Settings(NamedTuple):
 def read_settings(family: Family, given: dict[str, Any], outer: dict[str, Any], path: Path) -> Settings:
     """Check the settings `given`, which `outer` holds or is, and refuse by name an option that is not implemented."""
     renamed = {usual: given[own] for own, usual in family.synonyms.items() if given.get(own) is not None}
+    # Only a family whose defaults have `hidden_activation` reads it. The others read `hidden_act`.
+    ignored = family.ignored if "hidden_activation" in family.defaults else (*family.ignored, "hidden_activation")
+    given = {key: value for key, value in given.items() if key not in ignored}
     raw = family.defaults | given | renamed | family.fixed
     if raw.get("rope_parameters") is None:  # Null, too, stands for the family's own.
         raw["rope_parameters"] = family.defaults.get("rope_parameters")

@@ -30,6 +30,7 @@ class Family:
     defaults: dict[str, Any] = field(default_factory=dict)
     fixed: dict[str, Any] = field(default_factory=dict)  # Settings that hold whatever a file says.
     synonyms: dict[str, str] = field(default_factory=dict)  # Its own keys, and the usual key for each.
+    ignored: tuple[str, ...] = ()  # Usual keys that transformers does not read in this family.
     supported: dict[str, tuple[Any, ...]] = field(default_factory=dict)  # The implemented values of its own options.
     bias_options: tuple[str, ...] = ()  # The config keys that can turn biases on in this family.
     # Which layers `sliding_window` applies to. `chosen`, `switched` and `unrotated` also need `use_sliding_window`.
@@ -59,6 +60,7 @@ _ATTENTION_BIAS = ("attention_bias",)
 _ALL_BIASES = ("attention_bias", "mlp_bias")
 _RENORMALIZES = {"norm_topk_prob": True}
 _BERT = {"max_position_embeddings": 512, "hidden_act": "gelu", "layer_norm_eps": 1e-12, "pad_token_id": 1}
+_ENCODER = Family(_BERT, supported={"is_decoder": (False,)}, is_encoder=True)
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 _MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "original_max_position_embeddings": 16384}
 _MINISTRAL_ROPE |= {"mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}
@@ -148,7 +150,8 @@ FAMILIES = {
         windows="all",
     ),
     "Mixtral": Family(
-        _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2} | _RENORMALIZES,
+        _MISTRAL | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+        fixed=_RENORMALIZES,
         windows="all",
         experts=ExpertStyle("block_sparse_moe", ("w1", "w3", "w2")),
     ),
@@ -219,6 +222,7 @@ FAMILIES = {
         | {"conv_kernel": "linear_conv_kernel_dim", "mamba_d_conv": "linear_conv_kernel_dim"}
         | {"ssm_state_size": "linear_key_head_dim", "mamba_conv_bias": "use_conv_bias"}
         | {"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"},
+        ignored=("rms_norm_eps", "hidden_activation", "num_experts", "shared_expert_intermediate_size"),
         supported={"mamba_hidden_act": ("silu", "swish"), "use_bias": (False,), "mlp_bias": (False,)}
         | dict.fromkeys(("time_step_limit", "mamba_dt_limit"), ([0, math.inf], [0, {"__float__": "Infinity"}])),
         rotation="none",
@@ -270,9 +274,9 @@ FAMILIES = {
         bias_options=_ALL_BIASES,
         windows="unrotated",
     ),
-    "Bert": Family(_BERT, is_encoder=True),
-    "Roberta": Family(_BERT, is_encoder=True, skips_padding_position=True),
-    "XLMRoberta": Family(_BERT, is_encoder=True, skips_padding_position=True),
+    "Bert": _ENCODER,
+    "Roberta": replace(_ENCODER, skips_padding_position=True),
+    "XLMRoberta": replace(_ENCODER, skips_padding_position=True),
 }
 
 # Multimodal architectures, by the name before `ForConditionalGeneration`. They keep their decoder's settings under
@@ -288,4 +292,7 @@ WRAPPERS = {
     "Qwen3_5Moe": {"qwen3_5_moe": "Qwen3_5Moe"},
     "Mistral3": {"mistral": "Mistral", "ministral3": "Ministral3"},
     "KimiK25": {"kimi_k2": "DeepseekV3", "deepseek_v3": "DeepseekV3"},
+    "Kimi_K25": {"kimi_k2": "DeepseekV3", "deepseek_v3": "DeepseekV3"},  # As transformers saves it.
 }
+# Those that tie their head to the embeddings unless the config says otherwise, though their decoder alone would not.
+TIED_WRAPPERS = ("Mistral3", "KimiK25", "Kimi_K25")

@@ -1,52 +1,45 @@
 """Finds a model's files: in a folder, as a GGUF file, or on the Hugging Face Hub."""
 
-import contextlib
-import hashlib
 import logging
 import os
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-
-from msgspec import Struct
 
 from ekiden_engine.checkpoint import hub
 from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.checkpoint.folder import SHARD_INDEX, SINGLE_FILE, TOKENIZER_FILES, named_index, weight_names
 from ekiden_engine.checkpoint.found import FoundModel
 from ekiden_engine.checkpoint.gguf import on_hub
 from ekiden_engine.checkpoint.gguf.choice import list_models
 from ekiden_engine.checkpoint.gguf.model import is_gguf, read_gguf
-from ekiden_engine.checkpoint.pooling import POOLING_FILES
+from ekiden_engine.checkpoint.pooling import pipeline_files, read_input_files
 from ekiden_engine.checkpoint.quantized.settings import SIDE_FILES
-from ekiden_engine.checkpoint.settings import read_json, read_optional
-from ekiden_engine.host import cache_folder
+from ekiden_engine.checkpoint.settings import read_optional
+from ekiden_engine.checkpoint.snapshots import SmallFiles, warn_unconfirmed
 from ekiden_transport.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
-_SINGLE_FILE = "model.safetensors"
-_SHARD_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"]
-_SMALL_FILES += [_SHARD_INDEX, *TOKENIZER_FILES, *POOLING_FILES, *SIDE_FILES]
+
+def _small_file_names(folder: Path) -> Iterator[str]:
+    yield from ("generation_config.json", "preprocessor_config.json", "processor_config.json", SHARD_INDEX)
+    yield from (*TOKENIZER_FILES, *SIDE_FILES)
+    yield from pipeline_files(folder)
+    if index := named_index(folder):
+        yield index
 
 
-class _ShardIndex(Struct):
-    """The file that says which shard holds each tensor."""
-
-    weight_map: dict[str, str]
+_OF_MODEL = SmallFiles("config.json", _small_file_names)
+_OF_TOKENIZER = SmallFiles("tokenizer.json", lambda _: TOKENIZER_FILES)
 
 
-def locate_model(model: str, with_weights: bool = True) -> Path:
+def locate_model(model: str, with_weights: bool = True, revision: str | None = None) -> Path:
     """The folder or the GGUF file of a supported model, given its path or its name on the Hub.
 
     A Hub model is downloaded if need be. One that is already downloaded is used without the network.
     """
-    found = find_model(model, with_weights)
+    found = find_model(model, with_weights, revision)
     read_model_config(found.path)  # Refuse an unsupported model before fetching gigabytes.
     if not with_weights:
         return found.path
@@ -56,29 +49,45 @@ def locate_model(model: str, with_weights: bool = True) -> Path:
     return found.with_weights()
 
 
-def find_model(model: str, with_weights: bool = True) -> FoundModel:
+def find_model(model: str, with_weights: bool = True, revision: str | None = None) -> FoundModel:
     """Find a model, supported or not, and download all but its weights.
 
     Without `with_weights`, a cached copy that has no weights will do, and the sizes of the weights mean nothing.
     """
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
-    if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113 (nor do these, for a name that is too long)
+    if path := _local_path(model, "--revision", revision):
         return find_local_model(_only_gguf_in(path) or path, model)
     repository, _, quant = model.partition(":")
-    is_file_name = not quant and model.lower().endswith(".gguf")
-    if model.startswith((".", "/", "~")) or repository.count("/") > 1 or is_file_name:
-        raise StartupError(f"there is no folder or file {model}; check the path, or give a Hub id such as owner/name")
     hub.check_name(repository)
-    return _find_on_hub(model, repository, quant or None, with_weights)
+    return _find_on_hub(model, repository, quant or None, revision, with_weights)
+
+
+def find_tokenizer(name: str, revision: str | None = None) -> FoundModel:
+    """Find what `--tokenizer` names: a folder, a tokenizer.json, a GGUF file, or a repository on the Hub."""
+    if path := _local_path(name, "--tokenizer-revision", revision):
+        path = path.parent if path.name == "tokenizer.json" else path
+        if not (read_gguf(path).has_tokenizer if is_gguf(path) else (path / "tokenizer.json").is_file()):
+            raise _no_tokenizer(name)
+        return FoundModel(name, path)
+    hub.check_name(name)
+    folder = next(iter(_OF_TOKENIZER.cached(name, revision)), None)
+    if folder is None or not _OF_TOKENIZER.is_settled(name, revision, folder):
+        try:
+            repository = hub.list_repository(name, revision)
+            if "tokenizer.json" not in repository.listed:
+                raise _no_tokenizer(name)
+            folder = _OF_TOKENIZER.download(repository, revision)
+        except hub.HubError:
+            if folder is None:
+                raise
+            warn_unconfirmed(name, folder.name)
+    return FoundModel(name, folder, commit=folder.name)
 
 
 def find_local_model(path: Path, name: str | None = None) -> FoundModel:
     name = name or str(path)
     if is_gguf(path):
         return FoundModel(name, path, sum(each.num_bytes for each in read_gguf(path).tensors.values()))
-    files = weight_files(path)
-    weight_bytes = sum(each.stat().st_size for each in files if each.is_file())
-    return FoundModel(name, path, weight_bytes, tuple(each.name for each in files if not each.is_file()))
+    return _measure(name, path, weight_names(path))
 
 
 def check_weight_files(found: FoundModel) -> None:
@@ -88,10 +97,7 @@ def check_weight_files(found: FoundModel) -> None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that the model should have, whether or not they exist."""
-    if (folder / _SINGLE_FILE).is_file() or not (folder / _SHARD_INDEX).is_file():
-        return [folder / _SINGLE_FILE]
-    index = read_json(folder / _SHARD_INDEX, _ShardIndex)
-    return [folder / name for name in sorted(set(index.weight_map.values()))]
+    return [folder / name for name in weight_names(folder)]
 
 
 def read_weight_type(path: Path) -> str:
@@ -101,10 +107,40 @@ def read_weight_type(path: Path) -> str:
     return str(declared) if declared in ("float16", "float32") else "bfloat16"
 
 
-def read_tokenizer_files(path: Path) -> dict[str, bytes]:
+def read_tokenizer_files(path: Path, tokenizer: Path | None = None) -> dict[str, bytes]:
+    """All that turns text into the tokens of the model at `path`. `tokenizer` takes the place of its own."""
+    return read_tokenizer_alone(tokenizer or path) | read_input_files(path)
+
+
+def read_tokenizer_alone(path: Path) -> dict[str, bytes]:
+    """The files of a tokenizer and its chat template, without what an embedding model adds to them."""
     if is_gguf(path):
         return dict(read_gguf(path).tokenizer_files)
     return {name: (path / name).read_bytes() for name in TOKENIZER_FILES if (path / name).is_file()}
+
+
+def _local_path(name: str, flag: str, revision: str | None) -> Path | None:
+    """The path that a name stands for, or None if it is one for the Hub. `flag` is what gave `revision`."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
+    if os.path.isdir(path) or os.path.isfile(path):  # noqa: PTH112, PTH113 (nor do these, for a name that is too long)
+        if revision is not None:
+            raise StartupError(f"{flag} is for a Hub id, and {name} is on this host; leave it out")
+        return path
+    repository, _, quant = name.partition(":")
+    is_file_name = not quant and name.lower().endswith(".gguf")
+    if name.startswith((".", "/", "~")) or repository.count("/") > 1 or is_file_name:
+        raise StartupError(f"there is no folder or file {name}; check the path, or give a Hub id such as owner/name")
+    return None
+
+
+def _no_tokenizer(name: str) -> StartupError:
+    return StartupError(f"--tokenizer {name} has no tokenizer.json; name a folder or a Hub id that has one")
+
+
+def _measure(name: str, folder: Path, files: list[str]) -> FoundModel:
+    present = [file for file in files if (folder / file).is_file()]
+    weight_bytes = sum((folder / file).stat().st_size for file in present)
+    return FoundModel(name, folder, weight_bytes, tuple(file for file in files if file not in present))
 
 
 def _only_gguf_in(folder: Path) -> Path | None:
@@ -112,7 +148,7 @@ def _only_gguf_in(folder: Path) -> Path | None:
 
     Unlike a repository's, a folder's files may be of unrelated models, so none is chosen from several.
     """
-    if any(os.path.isfile(folder / name) for name in (_SINGLE_FILE, _SHARD_INDEX)):  # noqa: PTH113 (never raises)
+    if any(os.path.isfile(folder / name) for name in (SINGLE_FILE, SHARD_INDEX)):  # noqa: PTH113 (never raises)
         return None
     models = list_models(each.name for each in folder.glob("*"))
     if len(models) > 1:
@@ -120,75 +156,52 @@ def _only_gguf_in(folder: Path) -> Path | None:
     return folder / models[0] if models and os.path.isfile(folder / models[0]) else None  # noqa: PTH113
 
 
-def _find_on_hub(model: str, name: str, quant: str | None, with_weights: bool) -> FoundModel:
-    folder = None if quant else _cached_folder(name, with_weights)
-    if folder is not None and _is_marked_complete(folder):
-        return find_local_model(folder, model)
-    if path := on_hub.recall(model, with_weights):
-        return find_local_model(path, model)
+def _find_on_hub(model: str, name: str, quant: str | None, revision: str | None, with_weights: bool) -> FoundModel:
+    def in_cache(path: Path) -> FoundModel:
+        commit = hub.commit_of(name, path) or hub.cached_commit(name, revision)  # A summary is kept elsewhere.
+        return replace(find_local_model(path, model), commit=commit)
+
+    folders = [] if quant else _OF_MODEL.cached(name, revision)
+    folder = next((each for each in folders if not (with_weights and find_local_model(each).lacking)), None)
+    if folder is not None and _OF_MODEL.is_settled(name, revision, folder):
+        return in_cache(folder)
+    recalled = on_hub.recall(model, revision, with_weights)
+    if recalled and not hub.may_move(revision):
+        return in_cache(recalled)
     try:
-        repository = hub.list_repository(name)
-        has_safetensors = any(file in repository.listed for file in (_SINGLE_FILE, _SHARD_INDEX))
+        repository = hub.list_repository(name, revision)
+        if folder and revision is None and hub.cached_commit(name, None) == folder.name != repository.commit:
+            repository = hub.list_repository(name, folder.name)  # Only --revision updates a model that is here.
+        has_safetensors = any(file in repository.listed for file in (SINGLE_FILE, SHARD_INDEX))
         if quant or (list_models(repository.listed) and not (has_safetensors and "config.json" in repository.listed)):
-            return on_hub.find_on_hub(model, repository, quant)
-        return _download_small_files(repository)
+            return on_hub.find_on_hub(model, repository, quant, revision)
+        return _download_small_files(repository, revision)
     except hub.HubError:
-        path = folder or on_hub.find_in_cache(name, quant)
+        path = recalled or folder or on_hub.find_in_cache(name, quant, revision)
         if path is None:
             raise
-        logger.warning("Using the cached files of %s; the Hub could not confirm that they are all there", model)
-        return find_local_model(path, model)
+        found = in_cache(path)
+        warn_unconfirmed(model, found.commit)
+        return found
 
 
-def _cached_folder(name: str, with_weights: bool) -> Path | None:
-    snapshots = hub.cached_snapshots(name)
-    if not snapshots or not (snapshots[0] / "config.json").is_file():
-        return None
-    if with_weights and not all(path.is_file() for path in weight_files(snapshots[0])):
-        return None
-    return snapshots[0]
-
-
-def _download_small_files(repository: hub.Repository) -> FoundModel:
+def _download_small_files(repository: hub.Repository, revision: str | None) -> FoundModel:
     if "config.json" not in repository.listed:
         raise StartupError(
             f"{repository.name} has no config.json and no GGUF file, so it is not a model that can be served; "
             "choose one that is"
         )
-    folder = repository.download("config.json").parent
-    for file in _SMALL_FILES:
-        if file in repository.listed:
-            repository.download(file, beside=folder)
-    if (mark := _completion_mark(folder)) is not None:
-        with contextlib.suppress(OSError):  # The Hub is then asked again at the next start.
-            mark.touch()
-    here = find_local_model(folder, repository.name)
+    folder = _OF_MODEL.download(repository, revision)
+    here = _measure(repository.name, folder, weight_names(folder, repository.listed))
     pending = [file for file in here.lacking if file in repository.listed]
 
     def download() -> Path:
         for file in pending:
             logger.info("Downloading %s", file)
-            repository.download(file, beside=folder)
+            repository.download(file)
         return folder
 
     download_bytes = sum(map(repository.size_of, pending))
     lacking = tuple(file for file in here.lacking if file not in pending)
-    return FoundModel(repository.name, folder, here.weight_bytes + download_bytes, lacking, download_bytes, download)
-
-
-def _is_marked_complete(folder: Path) -> bool:
-    mark = _completion_mark(folder)
-    return mark is not None and os.access(mark, os.F_OK)
-
-
-def _completion_mark(folder: Path) -> Path | None:
-    """The path of a marker file, which exists once we have downloaded all of this model's small files.
-
-    None if there is no cache folder. Being in the Hub's cache is not enough: another tool may have fetched only some of
-    a model's files, and a missing one changes the answers silently.
-    """
-    present = [str(folder / name) for name in _SMALL_FILES if (folder / name).is_file()]
-    marks = cache_folder("complete-models")
-    if marks is None:
-        return None
-    return marks / hashlib.sha256(repr(present).encode()).hexdigest()
+    weight_bytes = here.weight_bytes + download_bytes
+    return FoundModel(repository.name, folder, weight_bytes, lacking, download_bytes, download, folder.name)

@@ -15,6 +15,7 @@ class FoundModel:
     lacking: tuple[str, ...] = ()  # The weights' files that are neither here nor on the Hub.
     download_bytes: int = 0
     download: Callable[[], Path] | None = None  # Fetches the weights, and gives the path that has them.
+    commit: str | None = None  # Of a model from the Hub.
 
     def with_weights(self) -> Path:
         return self.path if self.download is None else self.download()

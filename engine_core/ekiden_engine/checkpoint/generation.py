@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ekiden_engine.checkpoint.settings import convert, read_json
+from ekiden_engine.checkpoint.settings import convert, read_json, read_optional
 from ekiden_transport.errors import InvalidRequestError, StartupError
 from ekiden_transport.protocol.messages import SamplingParams
 from ekiden_transport.protocol.validation import check_sampling
@@ -20,6 +20,14 @@ _SAMPLING_DEFAULTS = (
     "presence_penalty",
     "frequency_penalty",
 )
+# Each with the value at which it does nothing.
+_UNAPPLIED: dict[str, int | None] = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+}
+_TOKENIZER_CONFIGS = "tokenizer_config.json", "special_tokens_map.json"
 
 
 class _AddedToken(Struct):
@@ -57,13 +65,32 @@ def read_eos_token_ids(
             token_ids.add(each)
         elif each is not None:
             token_ids.update(each)
-    if (folder / "tokenizer.json").is_file() and (folder / "tokenizer_config.json").is_file():
-        settings = read_json(folder / "tokenizer_config.json", _TokenizerConfigFile)
-        text = settings.eos_token.content if isinstance(settings.eos_token, _AddedToken) else settings.eos_token
-        added = {token.id: token for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens}
-        tokens = (settings.added_tokens_decoder or {}) | added
-        token_ids.update(token_id for token_id, token in tokens.items() if token.content == text)
+    token_ids |= read_tokenizer_eos(folder)
     return tuple(sorted(token_id for token_id in token_ids if 0 <= token_id < vocab_size))
+
+
+def read_tokenizer_eos(folder: Path) -> set[int]:
+    """The ids of the end token that a folder's tokenizer names."""
+    if not (folder / "tokenizer.json").is_file():
+        return set()
+    settings, older = (_read_tokenizer_config(folder / name) for name in _TOKENIZER_CONFIGS)
+    named = [settings.eos_token, older.eos_token] if settings.added_tokens_decoder is None else [settings.eos_token]
+    texts = {each.content if isinstance(each, _AddedToken) else each for each in named if each}
+    if not texts:
+        return set()
+    added = {token.id: token for token in read_json(folder / "tokenizer.json", _TokenizerFile).added_tokens}
+    tokens = (settings.added_tokens_decoder or {}) | added
+    return {token_id for token_id, token in tokens.items() if token.content in texts}
+
+
+def unapplied_options(folder: Path) -> list[str]:
+    """The options of generation_config.json that would change what transformers generates, and are not applied."""
+    generation = read_optional(folder / "generation_config.json")
+    return [name for name, idle in _UNAPPLIED.items() if generation.get(name) not in (None, idle, [])]
+
+
+def _read_tokenizer_config(path: Path) -> _TokenizerConfigFile:
+    return read_json(path, _TokenizerConfigFile) if path.is_file() else _TokenizerConfigFile()
 
 
 def read_generation_defaults(path: Path, generation: dict[str, Any], vocab_size: int) -> SamplingParams:

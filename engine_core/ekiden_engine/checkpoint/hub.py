@@ -8,6 +8,7 @@ import errno
 import logging
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,10 @@ _TIMEOUT_S = 10
 _CACHE_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST
 _MAX_SKIPPED_BYTES = 128 << 20  # A mirror that ignores ranges is read from a file's start, up to this far.
 _PARTIAL_CONTENT = 206
+_DEFAULT_BRANCH = "main"
+_MAX_REVISION_BYTES = 255
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHORT_COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 class HubError(StartupError):
@@ -31,7 +36,7 @@ class Repository:
     """A model's repository, as it was at one commit."""
 
     name: str
-    revision: str | None
+    commit: str | None  # A mirror may not say.
     listed: dict[str, int | None]  # Each file's size, if the listing had it.
 
     def size_of(self, file: str) -> int:
@@ -66,20 +71,29 @@ class Repository:
                     return bytes(data[num_skipped : num_skipped + stop - start])
             raise OSError(f"{file} is shorter than its listing says")
 
-    def download(self, file: str, beside: Path | None = None) -> Path:
-        """Download a file unless it is cached, on this thread, so that Ctrl-C can interrupt.
-
-        `beside` is the snapshot that it must join. Without it, the newest is used, and the cache notes which that is.
-        """
+    def download(self, file: str) -> Path:
+        """Download a file unless it is cached, on this thread, so that Ctrl-C can interrupt."""
         from huggingface_hub import hf_hub_download
 
         with _explaining(self.name):
-            return Path(hf_hub_download(self.name, file, revision=beside.name if beside else None))
+            return Path(hf_hub_download(self.name, file, revision=self.commit))
+
+    def note_as(self, revision: str | None) -> None:
+        """Record in the cache that a branch or a tag is at this commit, as the Hub's client would."""
+        if self.commit in (None, revision):
+            return
+        ref = _ref_file(self.name, revision)
+        with contextlib.suppress(OSError):  # The Hub is then asked again at the next start.
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=_repository_root(self.name)) as folder:
+                draft = Path(folder, "ref")
+                draft.write_text(str(self.commit))
+                draft.replace(ref)
 
     def _url(self, file: str) -> str:
         from huggingface_hub import hf_hub_url
 
-        return hf_hub_url(self.name, file, revision=self.revision)
+        return hf_hub_url(self.name, file, revision=self.commit)
 
 
 @dataclass(frozen=True)
@@ -110,24 +124,60 @@ def check_name(name: str) -> None:
         raise StartupError(f"{name!r} is neither a folder nor a Hub id such as owner/name") from None
 
 
-def list_repository(name: str) -> Repository:
+def check_revision(flag: str, revision: str | None) -> None:
+    """Raise `StartupError` unless this could be a name in Git. It becomes a part of a path in the cache."""
+    if revision is None:
+        return
+    is_text = isinstance(revision, str) and revision.isprintable() and len(revision.encode()) <= _MAX_REVISION_BYTES
+    if not (is_text and all(re.fullmatch(r"[^.\s\\][^\s\\]*", part) for part in revision.split("/"))):
+        raise StartupError(f"{flag} takes a branch, a tag or a commit of up to {_MAX_REVISION_BYTES} bytes")
+
+
+def list_repository(name: str, revision: str | None = None) -> Repository:
+    """Ask the Hub which commit a revision is at now, and what files that has."""
     from huggingface_hub import model_info
 
     logger.info("Looking for %s on the Hugging Face Hub", name)
-    with _explaining(name):
-        info = model_info(name, timeout=_TIMEOUT_S, files_metadata=True)
-    return Repository(name, info.sha, {file.rfilename: file.size for file in info.siblings or ()})
+    with _explaining(name, revision=revision):
+        info = model_info(name, revision=revision, timeout=_TIMEOUT_S, files_metadata=True)
+    return Repository(name, info.sha or revision, {file.rfilename: file.size for file in info.siblings or ()})
 
 
-def cached_snapshots(name: str) -> list[Path]:
-    """The folders in the Hub's cache that hold files of this repository, starting with its newest known commit."""
-    root = _cache_root() / "--".join(["models", *name.split("/")])
+def may_move(revision: str | None) -> bool:
+    """Whether the Hub must be asked even about a cached model: the user has named a branch or a tag."""
+    return revision is not None and not _COMMIT.fullmatch(revision)
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a revision was last seen at, if the cache knows."""
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
+    ref = _ref_file(name, revision)
+    with _explaining(name, is_local=True):
+        return ref.read_text().strip() if ref.is_file() else None
+
+
+def cached_snapshots(name: str, revision: str | None = None) -> list[Path]:
+    """The folders in the Hub's cache that may stand for a revision.
+
+    With no revision those are all of them: the default branch's first, and then the newest.
+    """
+    root, commit = _repository_root(name), cached_commit(name, revision)
     with _explaining(name, is_local=True):
         if not (root / "snapshots").is_dir():
             return []
-        newest = (root / "refs/main").read_text() if (root / "refs/main").is_file() else None
         snapshots = [each for each in (root / "snapshots").iterdir() if re.fullmatch(r"[0-9a-f]+", each.name)]
-        return sorted(snapshots, key=lambda each: (each.name == newest, each.stat().st_mtime), reverse=True)
+        if revision is None:
+            return sorted(snapshots, key=lambda each: (each.name == commit, each.stat().st_mtime), reverse=True)
+    if commit is None and _SHORT_COMMIT.fullmatch(revision):
+        return [each for each in snapshots if each.name.startswith(revision)]
+    return [each for each in snapshots if each.name == commit]
+
+
+def commit_of(name: str, path: Path) -> str | None:
+    """The commit that a path in the Hub's cache belongs to."""
+    snapshots = _repository_root(name) / "snapshots"
+    return path.absolute().relative_to(snapshots).parts[0] if path.absolute().is_relative_to(snapshots) else None
 
 
 def check_room(num_bytes: int) -> None:
@@ -150,8 +200,16 @@ def _cache_root() -> Path:
     return Path(constants.HF_HUB_CACHE).absolute()
 
 
+def _repository_root(name: str) -> Path:
+    return _cache_root() / "--".join(["models", *name.split("/")])
+
+
+def _ref_file(name: str, revision: str | None) -> Path:
+    return _repository_root(name) / "refs" / (revision or _DEFAULT_BRANCH)
+
+
 @contextlib.contextmanager
-def _explaining(name: str, is_local: bool = False) -> Iterator[None]:
+def _explaining(name: str, is_local: bool = False, revision: str | None = None) -> Iterator[None]:
     """Turn whatever goes wrong into a `HubError` of one line. `is_local` says that only the cache is being used."""
     from huggingface_hub import errors
 
@@ -159,6 +217,8 @@ def _explaining(name: str, is_local: bool = False) -> Iterator[None]:
         yield
     except errors.GatedRepoError:
         raise HubError(f"{name} is gated: accept its terms on the Hub, then run `hf auth login`") from None
+    except errors.RevisionNotFoundError:
+        raise HubError(f"{name} has no branch, tag or commit {revision or _DEFAULT_BRANCH!r}; check it") from None
     except errors.RepositoryNotFoundError:
         raise HubError(
             f"{name} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"
@@ -170,6 +230,10 @@ def _explaining(name: str, is_local: bool = False) -> Iterator[None]:
                 "mend it or make room there, or set HF_HOME to another folder"
             ) from None
         reason = first_line(error.__cause__ or error)
+        if revision:
+            raise HubError(
+                f"{name} is not cached at {revision} and cannot be downloaded; check both, and the network ({reason})"
+            ) from None
         raise HubError(
             f"{name} is not a folder and cannot be downloaded; check the name and the network ({reason})"
         ) from None

@@ -13,6 +13,8 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (False,),
     "rope_type": ("default", "linear", "llama3", "yarn", "longrope", "proportional"),
 }
+# The only rotary settings that may stand outside `rope_parameters`.
+_OUTER_KEYS = "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "rope_interleaved"
 
 
 class RopeConfig(Struct, frozen=True):
@@ -27,6 +29,7 @@ class RopeConfig(Struct, frozen=True):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0  # The YaRN paper's own multiplier, which vLLM reads and transformers does not.
     mscale: Finite | None = None
     mscale_all_dim: Finite | None = None
     truncate: bool = True
@@ -34,6 +37,10 @@ class RopeConfig(Struct, frozen=True):
     llama_4_scaling_beta: Finite | None = None
     short_factor: tuple[Positive, ...] = ()
     long_factor: tuple[Positive, ...] = ()
+
+    def is_long(self, max_len: int) -> bool:
+        """Whether an engine with this context takes LongRoPE's long factors."""
+        return bool(self.long_factor) and max_len > self.original_max_position_embeddings
 
     def num_rotated(self, head_dim: int) -> int:
         """How many of a head's dimensions the frequencies are spread over. A pair is half as many apart."""
@@ -56,6 +63,8 @@ def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[R
             raise StartupError(
                 "unsupported config option: rope_parameters that differ between layers; choose another model"
             )
+        if original := raw.get("original_max_position_embeddings"):  # This one key wins from outside.
+            scaling = scaling | {"original_max_position_embeddings": original}
         rope = _read_rope(raw, scaling, path)
         return rope, rope
     by_kind = convert(scaling if is_by_layer else {"full_attention": scaling}, dict[str, dict[str, Any] | None], path)
@@ -67,7 +76,8 @@ def read_ropes(raw: dict[str, Any], path: Path, has_local_rope: bool) -> tuple[R
 
 
 def _read_rope(raw: dict[str, Any], scaling: dict[str, Any], path: Path) -> RopeConfig:
-    values = without_nulls(raw) | {"rope_type": scaling.get("type") or "default"} | without_nulls(scaling)
+    outer = without_nulls({key: raw.get(key) for key in _OUTER_KEYS})
+    values = outer | {"rope_type": scaling.get("type") or "default"} | without_nulls(scaling)
     if "long_factor" in values:  # Configs give this type three different names.
         values["rope_type"] = "longrope"
     values.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])

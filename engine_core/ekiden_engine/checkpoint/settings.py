@@ -1,5 +1,6 @@
 """Reads a model's JSON files, with errors that name the file."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -16,20 +17,18 @@ Positive = Annotated[float, Meta(gt=0, lt=1e300)]
 
 
 def read_json(path: Path, kind: type[T]) -> T:
+    """The value in a JSON file. It may hold `Infinity`, as Mamba's configs do, which only Python's parser takes."""
     try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=kind)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        text = path.read_text(encoding="utf-8-sig")
+        with contextlib.suppress(msgspec.DecodeError):  # It is several times as fast on a tokenizer.
+            return msgspec.json.decode(text, type=kind)
+        return msgspec.convert(json.loads(text), kind, str_keys=True)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise _unreadable(path, error) from None
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """The object in a JSON file. It may hold `Infinity`, as Mamba's configs do, which msgspec would refuse."""
-    try:
-        values = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise _unreadable(path, error) from None
-    checked: dict[str, Any] = convert(values, dict[str, Any], path)
-    return checked
+    return read_json(path, dict[str, Any])
 
 
 def read_optional(path: Path) -> dict[str, Any]:

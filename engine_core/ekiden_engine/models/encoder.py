@@ -121,7 +121,8 @@ class Bert:
 
         words = checkpoint.matrix(f"{body}embeddings.word_embeddings.weight", config.vocab_size, hidden)
         self._words = ops.prepare_linear(as_served(words, ops, int8))
-        positions = table("position", config.first_position + config.max_positions)[config.first_position :]
+        self._padding_id = config.first_position - 1 if config.family.skips_padding_position else None
+        positions = table("position", config.first_position + config.max_positions)
         self._positions = ops.upload(positions.float() + table("token_type", config.num_token_types)[0].float())
         sizes = hidden, config.layers[0].mlp_width, config.activation, config.norm_eps
         loader = EncoderLoader(checkpoint, ops, *sizes, norms_replace_residual=True, int8=int8)
@@ -132,8 +133,18 @@ class Bert:
     def forward(self, batch: Batch, cache: KvCache, after_layer: Callable[[], None] = lambda: None) -> Tensor:
         """The final hidden states of a batch of whole prompts. `cache` is only scratch space."""
         residual = self._ops.embed(self._words, batch)
-        self._ops.mix_rows(residual, self._positions, batch.positions, replaces=False)
+        rows = batch.positions if self._padding_id is None else _positions_without_padding(batch, self._padding_id)
+        self._ops.mix_rows(residual, self._positions, rows, replaces=False)
         return self._stack.run(residual, None, batch, cache, after_layer)
 
     def logits(self, hidden: Tensor) -> Tensor:
         raise TypeError("an encoder does not generate")
+
+
+def _positions_without_padding(batch: Batch, padding_id: int) -> Tensor:
+    """RoBERTa's positions. They count from after `padding_id`, and a padding token has that one and is not counted."""
+    is_counted = batch.token_ids != padding_id
+    counts = is_counted.cumsum(0)
+    starts = torch.arange(len(counts), device=counts.device) - batch.positions  # Each row is a whole prompt.
+    in_earlier_rows = (counts - is_counted.long())[starts]
+    return ((counts - in_earlier_rows) * is_counted + padding_id).int()

@@ -24,8 +24,7 @@ def rope_table(rope: RopeConfig, head_dim: int, num_positions: int) -> Tensor:
     dim = rope.num_rotated(head_dim)
     frequencies = 1 / _powers(rope.rope_theta, torch.arange(0, dim, 2).float() / dim)
     if rope.rope_type == "longrope":  # Chosen once, since a position must not depend on how long its sequence gets.
-        is_long = num_positions > rope.original_max_position_embeddings
-        frequencies = frequencies / torch.tensor(rope.long_factor if is_long else rope.short_factor)
+        frequencies = frequencies / torch.tensor(rope.long_factor if rope.is_long(num_positions) else rope.short_factor)
     elif rope.rope_type != "default" and rope.factor is not None:
         slowed = _share_slowed(rope, frequencies, dim)
         frequencies = frequencies / rope.factor * slowed + frequencies * (1 - slowed)
@@ -77,5 +76,5 @@ def _magnitude(rope: RopeConfig) -> float:
         return math.sqrt(1 + math.log(max(rope.factor or 1, 1), max(2, rope.original_max_position_embeddings)))
     growth = 0.1 * math.log(max(rope.factor or 1, 1))
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
-    return 1 + growth
+        return rope.attn_factor * (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return rope.attn_factor * (1 + growth)

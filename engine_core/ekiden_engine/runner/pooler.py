@@ -39,6 +39,7 @@ class Pooler:
         vector = rows.max(0) if self._pooling.mode == "max" else rows.mean(0)
         if self._pooling.normalizes:
             vector /= max(1e-12, np.sqrt(np.square(vector).sum()))
+        vector = vector[: self._pooling.size]  # As in sentence-transformers, it is not normalised again.
         if not np.isfinite(vector).all():
             return RowResult(error=RequestFailedError("the model gave an embedding that is not finite"))
         return RowResult(embedding=vector.astype("<f4").tobytes())

@@ -38,13 +38,10 @@ def locate_draft_model(config: EngineConfig, path: Path) -> Path | None:
     """The path of the draft model, if `--speculative` names one. Raises `StartupError` if it cannot draft."""
     if config.speculative is None:
         return None
-    target = read_model_config(path)
-    if target.pooling:
-        raise StartupError(f"--speculative is for models that generate, and {config.model} gives embeddings")
-    config.check_drafts(target)
+    config.check_drafts(read_model_config(path))
     if config.speculative == "ngram":
         return None
-    draft_path = locate_model(config.speculative, config.reads_weights)
+    draft_path = locate_model(config.speculative, config.reads_weights, config.speculative_revision)
     check_can_draft(config, path, draft_path)
     return draft_path
 

@@ -62,10 +62,11 @@ async def _tokenize(text: str, tokenizer: Tokenizer | None, info: EngineInfo, li
     check_text("input", text)
     bound = max(info.max_model_len, _LEAST_TEXT_BOUND)
     truncation = None if limit is None else Truncation(limit + 1, "right")
-    token_ids = await tokenizer.encode(text, True, bound, truncation)
+    pipeline = tokenizer.embedding_input
+    token_ids = await tokenizer.encode(pipeline.prompt + text if pipeline else text, True, bound, truncation)
     if tokenizer.closing_id is not None:
         return [*token_ids[:-1], tokenizer.closing_id]  # Truncation may have cut it off.
-    if not info.eos_token_ids:
+    if not info.eos_token_ids or (pipeline and not tokenizer.asks_for_eos):  # sentence-transformers adds nothing.
         return token_ids
     return [*token_ids, info.eos_token_ids[0] if tokenizer.eos_id is None else tokenizer.eos_id]
 

@@ -16,11 +16,11 @@ class Gate:
     """Refuses a request that lacks the key, or that another site's page has sent to an operator's route."""
 
     def __init__(self, config: FrontendConfig) -> None:
-        self._key = config.key
+        self._keys = config.keys
         self._origins = set(config.origins)
 
     def check(self, request: Request, access: Access) -> None:
-        if access != "open" and self._key is not None and not _has_key(request, self._key):
+        if access != "open" and self._keys and not any(_has_key(request, key) for key in self._keys):
             raise HTTPException(
                 401, "the API key is missing or wrong; send `Authorization: Bearer KEY`", {"www-authenticate": "Bearer"}
             )
@@ -36,7 +36,7 @@ class Gate:
             return False
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
         try:
-            return bool(self._key or name == "localhost" or ipaddress.ip_address(name))
+            return bool(self._keys or name == "localhost" or ipaddress.ip_address(name))
         except ValueError:
             return False
 

@@ -11,7 +11,8 @@ from ekiden_frontend import budget
 from ekiden_frontend.text.windows import Stretch, tokenize_in_windows
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.validation import MAX_BAD_WORDS, check_text, prompt_too_long
-from ekiden_transport.text.tokenizer_files import read_json
+from ekiden_transport.text.embedding_input import read_embedding_input
+from ekiden_transport.text.tokenizer_files import read_json, read_tokenizer_config
 from ekiden_transport.text.vocabulary import Vocabulary
 
 MAX_COUNTED_TOKENS = 2 << 20  # A text that is too long is tokenized this far, so that the error can say by how much.
@@ -38,6 +39,7 @@ class Tokenizer(Vocabulary):
     def __init__(self, files: dict[str, bytes]) -> None:
         super().__init__(files)
         self.files = files
+        self.embedding_input = read_embedding_input(files)
         self.whole_text = functools.cache(self._whole_text)
         self._num_inline_chars = 0
         vocabulary = self.backend.get_vocab()
@@ -79,9 +81,14 @@ class Tokenizer(Vocabulary):
         return int(encoding.ids[-1]) if encoding.special_tokens_mask[-1] else None
 
     @functools.cached_property
+    def asks_for_eos(self) -> bool:
+        """Whether tokenizer_config.json says to close each text with the end token."""
+        return bool(read_json(self.files, "tokenizer_config.json").get("add_eos_token"))
+
+    @functools.cached_property
     def eos_id(self) -> int | None:
         """The end token that tokenizer_config.json names, if it is a special token."""
-        named = read_json(self.files, "tokenizer_config.json").get("eos_token")
+        named = read_tokenizer_config(self.files).get("eos_token")
         return self.special_id(str(named.get("content") if isinstance(named, dict) else named))
 
     async def offsets(self, text: str, add_special_tokens: bool) -> list[int]:

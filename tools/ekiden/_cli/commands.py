@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from ekiden._bench.command import bench
-from ekiden._cli.flags import FRONTEND_FLAGS, with_flags
+from ekiden._cli.flags import ENGINE_FLAGS, FRONTEND_FLAGS, REPEATED_FLAGS, with_flags
 from ekiden._cli.help import SectionedCommand
 from ekiden._process import configure_logging, one_line_errors
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
@@ -62,16 +62,20 @@ class _ServingCommand(SectionedCommand):
 class _SpacedLists(_ServingCommand):
     """A command whose list flags take several values in a row.
 
-    MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value.
+    MLC writes `--endpoint-ports 8080 8081`, where the parser needs the flag before each value. vLLM writes
+    `MODEL --api-key one two`, which is clear only once MODEL has been given.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spelled: list[str] = []
+        has_model = bool(args) and not args[0].startswith("-")
+        repeated = [f"--{name.replace('_', '-')}" for name in REPEATED_FLAGS]
         for arg in args:
             flag = spelled[-2] if len(spelled) >= 2 else ""  # The flag of the value just before this one.
             is_number = flag in ("--endpoint-ports", "--endpoint-num-gpus") and arg.isdigit()
             is_address = flag == "--attach" and "://" in arg and not arg.startswith("-")
-            if is_number or is_address:
+            is_name = has_model and flag in repeated and not arg.startswith("-")
+            if is_number or is_address or is_name:
                 spelled.append(flag)
             spelled.append(arg)
         return super().parse_args(ctx, spelled)
@@ -136,7 +140,7 @@ def engine(
     (config,) = assign_devices(choose_device(EngineConfig(model=model, **options)), 1)
     run_engine(
         config,
-        lambda: obtain_model(config, [config], needs_tokenizer=False),
+        lambda own: obtain_model(own, [own], needs_tokenizer=False),
         address,
         lambda bound: typer.echo(f"Serving {model} at {bound}"),
     )
@@ -220,6 +224,9 @@ def status(
 def inspect(
     model: Model,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
+    revision: Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.")] = None,
+    tokenizer: Annotated[str | None, Option(help=ENGINE_FLAGS["tokenizer"])] = None,
+    tokenizer_revision: Annotated[str | None, Option(help=ENGINE_FLAGS["tokenizer_revision"])] = None,
 ) -> None:
     """Say whether a model will load, and what it needs. It downloads no weights.
 
@@ -229,7 +236,7 @@ def inspect(
     from ekiden_engine.inspection import inspect_model
 
     with one_line_errors():
-        report = inspect_model(model)
+        report = inspect_model(model, revision=revision, tokenizer=tokenizer, tokenizer_revision=tokenizer_revision)
     show_report(report, as_json)
     raise typer.Exit(0 if report.supported else 1)
 

@@ -46,7 +46,9 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 def _convert(value: Any, kind: Any) -> Any:
     """Convert a TOML value to its flag's type. Where a flag takes commas or JSON, it may be an array or a table."""
-    if kind in (str, str | None, Path, Path | None):
+    if kind == list[str] | None:  # One value is never split, since a key may have a comma in it.
+        value = [str(each) if type(each) is int else each for each in (value if isinstance(value, list) else [value])]
+    elif kind in (str, str | None, Path, Path | None):
         kind = str
         if isinstance(value, dict):
             value = json.dumps(value, default=str)

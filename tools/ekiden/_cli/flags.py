@@ -15,7 +15,10 @@ from ekiden_engine.config import EngineConfig
 from ekiden_frontend.config import FrontendConfig
 
 # The help for each field of `EngineConfig` that is a flag.
-_ENGINE_FLAGS = {
+ENGINE_FLAGS = {
+    "revision": "The branch, tag or commit of a Hub model. It is resolved once, for every engine.",
+    "tokenizer": "A folder or a Hub id whose tokenizer and chat template take the place of the model's.",
+    "tokenizer_revision": "The branch, tag or commit of --tokenizer.",
     "load_format": "dummy makes seeded random weights from config.json alone, for checks and benchmarks.",
     "device": "Where the model runs. auto is a GPU for each engine, if there is one.",
     "dtype": "What a matmul's inputs may be rounded to. auto is the fastest; float32, on a CPU, the most exact.",
@@ -45,8 +48,9 @@ _ENGINE_FLAGS = {
     "enable_debug": "Record a trace, and allow the debug routes and calls.",
 }
 FRONTEND_FLAGS = {
-    "served_model_name": "The model's name in the API. By default, MODEL.",
-    "api_key": "Require this key on all but /health, /metrics and the console's files. By default, $EKIDEN_API_KEY.",
+    "served_model_name": "The model's name in the API. Repeat it for more; replies carry the first. By default, MODEL.",
+    "api_key": "Require this key on all but /health, /metrics and the console's files. Repeat it to accept several. "
+    "By default, $EKIDEN_API_KEY.",
     "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
     "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
     "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
@@ -54,6 +58,7 @@ FRONTEND_FLAGS = {
     "request_memory_gib": "Memory that all requests in progress may hold in the frontend, in GiB.",
     "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
 }
+REPEATED_FLAGS = "api_key", "served_model_name"
 _SECRETS = "api_key", "cluster_key"  # `--help` would show what `--config` gives them, as their defaults.
 _LOG_FLAGS = [
     inspect.Parameter(
@@ -85,9 +90,12 @@ def with_flags(*left_out: str) -> Callable[[Command], Command]:
         fields = {**inspect.signature(FrontendConfig).parameters, **inspect.signature(EngineConfig).parameters}
         flags = [
             fields[name].replace(
-                annotation=Annotated[fields[name].annotation, Option(help=text, show_default=name not in _SECRETS)]
+                annotation=Annotated[
+                    list[str] | None if name in REPEATED_FLAGS else fields[name].annotation,
+                    Option(help=text, show_default=name not in _SECRETS),
+                ]
             )
-            for name, text in (FRONTEND_FLAGS | _ENGINE_FLAGS).items()
+            for name, text in (FRONTEND_FLAGS | ENGINE_FLAGS).items()
             if name not in left_out
         ]
         flags += _LOG_FLAGS

@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 # A flag goes in the first section that matches its name. Those that match none come first, as "Options".
 _SECTIONS = {
     "Server": "host port router_host router_port served_model_name api_key allowed_* request_* shutdown_timeout",
-    "Model": "model_lib max_model_len tokens_only quantization embedding_* *speculative*",
+    "Model": "*revision tokenizer model_lib max_model_len tokens_only quantization embedding_* *speculative*",
     "Fleet": "engines prefill decode router_mode pd_balance_factor stall_timeout endpoint_* attach cluster ray_*",
     "Hardware": "device* gpu_* threads reproducible *tensor_parallel*",
     "Batching and cache": "max_num_* kv_tokens enable_prefix_cach* kv_events_config",

@@ -30,6 +30,8 @@ def show_report(report: Report, as_json: bool) -> None:
         ("Download", _size(report.download_bytes) if report.download_bytes else "nothing"),
         ("Device", report.device),
     ]
+    if report.commit:
+        rows.insert(1, ("Commit", report.commit))
     rows += [("Missing", each) for each in report.missing or ["nothing"]]
     for label, value in rows:
         typer.echo(f"{typer.style(label.ljust(10), bold=True)} {printable(value)}")

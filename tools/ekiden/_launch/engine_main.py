@@ -10,9 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ekiden._launch.child import Launch, run_as_child
-from ekiden_engine.checkpoint.files import read_tokenizer_files
 from ekiden_engine.checkpoint.gguf.model import forget_headers
 from ekiden_engine.config import EngineConfig
+from ekiden_engine.served_files import read_served_tokenizer
 from ekiden_transport.kv.events import KvEventPublisher, KvEventsConfig
 from ekiden_transport.net.keys import read_key
 from ekiden_transport.net.sockets import listen
@@ -22,12 +22,15 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def run_engine(
     config: EngineConfig,
-    find_folder: Callable[[], Path],
+    obtain: Callable[[EngineConfig], tuple[EngineConfig, Path]],
     address: str | None,
     on_ready: Callable[[str], None],
     engines_on_host: int = 1,
 ) -> None:
-    """Serve until SIGINT or SIGTERM. Addresses are bound first, so that a bad one fails before anything loads."""
+    """Serve until SIGINT or SIGTERM. Addresses are bound first, so that a bad one fails before anything loads.
+
+    `obtain` gives what `obtain_model` does.
+    """
     # Read once, when numpy is imported. Nothing here uses its BLAS, whose pool would ignore a cgroup quota.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from ekiden_engine.handoff.links import open_peer_sockets
@@ -51,10 +54,10 @@ def run_engine(
         events = KvEventsConfig.parse(config.kv_events_config)
         publisher = sockets.enter_context(KvEventPublisher(events, config.engine_id)) if events else None
         _on_stop_signals(exit_now)
-        folder = find_folder()
+        config, folder = obtain(config)
         gc.disable()  # Start-up makes many objects that all survive; scanning them is wasted time, then and later.
         engine = create_engine(config, folder, peers, engines_on_host=engines_on_host)
-        files = {} if config.tokens_only else read_tokenizer_files(folder)
+        files = read_served_tokenizer(config, folder)
         server = EngineServer(engine, router, peers, files, publisher, config.enable_debug)
         forget_headers()
         gc.freeze()
@@ -70,7 +73,9 @@ def _on_stop_signals(handler: Callable[..., object]) -> None:
 
 
 def _run(launch: Launch, on_ready: Callable[[str], None]) -> None:
-    run_engine(launch.config, lambda: Path(launch.folder), launch.address, on_ready, launch.engines_on_host)
+    run_engine(
+        launch.config, lambda config: (config, Path(launch.folder)), launch.address, on_ready, launch.engines_on_host
+    )
 
 
 if __name__ == "__main__":

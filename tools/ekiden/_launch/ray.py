@@ -44,7 +44,7 @@ class _EngineHost:
             if config.device == "cuda":
                 config = replace(config, device_ids=_own_device_ids())
             (config,) = assign_devices(config, 1)
-            folder = await asyncio.to_thread(obtain_model, config, [config], needs_tokenizer=False)
+            config, folder = await asyncio.to_thread(obtain_model, config, [config], needs_tokenizer=False)
             address = f"tcp://{host_and_port(ray.util.get_node_ip_address(), 0)}"
             self._child = await start_engine(replace(launch, config=config, folder=str(folder), address=address))
             return await self._child.wait_until_ready(), ""
@@ -140,9 +140,8 @@ def place_engines(
             )
 
         placed = replace(config, cluster_key=key_path, threads=threads, device=config.device if num_gpus else "cpu")
-        placed = replace(
-            placed, model=_anywhere(config.model), speculative=config.speculative and _anywhere(config.speculative)
-        )
+        names = {each: getattr(config, each) for each in ("model", "tokenizer", "speculative")}
+        placed = replace(placed, **{each: name and _anywhere(name) for each, name in names.items()})
         configs = [
             replace(placed, engine_id=id, kv_port=config.kv_port and config.kv_port + id) for id in range(len(labels))
         ]

@@ -16,11 +16,10 @@ from ekiden._launch.hosting import bind, make_worker, run_until_signal
 from ekiden._launch.serve import Plan, serve_engines
 from ekiden._launch.supervisor import time_allowed_to_replace
 from ekiden._launch.topology import Topology, plan_launches
-from ekiden_engine.checkpoint.config import read_model_config
-from ekiden_engine.checkpoint.files import read_tokenizer_files
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_engine.inspection import obtain_model
+from ekiden_engine.served_files import read_served_config, read_served_tokenizer
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.remote.endpoint import Endpoint, open_session
 from ekiden_frontend.fleet.supervisor import EngineSource, supervise
@@ -76,7 +75,7 @@ def route(
         if len({each.num_gpus for each in addresses}) > 1 and not config.allow_mixed_tensor_parallel:
             raise StartupError("endpoints of different --endpoint-num-gpus need --allow-mixed-tensor-parallel")
         sizes = [addresses[index].num_gpus for index in missing]
-        folder = obtain_model(config, assign_devices(config, len(missing), sizes) if missing else [])
+        config, folder = obtain_model(config, assign_devices(config, len(missing), sizes) if missing else [])
         launches = plan_launches(config, folder, [f"endpoint {index}" for index in missing], sizes)
         by_index = {
             index: replace(launch, http_address=addresses[index][:2], frontend=replace(own, shutdown_timeout=0))
@@ -113,8 +112,8 @@ async def _run(
         start_children(_start_endpoint, list(launches.values())) as children,
         open_session(own.key) as session,
     ):
-        worker = make_worker(own, config, read_tokenizer_files(folder), listener)
-        model = read_model_config(folder)
+        worker = make_worker(own, config, read_served_tokenizer(config, folder), listener)
+        model = read_served_config(config, folder)
         launched = {index: await child.wait_until_ready() for index, child in zip(launches, children, strict=True)}
         start_timeout_s = time_allowed_to_replace(time.monotonic() - start_s)
         max_requests = max(1, count_allowed_connections(descriptors_each=2) // len(addresses))

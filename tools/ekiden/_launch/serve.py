@@ -22,10 +22,12 @@ from ekiden._launch.supervisor import OwnEngine, agree_on_fallbacks, connect, st
 from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
 from ekiden._process import configure_logging
 from ekiden_engine.checkpoint.config import read_model_config
-from ekiden_engine.checkpoint.files import locate_model, read_tokenizer_files
+from ekiden_engine.checkpoint.files import find_model, read_tokenizer_files
+from ekiden_engine.checkpoint.found import FoundModel
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
-from ekiden_engine.inspection import obtain_model
+from ekiden_engine.inspection import find_embedding_model, obtain_model, pin_tokenizer
+from ekiden_engine.served_files import override_tokenizer, read_served_tokenizer
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import check_address
 from ekiden_frontend.fleet.fleet import Fleet
@@ -93,12 +95,16 @@ def serve(
     labels = [f"engine {id}" for id in range(count)] if len(topology.roles) > 1 else [""] * count
     with contextlib.suppress(KeyboardInterrupt), bind(host, port) as listener, contextlib.ExitStack() as stack:
         plan = Plan(config, topology, [], [address for _, address in attached])
+        embedder = None
         if frontend.embedding_model:
-            _check_embedding_model(frontend.embedding_model, config, starts_engines=count > 0)
-        if count:
+            embedder = _find_embedder(frontend.embedding_model, config, starts_engines=count > 0)
+        if not count:
+            plan = dataclasses.replace(plan, config=pin_tokenizer(config))
+        else:
             if not cluster:  # Before the download, which may be long.
                 config = choose_device(config)
-            folder = obtain_model(config, [] if cluster else assign_devices(config, count))
+            config, folder = obtain_model(config, [] if cluster else assign_devices(config, count))
+            plan = dataclasses.replace(plan, config=config)
             if cluster:
                 require_extra("cluster", "ray", "--cluster ray")
                 from ekiden._launch.ray import place_engines
@@ -108,20 +114,17 @@ def serve(
                 plan = dataclasses.replace(plan, config=keyed, launches=launches, start=start)
             else:
                 plan.launches.extend(plan_launches(config, folder, labels))
-        if name := frontend.embedding_model:
-            own = locate_model(name, config.reads_weights)
-            plan.launches.append(plan_embedding_launch(name, own, plan.launches[0], len(topology.roles)))
+        if embedder is not None:
+            own = embedder.with_weights() if config.reads_weights else embedder.path
+            plan.launches.append(plan_embedding_launch(embedder.name, own, plan.launches[0], len(topology.roles)))
         run_until_signal(serve_engines(plan, frontend, listener))
 
 
-def _check_embedding_model(name: str, config: EngineConfig, starts_engines: bool) -> None:
+def _find_embedder(name: str, config: EngineConfig, starts_engines: bool) -> FoundModel:
     """Raise `StartupError` unless `--embedding-model` can go beside MODEL. Neither's weights are downloaded."""
-
-    def embeds(model: str) -> bool:
-        return bool(read_model_config(locate_model(model, with_weights=False)).pooling)
-
-    if not starts_engines or embeds(config.model) or not embeds(name):
+    if not starts_engines or read_model_config(find_model(config.model, False, config.revision).path).pooling:
         raise StartupError("--embedding-model must be an embedding model, beside a MODEL that is started here")
+    return find_embedding_model(name, config)
 
 
 def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
@@ -130,7 +133,7 @@ def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
     given = ["cluster"] if cluster else []
     given += [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
     for name in given:
-        if name not in ("cluster_key", "tokens_only", "enable_debug"):
+        if name not in ("cluster_key", "tokenizer", "tokenizer_revision", "tokens_only", "enable_debug"):
             raise StartupError(
                 f"--{name.replace('_', '-')} is for engines that are started here, and --attach alone starts none; "
                 "give it to `ekiden engine`, or add --engines"
@@ -165,7 +168,8 @@ async def serve_engines(
                 client.close()
 
         if plan.launches:
-            worker = make_worker(config, plan.config, read_tokenizer_files(Path(plan.launches[0].folder)), listener)
+            files = read_served_tokenizer(plan.config, Path(plan.launches[0].folder))
+            worker = make_worker(config, plan.config, files, listener)
         for child in children[:num_started]:
             clients.append(await connect(child, key))
         await agree_on_fallbacks(children, clients, plan.launches, plan.start, key)
@@ -176,7 +180,8 @@ async def serve_engines(
             if plan.config.model not in (DEFAULT_MODEL, clients[0].info.model):
                 logger.warning("The engines have %r, and that is what is served", clients[0].info.model)
             engine = replace(plan.config, model=clients[0].info.model)
-            worker = make_worker(config, engine, await clients[0].tokenizer_files(), listener)
+            files = override_tokenizer(plan.config, await clients[0].tokenizer_files())
+            worker = make_worker(config, engine, files, listener)
         for child in children[num_started:]:
             worker.read_embedding_tokenizer(read_tokenizer_files(Path(plan.launches[-1].folder)))
             clients.append(await connect(child, key))

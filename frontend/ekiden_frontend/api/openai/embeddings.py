@@ -45,8 +45,9 @@ async def create_embeddings(service: Service, request: Request) -> Response:
     start_s, embedder = time.monotonic(), service.embedder
     if embedder is None:
         raise InvalidRequestError("this server has no embedding model; start it with --embedding-model", "model")
-    if body.model and body.model != embedder.name:
-        kind = InvalidRequestError if body.model == service.model_name else NotFoundError
+    names = service.model_names if embedder.fleet is service.fleet else [embedder.name]
+    if body.model and body.model not in names:
+        kind = InvalidRequestError if body.model in service.model_names else NotFoundError
         raise kind(f"model {body.model[:200]!r} gives no embeddings here; {embedder.name!r} does", "model")
     if body.input == []:
         raise InvalidRequestError("input is empty", "input")

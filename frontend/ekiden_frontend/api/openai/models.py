@@ -27,7 +27,7 @@ async def retrieve_model(service: Service, request: Request) -> Response:
 
 def _cards(service: Service) -> list[dict[str, Any]]:
     """An entry for each model. The one that generates comes first, since some clients take the first."""
-    infos = {service.model_name: service.info}
+    infos = dict.fromkeys(service.model_names, service.info)
     if service.embedder is not None:
         infos.setdefault(service.embedder.name, service.embedder.fleet.info)
     return [

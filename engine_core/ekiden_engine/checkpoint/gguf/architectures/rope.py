@@ -13,11 +13,14 @@ Theta = Annotated[float, Meta(gt=1, le=1e30)]
 
 def read_rope(keys: Keys, head_dim: int, context_len: int) -> Settings:
     num_rotated = keys.take("rope.dimension_count", Annotated[int, Meta(gt=0, le=head_dim)], head_dim)
-    return {
+    settings = {
         "rope_theta": keys.take("rope.freq_base", Theta, 10000.0),
         "partial_rotary_factor": rotated_share(num_rotated, head_dim),
-        "rope_scaling": read_scaling(keys, context_len),
+        "rope_scaling": (scaling := read_scaling(keys, context_len)),
     }
+    if original := scaling.get("original_max_position_embeddings"):  # Or else Phi-3's default would win.
+        settings["original_max_position_embeddings"] = original
+    return settings
 
 
 def rotated_share(num_rotated: int, head_dim: int) -> float:
