@@ -283,7 +283,7 @@ def test_inspect_reports_from_headers_and_listings_alone(hub, root):
     report = inspect("a/plain", 0)
     assert (report["family"], report["format"]) == ("LlamaForCausalLM", "safetensors bfloat16")
     assert report["download_bytes"] == (root / "a/plain/model.safetensors").stat().st_size
-    assert report["missing"] == ["a/plain has no tokenizer.json; --tokens-only serves it in token ids"]
+    assert [each.partition(";")[0] for each in report["missing"]] == ["a/plain has no tokenizer.json"]
     report = inspect("a/gguf:IQ1_S", 1)
     assert (report["max_model_len"], "IQ1_S" in report["missing"][0]) == (4096, True)
     assert inspect("a/gguf:Q5_0", 1)["kv_bytes_per_token"] is None

@@ -1,21 +1,31 @@
+import asyncio
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer as Backend
 
+from ekiden_engine.checkpoint.config import read_model_config
+from ekiden_engine.checkpoint.files import read_tokenizer_files
+from ekiden_frontend.generation.embedding import embedding_requests
+from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import StartupError
 from tests.support.engines import make_engine, random_tokens, request, run
 from tests.support.models import save_random_model
+from tests.support.small_tokenizers import trained_tokenizer
 
+LIBRARY = "sentence_transformers.models"
+PROMPTS = {"prompts": {"query": "Query: "}, "default_prompt_name": "query"}
 POOL = {"cls": lambda h: h[0], "mean": lambda h: h.mean(0), "max": lambda h: h.amax(0), "lasttoken": lambda h: h[-1]}
 
 
 def declare(folder, mode, *modules):
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": mode}))
-    listed = [{"type": f"sentence_transformers.models.{each}", "path": "1_Pooling"} for each in ("Pooling", *modules)]
+    listed = [{"type": f"{LIBRARY}.{each}", "path": "1_Pooling"} for each in ("Pooling", *modules)]
     (folder / "modules.json").write_text(json.dumps(listed))
 
 
@@ -35,6 +45,7 @@ def test_vectors_match_transformers_and_have_the_same_bits_in_any_batch(tmp_path
         make_engine(folder, max_num_batched_tokens=64),
     )
     requests = [request(str(length), random_tokens(0, length), max_tokens=0) for length in (300, 1, 17, 290, 2)]
+    requests.insert(2, request("padded", [1, 5, 1, 1, 6, 7, 1], max_tokens=0))  # RoBERTa gives `<pad>` no position.
     together = run(engine, *requests)
     for each in requests:
         assert run(engine, each) == {(each.request_id, 0): (ours := together[each.request_id, 0])}
@@ -48,3 +59,43 @@ def test_a_module_that_is_not_implemented_is_refused(tmp_path):
     declare(folder := save_random_model(tmp_path, "Qwen3"), "mean", "Dense")
     with pytest.raises(StartupError, match="Dense"):
         make_engine(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("modules.json", [{"type": "custom_st.Transformer"}], "custom_st.Transformer"),
+        ("modules.json", [{"type": f"{LIBRARY}.Normalize"}, {"type": f"{LIBRARY}.Pooling"}], "Pooling"),
+        ("modules.json", [{"type": f"{LIBRARY}.Transformer", "path": "0_Transformer"}], "0_Transformer"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "other"}, "default_prompt_name"),
+        ("1_Pooling/config.json", {"pooling_mode": "mean", "include_prompt": False}, "include_prompt"),
+        ("sentence_bert_config.json", {"config_args": {"num_hidden_layers": 1}}, "config_args"),
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "modality_config.message"),
+    ],
+)
+def test_a_pipeline_that_would_give_other_vectors_is_refused(tmp_path, tiny_folder, file, settings, message):
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    declare(tmp_path, "mean")
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(PROMPTS))
+    (tmp_path / file).write_text(json.dumps(settings))
+    with pytest.raises(StartupError, match=message):
+        read_model_config(tmp_path)
+
+
+def test_a_pipeline_sets_the_prompt_the_case_the_length_and_the_size(tmp_path):
+    declare(folder := save_random_model(tmp_path, "Qwen3", vocab_size=1000), "mean", "Normalize")
+    backend = Backend.from_str(trained_tokenizer("llama3").to_str())
+    backend.post_processor = None
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 99}')
+    (folder / "sentence_roberta_config.json").write_text('{"do_lower_case": true}')
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(PROMPTS | {"truncate_dim": 10}))
+    engine, tokenizer = make_engine(folder), Tokenizer(read_tokenizer_files(folder))
+    assert (engine.info.max_model_len, engine.info.embedding_size) == (99, 10)
+
+    (submit,) = asyncio.run(embedding_requests("a", ["A Class"], None, tokenizer, engine.info))
+    assert submit.prompt_token_ids == backend.encode("query: a class").ids
+    vector = np.frombuffer(run(engine, submit)["a", 0].embedding, "<f4")
+    assert len(vector) == 10
+    assert np.linalg.norm(vector) < 0.9
