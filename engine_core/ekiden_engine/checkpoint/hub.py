@@ -21,7 +21,7 @@ _TIMEOUT_S = 10
 _CACHE_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST
 _MAX_SKIPPED_BYTES = 128 << 20  # A mirror that ignores ranges is read from a file's start, up to this far.
 _PARTIAL_CONTENT = 206
-_DEFAULT_BRANCH = "main"
+DEFAULT_BRANCH = "main"
 _MAX_REVISION_BYTES = 255
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHORT_COMMIT = re.compile(r"[0-9a-f]{7,40}")
@@ -205,7 +205,7 @@ def _repository_root(name: str) -> Path:
 
 
 def _ref_file(name: str, revision: str | None) -> Path:
-    return _repository_root(name) / "refs" / (revision or _DEFAULT_BRANCH)
+    return _repository_root(name) / "refs" / (revision or DEFAULT_BRANCH)
 
 
 @contextlib.contextmanager
@@ -218,7 +218,7 @@ def _explaining(name: str, is_local: bool = False, revision: str | None = None) 
     except errors.GatedRepoError:
         raise HubError(f"{name} is gated: accept its terms on the Hub, then run `hf auth login`") from None
     except errors.RevisionNotFoundError:
-        raise HubError(f"{name} has no branch, tag or commit {revision or _DEFAULT_BRANCH!r}; check it") from None
+        raise HubError(f"{name} has no branch, tag or commit {revision or DEFAULT_BRANCH!r}; check it") from None
     except errors.RepositoryNotFoundError:
         raise HubError(
             f"{name} is neither a folder nor a model on the Hub that you can see; check it, or run `hf auth login`"

@@ -18,7 +18,7 @@ _MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 # Early versions named this file after the family. The first that is there counts.
 _TRANSFORMER_FILES = tuple(f"sentence_{each}_config.json" for each in ("bert", "roberta", "xlm-roberta"))
-_STAGES = ("Transformer", "Pooling", "Normalize")
+_STAGES: tuple[str, ...] = ("Transformer", "Pooling", "Normalize")
 _TRANSFORMER_OPTIONS: dict[str, tuple[Any, ...]] = {
     "transformer_task": ("feature-extraction",),
     "module_output_name": ("token_embeddings",),

@@ -10,7 +10,7 @@ from pathlib import Path
 from ekiden_engine.checkpoint.found import FoundModel
 from ekiden_engine.checkpoint.gguf.choice import choose_model
 from ekiden_engine.checkpoint.gguf.model import GgufModel, part_names, part_paths, read_parts
-from ekiden_engine.checkpoint.hub import RemoteFile, Repository, cached_commit, cached_snapshots
+from ekiden_engine.checkpoint.hub import DEFAULT_BRANCH, RemoteFile, Repository, cached_commit, cached_snapshots
 from ekiden_engine.host import cache_folder
 from ekiden_transport.errors import StartupError
 
@@ -79,7 +79,7 @@ def _is_whole(path: Path) -> bool:
 def _note(model: str, revision: str | None, kind: str) -> Path | None:
     """Where something is kept about this name at this revision, or None if there is no cache folder."""
     folder = cache_folder("gguf-models-1")
-    key = f"{model}@{revision}" if revision else model
+    key = model if revision in (None, DEFAULT_BRANCH) else f"{model}@{revision}"
     return folder and folder / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()}.{kind}"
 
 
