@@ -21,6 +21,7 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     stall_timeout: float = 30.0
     shutdown_timeout: float = 30.0
     request_memory_gib: float = 1.0
+    sse_keep_alive_interval: float = 15.0
 
     def __post_init__(self) -> None:
         if not 0.1 <= self.stall_timeout <= 86400:
@@ -29,6 +30,8 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"--shutdown-timeout must be from 0 to 86400 seconds, not {self.shutdown_timeout}")
         if not 1 <= self.request_memory_gib <= 4096:
             raise StartupError(f"--request-memory-gib must be from 1 to 4096, not {self.request_memory_gib}")
+        if (interval_s := self.sse_keep_alive_interval) and not 0.01 <= interval_s <= 86400:
+            raise StartupError(f"--sse-keep-alive-interval must be 0, or from 0.01 to 86400 seconds, not {interval_s}")
         for flag, given in (("--api-key", self.api_key), ("--served-model-name", self.served_model_name)):
             if len(_several(given)) > _MAX_REPEATS or not all(isinstance(each, str) for each in _several(given)):
                 raise StartupError(f"{flag} takes up to {_MAX_REPEATS} strings")

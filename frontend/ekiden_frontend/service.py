@@ -14,6 +14,7 @@ from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.net.keys import Keyring
+from ekiden_transport.protocol.fingerprint import system_fingerprint
 from ekiden_transport.protocol.messages import EngineInfo
 
 
@@ -55,6 +56,10 @@ class Service:
     def model_names(self) -> list[str]:
         """All that a request may call the model, starting with `model_name`."""
         return self.config.model_names or [self.model_name]
+
+    @property
+    def system_fingerprint(self) -> str | None:
+        return system_fingerprint(self.info.fingerprint)
 
     @property
     def is_router(self) -> bool:
