@@ -27,6 +27,7 @@ def test_it_attaches_to_running_endpoints_and_its_aborts_reach_them(single, seco
             front.ok(COMPLETIONS, completion(300))
         assert growth["prefill_tokens"] == [299, 1]
         assert not front.children
+        assert len({each.ok(COMPLETIONS, completion(1))["system_fingerprint"] for each in (front, single)}) == 1
         with front.counting("handoff_fallbacks") as growth:
             assert_answers_like(single, front)
         assert growth["handoff_fallbacks"] == [0, 0]
