@@ -54,7 +54,7 @@ async def count_tokens(service: Service, request: Request) -> Response:
 class _MessageFormat:
     """Writes a message, in which each part of the reply is a content block."""
 
-    framing = Framing(named_event, anthropic_error_body)
+    framing = Framing(named_event, anthropic_error_body, keep_alive=lambda: named_event({"type": "ping"}))
 
     def __init__(self, chat: PreparedChat, body: ChatOptions) -> None:
         self._shows_thoughts = not (isinstance(body.thinking, Thinking) and body.thinking.display == "omitted")
@@ -73,9 +73,8 @@ class _MessageFormat:
         return self._message(job) | self._ending() | {"content": content}
 
     async def chunks(self, job: Job) -> AsyncIterator[Json]:
-        async for output, is_first in job.outputs():
-            if is_first:
-                yield {"type": "message_start", "message": self._message(job)}
+        yield {"type": "message_start", "message": self._message(job)}
+        async for output, _ in job.outputs():
             for change in self._turn.add(output):
                 for event in self._events(change):
                     yield event | {"index": change.part.index}
