@@ -82,6 +82,7 @@ async def read_responses(service: Service, values: Json) -> tuple[ResponsesBody,
     for index, item in enumerate(items):
         await pacer.pause()
         reader.add(item, f"input[{index}]")
+    reader.finish()
     body = replace(body, text=reader.text or body.text)
     fields = {
         "max_completion_tokens": body.max_output_tokens,

@@ -98,6 +98,7 @@ class ItemReader:
         self.effort: str | None = None  # These two are what the items have set.
         self.text: TextConfig | None = None
         self._history = history
+        self._thoughts: list[tuple[Message, list[str]]] = []  # A turn may have several.
 
     def add(self, item: Item, place: str) -> None:
         history = self._history
@@ -124,6 +125,11 @@ class ItemReader:
             advice = _ADVICE.get(kind, _USUAL_ADVICE)
             raise InvalidRequestError(f"{place}: an item of type {kind!r} is not supported; {advice}", "input")
 
+    def finish(self) -> None:
+        """Give each turn its thoughts, once all the items have been added."""
+        for reply, thoughts in self._thoughts:
+            reply.reasoning = "\n\n".join(thoughts)
+
     def _reply(self, is_call: bool = False) -> Message:
         """The assistant's turn that the next item belongs to. Nothing may come between calls and their results."""
         messages = self._history.messages
@@ -143,7 +149,8 @@ class ItemReader:
         said = messages.pop()
         reply = self._reply()
         reply.content = _extended(reply.content, said.content)
-        reply.reasoning = reply.reasoning or said.reasoning
+        if said.reasoning:
+            self._note_thought(reply, said.reasoning)
         if said.tool_calls:
             reply.tool_calls = _extended_list(reply.tool_calls, said.tool_calls)
 
@@ -152,8 +159,12 @@ class ItemReader:
         text = parts if isinstance(parts, str) else "".join(part.thought() for part in parts)
         text = text or unseal_thought(item.encrypted_content) or "\n\n".join(each.text for each in item.summary or ())
         if text:
-            reply = self._reply()
-            reply.reasoning = reply.reasoning or text
+            self._note_thought(self._reply(), text)
+
+    def _note_thought(self, reply: Message, text: str) -> None:
+        if not self._thoughts or self._thoughts[-1][0] is not reply:
+            self._thoughts.append((reply, []))
+        self._thoughts[-1][1].append(text)
 
     def _add_call(self, tool: str, item: Item, place: str) -> None:
         name, arguments = item.name, item.arguments

@@ -1,5 +1,6 @@
 """Describes as functions the tools that a client runs, whose schemas only OpenAI's or Anthropic's models know."""
 
+import functools
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -81,6 +82,7 @@ class BuiltinTool(NamedTuple):
     arguments: type[Struct]
     item_field: str = ""
 
+    @functools.cache  # noqa: B019 (there are only the few below)
     def describe(self) -> tuple[str, dict[str, Any]]:
         """Its description, and the JSON schema of its arguments."""
         [schema] = msgspec.json.schema_components([self.arguments])[1].values()

@@ -15,6 +15,7 @@ from ekiden_frontend.http.replies import Json
 from ekiden_transport.errors import InvalidRequestError
 
 CUSTOM_INPUT = "input"  # The one argument of a custom tool.
+MAX_TOOL_MENTIONS = 4096  # Definitions and references, wherever in a request they are.
 
 _DATE = re.compile(r"_\d{8}$")
 # The client runs these, but only their makers' models know how to drive them.
@@ -119,6 +120,7 @@ class Toolbox:
         self._deferred: set[str] = set()
         self._unlisted: set[str] = set()
         self._removed: set[str] = set()
+        self._num_mentions = 0
 
     @property
     def listed(self) -> list[Json]:
@@ -190,6 +192,11 @@ class Toolbox:
             raise InvalidRequestError(f"tool_choice is required, but {detail}", "tool_choice")
         return functions, mode
 
+    def _count_mention(self) -> None:
+        self._num_mentions += 1
+        if self._num_mentions > MAX_TOOL_MENTIONS:
+            raise InvalidRequestError(f"tools are defined or named more than {MAX_TOOL_MENTIONS} times in all", "tools")
+
     def _add_namespace(self, namespace: Tool) -> list[str]:
         if not namespace.name or namespace.tools is None:
             raise InvalidRequestError("tools: a namespace needs a name and tools", "tools")
@@ -204,6 +211,7 @@ class Toolbox:
 
     def _add_function(self, tool: Tool, namespace: str | None) -> str:
         assert tool.type is not None
+        self._count_mention()
         callee = Callee(tool.type, tool.name or tool.type, namespace)
         name = function_name(callee.name, namespace)
         if self._callees.setdefault(name, callee) != callee:
@@ -218,6 +226,7 @@ class Toolbox:
 
     def _find(self, reference: ToolReference) -> list[str]:
         """The functions that a reference names. One within a namespace may be named without it."""
+        self._count_mention()
         name = reference.tool_name or reference.type or ""
         if reference.type == "namespace":
             return [key for key, callee in self._callees.items() if callee.namespace == name]
