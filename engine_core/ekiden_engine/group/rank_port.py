@@ -1,20 +1,16 @@
 """One rank's own connections to ranks on other hosts. They are TCP links, under the cluster key."""
 
-import logging
-import os
-import threading
 from typing import Any, NamedTuple
 
+from ekiden_engine.group.kv_thread import start_kv_thread
 from ekiden_engine.group.messages import OpenPort, StartFetch
 from ekiden_transport.kv.link import Pull
 from ekiden_transport.kv.peers import PeerSockets
 from ekiden_transport.kv.pool import KvPool
 from ekiden_transport.kv.tcp import TcpLink
 from ekiden_transport.kv.tickets import Peer
-from ekiden_transport.net.keys import Keyring, read_key
+from ekiden_transport.net.keys import Keyring
 from ekiden_transport.protocol.peer_messages import Blocks, Fetch
-
-logger = logging.getLogger(__name__)
 
 _BUSY_POLL_MS = 1
 
@@ -34,7 +30,7 @@ class RankPort:
     """
 
     def __init__(self, pool: KvPool, command: OpenPort) -> None:
-        keys: Keyring = {"cluster": read_key(command.cluster_key)}
+        keys: Keyring = {"cluster": command.cluster_key}
         self.address = ""
         self._sockets = PeerSockets(keys, {})
         self._link = TcpLink(pool, self._sockets.send)
@@ -42,7 +38,7 @@ class RankPort:
         if command.address is not None:
             listening = PeerSockets(keys, {"cluster": command.address})
             self.address = listening.addresses["cluster"]
-            threading.Thread(target=_serve, args=(pool, listening), name="ekiden-rank-port", daemon=True).start()
+            start_kv_thread(lambda: _serve(pool, listening))
 
     def start(self, command: StartFetch) -> None:
         outcome: list[bool] = []
@@ -51,10 +47,10 @@ class RankPort:
         self._fetches[command.fetch_id] = _Fetching(pull, outcome)
         self._link.start(pull)
 
-    def outcome(self, fetch_id: int) -> bool | None:
-        """Whether all of a fetch's blocks have arrived, or None if it is too early to say."""
+    def outcomes(self, fetch_ids: list[int]) -> list[bool | None]:
+        """For each fetch, whether all of its blocks have arrived, or None if it is too early to say."""
         self.poll()
-        return next(iter(self._fetches[fetch_id].outcome), None)
+        return [next(iter(self._fetches[each].outcome), None) for each in fetch_ids]
 
     def end(self, fetch_id: int) -> None:
         self._link.cancel(self._fetches.pop(fetch_id).pull)
@@ -72,15 +68,11 @@ class RankPort:
 
 
 def _serve(pool: KvPool, sockets: PeerSockets) -> None:
-    """Answer fetches for as long as the process lives. A fault ends the group, as any other in moving KV does."""
+    """Answer fetches for as long as the process lives."""
     link = TcpLink(pool, sockets.send)
-    try:
-        while True:
-            readable: dict[Any, int] = dict(sockets.poller.poll(_BUSY_POLL_MS if link.is_busy else None))
-            for peer, message in sockets.receive(readable):
-                if isinstance(message, Fetch):
-                    link.handle(peer, message)
-            link.poll()
-    except Exception:
-        logger.exception("A transfer of KV failed")
-        os._exit(1)
+    while True:
+        readable: dict[Any, int] = dict(sockets.poller.poll(_BUSY_POLL_MS if link.is_busy else None))
+        for peer, message in sockets.receive(readable):
+            if isinstance(message, Fetch):
+                link.handle(peer, message)
+        link.poll()
