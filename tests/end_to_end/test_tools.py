@@ -52,7 +52,7 @@ FORMATS = {
     ),
 }
 TEMPLATE = (
-    "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]{{ m.content }}"
+    "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]{{ m.content }}{{ m.tools }}"
     "{% for call in m.tool_calls %}CALL{% endfor %}{% endfor %}{{ '[assistant]' ~ opening if add_generation_prompt }}"
 )
 
@@ -134,6 +134,18 @@ def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls_it(servers, fo
         "tool_calls"
         not in servers[format].ok(CHAT, body | {"logit_bias": {}, "max_tokens": 5})["choices"][0]["message"]
     )
+
+
+def test_a_stop_string_does_not_end_a_thought(servers):
+    body = ASK | forcing("hermes") | {"stop": ["Hm", "\n", "re."]}
+    (choice,) = servers["hermes"].ok(CHAT, body)["choices"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"], choice["stop_reason"]) == ("Hm", "Su", "re.")
+
+
+def test_a_system_turn_keeps_tools_of_its_own(servers):
+    messages = [{"role": "system", "content": "Hi", "tools": "[its own]"}, *ASK["messages"]]
+    token_ids = servers["hermes"].ok("/tokenize", {"messages": messages})["tokens"]
+    assert "Hi[its own]" in servers["hermes"].ok("/detokenize", {"tokens": token_ids})["prompt"]
 
 
 def test_a_schema_lets_a_thought_come_first(servers):

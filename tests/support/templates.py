@@ -114,3 +114,13 @@ TEMPLATES = {
         "({{ m.role }}){{ m.content }}(end){% endfor %}{{ '(assistant)' if add_generation_prompt }}"
     ),
 }
+# It takes arguments only as an object, and turns only in order.
+XML_IN_STRICT_TURNS = _ALTERNATES + TEMPLATES["qwen3_coder"]
+
+# How a reply starts, for one template of each format of thoughts.
+THOUGHTS = {
+    "hermes": "<think>\nA stop.\n</think>\n\n",
+    "mistral named": "[THINK]A stop.[/THINK]",
+    "gemma4": "<|channel>thought\nA stop.\n<channel|>",
+    "openai": "<|channel|>analysis<|message|>A stop.<|end|><|start|>assistant",
+}

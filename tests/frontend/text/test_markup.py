@@ -16,7 +16,7 @@ from ekiden_frontend.text import markup
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import SamplingParams, Submit, TokenOutput
 from tests.support.chat_model import MARKS, QUESTION, ChatModel, calling, calls_in, result, tool
-from tests.support.templates import TEMPLATES
+from tests.support.templates import TEMPLATES, THOUGHTS
 
 POINT = {"type": "object", "properties": {"tag": {"type": "string"}, "x": {"type": "number"}}, "required": ["x"]}
 PROPERTIES = {
@@ -41,12 +41,6 @@ ARGUMENTS = {
     "points": [{"tag": "a,b}", "x": -1.5}, {"x": 2}],
 }
 CALLS = [("edit", ARGUMENTS), ("edit.all", {})]
-THOUGHTS = {
-    "hermes": "<think>\nA stop.\n</think>\n\n",
-    "mistral named": "[THINK]A stop.[/THINK]",
-    "gemma4": "<|channel>thought\nA stop.\n<channel|>",
-    "openai": "<|channel|>analysis<|message|>A stop.<|end|><|start|>assistant",
-}
 FINAL = "<|channel|>final<|message|>"
 each_template = pytest.mark.parametrize("name", TEMPLATES)
 special_or_not = pytest.mark.parametrize("is_special", [True, False])

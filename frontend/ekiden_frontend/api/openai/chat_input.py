@@ -80,6 +80,7 @@ class ChatMessage(Struct, gc=False):
     tool_call_id: ShortText | None = None
     tool_calls: List[PastCall] | None = None
     function_call: CalledFunction | None = None
+    tools: Text | List[JsonObject] | None = None
 
 
 class Thinking(Struct):
@@ -201,6 +202,7 @@ def _add_message(history: History, message: ChatMessage, place: str) -> None:
         reasoning=message.reasoning,
         tool_call_id=call_id,
         tool_calls=calls or None,
+        tools=message.tools,
     )
     history.add(turn, content or message.refusal or content, place)
 
