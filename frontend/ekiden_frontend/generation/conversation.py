@@ -23,6 +23,7 @@ from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Image
 
 _INLINE_BYTES = 8192  # Larger conversations are rendered in a thread, so that streams keep flowing.
+_INLINE_MESSAGES = 32  # Fitting a conversation may take a dozen runs of its template.
 
 
 # A long conversation has very many of these, and no cycles, so the garbage collector is spared them.
@@ -136,7 +137,8 @@ class ChatRenderer:
                 turns, context = hide_marks([turns, context])
             return prompter.render(turns, adds_prompt, continues, context)
 
-        is_small = not pictures and len(msgspec.msgpack.encode(conversation)) <= _INLINE_BYTES
+        is_short = not pictures and len(messages) <= _INLINE_MESSAGES
+        is_small = is_short and len(msgspec.msgpack.encode(conversation)) <= _INLINE_BYTES
         text = render() if is_small else await asyncio.to_thread(render)
         if not sees_images:
             return RenderedChat(text)

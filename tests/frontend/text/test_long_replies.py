@@ -148,6 +148,27 @@ def test_no_text_is_read_over_and_over(head, unit, monkeypatch):
     assert totals[1] < 2.5 * totals[0]
 
 
+@pytest.mark.parametrize(
+    ("format", "head", "unit"),
+    [
+        (markup.QWEN_XML, "", "<function="),
+        (markup.QWEN_XML, "<function=f><parameter=a>", "</parameter> a"),
+        (markup.GLM_45, "", "<tool_call>f \n"),
+        (markup.GEMMA_4, "<|tool_call>call:f{", "a:[<"),
+        (markup.MISTRAL_NAMED, "", '[TOOL_CALLS][{"a": ['),
+    ],
+)
+def test_nor_is_it_in_the_other_formats(format, head, unit, monkeypatch):
+    lengths, between = [], reader.Reader.between
+    monkeypatch.setattr(reader.Reader, "between", lambda *place: lengths.append(len(text := between(*place))) or text)
+    totals = []
+    for num_chars in (4000, 8000):
+        lengths.clear()
+        parse(head + unit * (num_chars // len(unit)), 16, format)
+        totals.append(sum(lengths))
+    assert totals[1] < 2.5 * totals[0]
+
+
 def test_a_call_is_found_after_a_long_one_that_failed():
     failed = '<tool_call>{"a": "' + "b" * 2 * MAX_REREAD_CHARS + '"}'
     assert parse(failed + CALL, 50) == [("content", failed), ("call", "f"), ("arguments", "{}")]
