@@ -18,6 +18,9 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     allowed_origins: str | None = None
     embedding_model: str | None = None
     allowed_media_domains: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
     stall_timeout: float = 30.0
     shutdown_timeout: float = 30.0
     request_memory_gib: float = 1.0
