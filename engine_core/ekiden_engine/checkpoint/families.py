@@ -222,7 +222,7 @@ FAMILIES = {
         | {"conv_kernel": "linear_conv_kernel_dim", "mamba_d_conv": "linear_conv_kernel_dim"}
         | {"ssm_state_size": "linear_key_head_dim", "mamba_conv_bias": "use_conv_bias"}
         | {"moe_shared_expert_intermediate_size": "shared_expert_intermediate_size"},
-        ignored=("rms_norm_eps", "hidden_activation", "num_experts", "shared_expert_intermediate_size"),
+        ignored=("rms_norm_eps", "hidden_activation"),
         supported={"mamba_hidden_act": ("silu", "swish"), "use_bias": (False,), "mlp_bias": (False,)}
         | dict.fromkeys(("time_step_limit", "mamba_dt_limit"), ([0, math.inf], [0, {"__float__": "Infinity"}])),
         rotation="none",

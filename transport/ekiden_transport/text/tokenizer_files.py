@@ -9,6 +9,7 @@ import tokenizers
 from ekiden_transport.errors import StartupError
 from ekiden_transport.text.embedding_input import read_embedding_input
 
+ROLES_ADD_NOTHING = "ekiden_roles_add_nothing"  # In a config, it keeps a token with a role from becoming special.
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # The keys of tokenizer_config.json that override BERT's normalizer, and its own name for each.
@@ -86,7 +87,7 @@ def _override_steps(backend: Any, settings: dict[str, Any]) -> None:
 
 def _add_tokens(backend: Any, settings: dict[str, Any], older_tokens: dict[str, int]) -> None:
     """Add the tokens that the other files name and tokenizer.json lacks: those with ids first, in their order."""
-    special = _special_tokens(settings)
+    special = {} if settings.get(ROLES_ADD_NOTHING) else _special_tokens(settings)
     listed = {int(id): token for id, token in (settings.get("added_tokens_decoder") or {}).items()}
     listed |= {id: special.get(text, {"content": text}) for text, id in older_tokens.items()}
     known = {token.content for token in backend.get_added_tokens_decoder().values()}

@@ -26,6 +26,9 @@ def check_tokenizer(metadata: Mapping[str, Any]) -> None:
     read_tokenizer_header(metadata)
 
 
+from ekiden_transport.text.tokenizer_files import ROLES_ADD_NOTHING
+
+
 def end_token_ids(metadata: Mapping[str, Any]) -> tuple[int, ...]:
     """The tokens that end an answer: those that the header names, and those that are known by their text."""
     return tuple(sorted(find_end_ids(read_tokenizer_header(metadata))))
@@ -98,6 +101,7 @@ def _bos_and_eos(header: TokenizerHeader) -> Any:
 def _settings(header: TokenizerHeader) -> dict[str, Any]:
     """The content of tokenizer_config.json."""
     settings: dict[str, Any] = {role: header.tokens[token_id] for role, token_id in header.role_ids.items()}
+    settings[ROLES_ADD_NOTHING] = True  # The header gives each token's type, and an ordinary one may have a role.
     if list(header.templates) == ["default"]:
         settings["chat_template"] = header.templates["default"]
     elif header.templates:
