@@ -48,7 +48,7 @@ async def count_tokens(service: Service, request: Request) -> Response:
     service.check_model(chat.body.model)
     rendered = await service.chat.render(chat.conversation())
     token_ids = await service.builder.tokenize_any_length(rendered.text, chat.body.add_special_tokens)
-    return JsonResponse({"input_tokens": len(token_ids)})
+    return JsonResponse({"input_tokens": len(rendered.spell_out(token_ids))})
 
 
 class _MessageFormat:

@@ -80,6 +80,7 @@ class ChatMessage(Struct, gc=False):
     tool_call_id: ShortText | None = None
     tool_calls: List[PastCall] | None = None
     function_call: CalledFunction | None = None
+    tools: Text | List[JsonObject] | None = None
 
 
 class Thinking(Struct):
@@ -201,6 +202,7 @@ def _add_message(history: History, message: ChatMessage, place: str) -> None:
         reasoning=message.reasoning,
         tool_call_id=call_id,
         tool_calls=calls or None,
+        tools=message.tools,
     )
     history.add(turn, content or message.refusal or content, place)
 
@@ -220,19 +222,20 @@ async def prepare_chat(service: Service, request: Request, chat: Chat, id_prefix
     received, conversation = receive(service, request, body, id_prefix), chat.conversation()
     tools, choice = toolbox.choose(body.tool_choice)
     is_serial = not isinstance(body.tool_choice, str) and body.tool_choice.disable_parallel_tool_use
-    calls = plan_calls(tools, choice, body.parallel_tool_calls and not is_serial, service.chat.template.tool_format)
+    calls = plan_calls(tools, choice, body.parallel_tool_calls and not is_serial, service.chat.prompter.tool_format)
     rendered = await service.chat.render(conversation)
     try:
         token_ids = await received.tokenize(rendered.text, body.add_special_tokens)
     except InvalidRequestError as error:
         raise with_field_renamed(error, {"prompt": "messages"}) from None
-    spec = received.spec([TokenPrompt(token_ids, rendered.images)], "messages")
+    spec = received.spec([TokenPrompt(rendered.spell_out(token_ids), rendered.images)], "messages")
     reply = service.chat.plan_reply(conversation, rendered.text, calls, spec.constraint)
     spec = dataclasses.replace(
         spec,
         constraint=reply.constraint,
         follows_text=body.continue_final_message,
         shown_token_ids=reply.shown_token_ids,
+        thought=reply.thought,
     )
     try:
         prepared = await service.builder.build(spec)
