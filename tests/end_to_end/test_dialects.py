@@ -211,12 +211,12 @@ def send_back(server, path, tools, body):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-@pytest.mark.parametrize("step", [13, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_reply_that_is_cut_off_anywhere_can_be_sent_back(agent, path, step):
+@pytest.mark.slow
+def test_a_reply_that_is_cut_off_anywhere_can_be_sent_back(agent, path):
     tools = [WEATHER, {"type": "custom", "name": "patch"}, {"type": "shell"}]
     body = saying(("weather", {"city": "Ōtsu"}), ("patch", {"input": "a\nb"}), ("shell", {"commands": ["ls"]}))
     length = agent.ok(CHAT, {"messages": [HELLO], "tools": tools} | body)["usage"]["completion_tokens"]
-    for max_tokens in [1, *range(4, length + step, step)]:
+    for max_tokens in range(1, length + 1):
         for following in send_back(agent, path, tools, body | {"max_tokens": max_tokens}):
             agent.ok(path, following | {"tools": tools, "max_tokens": 1})
 

@@ -53,17 +53,17 @@ class ChatModel:
             images=SimpleNamespace(read_all=_no_pictures),
             tokenizer_for=lambda field: self.tokenizer,
         )
-        self._renderer = ChatRenderer(builder, self.prompter)
+        self.renderer = ChatRenderer(builder, self.prompter)
 
     def prompt(self, messages, tools=(), adds_prompt=True):
         conversation = Conversation(msgspec.convert(messages, list[Message]), list(tools), adds_prompt, False, {})
-        return asyncio.run(self._renderer.render(conversation)).text
+        return asyncio.run(self.renderer.render(conversation)).text
 
     def plan(self, tools=(), choice="auto", answer=None, prompt=""):
         """The plan for the reply to a prompt that ends with `prompt`."""
         calls = plan_calls(list(tools), choice, True, self.prompter.tool_format)
         conversation = Conversation([], list(tools), True, False, {})
-        return self._renderer.plan_reply(conversation, prompt, calls, answer and Constraint("answer", answer))
+        return self.renderer.plan_reply(conversation, prompt, calls, answer and Constraint("answer", answer))
 
     def encode(self, text):
         return self.tokenizer.backend.encode(text, add_special_tokens=False).ids

@@ -14,6 +14,8 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from ekiden_frontend.structured.constraint import Constraint, StructuredOutputs
+from ekiden_frontend.structured.json_options import parsed_json
+from ekiden_frontend.text.schemas import resolve
 
 Path = tuple[str | int, ...]  # The keys that lead from the root to a keyword, and the keyword.
 
@@ -74,15 +76,12 @@ def blame_keyword(constraint: Constraint) -> str | None:
 
 
 def _map_schemas(answer: StructuredOutputs, change: Callable[[Any], Any]) -> StructuredOutputs:
-    def parsed(value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
-
     if answer.json is not None:
-        return replace(answer, json=change(parsed(answer.json)))
-    tags = parsed(answer.structural_tag)
+        return replace(answer, json=change(parsed_json(answer.json)))
+    tags = parsed_json(answer.structural_tag or {})
     if not isinstance(tags, dict) or "structures" not in tags:
         return answer
-    structures = [each | {"schema": change(parsed(each.get("schema") or {}))} for each in tags["structures"]]
+    structures = [each | {"schema": change(parsed_json(each.get("schema") or {}))} for each in tags["structures"]]
     return replace(answer, structural_tag=tags | {"structures": structures})
 
 
@@ -152,6 +151,9 @@ class _Trial:
         shallow = {key: _map_subschemas(key, node[key], lambda *_: {}) for key in _in_order(node)}
         # These two depend on other schemas, so they are judged in company.
         tried = {key: value for key, value in shallow.items() if key not in ("oneOf", "$ref")}
+        if "$ref" in node and self._dangles(node["$ref"]):
+            self.dropped.append(Dropped((*place, "$ref"), f"Pointer {node['$ref']!r} does not exist"))
+            del shallow["$ref"]
         if _problem(tried):
             kept: dict[str, Any] = {}
             for key, value in tried.items():
@@ -161,6 +163,15 @@ class _Trial:
                 else:
                     kept[key] = value
         return [(*place, key) for key in shallow]
+
+    def _dangles(self, reference: Any) -> bool:
+        """Whether it points at nothing. Bisection would blame the references that lead to it instead."""
+        try:
+            if isinstance(reference, str) and reference.startswith("#/"):
+                resolve(reference, self._schema)
+        except ValueError:
+            return True
+        return False
 
     def _with_only(self, keywords: list[Path]) -> Any:
         kept = set(keywords)

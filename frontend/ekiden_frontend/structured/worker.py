@@ -7,6 +7,7 @@ import ctypes
 import os
 
 import msgspec
+from msgspec.structs import replace
 
 from ekiden_frontend.helpers.process import limited, receive, serve
 from ekiden_frontend.structured.checker import COMPILE_BYTES, COMPILE_CPU_S, TOO_COMPLEX, Setup, Verdict
@@ -48,6 +49,9 @@ def _weigh(compiler: GrammarCompiler, grammar: str) -> Verdict:
 
 
 def _try(compiler: GrammarCompiler, constraint: Constraint) -> Verdict:
+    # Where arguments are not JSON, llguidance sees only pieces of a tool's schema, and could miss a keyword.
+    if problem := blame_keyword(replace(constraint, answer=None)):
+        raise InvalidRequestError(problem)
     grammar = compose(constraint, compiler.special_id)
     if len(grammar) > MAX_COMPOSED_GRAMMAR_CHARS:
         return Verdict(problem=f"as a grammar it has more than {MAX_COMPOSED_GRAMMAR_CHARS} characters")

@@ -67,7 +67,7 @@ def _unfold(schema: Schema, root: Schema) -> list[Any] | None:
         return {name: value for name, value in schema.items() if name != keyword}
 
     if isinstance(schema.get("$ref"), str):
-        return [_both(without("$ref"), _resolve(schema["$ref"], root))]
+        return [_both(without("$ref"), resolve(schema["$ref"], root))]
     if isinstance(parts := schema.get("allOf"), list):
         rest = without("allOf") | ({"allOf": parts[1:]} if parts[1:] else {})
         return [_both(rest, parts[0] if parts else True)]
@@ -98,7 +98,8 @@ def _both(first: Schema, second: Any) -> Any:
     return merged
 
 
-def _resolve(reference: str, root: Schema) -> Any:
+def resolve(reference: str, root: Schema) -> Any:
+    """What a JSON pointer names within a schema. Raises `ValueError` if that is nothing."""
     anchor, *steps = unquote(reference).split("/")
     try:
         target: Any = {"#": root}[anchor]

@@ -10,13 +10,14 @@ import re
 import types
 import typing
 import warnings
+from typing import NotRequired, Required, get_args, get_origin
 
 import pytest
 from anthropic.types import message_create_params
 from anthropic.types.beta import message_create_params as beta_params
 from openai.types.chat import completion_create_params
 from openai.types.responses import response_create_params
-from typing_extensions import NotRequired, Required, get_args, get_origin, get_type_hints, is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
 
 from ekiden_frontend.api.anthropic.messages_input import MessagesBody, read_messages
 from ekiden_frontend.api.openai.chat_input import ChatBody, ChatOptions, read_chat
