@@ -16,6 +16,7 @@ from ekiden_engine.checkpoint.gguf.tokenizer_vocabulary import (
     merges_from_scores,
     original_vocabulary,
 )
+from ekiden_transport.text.tokenizer_files import ROLES_ADD_NOTHING
 
 
 def check_tokenizer(metadata: Mapping[str, Any]) -> None:
@@ -24,9 +25,6 @@ def check_tokenizer(metadata: Mapping[str, Any]) -> None:
     It is quick, since it leaves the text of the merges for `tokenizer_files` to check.
     """
     read_tokenizer_header(metadata)
-
-
-from ekiden_transport.text.tokenizer_files import ROLES_ADD_NOTHING
 
 
 def end_token_ids(metadata: Mapping[str, Any]) -> tuple[int, ...]:
