@@ -10,7 +10,9 @@ from ekiden_transport.text.embedding_input import EMBEDDING_INPUT_FILE
 
 def tokenizer_path(config: EngineConfig) -> Path | None:
     """Where `--tokenizer` is, if it is given. Once `obtain_model` has pinned it, this finds it in the cache."""
-    return find_tokenizer(config.tokenizer, config.tokenizer_revision).path if config.tokenizer else None
+    if config.tokenizer is None:
+        return None
+    return find_tokenizer(config.tokenizer, config.tokenizer_revision, was_fetched=True).path
 
 
 def read_served_config(config: EngineConfig, folder: Path) -> ModelConfig:

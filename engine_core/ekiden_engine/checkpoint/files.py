@@ -61,8 +61,11 @@ def find_model(model: str, with_weights: bool = True, revision: str | None = Non
     return _find_on_hub(model, repository, quant or None, revision, with_weights)
 
 
-def find_tokenizer(name: str, revision: str | None = None) -> FoundModel:
-    """Find what `--tokenizer` names: a folder, a tokenizer.json, a GGUF file, or a repository on the Hub."""
+def find_tokenizer(name: str, revision: str | None = None, was_fetched: bool = False) -> FoundModel:
+    """Find what `--tokenizer` names: a folder, a tokenizer.json, a GGUF file, or a repository on the Hub.
+
+    `was_fetched` says that this start has done so already, so that whatever is cached will do.
+    """
     if path := _local_path(name, "--tokenizer-revision", revision):
         path = path.parent if path.name == "tokenizer.json" else path
         if not (read_gguf(path).has_tokenizer if is_gguf(path) else (path / "tokenizer.json").is_file()):
@@ -70,7 +73,7 @@ def find_tokenizer(name: str, revision: str | None = None) -> FoundModel:
         return FoundModel(name, path)
     hub.check_name(name)
     folder = next(iter(_OF_TOKENIZER.cached(name, revision)), None)
-    if folder is None or not _OF_TOKENIZER.is_settled(name, revision, folder):
+    if folder is None or not (was_fetched or _OF_TOKENIZER.is_settled(name, revision, folder)):
         try:
             repository = hub.list_repository(name, revision)
             if "tokenizer.json" not in repository.listed:
