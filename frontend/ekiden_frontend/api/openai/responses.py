@@ -219,7 +219,8 @@ def _echo_choice(choice: AnyToolChoice) -> str | Json:
         return choice
     if allowed := choice.allowed():
         return {"type": "allowed_tools", "mode": allowed.mode, "tools": list(map(_echo_reference, allowed.tools))}
-    return choice.plain_mode() or _echo_reference(choice)
+    definition = {"description": choice.description, "parameters": choice.parameters, "strict": choice.strict}
+    return choice.plain_mode() or _echo_reference(choice) | without_nulls(definition)
 
 
 def _echo_reference(reference: ToolReference) -> Json:

@@ -23,10 +23,15 @@ _UNDESCRIBED = ("computer", "browser_toolset", "video_read")
 _MODES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 
 
-class Definition(Struct, omit_defaults=True):
-    """A function, or a custom tool, which takes one string."""
+class Named(Struct, omit_defaults=True):
+    """A tool, by its name."""
 
     name: Annotated[str, Meta(max_length=256)] | None = None
+
+
+class Definition(Named, omit_defaults=True):
+    """A function, or a custom tool, which takes one string."""
+
     description: Description | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
@@ -46,12 +51,12 @@ class Tool(Definition, omit_defaults=True):
     environment: Name | JsonObject | None = None
 
 
-class ToolReference(Definition, omit_defaults=True):
+class ToolReference(Named, omit_defaults=True):
     """Names a tool, or a whole namespace."""
 
     type: Name | None = None
-    function: Definition | None = None
-    custom: Definition | None = None
+    function: Named | None = None
+    custom: Named | None = None
     namespace: Name | None = None
 
     @property
@@ -70,6 +75,11 @@ class ToolChoiceObject(ToolReference, omit_defaults=True):
     """Whether, and which, tools must be called."""
 
     type: Literal["function", "custom", "allowed_tools", "auto", "any", "tool", "none"] | Name | None = None
+    # A client may give a whole function as its choice.
+    function: Definition | None = None
+    description: Description | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
     mode: Literal["auto", "required"] | None = None
     tools: Tools[ToolReference] | None = None
     allowed_tools: AllowedTools | None = None
