@@ -16,6 +16,7 @@ from ekiden_engine.checkpoint.gguf.tokenizer_vocabulary import (
     merges_from_scores,
     original_vocabulary,
 )
+from ekiden_transport.text.tokenizer_files import ROLES_ADD_NOTHING
 
 
 def check_tokenizer(metadata: Mapping[str, Any]) -> None:
@@ -98,6 +99,7 @@ def _bos_and_eos(header: TokenizerHeader) -> Any:
 def _settings(header: TokenizerHeader) -> dict[str, Any]:
     """The content of tokenizer_config.json."""
     settings: dict[str, Any] = {role: header.tokens[token_id] for role, token_id in header.role_ids.items()}
+    settings[ROLES_ADD_NOTHING] = True  # The header gives each token's type, and an ordinary one may have a role.
     if list(header.templates) == ["default"]:
         settings["chat_template"] = header.templates["default"]
     elif header.templates:
