@@ -145,6 +145,6 @@ def _positions_without_padding(batch: Batch, padding_id: int) -> Tensor:
     """RoBERTa's positions. They count from after `padding_id`, and a padding token has that one and is not counted."""
     is_counted = batch.token_ids != padding_id
     counts = is_counted.cumsum(0)
-    starts = torch.arange(len(counts), device=counts.device) - batch.positions  # Each row is a whole prompt.
+    starts = batch.row_starts[batch.token_rows]  # Each row is a whole prompt.
     in_earlier_rows = (counts - is_counted.long())[starts]
     return ((counts - in_earlier_rows) * is_counted + padding_id).int()
