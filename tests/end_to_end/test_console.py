@@ -21,6 +21,7 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def fleet(tiny_chat_folder, tmp_path_factory):
     flags = {"model": str(tiny_chat_folder), "prefill": 1, "decode": 1, "api-key": "sesame", "port": "99999"}
+    flags["sse-keep-alive-interval"] = 0.01  # So that the page meets keep-alives.
     config = tmp_path_factory.mktemp("config") / "ekiden.toml"
     config.write_text("\n".join(f"{name} = {json.dumps(value)}" for name, value in flags.items()))
     with launch("serve", "--config", config, "--port", 0, "--served-model-name", MARKUP) as running:

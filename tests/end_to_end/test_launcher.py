@@ -26,7 +26,7 @@ def runtime():
 
 
 def last_events(response):
-    *_, error, done = response.read().decode().strip().split("\n\n")
+    *_, error, done = filter(None, response.read().decode().split("\n"))
     return json.loads(error.removeprefix("data: "))["error"]["code"], done
 
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -94,8 +95,9 @@ class Running:
         return reply
 
     def events(self, path, body):
-        """The chunks of a stream, which must hold nothing but data events and end with [DONE]."""
-        *events, last, rest = self.ok(path, body | {"stream": True}).split("\n\n")
+        """The chunks of a stream, which must hold nothing but data events and keep-alives, and end with [DONE]."""
+        text = self.ok(path, body | {"stream": True}).lstrip("\n")
+        *events, last, rest = re.split("\n\n+", text)
         assert (last, rest) == ("data: [DONE]", "")
         assert all(event.startswith("data: {") and "\n" not in event for event in events)
         return [json.loads(event[6:]) for event in events]

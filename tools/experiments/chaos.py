@@ -64,11 +64,11 @@ async def read_stream(http: aiohttp.ClientSession, path: str, body: Json, num_ke
     async with http.post(path, json=body | {"stream": True, "stream_options": {"include_usage": True}}) as response:
         async for piece in response.content.iter_any():
             data += piece
-            if num_kept is not None and data.count(b"\n\n") >= num_kept:
+            if num_kept is not None and data.count(b"}\n\n") >= num_kept:
                 return None
     if response.status != 200 or b'data: {"error"' in data or not data.endswith(b"data: [DONE]\n\n"):
         return {"failure": data[-300:].decode(errors="replace")}
-    *chunks, last = (json.loads(event[6:]) for event in data.split(b"\n\n")[:-2])
+    *chunks, last = (json.loads(line[6:]) for line in data.splitlines() if line.startswith(b"data: {"))
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         calls = choice.get("delta", {}).pop("tool_calls", [])  # Their ids are random.
         choice["calls"] = "".join(call["function"].get("name", "") + call["function"]["arguments"] for call in calls)

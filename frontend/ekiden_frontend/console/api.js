@@ -48,10 +48,11 @@ export async function* chunksOf(response) {
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new ApiError("The connection closed before the reply was complete.", 0);
-    const events = (rest + value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      const data = event.slice("data: ".length);
+    const lines = (rest + value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (!line) continue; // The end of an event, or a keep-alive.
+      const data = line.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new ApiError(chunk.error.message, chunk.error.code);
