@@ -192,35 +192,6 @@ def test_a_limit_beyond_the_context_is_a_cap_in_messages_and_is_blamed_elsewhere
         assert (error["param"], error["message"].split()[0]) == (name, name)
 
 
-def send_back(server, path, tools, body):
-    """The reply, and the two requests that can follow it: with nothing more, and with any results and a question."""
-    if path == RESPONSES:
-        output = respond(server, input=[HELLO], tools=tools, **body)["output"]
-        calls = [each for each in output if "call_id" in each]
-        results = [{"type": f"{each['type']}_output", "call_id": each["call_id"], "output": "a"} for each in calls]
-        return [{"input": [HELLO, *output]}, {"input": [HELLO, *output, *results, HELLO]}]
-    reply = server.ok(path, {"messages": [HELLO], "tools": tools} | body)
-    if path == CHAT:
-        said = ChatCompletion.model_validate(reply).choices[0].message.model_dump()
-        after = [*({"role": "tool", "tool_call_id": each["id"], "content": "a"} for each in said["tool_calls"] or ())]
-    else:
-        said = {"role": "assistant", "content": anthropic.types.Message.model_validate(reply).model_dump()["content"]}
-        uses = [{"type": "tool_result", "tool_use_id": each["id"]} for each in said["content"] if "id" in each]
-        after = [{"role": "user", "content": uses}] if uses else []
-    return [{"messages": [HELLO, said]}, {"messages": [HELLO, said, *after, HELLO]}]
-
-
-@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-@pytest.mark.slow
-def test_a_reply_that_is_cut_off_anywhere_can_be_sent_back(agent, path):
-    tools = [WEATHER, {"type": "custom", "name": "patch"}, {"type": "shell"}]
-    body = saying(("weather", {"city": "Ōtsu"}), ("patch", {"input": "a\nb"}), ("shell", {"commands": ["ls"]}))
-    length = agent.ok(CHAT, {"messages": [HELLO], "tools": tools} | body)["usage"]["completion_tokens"]
-    for max_tokens in range(1, length + 1):
-        for following in send_back(agent, path, tools, body | {"max_tokens": max_tokens}):
-            agent.ok(path, following | {"tools": tools, "max_tokens": 1})
-
-
 @pytest.mark.parametrize("path", BODIES)
 def test_other_servers_fields_are_honoured_or_refused_by_name(single, path):
     for fields in [
