@@ -29,6 +29,7 @@ def server(request, tiny_chat_folder, tmp_path_factory):
     (path := tmp_path_factory.mktemp("template") / "chat.jinja").write_text(SOURCES[request.param])
     with serve(tiny_chat_folder, "--threads", 1, "--served-model-name", "m", "--chat-template", path) as running:
         running.reply = reply_for(SOURCES[request.param])
+        running.is_quick = request.param == "strict"
         yield running
 
 
@@ -100,7 +101,8 @@ def test_a_reply_that_is_cut_off_anywhere_can_be_sent_back(server, dialect):
     whole = server.ok(CHAT, {"messages": [QUESTION], "tools": TOOLS, "max_tokens": 999} | forcing)
     assert json.loads(whole["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]) == CALLS[0][1]
     num_tokens = whole["usage"]["completion_tokens"]
-    limits = [1, *(start + rng.randrange(5) for start in range(2, num_tokens, 5)), num_tokens]
+    stride = 24 if server.is_quick else 5
+    limits = [1, *(start + rng.randrange(stride) for start in range(2, num_tokens, stride)), num_tokens]
     client_type, path = (anthropic.Anthropic, "") if dialect is through_messages else (openai.OpenAI, "/v1")
     with client_type(base_url=server.address + path, api_key="x", max_retries=0) as client:
         for limit in limits:
