@@ -4,6 +4,7 @@ Any value within them that is JSON is left to llguidance. The rest of the schema
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -64,13 +65,17 @@ class _Arguments:
         self._is_strict = is_strict
 
     def _branches(self, schema: Any) -> list[Schema]:
-        """A schema's alternatives, each with one type."""
+        """A schema's alternatives, each with one type. Those that plainly allow no value are left out."""
         typed: list[Schema] = []
         for each in branches(schema, self._root):
             typed += [each] if "type" in each else [each | {"type": name} for name in _ALL_TYPES]
-        if not typed:
-            raise ValueError("an argument's schema allows no value")
-        return typed
+        return list(filter(_has_values, typed))
+
+    def _alternatives(self, schema: Any) -> list[Schema]:
+        """As `_branches`, for a value that must be written."""
+        if allowed := self._branches(schema):
+            return allowed
+        raise ValueError("an argument's schema allows no value")
 
     def _cannot_enforce(self, keywords: list[str]) -> None:
         if keywords and self._is_strict:
@@ -118,7 +123,7 @@ class _Arguments:
         members = [
             _Member(write(self._key(key), properties.get(key, others or True)), key in required)
             for key in keys
-            if properties.get(key) is not False
+            if key in required or self._branches(properties[key])
         ]
         first, rest = "", ""  # Those from here on: with none before them, and after one.
         if others is not False:
@@ -151,7 +156,7 @@ class TaggedArguments(_Arguments):
 
     def _value(self, schema: Any, tags: Tags) -> str:
         """All that follows an argument's key."""
-        rules, allowed = self._rules, self._branches(schema)
+        rules, allowed = self._rules, self._alternatives(schema)
         closer = tags.padding + tags.closer
         strings = [self._string(each) for each in allowed if each["type"] == "string"]
         options = []
@@ -186,7 +191,7 @@ class QuotedArguments(_Arguments):
         key = json.dumps(schema)
         if key not in self._names:
             name = self._names[key] = self._rules.reserve()
-            self._rules.define(name, " | ".join(map(self._typed, self._branches(schema))))
+            self._rules.define(name, " | ".join(map(self._typed, self._alternatives(schema))))
         return self._names[key]
 
     def _typed(self, schema: Schema) -> str:
@@ -196,7 +201,7 @@ class QuotedArguments(_Arguments):
             return f"{rules.literal(self._mark)} {rules.text_through(self._mark, text)}"
         if kind in ("array", "object") and "enum" in schema:
             listed = [each for each in schema["enum"] if type_of(each) == kind]
-            return rules.either([rules.literal(write_quoted(each, self._mark)) for each in listed])
+            return rules.either([self._verbatim(write_quoted(each, self._mark)) for each in listed])
         if kind == "array":
             return f'"[" {self._items(schema)} "]"'
         if kind == "object":
@@ -208,6 +213,8 @@ class QuotedArguments(_Arguments):
     def _items(self, schema: Schema) -> str:
         self._check_keywords(schema)
         leading, others = schema.get("prefixItems", []), schema.get("items", True)
+        if isinstance(others, list):  # A tuple, as older drafts write it.
+            leading, others = others, schema.get("additionalItems", True)
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if others is False:
             most = len(leading) if most is None else min(most, len(leading))
@@ -224,7 +231,21 @@ class QuotedArguments(_Arguments):
         return rest
 
     def _key(self, key: str) -> str:
-        return quote(key) if re.fullmatch(_KEY, key) else self._rules.literal(f"{self._mark}{key}{self._mark}")
+        return quote(key) if re.fullmatch(_KEY, key) else self._verbatim(f"{self._mark}{key}{self._mark}")
+
+    def _verbatim(self, text: str) -> str:
+        """Text from the schema, in which nothing but the format's quote may be a special token."""
+        pieces = [quote(piece) if piece else "" for piece in text.split(self._mark)]
+        return f" {self._rules.literal(self._mark)} ".join(pieces)
+
+
+def _has_values(schema: Schema) -> bool:
+    if schema["type"] == "string" and schema.get("minLength", 0) > schema.get("maxLength", math.inf):
+        return False
+    if "enum" not in schema:
+        return True
+    listed, numbers = set(map(type_of, schema["enum"])), {"integer", "number"}
+    return bool(listed & (numbers if schema["type"] in numbers else {schema["type"]}))
 
 
 def _keys(schema: Schema) -> list[str]:
@@ -247,7 +268,10 @@ def _rerooted(value: Any) -> Any:
         return list(map(_rerooted, value))
     if not isinstance(value, dict):
         return value
-    moved = {name: _rerooted(each) for name, each in value.items() if name not in ("$id", "$schema")}
+    moved = {name: _rerooted(each) for name, each in value.items()}
+    for keyword in ("$id", "$schema"):
+        if isinstance(moved.get(keyword), str):  # Anything else is a property of that name.
+            del moved[keyword]
     if isinstance(reference := value.get("$ref"), str) and reference.startswith("#"):
         moved["$ref"] = f"#/$defs/tool{reference[1:]}"
     return moved

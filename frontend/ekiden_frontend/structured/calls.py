@@ -17,7 +17,7 @@ _IDS = {"short": "/[A-Za-z0-9]{9}/", "numbered": "/[0-9]{1,4}/"}
 def write_calls(rules: Rules, calls: Calls, first_trigger: str | None = None) -> str:
     """One call, or several if they may repeat. `first_trigger` takes the place of the mark that opens them."""
     format = calls.format
-    call = rules.either([_call(rules, format, function) for function in calls.functions])
+    call = write_bare_call(rules, calls)
     trigger = rules.literal(format.trigger)
     start, end = rules.literal(format.start.removeprefix(format.trigger)), rules.literal(format.end)
     if format.start.endswith("]["):  # Mistral's first tokenizers put a space before the list.

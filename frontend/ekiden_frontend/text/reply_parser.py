@@ -88,7 +88,10 @@ class ReplyParser:
         header = (yield from read_header(reader)) if thinking == "possible" else Header(thinking == "started")
         while True:
             name = header.recipient.removeprefix("functions.")
-            is_function = name != header.recipient and 0 < len(name) <= MAX_NAME_CHARS
+            is_function = name != header.recipient
+            if name not in self._layout.tools:
+                name = name.partition(" ")[0]  # The rest is the arguments' type, such as `code`.
+            is_function = is_function and 0 < len(name) <= MAX_NAME_CHARS
             if self._layout.tool_format and (is_function or name in self._layout.tools):
                 emit = self._start_call(name)
                 yield from reader.skip()

@@ -1,11 +1,14 @@
 """Looks into a tool's JSON schema, for the formats whose arguments are not JSON."""
 
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-MAX_SCHEMA_STEPS = 256  # References may form a cycle, and unions within unions multiply.
+MAX_SCHEMA_STEPS = 1024  # References may form a cycle, and unions within unions multiply.
+MAX_SCHEMA_ENTRIES = 1 << 18  # Each step copies a schema's keywords, properties and requirements.
+_ADDED_UP = "properties", "required", "allOf"
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -29,24 +32,29 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     """
     found: list[Schema] = []
     pending = [schema]
-    for _ in range(MAX_SCHEMA_STEPS):
-        if not pending:
-            return found
+    num_steps = num_entries = 0
+    while pending:
         each = pending.pop()
         if not isinstance(each, dict):
             found += [] if each is False else [{}]
         elif (simpler := _unfold(each, root)) is None:
             found.append(each)
         else:
-            pending += reversed(simpler)
-    raise ValueError(f"an argument has more than {MAX_SCHEMA_STEPS} references and alternatives")
+            place = len(pending)
+            for alternative in simpler:
+                pending.insert(place, alternative)
+                num_steps += 1
+                num_entries += _count_entries(each) + _count_entries(alternative)
+                if num_steps > MAX_SCHEMA_STEPS or num_entries > MAX_SCHEMA_ENTRIES:
+                    raise ValueError("an argument has too many references and alternatives")
+    return found
 
 
 def argument_types(parameters: Schema, key: str) -> set[str]:
     """The types that a tool allows for one argument. The set is empty if it does not say."""
     try:
         schemas = [_property(each, key) for each in branches(parameters, parameters)]
-        allowed = [each for schema in schemas for each in branches(schema, parameters)]
+        allowed = branches({"anyOf": schemas}, parameters)
     except ValueError:
         return set()
     types = {str(each.get("type")) for each in allowed}
@@ -60,7 +68,14 @@ def _property(schema: Schema, key: str) -> Any:
     return schema.get("additionalProperties", False)
 
 
-def _unfold(schema: Schema, root: Schema) -> list[Any] | None:
+def _count_entries(schema: Any) -> int:
+    if not isinstance(schema, dict):
+        return 0
+    held = (schema.get(keyword) for keyword in (*_ADDED_UP, "enum"))
+    return len(schema) + sum(len(each) for each in held if isinstance(each, dict | list))
+
+
+def _unfold(schema: Schema, root: Schema) -> Iterable[Any] | None:
     """The alternatives that are left when one reference or union is taken out. None if the schema has none."""
 
     def without(keyword: str) -> Schema:
@@ -74,9 +89,9 @@ def _unfold(schema: Schema, root: Schema) -> list[Any] | None:
     for keyword in ("anyOf", "oneOf"):
         if isinstance(schema.get(keyword), list):
             rest = without(keyword)
-            return [_both(rest, each) for each in schema[keyword][:MAX_SCHEMA_STEPS]]
+            return (_both(rest, each) for each in schema[keyword])
     if isinstance(schema.get("type"), list):
-        return [schema | {"type": each} for each in schema["type"][:MAX_SCHEMA_STEPS]]
+        return (schema | {"type": each} for each in schema["type"])
     if "const" in schema:
         return [without("const") | {"enum": [schema["const"]]}]
     if "type" not in schema and isinstance(schema.get("enum"), list):
@@ -91,10 +106,13 @@ def _both(first: Schema, second: Any) -> Any:
     if not isinstance(second, dict):
         return second and first
     merged = first | second
-    for keyword, kind in (("properties", dict), ("required", list), ("allOf", list)):
+    for keyword in _ADDED_UP:
         one, other = first.get(keyword), second.get(keyword)
-        if isinstance(one, kind) and isinstance(other, kind):
-            merged[keyword] = one | other if kind is dict else one + other  # type: ignore[operator]
+        if isinstance(one, list) and isinstance(other, list):
+            merged[keyword] = one + other
+        elif isinstance(one, dict) and isinstance(other, dict):
+            shared = {name: {"allOf": [one[name], other[name]]} for name in one.keys() & other.keys()}
+            merged[keyword] = one | other | shared
     return merged
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import random
+import tracemalloc
 
 import jsonschema
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from ekiden_frontend.generation.outputs import ChoiceText, TextOptions
 from ekiden_frontend.structured.constraint import StructuredOutputs
 from ekiden_frontend.text import markup
+from ekiden_frontend.text.schemas import argument_types
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import SamplingParams, Submit, TokenOutput
 from tests.support.chat_model import MARKS, QUESTION, ChatModel, calling, calls_in, result, tool
@@ -116,6 +118,11 @@ def test_any_forced_call_follows_its_schema_and_can_be_sent_back(name, is_specia
         ({"type": "string", "format": "date"}, "2026-01-31", "soon"),
         ({"type": "string", "pattern": "a/b"}, "-a/b-", "ab"),
         ({"type": ["integer", "null"]}, None, 1.5),
+        ({"type": ["string", "null"], "enum": ["C", "F"]}, "F", None),
+        ({"type": "array", "items": [{"const": 1}], "additionalItems": False}, [1], [2]),
+        (POINT | {"allOf": [{"properties": {"x": {"minimum": 1}}}]}, {"x": 1}, {"x": "a"}),
+        ({"type": ["string", "null"], "minLength": 2, "maxLength": 1}, None, "a"),
+        ({"properties": {"b": {"type": "string", "enum": [1]}, "c": {}}}, {"c": 1}, {"b": "1"}),
         ({"allOf": [{"type": "string"}, {"minLength": 2}]}, "ab", "a"),
         ({"const": {"a": [1]}}, {"a": [1]}, {"a": [2]}),
         ({"type": "array", "prefixItems": [{"const": 1}], "minItems": 3}, [1, "b", {}], [1, 2]),
@@ -129,6 +136,22 @@ def test_a_strict_schema_holds_where_arguments_are_not_json(name, schema, good, 
     assert model.allows(plan, written(model, [("f", {"a": good})]))
     assert not model.allows(plan, written(model, [("f", {"a": bad})]))
     assert calls_in(model.parse(plan, model.encode(written(model, [("f", {"a": good})])))) == [("f", {"a": good})]
+
+
+def test_a_schemas_text_is_never_a_special_token():
+    model = model_of("gemma4")
+    plan = model.plan([tool("f", {"properties": {"</s>": {"const": ["</s>"]}}, "required": ["</s>"]})], "required")
+    assert calls_in(model.parse(plan, model.random_reply(plan, random.Random(0))))[0] == ("f", {"</s>": ["</s>"]})
+
+
+def test_a_schema_that_refers_to_itself_takes_little_memory_to_give_up_on():
+    schema = {"required": ["a"] * 100, "anyOf": [{"$ref": "#", "required": []}] * 256}
+    tracemalloc.start()
+    try:
+        assert argument_types(schema, "a") == set()
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "gemma4"])
@@ -167,6 +190,7 @@ def test_what_cannot_be_enforced_refuses_only_a_strict_tool(name, schema):
         ("glm45", "<tool_call>edit<arg_key>other</arg_key><arg_value>1e2</arg_value></tool_call>", {"other": 100}),
         ("gemma4", '<|tool_call>call:edit{ "a": "b", c: [None, d] <tool_call|>', {"a": "b", "c": [None, "d"]}),
         ("openai", '<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"a": 1}<|call|>', {"a": 1}),
+        ("openai", '<|channel|>analysis to=functions.edit code<|message|>{"a": 1}', {"a": 1}),
     ],
 )
 def test_calls_are_read_as_models_really_write_them(name, text, arguments):
