@@ -12,6 +12,7 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ekiden_transport.errors import InvalidRequestError
@@ -68,6 +69,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if render := _current.get(None):  # Jinja also looks into constants as it compiles.
             render.count_lookup()
         return super().getattr(obj, attribute)
+
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if render := _current.get(None):  # A loop that appends to its own list needs no look-up to go on for ever.
+            render.count_lookup()
+        return super().call(context, function, *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Unlike in transformers, a template may keep a queue in a list of its own, as Kimi's does."""

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ekiden_frontend.text import sandbox
 from ekiden_frontend.text.chat_template import ChatTemplate
 from ekiden_frontend.text.prompting.flags import check_parsers, read_template
 from ekiden_frontend.text.prompting.prompter import Prompter
@@ -16,6 +17,7 @@ from tests.support.templates import TEMPLATES
 
 TOOLS = [tool("add", {"type": "object"})]
 ONE, TWO = ("add", {"a": 1}), ("add", {"a": 2})
+COUNTS_TURNS = "(m.role == 'user') != loop.cycle(true, false)"
 KEEPS_LAST_SYSTEM = (
     "{{ (messages | selectattr('role', 'eq', 'system') | list)[-1:] | map(attribute='content') | join }}"
     "{% for m in messages if m.role != 'system' %}({{ m.role }}){{ m.content }}(end){% endfor %}"
@@ -64,6 +66,20 @@ def turns(*texts):
 )
 def test_only_what_the_template_needs_is_changed(name, messages, expected):
     assert model_of(name).prompt(messages, adds_prompt=False) == expected
+
+
+def test_a_system_turn_in_the_replys_place_is_repaired_before_the_reply_comes():
+    model = model_of(TEMPLATES["generic"].replace("m.role != loop.cycle('user', 'assistant')", COUNTS_TURNS))
+    assert model.prompt(turns("u1", "s1", "a1", "u2")).startswith(model.prompt(turns("u1", "s1")))
+    # This one can still go on with a call, so it is left as transformers renders it.
+    source = TEMPLATES["mistral named"].replace("m.role != loop.cycle('user', 'assistant')", COUNTS_TURNS)
+    assert model_of(source).prompt(turns("u1", "s1")) == "(user)u1(end)(system)s1(end)(assistant)"
+
+
+@pytest.mark.parametrize("name", ["generic", "deepseek_v3"])
+def test_arguments_too_deep_to_write_are_refused(name):
+    with pytest.raises(InvalidRequestError, match="too deeply"):
+        model_of(name).prompt([*turns("u1"), calling(("f", "[" * 1020 + "]" * 1020)), result(0, "r1")])
 
 
 def test_tools_are_written_as_text_in_the_models_own_format():
@@ -115,6 +131,13 @@ def test_the_template_for_tools_is_used_with_them():
 def test_a_template_cannot_change_what_it_is_given():
     with pytest.raises(InvalidRequestError, match="unsafe"):
         model_of("{{ messages.pop() }}").prompt(turns("u1"))
+
+
+def test_a_template_cannot_grow_its_own_list_for_ever(monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_RENDER_CPU_S", 0.01)
+    source = "{% set own = [1] %}{% set add = own.append %}{% for x in own %}{% set _ = add(x) %}{% endfor %}"
+    with pytest.raises(InvalidRequestError, match="takes more than"):
+        ChatTemplate({}, source).render(turns("u1"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

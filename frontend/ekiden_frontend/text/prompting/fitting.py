@@ -15,6 +15,7 @@ from ekiden_frontend.text.markup import ToolFormat
 from ekiden_frontend.text.prompting.call_style import CallStyle
 from ekiden_frontend.text.prompting.repairs import (
     DRASTIC_REPAIRS,
+    INSTRUCTING,
     REPAIRS,
     Chat,
     Repair,
@@ -60,7 +61,13 @@ class Fitter:
         chat = Chat(messages, tools, self._text_format)
         shape = _Shape(_turn_shapes(messages), bool(tools), complete_tools(chat).tools == tools)
         choose = self._choose_cached if len(shape.turns) <= _MAX_CACHED_TURNS else self._choose
-        return self._repair(chat, choose(shape))
+        chosen = choose(shape)
+        if _ends_with_later_instructions(shape.turns):
+            # A template that only counts turns takes this one for the reply, and will refuse any real one. To repair
+            # it only then would change the prompt's prefix.
+            after_text, after_call = map(choose, _next_shapes(shape))
+            chosen |= after_text & after_call
+        return self._repair(chat, chosen)
 
     def flatten(self, messages: list[Json], tools: list[Json]) -> Chat:
         """The conversation with every repair, for a template that refuses something that no outline shows."""
@@ -125,6 +132,18 @@ class Fitter:
             details = {"description": "Text", "parameters": parameters} if shape.are_tools_complete else {}
             tools = [{"type": "function", "function": {"name": label()} | details}]
         return Chat(messages, tools, self._text_format), labels
+
+
+def _ends_with_later_instructions(turns: tuple[_TurnShape, ...]) -> bool:
+    return any(each.role not in INSTRUCTING for each in turns) and turns[-1].role in INSTRUCTING
+
+
+def _next_shapes(shape: _Shape) -> list[_Shape]:
+    """A conversation as it will next be sent: after a reply in words, and after a call."""
+    user = _TurnShape("user", True, shape.turns[-1].has_parts, False, ())
+    reply = user._replace(role="assistant")
+    call, result = reply._replace(has_text=False, calls=(True,)), user._replace(role="tool", has_call_id=True)
+    return [shape._replace(turns=shape.turns + added) for added in ((reply, user), (call, result))]
 
 
 def _turn_shapes(messages: list[Json]) -> tuple[_TurnShape, ...]:

@@ -13,6 +13,7 @@ from ekiden_frontend.text.prompting.detection import Samples
 from ekiden_frontend.text.prompting.fitting import Fitter
 from ekiden_frontend.text.prompting.writing import Json
 from ekiden_frontend.text.sandbox import one_time_limit
+from ekiden_transport.errors import InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,8 @@ class Prompter:
         with one_time_limit():
             try:
                 return write(*self._fitter.fit(messages, tools)[:2])
+            except RecursionError:
+                raise InvalidRequestError("messages or tools are nested too deeply", "messages") from None
             except RefusalError:
                 with contextlib.suppress(RefusalError, RecursionError):
                     return write(*self._fitter.flatten(messages, tools)[:2])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ekiden_frontend.text.markup import ToolFormat
 from ekiden_frontend.text.prompting.writing import Json, write_calls, write_result, write_tools
 
-_INSTRUCTING = "system", "developer"
+INSTRUCTING = "system", "developer"
 
 
 class Chat(NamedTuple):
@@ -107,14 +107,14 @@ def tools_as_text(chat: Chat) -> Chat:
         return chat
     first, *rest = chat.messages
     described = {"role": "system", "content": _like(first["content"], write_tools(chat.tools, chat.format))}
-    opening = [_merged([first, described])] if first["role"] in _INSTRUCTING else [described, first]
+    opening = [_merged([first, described])] if first["role"] in INSTRUCTING else [described, first]
     return Chat(opening + rest, [], chat.format)
 
 
 def later_instructions_as_user(chat: Chat) -> Chat:
     """Have the user say what the system says in mid-conversation. Moving it to the start would change the prefix."""
     count = _num_instructions(chat.messages)
-    later = [each | {"role": "user"} if each["role"] in _INSTRUCTING else each for each in chat.messages[count:]]
+    later = [each | {"role": "user"} if each["role"] in INSTRUCTING else each for each in chat.messages[count:]]
     return chat.having(chat.messages[:count] + later)
 
 
@@ -192,7 +192,7 @@ def with_arguments(message: Json, change: Callable[[Any], Any]) -> Json:
 
 
 def _num_instructions(messages: list[Json]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda each: each["role"] in _INSTRUCTING, messages))
+    return sum(1 for _ in itertools.takewhile(lambda each: each["role"] in INSTRUCTING, messages))
 
 
 def _with_results(messages: list[Json]) -> Iterator[tuple[Json, list[Json]]]:
