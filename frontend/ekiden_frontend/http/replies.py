@@ -16,8 +16,6 @@ from ekiden_frontend.http.errors import error_body
 T = TypeVar("T")
 Json = dict[str, Any]
 
-BLANK_LINE = b"\n"
-
 
 class JsonResponse(Response):
     """A JSON reply, written by orjson."""
@@ -38,7 +36,7 @@ class Framing(NamedTuple, Generic[T]):
     event: Callable[[T], bytes]
     error: Callable[[Exception], T]
     ending: bytes = b""
-    keep_alive: Callable[[], bytes] = lambda: BLANK_LINE
+    keep_alive: Callable[[], bytes] = lambda: b"\n"
 
 
 def named_event(chunk: Json) -> bytes:

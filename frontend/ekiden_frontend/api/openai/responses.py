@@ -23,7 +23,7 @@ from ekiden_frontend.generation.collected import CollectedChoice, PackedLogprobs
 from ekiden_frontend.generation.job import Job
 from ekiden_frontend.generation.turn import Change, ReplyPart, Turn
 from ekiden_frontend.http.errors import error_body
-from ekiden_frontend.http.replies import BLANK_LINE, Framing, Json, named_event
+from ekiden_frontend.http.replies import Framing, Json, named_event
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.support.nulls import without_nulls
@@ -65,8 +65,7 @@ class _ResponseFormat:
         self._logprobs = PackedLogprobs()
         self._num_logprobs_sent = 0
         self._serials = itertools.count()
-        self._waiting_event: Json | None = None  # What may be repeated until the first output.
-        self._is_mid_event = False
+        self._last_event: Json | None = None  # None while one is being written in blocks.
 
     def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
         self._logprobs = choices[0].logprobs
@@ -76,25 +75,24 @@ class _ResponseFormat:
     async def chunks(self, job: Job) -> AsyncIterator[bytes]:
         async for event in self._all_events(job):
             if self._sampling.logprobs is None:
+                self._last_event = event
                 yield named_event(self._numbered(event))
                 continue
             # The last events repeat every logprob, so they are written in blocks.
+            self._last_event = None
             unsent = b"event: %b\ndata: " % event["type"].encode()
             async for block in json_blocks(self._numbered(event)):
                 if len(unsent) > _SHORT_EVENT_BYTES:
-                    self._is_mid_event = True
                     yield unsent
                     unsent = b""
                 unsent += block
-            self._is_mid_event = False
+            self._last_event = event
             yield unsent + b"\n\n"
 
     async def _all_events(self, job: Job) -> AsyncIterator[Json]:
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response(job)}
-        self._waiting_event = {"type": "response.in_progress", "response": self._response(job)}
         async for output, _ in job.outputs():
-            self._waiting_event = None
             # The last events repeat the whole reply, so it is held. A stream that has begun is not refused for that.
             self._account.overdraw(len(output.token_ids) * bytes_per_token(self._sampling))
             self._logprobs.extend(output.logprobs or ())
@@ -106,10 +104,15 @@ class _ResponseFormat:
         yield {"type": "response.completed", "response": self._response(job)}
 
     def _keep_alive(self) -> bytes:
-        """An event where one is harmless, since Codex gives up on a stream that sends only blank lines for long."""
-        if self._waiting_event is not None:
-            return named_event(self._numbered(self._waiting_event))
-        return b"" if self._is_mid_event else BLANK_LINE
+        """An event that changes nothing, since Codex gives up on a stream that sends only blank lines for long."""
+        event = self._last_event
+        if event is None:
+            return b""
+        if "delta" in event:
+            event = event | {"delta": "", "logprobs": []}
+        elif event["type"] != "response.in_progress":  # Later on, that one would reset a client's copy of the output.
+            event = {"type": "keepalive"}  # OpenAI sends this, but does not document it, and some clients fail on it.
+        return named_event(self._numbered(event))
 
     def _numbered(self, event: Json) -> Json:
         return event | {"sequence_number": next(self._serials)}
