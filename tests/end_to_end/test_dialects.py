@@ -204,7 +204,7 @@ def test_other_servers_fields_are_honoured_or_refused_by_name(single, path):
     usage = single.ok(path, BODIES[path] | {"n_predict": 3, "ignore_eos": True})["usage"]
     assert usage.get("completion_tokens", usage.get("output_tokens")) == 3
     for name in UNSUPPORTED:
-        status, reply = single.call(path, BODIES[path] | {name: "x"})
+        status, reply = single.call(path, BODIES[path] | {name: "x", "presence_penalty": 1})
         assert (status, reply["error"]["message"].split()[0]) == (400, name)
 
 
@@ -216,10 +216,32 @@ def test_the_other_routes_ignore_none_of_them_either(single):
         (TOKENS, body, "lora_path"),
         ("/microserving/prep_recv", {"prompt": "a b", "end": -1, "user": "a"}, "lora"),
         (f"{CHAT}/render", BODIES[CHAT], "lora"),
+        (f"{CHAT}/render", BODIES[CHAT], "return_token_offsets"),
+        (f"{COMPLETIONS}/render", BODIES[COMPLETIONS], "return_token_offsets"),
+        (RESPONSES, BODIES[RESPONSES], "previous_input_messages"),
         ("/tokenize", {"prompt": "a"}, "with_pieces"),
         ("/v1/embeddings", {"input": "a"}, "lora_path"),
     ]:
         assert single.call(path, valid | {name: "x"})[1]["error"]["param"] == name
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_client_of_several_servers_may_send_each_ones_defaults_and_spellings(single, path):
+    own = {"max_tokens": 3, "ignore_eos": True, "seed": 1}
+    others = {"max_new_tokens": 3, "max_output_tokens": 3, "n_predict": -1, "sampling_seed": 1, "json_schema": False}
+    others |= {"repeat_last_n": 64, "repeat_penalty": 1.0, "length_penalty": 0, "thinking_token_budget": -1}
+    usage = single.ok(path, BODIES[path] | own | others)["usage"]
+    assert usage.get("completion_tokens", usage.get("output_tokens")) == 3
+    for change in [{"max_new_tokens": 4}, {"repeat_penalty": 1.1}]:
+        assert single.call(path, BODIES[path] | own | others | change)[0] == 400
+
+
+def test_fields_that_change_no_tokens_leave_tokenizing_alone(single):
+    for plain, more in [
+        ({"prompt": "a"}, {"content": "a", "add_special": True}),
+        (BODIES[CHAT], {"add_special": False, "best_of": 2, "mirostat": 1}),
+    ]:
+        assert single.ok("/tokenize", plain | more) == single.ok("/tokenize", plain)
 
 
 RECORD = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False}

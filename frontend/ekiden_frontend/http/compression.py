@@ -9,12 +9,14 @@ from starlette.requests import Request
 
 _PIECE_BYTES = 256 << 10
 _MAX_MEMBERS = 1024  # gzip files may be joined end to end.
+# Anything else is ignored: clients also put a charset or a media type in this header.
+_CODINGS = {"gzip", "x-gzip", "deflate", "br", "zstd", "compress", "x-compress", "dcb", "dcz", "aes128gcm", "exi"}
 
 
 def read_coding(request: Request) -> str | None:
     """How a request's body is compressed, if it is."""
     listed = ",".join(request.headers.getlist("content-encoding")).lower().split(",")
-    match [coding for each in listed if (coding := each.strip()) not in ("", "identity")]:
+    match [coding for each in listed if (coding := each.strip()) in _CODINGS]:
         case []:
             return None
         case ["gzip" | "x-gzip"]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -16,6 +16,7 @@ from ekiden_frontend.http.weighing import weigh_msgpack
 from ekiden_transport.errors import InvalidRequestError
 
 T = TypeVar("T")
+Condition = Callable[[Any, dict[str, Any]], bool]  # Given a field's value and the whole body.
 
 MAX_BODY_BYTES = 32 << 20
 _CHUNK_BYTES = 128  # What a chunk takes beyond its bytes, which matters if each has only a few.
@@ -28,14 +29,20 @@ class Refusal(NamedTuple):
 
     harmless: tuple[Any, ...]  # The values at which it does nothing.
     advice: str
+    unless: Condition | None  # Whether the rest of the body makes another value harmless.
 
 
 Unsupported = dict[str, Refusal]
 
 
-def refusals(advice: str = "", /, **harmless: tuple[Any, ...]) -> Unsupported:
+def refusals(advice: str = "", unless: Condition | None = None, /, **harmless: tuple[Any, ...]) -> Unsupported:
     """Fields to refuse, each with its harmless values. `advice` says what to do instead."""
-    return {name: Refusal(values, advice and f"; {advice}") for name, values in harmless.items()}
+    return {name: Refusal(values, advice and f"; {advice}", unless) for name, values in harmless.items()}
+
+
+def synonyms(own: str, /, **harmless: tuple[Any, ...]) -> Unsupported:
+    """Other servers' names for the field `own`. A client of several servers sends them all, with the same value."""
+    return refusals(f"use {own}", lambda value, values: bool(value == values.get(own)), **harmless)
 
 
 async def read_body(request: Request, kind: type[T], unsupported: Unsupported | None = None) -> T:
@@ -56,10 +63,15 @@ async def read_object(request: Request) -> dict[str, Any]:
 
 def convert_body(values: dict[str, Any], kind: type[T], unsupported: Unsupported) -> T:
     """Check a parsed body against a struct. Unknown fields are ignored, unless they are among the unsupported."""
-    for name, (harmless, advice) in unsupported.items():
-        if values.get(name) is not None and values[name] not in harmless:
-            raise InvalidRequestError(f"{name} is not supported{advice}", name)
+    check_supported(values, unsupported)
     return convert_fields(values, kind, str_keys=True)
+
+
+def check_supported(values: dict[str, Any], unsupported: Unsupported) -> None:
+    for name, (harmless, advice, unless) in unsupported.items():
+        value = values.get(name)
+        if value is not None and value not in harmless and not (unless and unless(value, values)):
+            raise InvalidRequestError(f"{name} is not supported{advice}", name)
 
 
 async def read_msgpack(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:

@@ -226,3 +226,20 @@ def test_types_that_no_package_has_yet(dialect):
     assert outcome("fucntion", dialect, tools=[{"type": "fucntion", "name": "g", "parameters": {"a": 1}}]) == "refused"
     assert outcome("novelty", dialect, turns=[{"role": "user", "content": [{"type": "novelty"}]}]) == "refused"
     assert outcome("novelty", "responses", turns=[{"type": "novelty"}]) == "refused"
+
+
+def test_an_older_call_that_is_blank_or_a_copy_adds_nothing():
+    call = {"name": "f", "arguments": "{}"}
+    said, called = {"role": "assistant", "content": "a"}, {"role": "assistant", "tool_calls": [{"function": call}]}
+    for turn, older in [(said, {}), (said, {"name": "", "arguments": ""}), (called, call)]:
+        assert read("chat", [turn | {"function_call": older}]) == read("chat", [turn])
+
+
+def test_an_empty_switch_leaves_thinking_alone():
+    assert read("chat", thinking={}) == read("chat")
+
+
+@pytest.mark.parametrize("kind", ["tool", "bash_20250124", "web_search_20250305"])
+def test_a_tool_with_an_input_schema_is_a_function_whatever_its_type(kind):
+    tool = {"name": "g", "input_schema": {"type": "object"}}
+    assert read("messages", tools=[tool | {"type": kind}]) == read("messages", tools=[tool])

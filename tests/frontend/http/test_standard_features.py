@@ -32,6 +32,7 @@ SERVED = {
     "deflate": encoded(zlib.compress(BODY), b"deflate"),
     "deflate with no container": encoded(zlib.compress(BODY, wbits=-15), b"deflate"),
     "identity": encoded(BODY, b"identity"),
+    "a charset for a coding": encoded(BODY, b"UTF-8"),
     "a byte order mark": post(codecs.BOM_UTF8 + BODY),
     "a whole URL": post(BODY, b"http://localhost:1/echo?a=b"),
 }

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ekiden_frontend.api.common.chat.parts import Part
 from ekiden_frontend.api.common.chat.toolbox import AnyToolChoice, Tool
+from ekiden_frontend.api.common.unsupported import MAX_OUTPUT_TOKENS
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_BESIDE_CHAT, Chat, ChatOptions, Thinking, new_history
 from ekiden_frontend.generation.bounds import (
     CONVERSATION_TOTALS,
@@ -35,9 +36,9 @@ _UNSUPPORTED = (
         thread=(),
         resumption=({"type": "disabled"}, {"type": "enabled"}),  # Without a token, it only asks for one.
     )
-    | refusals("ask the model for a summary in a message", compaction=())
+    | refusals("ask the model for a summary in a message", compaction=(False,))
     | refusals("use /v1/chat/completions", logprobs=(False,), top_logprobs=(0,))
-    | refusals("use max_tokens", max_output_tokens=())
+    | MAX_OUTPUT_TOKENS
 )
 # Claude Code starts its system prompt with this line. It changes with each request, so no prompt would be cached.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:[^\n]*\n*")

@@ -91,9 +91,12 @@ class SamplingFields(_OptionFields, kw_only=True):
     def sampling_options(self) -> Options:
         """Those of `SamplingOptions` that the caller gave."""
         own = without_nulls({name: getattr(self, name) for name in SamplingOptions.__annotations__})
-        # Where both are given, llama.cpp too takes its own.
-        others = without_nulls({"max_tokens": self.n_predict, "repetition_penalty": self.repeat_penalty})
-        return cast(Options, own | others)
+        n_predict = -1 if self.n_predict == -2 else self.n_predict  # -2 also means the rest of the context.
+        for name, value, idle in (("max_tokens", n_predict, -1), ("repetition_penalty", self.repeat_penalty, 1)):
+            # llama.cpp's spelling wins, as it does there, unless a client has only filled in its default.
+            if value is not None and (value != idle or name not in own):
+                own[name] = value
+        return cast(Options, own)
 
 
 class GenerationBody(SamplingFields, kw_only=True):
@@ -143,6 +146,7 @@ class GenerationBody(SamplingFields, kw_only=True):
 
     def constraint(self) -> Constraint | None:
         """What the reply must look like, in whichever of the several spellings the body has."""
+        json_schema = None if self.json_schema in ("", False) else self.json_schema
         spellings = {
             "response_format": self.response_format and self.response_format.structured_outputs(),
             "structured_outputs": self.structured_outputs,
@@ -151,7 +155,7 @@ class GenerationBody(SamplingFields, kw_only=True):
             "guided_choice": StructuredOutputs(choice=self.guided_choice),
             "guided_grammar": StructuredOutputs(grammar=self.guided_grammar),
             # Those servers' clients send an empty text for none.
-            "json_schema": StructuredOutputs(json=None if self.json_schema == "" else self.json_schema, strict=False),
+            "json_schema": StructuredOutputs(json=json_schema, strict=False),
             "grammar": StructuredOutputs(grammar=self.grammar or None),
             "ebnf": StructuredOutputs(grammar=self.ebnf or None),
             "regex": StructuredOutputs(regex=self.regex or None),

@@ -11,7 +11,7 @@ from ekiden_frontend.api.common.chat.history import History
 from ekiden_frontend.api.common.chat.parts import Part
 from ekiden_frontend.api.common.chat.toolbox import CUSTOM_INPUT, AnyToolChoice, Toolbox
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
-from ekiden_frontend.api.common.unsupported import UNSUPPORTED
+from ekiden_frontend.api.common.unsupported import MAX_OUTPUT_TOKENS, STOP_SEQUENCES, UNSUPPORTED
 from ekiden_frontend.generation.bounds import (
     CONVERSATION_TOTALS,
     FreeForm,
@@ -41,12 +41,10 @@ _UNSUPPORTED = (
     | refusals("start the server with --chat-template", chat_template=())
     | refusals("replies are text", modalities=(["text"],), audio=())
     | refusals("this server runs no tools; offer the model a function that searches", web_search_options=())
-    | refusals("this server has no moderation model", moderation=())
+    | refusals("this server has no moderation model", moderation=(False,))
     | refusals(echo=(False,))
 )
-_UNSUPPORTED_IN_CHAT = (
-    _UNSUPPORTED | refusals("use max_tokens", max_output_tokens=()) | refusals("use stop", stop_sequences=([],))
-)
+_UNSUPPORTED_IN_CHAT = _UNSUPPORTED | MAX_OUTPUT_TOKENS | STOP_SEQUENCES
 # Responses and Messages take chat's other fields, but their replies have no place for these.
 UNSUPPORTED_BESIDE_CHAT: Unsupported = _UNSUPPORTED | refusals(
     "use /v1/chat/completions", n=(1,), prompt_logprobs=(), return_token_ids=(False,), include_reasoning=(True,)
@@ -68,6 +66,13 @@ class PastCall(Struct, gc=False):
     custom: CalledCustomTool | None = None
 
 
+class OlderCall(Struct, gc=False):
+    """A past call in the form that came before `tool_calls`. Some clients write one with no name for none."""
+
+    name: Name | None = None
+    arguments: Text | JsonObject | None = None
+
+
 class ChatMessage(Struct, gc=False):
     """One turn of a conversation."""
 
@@ -79,7 +84,7 @@ class ChatMessage(Struct, gc=False):
     reasoning: Text | None = None
     tool_call_id: ShortText | None = None
     tool_calls: List[PastCall] | None = None
-    function_call: CalledFunction | None = None
+    function_call: OlderCall | None = None
     tools: Text | List[JsonObject] | None = None
 
 
@@ -88,6 +93,10 @@ class Thinking(Struct):
 
     type: Name | None = None
     display: Name | None = None
+
+    @property
+    def is_on(self) -> bool | None:
+        return None if self.type is None else self.type != "disabled"
 
 
 class Reasoning(Struct):
@@ -127,7 +136,7 @@ class ChatOptions(GenerationBody, kw_only=True):
     def template_variables(self) -> dict[str, Any]:
         """What the template is given beside the conversation. Each API has its own switch for thinking."""
         reasoning = self.reasoning if isinstance(self.reasoning, Reasoning) else Reasoning(enabled=self.reasoning)
-        thinking = self.thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking
+        thinking = self.thinking.is_on if isinstance(self.thinking, Thinking) else self.thinking
         variables: dict[str, Any] = {"documents": self.documents}
         if effort := self.reasoning_effort or reasoning.effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
@@ -176,9 +185,9 @@ def new_history(service: Service, field: str) -> History:
     return History(Toolbox(), field, sees_images=service.info.image_format is not None)
 
 
-async def read_chat(service: Service, values: Json) -> Chat:
+async def read_chat(service: Service, values: Json, unsupported: Unsupported = _UNSUPPORTED_IN_CHAT) -> Chat:
     """Check and read the body of a chat request."""
-    body = await paced(convert_body, values, ChatBody, _UNSUPPORTED_IN_CHAT)
+    body = await paced(convert_body, values, ChatBody, unsupported)
     history, pacer = new_history(service, "messages"), Pacer()
     history.toolbox.add_as_written(body.tools)
     for index, message in enumerate(body.messages):
@@ -190,9 +199,9 @@ async def read_chat(service: Service, values: Json) -> Chat:
 def _add_message(history: History, message: ChatMessage, place: str) -> None:
     calls = [_read_call(each, place) for each in message.tool_calls or ()]
     role, content, call_id = message.role, message.content, message.tool_call_id
-    # The older form has no ids, so a function's name ties its call to its result.
-    if message.function_call:
-        calls.append(ToolCall(message.function_call, message.function_call.name))
+    # The older form has no ids, so a function's name ties its call to its result. Beside the newer, it is a copy.
+    if (older := message.function_call) and older.name and not calls:
+        calls.append(ToolCall(CalledFunction(older.name, older.arguments), older.name))
     if role == "function":
         role, content, call_id = "tool", content or "", message.name
     turn = Message(

@@ -12,7 +12,7 @@ from ekiden_frontend.api.common.choices import ChoicesFormat
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.logprobs import completion_logprobs, vllm_prompt_logprobs
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
-from ekiden_frontend.api.common.unsupported import UNSUPPORTED
+from ekiden_frontend.api.common.unsupported import MAX_OUTPUT_TOKENS, STOP_SEQUENCES, UNSUPPORTED
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Prompts, ShortText
 from ekiden_frontend.generation.collected import CollectedChoice
 from ekiden_frontend.generation.options import Options
@@ -31,9 +31,7 @@ from ekiden_transport.protocol.validation import MAX_LOGPROBS, MAX_PROMPT_TOKENS
 MAX_REPEATED_TOKENS = 8 << 20  # Of the prompts, where each choice of the reply repeats its own.
 _DEFAULT_MAX_TOKENS = 16
 _UNSUPPORTED = (
-    UNSUPPORTED
-    | refusals(images=([],), output_token_ids=([],), first_choice=(0,))
-    | refusals("use stop", stop_sequences=([],))
+    UNSUPPORTED | MAX_OUTPUT_TOKENS | STOP_SEQUENCES | refusals(images=([],), output_token_ids=([],), first_choice=(0,))
 )
 _UNSUPPORTED_IN_VERBS = {name: refusal for name, refusal in _UNSUPPORTED.items() if name != "suffix"}
 

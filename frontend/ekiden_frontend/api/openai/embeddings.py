@@ -17,7 +17,7 @@ from ekiden_frontend.api.openai.completions import split_prompts
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Name, Prompts
 from ekiden_frontend.generation.embedding import embedding_requests
 from ekiden_frontend.generation.pacing import paced
-from ekiden_frontend.http.parsing import read_body, refusals
+from ekiden_frontend.http.parsing import read_body, refusals, synonyms
 from ekiden_frontend.http.replies import unless_disconnected
 from ekiden_frontend.http.request_ids import choose_id
 from ekiden_frontend.service import Service
@@ -36,7 +36,8 @@ _UNSUPPORTED = (
         use_activation=(True,),
         embd_normalize=(2,),
     )
-    | refusals("use input", messages=(), content=())
+    | refusals("use input", messages=([],))
+    | synonyms("input", content=("", []))
     | refusals(
         embed_dtype=("float32",),
         endianness=("native", "little"),

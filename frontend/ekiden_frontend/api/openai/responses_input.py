@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from ekiden_frontend.api.common.chat.toolbox import AnyToolChoice, Tool
+from ekiden_frontend.api.common.unsupported import STOP_SEQUENCES
 from ekiden_frontend.api.openai.chat_input import UNSUPPORTED_BESIDE_CHAT, Chat, ChatOptions, Reasoning, new_history
 from ekiden_frontend.api.openai.responses_items import Item, ItemReader, TextConfig
 from ekiden_frontend.generation.bounds import (
@@ -31,12 +32,15 @@ _UNSUPPORTED = (
     | refusals(
         "this server stores nothing, so set store to false and send the earlier items in input",
         previous_response_id=(),
+        previous_response=(),
+        previous_input_messages=([],),
         conversation=(),
     )
     | refusals("this server stores nothing, so send the prompt's text in instructions", prompt=())
     | refusals("use stream", background=(False,))
     | refusals("shorten the input in the client", context_management=([],), truncation=("disabled",))
-    | refusals("use stop", stop_sequences=([],))
+    | refusals(enable_response_messages=(False,))
+    | STOP_SEQUENCES
 )
 
 

@@ -24,7 +24,7 @@ from ekiden_frontend.generation.bounds import (
 from ekiden_frontend.generation.conversation import RenderedChat
 from ekiden_frontend.generation.outputs import TextOptions
 from ekiden_frontend.generation.pacing import paced
-from ekiden_frontend.http.parsing import convert_body, read_body, read_object, refusals
+from ekiden_frontend.http.parsing import check_supported, convert_body, read_body, read_object, refusals, synonyms
 from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.detokenizer import decode_all
@@ -32,13 +32,21 @@ from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Submit
 from ekiden_transport.protocol.validation import check_token_ids
 
+
+def _adds_special_tokens(values: Json) -> bool:
+    """By default they are added to a prompt, and not to a conversation, whose template has them."""
+    given = values.get("add_special_tokens")
+    return values.get("messages") is None if given is None else bool(given)
+
+
 _UNSUPPORTED = (
     refusals("start the server with --chat-template", chat_template=())
-    | refusals("use prompt", content=())
-    | refusals("use add_special_tokens", add_special=())
-    | refusals("use return_token_strs", with_pieces=(False,))
+    | synonyms("prompt", content=("",))
+    | refusals("use add_special_tokens", lambda value, values: value == _adds_special_tokens(values), add_special=())
+    | synonyms("return_token_strs", with_pieces=(False,))
     | refusals(parse_special=(True,), mm_processor_kwargs=({},))
 )
+_UNSUPPORTED_IN_RENDER = refusals(return_token_offsets=(False,))  # vLLM ignores it on the other routes.
 
 
 class TokenizeBody(Struct, kw_only=True):
@@ -70,11 +78,11 @@ async def tokenize(service: Service, request: Request) -> Response:
     if (body.prompt is None) == (body.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     if body.prompt is None:
-        chat = await read_chat(service, values)
+        chat = await read_chat(service, values, {})  # Fields for generating change no prompt.
         rendered = await service.chat.render(chat.conversation())
     else:
         rendered = RenderedChat(body.prompt)
-    adds_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    adds_special_tokens = _adds_special_tokens(values)
     token_ids = rendered.spell_out(await service.builder.tokenize_any_length(rendered.text, adds_special_tokens))
     names = None
     if body.return_token_strs:
@@ -94,7 +102,7 @@ async def detokenize(service: Service, request: Request) -> Response:
 
 async def render_completion(service: Service, request: Request) -> Response:
     """Translate a completion into a tokens request for each of its prompts."""
-    body = await paced(read_completion, await read_object(request), CompletionBody)
+    body = await paced(read_completion, await _read_to_render(request), CompletionBody)
     received = receive(service, request, body, "cmpl-")
     prepared = await prepare_completion(received, body)
     ids = [f"{received.reply_id}-{index}" for index in range(len(prepared.submits))]
@@ -105,11 +113,17 @@ async def render_completion(service: Service, request: Request) -> Response:
 
 async def render_chat_completion(service: Service, request: Request) -> Response:
     """Translate a chat completion into a tokens request."""
-    chat = await read_chat(service, await read_object(request))
+    chat = await read_chat(service, await _read_to_render(request))
     received, prepared, *_ = await prepare_chat(service, request, chat, "chatcmpl-")
     if prepared.submits[0].images:
         raise InvalidRequestError("messages has images, which the tokens API cannot carry", "messages")
     return JsonResponse(_rendered(received, prepared.submits[0], prepared.text, received.reply_id))
+
+
+async def _read_to_render(request: Request) -> Json:
+    values = await read_object(request)
+    check_supported(values, _UNSUPPORTED_IN_RENDER)
+    return values
 
 
 def _rendered(received: ReceivedRequest, request: Submit, text: TextOptions, request_id: str) -> Json:

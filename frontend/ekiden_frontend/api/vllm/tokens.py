@@ -28,16 +28,18 @@ from ekiden_transport.protocol.validation import check_range
 
 _IN_SAMPLING = UNSUPPORTED | refusals(
     "use sampling_params.structured_outputs",
-    **dict.fromkeys(["response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
+    response_format=({}, {"type": "text"}),
+    **dict.fromkeys(["guided_json", "guided_regex", "guided_choice", "guided_grammar"], ()),
 )
 _UNSUPPORTED = (
     _IN_SAMPLING
     | refusals(features=({},), content_parts=([],))
     | refusals(
         "it belongs in sampling_params",
-        **dict.fromkeys(
-            ["structured_outputs", "json_schema", "grammar", "ebnf", "regex", "n_predict", "repeat_penalty"], ("",)
-        ),
+        structured_outputs=({},),
+        n_predict=(-1,),
+        repeat_penalty=(1,),
+        **dict.fromkeys(["json_schema", "grammar", "ebnf", "regex"], ("",)),
     )
 )
 
@@ -111,14 +113,14 @@ class _TokensFormat(ChoicesFormat):
 
     def envelope(self, is_chunk: bool) -> Json:
         head = {"request_id": self.received.reply_id, "output_mode": self._mode, "usage": None}
-        whole = {"model": self.received.service.model_name, "created": int(self.received.arrived_s)}
-        return (
-            head
-            if is_chunk
-            else head
-            | whole
-            | {"system_fingerprint": self.received.service.system_fingerprint, "kv_transfer_params": None}
-        )
+        if is_chunk:
+            return head
+        return head | {
+            "model": self.received.service.model_name,
+            "created": int(self.received.arrived_s),
+            "system_fingerprint": self.received.service.system_fingerprint,
+            "kv_transfer_params": None,
+        }
 
     def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         count, scored = self.prepared.sampling.prompt_logprobs, choices[0].prompt_logprobs

@@ -261,12 +261,12 @@ def function_name(name: str, namespace: str | None) -> str:
 def _flatten(tool: Tool) -> Tool | None:
     """A tool as Responses writes it, or None if it is hosted."""
     kind = _DATE.sub("", tool.type or ("custom" if tool.custom else "function"))
-    if kind in ("function", "custom"):
+    if kind in ("function", "custom") or tool.input_schema is not None:
         given = tool.function or tool.custom
         flat = Tool(**asdict(given), defer_loading=tool.defer_loading) if given else tool
         if not flat.name:
             raise InvalidRequestError(f"tools: a {kind} tool needs a name", "tools")
-        if tool.input_schema is not None:  # Messages calls any function `custom`.
+        if tool.input_schema is not None:  # In Messages this makes it a function, whatever its type.
             return replace(flat, type="function", parameters=tool.input_schema, input_schema=None)
         return replace(flat, type=kind)
     if kind == "tool_search":
@@ -278,7 +278,7 @@ def _flatten(tool: Tool) -> Tool | None:
             return replace(tool, type=kind, name=None)
         description, parameters = builtin.describe()
         return Tool(tool.name or kind, description, parameters, tool.strict, type="function")
-    has_definition = tool.function or tool.parameters or tool.input_schema
+    has_definition = tool.function or tool.parameters
     if has_definition or (kind.startswith(_UNDESCRIBED) and tool.execution != "server"):
         advice = "describe it as a function, with a schema of its arguments"
         raise InvalidRequestError(f"tools: the type {tool.type!r} is not supported; {advice}", "tools")
