@@ -24,7 +24,7 @@ from .shapes import FAMILY_VARIANTS, Q4_K_M, Variant
 _FORMS_PER_JOB = 4
 _FALLBACKS = [
     {fallbacks.NO_SPLIT_ATTENTION},
-    {fallbacks.NO_TALL_ATTENTION, fallbacks.NO_SPLIT_SAMPLER, fallbacks.NO_OVERLAP, fallbacks.NO_TUNING},
+    {fallbacks.NO_TALL_ATTENTION, fallbacks.NO_SPLIT_SAMPLER, fallbacks.NO_TUNING},
     {fallbacks.NO_PIPELINING, fallbacks.NO_TUNING},
     {*map(fallbacks.no_tile, tiles.TILES[1:]), fallbacks.NO_TUNING},
 ]

@@ -10,7 +10,6 @@ import triton
 from packaging.version import Version
 
 from ekiden_engine.backends.cuda.fallbacks import (
-    NO_OVERLAP,
     NO_PIPELINING,
     NO_SPLIT_ATTENTION,
     NO_SPLIT_SAMPLER,
@@ -54,7 +53,7 @@ def check_target(report: Report, sm: int) -> None:
     prefix = f"Triton {triton.__version__}, sm_{sm}"
     for name, variant in VARIANTS.items():
         report.check(f"{prefix}, {name}", check_compiles, sm, variant)
-    fallbacks = frozenset({NO_OVERLAP, NO_PIPELINING, NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_TALL_ATTENTION})
+    fallbacks = frozenset({NO_PIPELINING, NO_SPLIT_ATTENTION, NO_SPLIT_SAMPLER, NO_TALL_ATTENTION})
     report.check(f"{prefix}, 8B with fallbacks", check_compiles, sm, VARIANTS["8B"], fallbacks)
     for form in FORMS:
         report.check(f"{prefix}, {form}", check_form_compiles, sm, form)
@@ -133,8 +132,6 @@ def check_candidates_compile(sm: int, form: str | None, num_experts: int = 1) ->
 
 
 def _check_for_races(kernel: Kernel) -> None:
-    if kernel.metadata.launch_pdl:
-        machine_code.check_waits_for_inputs(kernel)
     if kernel.name in _MULTIPLYING:
         machine_code.check_wgmma_inputs(kernel)
         if Version(triton.__version__) >= FENCED_TRITON:

@@ -12,7 +12,6 @@ import triton
 Kernel = Any  # Triton's `CompiledKernel`.
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)\s*([^;]*);")
-_AFTER_WAITING = "LDG", "LD.", "STG", "ST.", "ATOM", "RED.", "UTMA", "EXIT"
 _WGMMA_INPUT_REGISTERS = 4
 
 
@@ -44,15 +43,6 @@ def is_serialized(kernel: Kernel) -> bool:
     """Whether the assembler waits after each `wgmma`, as it does if it finds the sums in use while one runs."""
     names = [name for name, _ in disassemble(kernel)]
     return sum(name.startswith("WARPGROUP.DEPBAR") for name in names) >= sum(name.startswith("HGMMA") for name in names)
-
-
-def check_waits_for_inputs(kernel: Kernel) -> None:
-    """A kernel that may start early must wait for the one before it, ahead of any load, store or exit."""
-    for name, _ in disassemble(kernel):
-        if name == "ACQBULK":
-            return
-        if name.startswith(_AFTER_WAITING):
-            raise AssertionError(f"{kernel.name} may start early, and has {name} before it waits for its inputs")
 
 
 def check_multiply_adds(kernel: Kernel) -> None:

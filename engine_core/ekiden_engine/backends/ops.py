@@ -73,7 +73,6 @@ class Ops(ABC):
     is_reproducible = True
     fallbacks: frozenset[str] = frozenset()  # The variants that it does without.
     runs_ahead = False  # Whether operations return before their results exist.
-    overlaps = False  # Whether a kernel may start before the one before it has ended.
     reads_runs = False  # Whether it needs `Batch.run_ends` even for a model that has no tail.
     logit_rows_at_once = 96  # Logits are as wide as the vocabulary, so a long prompt is scored in parts.
     default_batched_tokens = 512

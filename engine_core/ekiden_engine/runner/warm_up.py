@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from ekiden_engine.backends.batch import StepSize
-from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, NO_OVERLAP, RestartNeededError
+from ekiden_engine.backends.cuda.fallbacks import NO_GRAPHS, RestartNeededError
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.cache.placement import Placement
@@ -68,10 +68,6 @@ def capture_graphs(runners: list[Runner], ops: Ops, info: EngineInfo) -> None:
         raise
     except RuntimeError as error:  # torch's streams and allocator are not to be trusted after a broken capture.
         raise RestartNeededError(f"a CUDA graph failed ({first_line(error)})", fallbacks) from error
-    if wrong_size and ops.overlaps:
-        # Only in a graph do launches follow closely enough to race. Going without takes other binaries, and their test.
-        reason = f"the graph for {wrong_size} differs from eager launches"
-        raise RestartNeededError(reason, ops.fallbacks | {NO_OVERLAP})
     if wrong_size:
         logger.warning("Falling back to %s: the graph for %s differs from eager launches", NO_GRAPHS, wrong_size)
         ops.use_fallbacks(fallbacks)

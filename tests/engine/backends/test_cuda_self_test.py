@@ -194,13 +194,6 @@ def test_a_stale_graph_input_gives_up_graphs(field, caplog):
     assert "differs from eager launches" in caplog.text
 
 
-def test_a_graph_that_differs_while_launches_overlap_asks_for_a_new_process_in_which_they_do_not():
-    ops = CudaOps(open_gpu())
-    ops.overlaps = True
-    with stale_graph_input("token_ids"), pytest.raises(RestartNeededError, match=r"--gpu-fallbacks no-overlap$"):
-        random_engine(SHAPE, ops, **SMALL)
-
-
 def test_a_capture_that_raises_asks_for_a_new_process_without_graphs():
     ops = CudaOps(open_gpu())
     ops.gpu.cuda.graph = mock.Mock(side_effect=RuntimeError("operation not permitted when stream is capturing\nMore"))

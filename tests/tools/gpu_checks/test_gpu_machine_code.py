@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
 from gpu_checks import machine_code
 from gpu_checks.compile import check_candidates_compile, check_compiles, check_form_compiles
 from gpu_checks.no_gpu import compiling_for
@@ -81,27 +80,6 @@ def test_a_multiply_add_that_the_source_does_not_ask_for_is_found(compiling):
     compiling(check_scale_and_add, False)
     with pytest.raises(AssertionError, match=r"^scale_and_add has 2 fused multiply-adds, and its source asks for 1$"):
         compiling(check_scale_and_add, True)
-
-
-@triton.jit
-def copy_early(x, waits_first: tl.constexpr):
-    if waits_first:
-        overlap.begin()
-    value = tl.load(x)
-    overlap.wait_for_inputs()
-    tl.store(x + 1, value)
-
-
-def check_copy_early(waits_first):
-    with compiling_for(90) as kernels:
-        copy_early[(1,)](torch.empty(2, device="meta"), waits_first, launch_pdl=True)
-    machine_code.check_waits_for_inputs(*kernels.values())
-
-
-def test_a_load_before_the_wait_for_the_kernel_before_is_found(compiling):
-    compiling(check_copy_early, True)
-    with pytest.raises(AssertionError, match=r"copy_early may start early, and has LDG\S* before it waits"):
-        compiling(check_copy_early, False)
 
 
 def test_a_write_to_the_input_of_a_running_wgmma_is_found(monkeypatch):

@@ -6,13 +6,13 @@ import triton.language as tl
 from ekiden_engine.cache import layout
 
 BLOCK_SIZE = tl.constexpr(layout.BLOCK_SIZE)
-IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_IS_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + a @ b, in a form that Triton's interpreter can run too."""
-    if IS_INTERPRETED:  # The interpreter has no bfloat16 arithmetic.
+    if _IS_INTERPRETED:  # The interpreter has no bfloat16 arithmetic.
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, sums)
 

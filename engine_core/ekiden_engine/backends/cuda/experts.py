@@ -6,8 +6,6 @@ A slot is one token's use of one expert; slots are sorted by expert.
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
-
 
 @triton.jit
 def _places(merits: tl.tensor, ids: tl.tensor, is_candidate: tl.tensor, count: tl.constexpr) -> tl.tensor:
@@ -40,7 +38,6 @@ def route(
 
     A program is one token.
     """
-    overlap.begin()
     token, experts = tl.program_id(0), tl.arange(0, block)
     is_expert = experts < num_experts
     merits = tl.load(logits + token * num_experts + experts, mask=is_expert, other=-float("inf"))
@@ -85,7 +82,6 @@ def group(
     A program is one expert: it counts the slots before its own, and then takes its own. One more program writes where
     the last expert's slots end.
     """
-    overlap.begin()
     expert, slot = tl.program_id(0), tl.zeros((), tl.int32)
     for start in range(0, num_slots, block):
         uses = start + tl.arange(0, block)
@@ -111,7 +107,6 @@ def combine(
     block: tl.constexpr,
 ) -> None:
     """Add up the weighted outputs of a token's experts, in the order in which they were chosen."""
-    overlap.begin()
     token, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
     for place in range(num_chosen):

@@ -1,8 +1,8 @@
 """The kernels that read weights: the matmul with its bias and gate, and the embedding lookup.
 
-An output adds its products in tiles of DEPTH inputs, in order, in one accumulator. There is no split over the inputs,
-and a tile is never under 64 rows, so decode and prefill use one family of matrix instructions. Its width varies with
-the tile, and the self-test confirms that this changes no bit.
+An output adds its products in order, in one accumulator. There is no split over the inputs, and one side of a tile is
+never under 64, so decode and prefill use one family of matrix instructions. Their width varies with the tile, and so
+does which operand the weights are. The self-test and tuning confirm that this changes no bit.
 
 Quantized codes are expanded a tile at a time, and rounded once to the activations' type. The sums are then those of a
 dense matrix of these values. A scale for a whole row multiplies its float32 sum instead, so it adds no rounding.
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ekiden_engine.activations import CLAMPED_SILU_SLOPE
-from ekiden_engine.backends.cuda import overlap, tiles
+from ekiden_engine.backends.cuda import tiles
 from ekiden_engine.backends.cuda.common import dot, narrow
 from ekiden_engine.backends.cuda.expansion import expand
 
@@ -66,7 +66,7 @@ def _find_expert_rows(
     return tl.sum(tl.where(is_own, experts, 0)), first_row, tl.sum(tl.where(is_own, ends, 0))
 
 
-@triton.jit(do_not_specialize=["num_rows", "num_prefetched", "low_bits"])
+@triton.jit(do_not_specialize=["num_rows", "low_bits"])
 def matmul(
     x: tl.tensor,
     weights: tl.tensor,
@@ -80,7 +80,6 @@ def matmul(
     num_inputs: tl.tensor,
     num_outputs: tl.tensor,
     num_columns: tl.tensor,
-    num_prefetched: tl.tensor,
     limit: tl.tensor,
     low_bits: tl.tensor,
     num_experts: tl.constexpr,
@@ -106,7 +105,6 @@ def matmul(
     num_stored = num_experts * num_columns
     num_column_tiles = tl.cdiv(num_outputs * (2 if gated else 1), columns_per_tile)
     if expert_starts is not None:
-        overlap.wait_for_inputs()
         row_tile, column_tile = tl.program_id(0) // num_column_tiles, tl.program_id(0) % num_column_tiles
         expert, first_row, num_rows = _find_expert_rows(expert_starts, row_tile, num_experts, rows_per_tile)
         if num_rows == 0:
@@ -120,10 +118,6 @@ def matmul(
         first_row, column_tile = (first + within % height) * rows_per_tile, within // height
         x, y = x + head * num_inputs, y + head * num_outputs
         first_stored = head * num_columns + column_tile * columns_per_tile
-        run_bytes: tl.constexpr = columns_per_tile * width * weights.dtype.element_ty.primitive_bitwidth // 8
-        count = tl.where(first_row == 0, num_prefetched, 0)
-        overlap.prefetch(weights + first_stored * width, num_stored * width, count, run_bytes)
-        overlap.wait_for_inputs()
     rows = first_row + tl.arange(0, rows_per_tile)
     columns = column_tile * columns_per_tile + tl.arange(0, columns_per_tile)
     stored = first_stored + tl.arange(0, columns_per_tile)
@@ -147,8 +141,6 @@ def matmul(
             sums = dot(factors, tl.trans(values), sums) if is_swapped else dot(values, tl.trans(factors), sums)
             xs += at_once
             ws += at_once // DEPTH * num_stored * width
-    # Any sooner, and the stream of these weights would push those that the next matmul prefetches out of L2.
-    overlap.let_next_start()
 
     if is_swapped:
         sums = tl.trans(sums)
@@ -176,7 +168,6 @@ def activate(
     activation: tl.constexpr,
 ) -> None:
     """Apply a layer's activation or gate, after cuBLAS has done its matmul. Gate and up columns alternate."""
-    overlap.begin()
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     each: tl.constexpr = 2 if gated else 1
     inputs = tl.program_id(1) * each * block + tl.arange(0, each * block)
@@ -204,7 +195,6 @@ def embed(
 
     Quantized values are not rounded to 16 bits here.
     """
-    overlap.begin()
     token = tl.program_id(0).to(tl.int64)
     given = tl.load(token_ids + token)
     token_id = tl.maximum(given, tl.maximum(tl.load(drawn - 1 - given, mask=given < 0, other=0), 0)).to(tl.int64)

@@ -1,6 +1,5 @@
 """The `Ops` interface on the Triton kernels: each operation allocates its result and queues its launches."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,14 +13,13 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch, StepSize
-from ekiden_engine.backends.cuda import matmul, overlap, rowwise, sampler
+from ekiden_engine.backends.cuda import matmul, rowwise, sampler
 from ekiden_engine.backends.cuda.attention import decode, prefill
 from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, WIDEST_HEAD, choose_sizes
 from ekiden_engine.backends.cuda.attention.softmax import LOG2_E
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import (
     NO_GRAPHS,
-    NO_OVERLAP,
     NO_PIPELINING,
     NO_SPLIT_ATTENTION,
     NO_SPLIT_SAMPLER,
@@ -57,6 +55,7 @@ _MOST_EXPERTS = 1024
 _HEADS_PER_PROGRAM, _MERGED_DIMS, _MERGE_STAGES = 8, 32, 8
 _MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS = 16, 4096  # In one program.
 _CELLS_PER_WARP = 2048  # Of a state's matrix: 64 registers in each thread.
+_DECODE_PROGRAMS_PER_SM = 2  # As many as fit, so a split decode is one wave.
 _BLOCKS_PER_SEGMENT = SEGMENT // BLOCK_SIZE
 _MOST_PART_BYTES = 1 << 28  # For the segments of a step's split decodes.
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
@@ -71,9 +70,6 @@ class CudaOps(Ops):
     matmuls go to cuBLAS, which is not batch-invariant.
     """
 
-    most_prefetching_rows = 256
-    prefetched_bytes = 12 << 20
-    decodes_per_sm = 2
     runs_ahead = True
     reads_runs = True
     logit_rows_at_once = 512
@@ -106,9 +102,6 @@ class CudaOps(Ops):
         self.fallbacks = fallbacks
         self.tiles = TileChoice(self.gpu.limits, fallbacks)
         self.launch.is_pipelined = NO_PIPELINING not in fallbacks
-        self.overlaps = overlap.is_available(self.gpu.limits.capability) and NO_OVERLAP not in fallbacks
-        # For the kernels that keep the rule in `overlap`.
-        self._launch = functools.partial(self.launch, launch_pdl=self.overlaps)
 
     def prepare_linear(self, weight: Weight, bias: Tensor | None = None, activation: Activation = "none") -> Linear:
         return self._prepare(weight.rearrange(lambda tensor: tensor.to(self.device)), bias, False, activation)
@@ -172,7 +165,7 @@ class CudaOps(Ops):
         else:
             groups, form, strides = None, None, (width, matmul.DEPTH.value)
         rows = batch.token_ids, batch.drawn, weight, groups, table.scales, float(scale)
-        self._launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
+        self.launch(matmul.embed, _row_grid(y), *rows, y, width, *strides, _COPY_BLOCK, form)
         return y
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
@@ -195,7 +188,7 @@ class CudaOps(Ops):
         num_tokens, num_experts = logits.shape
         choices = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.int32)
         shares = self.gpu.empty(num_tokens, routing.num_chosen, dtype=torch.float32)
-        self._launch(
+        self.launch(
             route,
             (num_tokens,),
             *(logits, routing.bias, routing.scales, shares, choices),
@@ -214,17 +207,17 @@ class CudaOps(Ops):
         )
         logits = self.logits(x if router_input is None else router_input, experts.router)
         choices, shares = self.route(logits, experts.routing)
-        self._launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
+        self.launch(group, (num_experts + 1,), choices, slots, slot_tokens, starts, num_slots, num_chosen, _COPY_BLOCK)
         outputs = self.multiply_by_experts(x, experts.up, starts, slot_tokens)
         outputs = self.multiply_by_experts(outputs, experts.down, starts, None)
-        self._launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
+        self.launch(combine, _row_grid(y), outputs, shares, slots, y, y.shape[1], num_chosen, _COPY_BLOCK)
         return y
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         y = self.gpu.empty(*residual.shape, dtype=self._dtype)
         width = residual.shape[1] // norm.num_groups
         block = next_power_of_2(width)
-        self._launch(
+        self.launch(
             rowwise.add_norm,
             (y.shape[0] * norm.num_groups,),
             *(residual, update, norm.weight, norm.bias, y),
@@ -244,7 +237,7 @@ class CudaOps(Ops):
         """`add` or `product`, which are one kernel."""
         result = self.gpu.empty(*x.shape, dtype=self._dtype)
         settings = x.shape[1], _COPY_BLOCK, multiplies, y.shape[1] == 1
-        self._launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
+        self.launch(rowwise.add_or_multiply, _row_grid(x), x, y, result, *settings)
         return result
 
     def add_parts(self, parts: Tensor, total: Tensor) -> None:
@@ -262,7 +255,7 @@ class CudaOps(Ops):
         counts = heads.num_query, num_keys, 0 if heads.latent_dim else num_keys
         block_dim = next_power_of_2(heads.dim)
         block_heads = min(_MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS // block_dim)
-        self._launch(
+        self.launch(
             rotate_and_cache,
             (qkv.shape[0], ceil_div(sum(counts), block_heads)),
             *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
@@ -299,13 +292,13 @@ class CudaOps(Ops):
             parts = self.gpu.empty(most_parts + num_split, heads.num_query, heads.value_dim, dtype=torch.float32)
             stats = self.gpu.empty(most_parts + num_split, heads.num_query, 2, dtype=torch.float32)
             sizes = choose_sizes(heads, self.gpu.limits, is_tall=False)
-            self._launch(
+            self.launch(
                 decode.attend_segments,
-                (sizes.num_lanes, max(1, self.decodes_per_sm * self.gpu.limits.num_sms // sizes.num_lanes)),
+                (sizes.num_lanes, max(1, _DECODE_PROGRAMS_PER_SM * self.gpu.limits.num_sms // sizes.num_lanes)),
                 *(*inputs, batch.run_ends, batch.table_starts, num_split, parts, stats, sizes),
                 num_stages=sizes.num_stages,
             )
-            self._launch(
+            self.launch(
                 decode.merge_segments,
                 (num_split, ceil_div(heads.num_query, _HEADS_PER_PROGRAM), ceil_div(heads.value_dim, _MERGED_DIMS)),
                 *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, int(self.shows_low_bits)),
@@ -316,7 +309,7 @@ class CudaOps(Ops):
             sizes = choose_sizes(heads, self.gpu.limits, is_tall=NO_TALL_ATTENTION not in self.fallbacks)
             # Runs are numbered as in `prefill._find_run`.
             num_runs = y.shape[0] // sizes.run_len + num_rows - (num_split // sizes.run_len + num_split)
-            self._launch(
+            self.launch(
                 prefill.attention,
                 (num_runs * sizes.num_lanes,),
                 *(*inputs, batch.row_starts, num_split, num_rows, sinks, y, int(self.shows_low_bits), causal, sizes),
@@ -329,7 +322,7 @@ class CudaOps(Ops):
         spec, pages = recurrence.spec, state.pages.view(torch.float32)
         y = self.gpu.empty(x.shape[0], spec.num_heads * spec.value_dim, dtype=self._dtype)
         block = _matrix_block(spec)
-        self._launch(
+        self.launch(
             recur,
             (batch.table_starts.shape[0], spec.num_heads),
             *(x.to(self._dtype), y, pages, pages.stride(0), pages.shape[1], state.first_page),
@@ -347,7 +340,7 @@ class CudaOps(Ops):
         return y
 
     def mix_rows(self, residual: Tensor, source: Tensor, rows: Tensor, replaces: bool) -> None:
-        self._launch(
+        self.launch(
             rowwise.mix_rows, _row_grid(residual), source, rows, residual, source.shape[1], _COPY_BLOCK, replaces
         )
 
@@ -417,7 +410,7 @@ class CudaOps(Ops):
             if layer.gated or layer.activation != "none":
                 sums, y = y, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
                 settings = layer.num_outputs, float(layer.limit), _COPY_BLOCK, layer.gated, layer.activation
-                self._launch(matmul.activate, _row_grid(y), sums, y, *settings)
+                self.launch(matmul.activate, _row_grid(y), sums, y, *settings)
             return y.to(dtype)
         tile = tile or self.tiles.best(x.shape[0], layer)
         grid = (ceil_div(x.shape[0], tile.rows) * layer.num_column_tiles(tile),)
@@ -447,15 +440,11 @@ class CudaOps(Ops):
         sources: Tensor | None = None,
         by_head: bool = False,
     ) -> Tensor:
-        num_prefetched = 0
-        if self.overlaps and y.shape[0] <= self.most_prefetching_rows:
-            num_tiles = layer.weight.shape[0]
-            num_prefetched = min(num_tiles, self.prefetched_bytes * num_tiles // layer.weight.nbytes)
-        self._launch(
+        self.launch(
             matmul.matmul,
             grid,
             *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts, sources),
-            *(y.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns, num_prefetched),
+            *(y.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns),
             *(float(layer.limit), int(self.shows_low_bits), layer.num_experts, by_head),
             *(tile.rows, tile.columns, tile.inputs, tile.is_swapped, layer.gated, layer.activation, layer.form),
             num_warps=tile.num_warps,

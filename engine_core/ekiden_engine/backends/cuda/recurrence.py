@@ -10,7 +10,6 @@ the query and the key interleaved, the value, and the two gates.
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
 from ekiden_engine.backends.cuda.common import narrow
 from ekiden_engine.cache import specs
 from ekiden_engine.rounding import round_up
@@ -123,7 +122,6 @@ def recur(
     block_values: tl.constexpr,
 ) -> None:
     """Do what `Ops.recur` says. The grid is (rows, heads), and `pages` is float32."""
-    overlap.begin()
     row, head = tl.program_id(0), tl.program_id(1)
     key_dims, value_dims = tl.arange(0, block_keys), tl.arange(0, block_values)
     is_key, is_value = key_dims < key_dim, value_dims < value_dim

@@ -6,7 +6,6 @@ A head is read in up to three pieces: the first dimension of each pair, the seco
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
 from ekiden_engine.backends.cuda.common import BLOCK_SIZE
 
 _QUERY, _KEY, _VALUE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -79,7 +78,6 @@ def rotate_and_cache(
 
     A program takes `block_heads` of one token's heads, which run on from queries to keys to values.
     """
-    overlap.begin()
     num_heads: tl.constexpr = num_query + num_keys + num_values
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * block_heads + tl.arange(0, block_heads))[:, None]

@@ -6,8 +6,6 @@ A sum's order is fixed by the model's widths, since they alone choose a kernel's
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
-
 
 @triton.jit
 def add_norm(
@@ -28,7 +26,6 @@ def add_norm(
 
     A program is one of a token's groups, which are `width` wide.
     """
-    overlap.begin()
     index = tl.arange(0, block)
     inside, offsets = index < width, tl.program_id(0).to(tl.int64) * width + index
     x = tl.load(residual + offsets, mask=inside, other=0.0).to(tl.float32)
@@ -59,7 +56,6 @@ def add_or_multiply(
     is_right_a_column: tl.constexpr,
 ) -> None:
     """Add or multiply two matrices, number by number, in float32."""
-    overlap.begin()
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     inside, offsets = index < width, row * width + index
     x = tl.load(left + offsets, inside, 0.0).to(tl.float32)
@@ -72,7 +68,6 @@ def mix_rows(
     x: tl.tensor, rows: tl.tensor, y: tl.tensor, width: tl.tensor, block: tl.constexpr, replaces: tl.constexpr
 ) -> None:
     """Copy or add row `rows[r]` of `x` to row r of `y`. A negative entry changes nothing."""
-    overlap.begin()
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     source = tl.load(rows + row).to(tl.int64)
     inside = (index < width) & (source >= 0)

@@ -66,7 +66,6 @@ TILES = (Tile(128, 256, 8, 4), Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(6
 # What tuning tries, with the fewest and the most rows of a step that each may suit.
 _DENSE_CANDIDATES = {
     Tile(16, 64, 4, 5, 128, True): (1, 16),
-    Tile(16, 32, 4, 4, 256): (1, 16),
     Tile(64, 32, 4, 4, 128): (1, 64),
     Tile(64, 64, 4, 3, 128): (1, 256),
     Tile(64, 128, 4, 4): (1, 1024),

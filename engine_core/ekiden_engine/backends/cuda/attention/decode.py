@@ -8,7 +8,6 @@ drafts, is read once for all of them.
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
 from ekiden_engine.backends.cuda.attention import softmax
 from ekiden_engine.backends.cuda.attention.softmax import SEGMENT
 from ekiden_engine.backends.cuda.common import BLOCK_SIZE, narrow
@@ -102,7 +101,6 @@ def attend_segments(
 
     The grid is (lanes, shares).
     """
-    overlap.begin()
     runs = positions, run_ends, num_rows, window
     row, share_start, share_end = _find_share(runs, tl.program_id(1), tl.num_programs(1))
     first_head, first_value, cache = softmax.find_lane(kv, kv_head_stride, tl.program_id(0), sizes)
@@ -145,7 +143,6 @@ def merge_segments(
     stages: tl.constexpr,
 ) -> None:
     """Fold each row's segments into its result. The grid is (rows, groups of heads, slices of the values)."""
-    overlap.begin()
     position, own = tl.load(positions + tl.program_id(0)), tl.program_id(1) * block_heads + tl.arange(0, block_heads)
     heads, first_part = tl.program_id(0).to(tl.int64) * num_heads + own, _first_part(table_starts, tl.program_id(0))
     dims = tl.program_id(2) * block_dim + tl.arange(0, block_dim)

@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda import overlap
 from ekiden_engine.backends.cuda.attention import softmax
 from ekiden_engine.backends.cuda.attention.softmax import SEGMENT
 from ekiden_engine.backends.cuda.common import narrow
@@ -51,7 +50,6 @@ def attention(
     sizes: tl.constexpr,
 ) -> None:
     """Compute attention for the rows in [first_row, end_row). There is a program for each lane of each run."""
-    overlap.begin()
     # The last runs go first, since they have the most positions to read.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     row, token, count = _find_run(row_starts, first_row, end_row, program // sizes.num_lanes, sizes.run_len)

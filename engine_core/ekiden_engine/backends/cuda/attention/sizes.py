@@ -17,9 +17,6 @@ _LEAST_BLOCK = 16  # Of a matrix instruction's inputs.
 _MOST_VALUES = 128  # Two sets of wider sums would not fit the registers.
 _WIDEST_PADDED = 512
 _AMPLE_SHARED_BYTES = 161 << 10  # For the widest queries, and two tiles of 32 keys and values.
-import os
-
-_K = eval(os.environ.get("ATT", "(64, 5, 5)"))
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ def choose_sizes(heads: Heads, limits: Limits, is_tall: bool) -> Sizes:
     num_slices = ceil_div(heads.value_dim, block_values)
     is_hopper = limits.capability == 90
     num_queries = 2 * _LEAST_QUERIES if is_tall and is_hopper and block_dim <= 256 else _LEAST_QUERIES
-    tile = 64 if block_dim <= 64 else _K[0] if is_hopper and block_dim <= 128 else 32  # Any more would spill.
+    tile = 64 if block_dim <= (128 if is_hopper else 64) else 32  # Any more would spill.
     if block_dim > 256 and limits.shared_bytes < _AMPLE_SHARED_BYTES:
         tile = _LEAST_BLOCK
     return Sizes(
@@ -79,7 +76,7 @@ def choose_sizes(heads: Heads, limits: Limits, is_tall: bool) -> Sizes:
         in_halves=block_values > _LEAST_QUERIES and not limits.has_async_mma,
         tile=tile,
         num_warps=num_queries // _QUERIES_PER_WARP,
-        num_stages=_K[1 + is_tall] if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
+        num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
     )
 
 

@@ -115,7 +115,7 @@ def _on_random_rows(ops: CudaOps, use: Matmul, num_rows: int, num_used: int) -> 
 def _cache_key(ops: CudaOps, layer: PackedLinear, candidates: dict[int, list[Tile]]) -> str:
     """All that the timings depend on."""
     source = getattr(matmul.matmul, "cache_key", "")  # The interpreter's kernels have none.
-    facts = ops.gpu.name, ops.gpu.limits, ops.name, ops.overlaps, source, layer.kind, candidates
+    facts = ops.gpu.name, ops.gpu.limits, ops.name, source, layer.kind, candidates
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
