@@ -52,6 +52,7 @@ def choose_sizes(heads: Heads, limits: Limits, is_tall: bool) -> Sizes:
     num_sharing = heads.num_query // heads.num_kv
     group = max(size for size in range(1, _LEAST_QUERIES + 1) if num_sharing % size == 0)
     block_dim = min(_block(heads.dim), _WIDEST_PADDED)
+    block_rest = _block(heads.dim - block_dim) if heads.dim > block_dim else 0
     block_values = min(_block(heads.value_dim), _MOST_VALUES)
     num_slices = ceil_div(heads.value_dim, block_values)
     is_hopper = limits.capability == 90
@@ -59,6 +60,9 @@ def choose_sizes(heads: Heads, limits: Limits, is_tall: bool) -> Sizes:
     tile = 64 if block_dim <= (128 if is_hopper else 64) else 32  # Any more would spill.
     if block_dim > 256 and limits.shared_bytes < _AMPLE_SHARED_BYTES:
         tile = _LEAST_BLOCK
+    num_stages = 5 if block_dim <= 128 else 3  # A block's id is loaded first, so a tile takes two.
+    if block_rest and limits.has_async_mma and not is_hopper:
+        num_stages = 1  # On Blackwell, Triton's pipeline leaves one of the three products without a memory fence.
     return Sizes(
         num_heads=heads.num_query,
         num_kv_heads=heads.num_kv,
@@ -71,12 +75,12 @@ def choose_sizes(heads: Heads, limits: Limits, is_tall: bool) -> Sizes:
         num_queries=num_queries,
         run_len=num_queries // group,
         block_dim=block_dim,
-        block_rest=_block(heads.dim - block_dim) if heads.dim > block_dim else 0,
+        block_rest=block_rest,
         block_values=block_values,
         in_halves=block_values > _LEAST_QUERIES and not limits.has_async_mma,
         tile=tile,
         num_warps=num_queries // _QUERIES_PER_WARP,
-        num_stages=5 if block_dim <= 128 else 3,  # A block's id is loaded first, so a tile takes two.
+        num_stages=num_stages,
     )
 
 
