@@ -86,6 +86,7 @@ class Batch:
     # [R]: the position at which to leave the state's matrix, unless it is further on. It is before the run's end, by
     # at most MAX_LAG.
     settled: Tensor | None = None
+    adapter_slots: Tensor | None = None  # [T]: the slot of each token's adapter. It is -1 for none, and for padding.
 
     def table(self, kv: LayerKv) -> Table:
         """How to find the blocks that this layer uses."""
@@ -99,7 +100,10 @@ class Batch:
         ends = self.row_starts[1:] - 1
         rows = torch.arange(len(self.row_starts), dtype=torch.int32, device=ends.device)
         token_ids, positions = self.token_ids[ends], self.positions[ends]
-        return replace(self, token_ids=token_ids, positions=positions, token_rows=rows[:-1], row_starts=rows)
+        slots = None if self.adapter_slots is None else self.adapter_slots[ends]
+        return replace(
+            self, token_ids=token_ids, positions=positions, token_rows=rows[:-1], row_starts=rows, adapter_slots=slots
+        )
 
     def serialize(self) -> tuple[bytes, list[Tensor]]:
         """A header, and the tensors to send after it, in order. They stay on their device."""

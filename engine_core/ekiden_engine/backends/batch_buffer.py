@@ -25,6 +25,7 @@ class Capacity(NamedTuple):
     num_drawn: int
     max_len: int
     has_tail: bool  # Whether rows have window tables or states.
+    has_adapters: bool = False
 
 
 class BatchBuffer:
@@ -34,6 +35,7 @@ class BatchBuffer:
         self.capacity = capacity
         self._ops = ops
         self._tail_fields = _TAIL_FIELDS if capacity.has_tail else ()
+        self._adapter_fields = ("adapter_slots",) if capacity.has_adapters else ()
         lengths = *self._lengths(capacity.num_rows, capacity.num_tokens), capacity.num_block_ids
         self._starts = list(itertools.accumulate((round_up(each, _ALIGNMENT) for each in lengths), initial=0))
         self._words = np.zeros(self._starts[-1], np.int32).data
@@ -43,7 +45,11 @@ class BatchBuffer:
         self.drawn = ops.upload(torch.zeros(capacity.num_drawn, dtype=torch.int32))
 
     def write(self, fields: Iterable[list[int] | bytes]) -> None:
-        """Upload `token_ids`, `positions`, `token_rows`, `row_starts`, `table_starts`, any tails, and `block_ids`."""
+        """Upload the fields.
+
+        They are `token_ids`, `positions`, `token_rows`, `row_starts` and `table_starts`, then any for tails and any
+        `adapter_slots`, and last `block_ids`.
+        """
         for start, values in zip(self._starts, fields, strict=False):
             words = array("i", values)
             self._end = start + len(words)
@@ -64,7 +70,7 @@ class BatchBuffer:
     def batch(self, size: StepSize, ends_only: bool = False, inserts: tuple[Insert, ...] = ()) -> Batch:
         """A batch whose tensors are views of the buffer, so that it shows whatever was written last."""
         lengths = *self._lengths(size.num_rows, size.num_tokens), len(self._host)
-        token_ids, positions, token_rows, row_starts, table_starts, *for_tails, block_ids = (
+        token_ids, positions, token_rows, row_starts, table_starts, *optional, block_ids = (
             self._device[start : start + length] for start, length in zip(self._starts, lengths, strict=False)
         )
         return Batch(
@@ -80,12 +86,13 @@ class BatchBuffer:
             ends_only=ends_only,
             num_block_ids=self._end - self._starts[-2],
             inserts=inserts,
-            **dict(zip(self._tail_fields, for_tails, strict=True)),
+            **dict(zip(self._tail_fields + self._adapter_fields, optional, strict=True)),
         )
 
     def _lengths(self, num_rows: int, num_tokens: int) -> tuple[int, ...]:
         """The length of each field before `block_ids`."""
-        return num_tokens, num_tokens, num_tokens, num_rows + 1, *[num_rows] * (1 + len(self._tail_fields))
+        optional = [num_rows] * len(self._tail_fields) + [num_tokens] * len(self._adapter_fields)
+        return num_tokens, num_tokens, num_tokens, num_rows + 1, num_rows, *optional
 
     def _upload(self) -> None:
         if self._device is not self._host:

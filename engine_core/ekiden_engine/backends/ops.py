@@ -16,7 +16,7 @@ from torch import Tensor
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch, StepSize
 from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
-from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
+from ekiden_engine.backends.parts import AdapterSlots, Experts, Heads, Linear, LowRank, Norm, Recurrence, Rotation
 from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.cache.placement import Placement, place_caches
 from ekiden_engine.cache.specs import CacheSpec
@@ -189,6 +189,45 @@ class Ops(ABC):
     @abstractmethod
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
         """Score each token in its row of logits, with k alternatives. The -1 of a failed draw is scored as id 0."""
+
+    def adapted_linear(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        """`linear`, with each row's adapter from `layer.adapters`. `slots` is [T] int32, with -1 for none.
+
+        A part's delta is summed in float32, and joins the layer's float32 sums after their scales and bias, before the
+        activation or gate. A row without an adapter gets the bits of `linear`. Any other's depend on neither its slot
+        nor the number and the size of the slots.
+        """
+        raise NotImplementedError
+
+    def adapted_linear_by_head(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        """The same for `linear_by_head`. Each head is a part, whose A reads that head's inputs."""
+        raise NotImplementedError
+
+    def processed_logits(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        """[S, vocabulary] logits for `score`, whose softmax is the distribution that `sample` draws each choice from.
+
+        A token that is masked or cut off has minus infinity. A greedy choice has only its mask and its edits applied.
+        """
+        raise NotImplementedError
+
+    def allocate_adapters(self, layer: Linear, widths: Sequence[int], num_slots: int, max_rank: int) -> AdapterSlots:
+        """Empty slots for a layer whose parts have these numbers of outputs."""
+        return AdapterSlots(
+            a=torch.zeros(num_slots, len(widths), max_rank, layer.num_inputs, device=self.device),
+            b=torch.zeros(num_slots, sum(widths), max_rank, device=self.device),
+            ranks=torch.zeros(num_slots, len(widths), dtype=torch.int32, device=self.device),
+            widths=tuple(widths),
+        )
+
+    def fill_adapter(self, adapters: AdapterSlots, slot: int, parts: Sequence[LowRank | None]) -> None:
+        """Replace all that a slot holds, after the operations that came before. None leaves a part unadapted."""
+        a, b = (torch.zeros_like(each[slot], device="cpu") for each in (adapters.a, adapters.b))
+        for part, own_a, own_b in zip(parts, a, torch.split(b, list(adapters.widths)), strict=True):
+            if part is not None:
+                own_a[: len(part.a)], own_b[:, : len(part.a)] = part
+        ranks = torch.tensor([0 if part is None else len(part.a) for part in parts], dtype=torch.int32)
+        for values, target in ((a, adapters.a), (b, adapters.b), (ranks, adapters.ranks)):
+            self.upload(values, target[slot])
 
     def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
         """A layer with the outputs of each of `parts` in turn. A backend may keep those of different forms apart."""

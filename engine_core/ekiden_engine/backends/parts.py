@@ -4,11 +4,33 @@ Tensors other than a `Linear`'s are contiguous float32 values on the backend's d
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.cache.specs import KvSpec, StateSpec
+
+
+class LowRank(NamedTuple):
+    """What one adapter adds to some of a layer's outputs: (x @ a.T) @ b.T. Both are float32, on the host."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank], with the adapter's scale in it.
+
+
+@dataclass(frozen=True)
+class AdapterSlots:
+    """Room for several adapters of one layer, at fixed addresses. A backend may have a layout of its own.
+
+    The layer's outputs come in parts, each with its own A: queries, keys and values, or a gate and then its
+    up-projection, or the heads of a layer for `linear_by_head`. Whatever an adapter does not fill is zero.
+    """
+
+    a: Tensor  # [slots, parts, max rank, inputs]
+    b: Tensor  # [slots, the outputs of each part in turn, max rank]
+    ranks: Tensor  # [slots, parts] int32: how much of the max rank is filled.
+    widths: tuple[int, ...]  # The outputs of each part.
 
 
 @dataclass(frozen=True)
@@ -27,6 +49,7 @@ class Linear:
     scales: Tensor | None = None  # With int8 weights, a float32 for each output.
     num_experts: int = 1  # This many matrices, one after another.
     limit: float = 0  # For the activations that have one.
+    adapters: AdapterSlots | None = None  # Only the operations that are given each row's slot read them.
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ekiden_engine.backends import reference_recurrence
 from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
 from ekiden_engine.backends.ops import NOISE_ROUNDS, NOISE_STRIDE, Ops, Sampling, Scores
-from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
+from ekiden_engine.backends.parts import AdapterSlots, Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.cache.specs import CacheSpec, StateSpec
 from ekiden_engine.weight import Weight, join
@@ -92,6 +92,15 @@ class ReferenceOps(Ops):
 
     def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
         return torch.einsum("thk,hnk->thn", torch.unflatten(x, 1, (layer.num_experts, -1)), layer.weight).flatten(1)
+
+    def adapted_linear(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        assert layer.adapters is not None
+        deltas = _deltas([x] * len(layer.adapters.widths), layer.adapters, slots)
+        return activate(functional.linear(x, layer.weight, layer.bias) + deltas, layer)
+
+    def adapted_linear_by_head(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        assert layer.adapters is not None
+        return self.linear_by_head(x, layer) + _deltas(x.chunk(layer.num_experts, 1), layer.adapters, slots)
 
     def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
         logits = self.linear(x if router_input is None else router_input, experts.router)
@@ -181,12 +190,29 @@ class ReferenceOps(Ops):
         rows = enumerate(logits[sampling.logit_rows])
         return torch.tensor([_sample(row, sampling, index) for index, row in rows], dtype=torch.int32)
 
+    def processed_logits(self, logits: Tensor, sampling: Sampling) -> Tensor:
+        rows = [_edited(row, sampling, index) for index, row in enumerate(logits[sampling.logit_rows])]
+        for index, row in enumerate(rows):
+            if sampling.settings[index, 0] > 0 and row.max().isfinite():
+                row.copy_(_weights(row, sampling, index).log())
+        return torch.stack(rows)
+
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
         rows, columns = logits[logit_rows], token_ids.long().clamp(min=0)[:, None]
         logprobs = rows.log_softmax(-1)
         top = rows.argsort(dim=-1, descending=True, stable=True)[:, :k]
         ranks = 1 + (rows > rows.gather(1, columns)).sum(-1)
         return Scores(logprobs.gather(1, columns)[:, 0], ranks.int(), top.int(), logprobs.gather(1, top))
+
+
+def _deltas(inputs: Sequence[Tensor], adapters: AdapterSlots, slots: Tensor) -> Tensor:
+    """What each row's adapter adds to a layer's sums, from the inputs of each part."""
+    deltas = inputs[0].new_zeros(len(slots), sum(adapters.widths))
+    for slot in slots[slots >= 0].unique().tolist():
+        rows = slots == slot
+        parts = zip(inputs, adapters.a[slot], torch.split(adapters.b[slot], list(adapters.widths)), strict=True)
+        deltas[rows] = torch.cat([x[rows] @ a.T @ b.T for x, a, b in parts], 1)
+    return deltas
 
 
 def _is_among_best(merits: Tensor, count: int) -> Tensor:
@@ -218,8 +244,8 @@ def _rotate(x: Tensor, positions: Tensor, rotation: Rotation) -> Tensor:
     return y
 
 
-def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
-    """Draw the token of choice `index` as `Sampling` describes. This overwrites `logits`, the choice's own row."""
+def _edited(logits: Tensor, sampling: Sampling, index: int) -> Tensor:
+    """Apply the mask and the edits of choice `index` to its own row of logits, in place."""
     mask_row = int(sampling.mask_rows[index])
     if mask_row >= 0:
         vocabulary = torch.arange(len(logits))
@@ -229,12 +255,12 @@ def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
         bias, repetition, penalty = sampling.edits[start:end].T
         biased = logits[token_ids] + bias
         logits[token_ids] = torch.where(biased > 0, biased / repetition, biased * repetition) - penalty
-    if not logits.max().isfinite():
-        return -1
-    temperature, min_p, top_p = sampling.settings[index].tolist()
-    if temperature == 0:
-        return int(logits.argmax())
+    return logits
 
+
+def _weights(logits: Tensor, sampling: Sampling, index: int) -> Tensor:
+    """Each token's odds against the likeliest, or 0 if it is cut off."""
+    temperature, min_p, top_p = sampling.settings[index].tolist()
     weights = ((logits - logits.max()).double() / temperature).exp()
     weights[weights < min_p] = 0
     top_k = int(sampling.top_k[index])
@@ -244,7 +270,18 @@ def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
         descending = weights.sort(descending=True).values
         last_kept = int((descending.cumsum(0) < top_p * weights.sum()).sum())
         weights[weights < descending[last_kept]] = 0
+    return weights
 
+
+def _sample(logits: Tensor, sampling: Sampling, index: int) -> int:
+    """Draw the token of choice `index` as `Sampling` describes. This overwrites `logits`, the choice's own row."""
+    logits = _edited(logits, sampling, index)
+    if not logits.max().isfinite():
+        return -1
+    if sampling.settings[index, 0] == 0:
+        return int(logits.argmax())
+
+    weights = _weights(logits, sampling, index)
     bits = np.arange(len(weights), dtype=np.uint64) * np.uint64(NOISE_STRIDE)
     bits += np.uint64(int(sampling.noise_keys[index]) % 2**64)
     for shift, multiplier in NOISE_ROUNDS:
