@@ -12,7 +12,7 @@ from ekiden_engine.checkpoint.config import ModelConfig
 from ekiden_engine.checkpoint.hub import check_revision
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.events import KvEventsConfig
-from ekiden_transport.protocol.messages import EngineInfo
+from ekiden_transport.protocol.messages import DEFAULT_MAX_LOGPROBS, EngineInfo, LogprobsMode
 
 Device = Literal["auto", "cpu", "cuda"]
 LoadFormat = Literal["auto", "dummy"]
@@ -20,6 +20,9 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MOST_RANKS = 256
+_MOST_LORAS = 256
+_MOST_LORA_RANK = 512
+_MOST_LOGPROBS = 1000
 _MAX_DRAFT_LEN = 11  # With the token that they follow, that is two register tiles on AVX2, and one on AVX-512.
 
 
@@ -59,7 +62,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_events_config: str | None = None
     tokens_only: bool = False
     enable_debug: bool = False
+    enable_lora: bool = False
+    max_loras: int = 4
+    max_lora_rank: int = 16
+    enable_weight_updates: bool = False
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS
     engine_id: int = 0  # Its place in its fleet.
+    weights_snapshot: str | None = None  # The folder of a snapshot, whose tensors take the place of the model's.
 
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_queued_reqs"):
@@ -67,6 +77,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         check_at_least("--tensor-parallel-size", self.tensor_parallel_size, 1)
         check_at_least("--kv-tokens", self.kv_tokens, BLOCK_SIZE)
         check_at_least("--kv-port", self.kv_port, 0)
+        _check_within("--max-loras", self.max_loras, 1, _MOST_LORAS)
+        _check_within("--max-lora-rank", self.max_lora_rank, 1, _MOST_LORA_RANK)
+        _check_within("--max-logprobs", self.max_logprobs, 0, _MOST_LOGPROBS)
+        check_choice("--logprobs-mode", self.logprobs_mode, get_args(LogprobsMode))
         check_choice("--device", self.device, get_args(Device))
         check_choice("--dtype", self.dtype, get_args(Dtype))
         check_choice("--load-format", self.load_format, get_args(LoadFormat))
@@ -156,6 +170,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             image_format=model.vision.image_format if model.vision else None,
             takes_tile_frames=True,
             max_draft_len=(self.num_speculative_tokens or _MAX_DRAFT_LEN) if self.speculative else 0,
+            takes_updates=self.enable_weight_updates,
+            max_loras=self.max_loras if self.enable_lora else 0,
+            max_lora_rank=self.max_lora_rank if self.enable_lora else 0,
+            logprobs_mode=self.logprobs_mode,
+            max_logprobs=self.max_logprobs,
             **measured,
         )
 
@@ -164,6 +183,11 @@ def check_at_least(flag: str, value: int | None, minimum: int) -> None:
     """Raise `StartupError` if the flag is given, and is not an integer of at least `minimum`."""
     if value is not None and (not isinstance(value, int) or value < minimum):
         raise StartupError(f"{flag} must be an integer of at least {minimum}, not {value!r}")
+
+
+def _check_within(flag: str, value: int, minimum: int, maximum: int) -> None:
+    if not isinstance(value, int) or not minimum <= value <= maximum:
+        raise StartupError(f"{flag} must be an integer from {minimum} to {maximum}, not {value!r}")
 
 
 def check_choice(flag: str, value: str, choices: tuple[str, ...]) -> None:

@@ -35,6 +35,7 @@ def take_fingerprint(
             tensor_parallel_size="mixed" if config.allow_mixed_tensor_parallel else str(config.tensor_parallel_size),
             rope_factors="long" if model.rope.is_long(config.context_len(model)) else "usual",
             kernel_version=str(NUMERICS_VERSION),
+            logprobs_mode=None if config.logprobs_mode == "raw_logprobs" else config.logprobs_mode,
         ),
     )
 

@@ -17,6 +17,7 @@ from ekiden_transport.net.sockets import send_barrier
 from ekiden_transport.protocol import codec
 from ekiden_transport.protocol.messages import (
     Abort,
+    CheckWeights,
     Debug,
     DebugName,
     Failure,
@@ -24,6 +25,7 @@ from ekiden_transport.protocol.messages import (
     GetInfo,
     GetMetrics,
     GetTokenizer,
+    LoadAdapter,
     Migrate,
     Outputs,
     PrepRecv,
@@ -40,6 +42,8 @@ from ekiden_transport.protocol.messages import (
     ToEngine,
     TokenizerFiles,
     TokenOutput,
+    UnloadAdapter,
+    UpdateWeights,
     opened_request,
     renamed,
 )
@@ -141,6 +145,10 @@ class EngineServer:
                 self._send(client, Reply(call_id, self._engine.reset_prefix_cache(force)))
             case Debug(call_id, name):
                 self._send(client, Reply(call_id, self._debug(client, name)))
+            case CheckWeights() | UpdateWeights() | LoadAdapter() | UnloadAdapter():
+                self._send(
+                    client, Reply(message.call_id, failure=Failure("", "invalid", "the engine takes no updates"))
+                )
             case _:
                 self._engine.handle(_with_client_prefix(client, message), client)
 

@@ -40,6 +40,10 @@ class EngineUnavailableError(EkidenError):
     """The engine is full, stopping or gone. The same request may succeed later."""
 
 
+class OtherWeightsError(EngineUnavailableError):
+    """The engine does not have the weights that the request names, or has replaced those that it began with."""
+
+
 class RequestFailedError(EkidenError):
     """The engine accepted the request and could not compute it."""
 

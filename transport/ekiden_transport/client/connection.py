@@ -10,12 +10,13 @@ import zmq.asyncio
 
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.client.watchdog import wait_until_stalled
-from ekiden_transport.errors import EngineLostError, EngineUnavailableError
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, InvalidRequestError
 from ekiden_transport.net.keys import Key
 from ekiden_transport.net.sockets import authenticate
 from ekiden_transport.protocol import codec
 from ekiden_transport.protocol.messages import (
     Call,
+    CheckWeights,
     Debug,
     DebugName,
     EngineInfo,
@@ -23,13 +24,17 @@ from ekiden_transport.protocol.messages import (
     GetInfo,
     GetMetrics,
     GetTokenizer,
+    LoadAdapter,
     Opening,
     Reply,
     Reset,
     ResetPrefixCache,
+    Snapshot,
     Span,
     ToEngine,
     TokenizerFiles,
+    UnloadAdapter,
+    UpdateWeights,
     opened_request,
 )
 
@@ -94,6 +99,27 @@ class EngineConnection(EngineClient):
         spans = await self._call(lambda call_id: Debug(call_id, name))
         return spans if isinstance(spans, list) else []
 
+    async def check_weights(self, snapshot: Snapshot) -> EngineInfo:
+        self._check_takes_updates()
+        info = await self._call(lambda call_id: CheckWeights(call_id, snapshot))
+        assert isinstance(info, EngineInfo)
+        return info
+
+    async def update_weights(self, snapshot: Snapshot) -> EngineInfo:
+        self._check_takes_updates()
+        info = await self._call(lambda call_id: UpdateWeights(call_id, snapshot))
+        assert isinstance(info, EngineInfo)
+        return info
+
+    async def load_adapter(self, snapshot: Snapshot) -> None:
+        if not self.info.max_loras:
+            raise InvalidRequestError(f"the engine at {self._address} was not started with --enable-lora")
+        await self._call(lambda call_id: LoadAdapter(call_id, snapshot))
+
+    async def unload_adapter(self, digest: str) -> None:
+        if self.info.max_loras:
+            await self._call(lambda call_id: UnloadAdapter(call_id, digest))
+
     def time_out_after(self, timeout_s: float) -> None:
         """Fail the open requests and calls whenever the engine stalls for this long. It may yet recover."""
 
@@ -104,6 +130,11 @@ class EngineConnection(EngineClient):
                 self._fail_calls(reason)
 
         self._tasks.append(asyncio.create_task(watch()))
+
+    def _check_takes_updates(self) -> None:
+        """The engine would refuse too, but one of an older release would never answer."""
+        if not self.info.takes_updates:
+            raise InvalidRequestError(f"the engine at {self._address} was not started with --enable-weight-updates")
 
     def _fail_calls(self, reason: str) -> None:
         for reply in self._calls.values():
@@ -132,9 +163,12 @@ class EngineConnection(EngineClient):
         reply = self._calls[call_id] = asyncio.get_running_loop().create_future()
         try:
             self._send(kind(call_id))
-            return (await reply).value
+            answer = await reply
         finally:
             del self._calls[call_id]
+        if answer.failure is not None:
+            raise answer.failure.to_error()
+        return answer.value
 
     async def _receive(self) -> None:
         """Deliver messages as they come, and give the streams' readers a turn after each.

@@ -10,7 +10,13 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestAbortedError, RequestMovedError
+from ekiden_transport.errors import (
+    EngineLostError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    RequestAbortedError,
+    RequestMovedError,
+)
 from ekiden_transport.protocol.messages import (
     Abort,
     DebugName,
@@ -22,6 +28,7 @@ from ekiden_transport.protocol.messages import (
     PromptScores,
     ReleaseKv,
     Reservation,
+    Snapshot,
     Span,
     StartGenerate,
     Submit,
@@ -35,6 +42,7 @@ from ekiden_transport.protocol.validation import check_queue_room
 
 # A reader that is this many steps behind gets all that a choice has as one output.
 _STEPS_BEHIND_TO_MERGE = 8
+_NOT_DIRECT = "an engine behind another HTTP server takes weights and adapters only from that server"
 
 
 class OutputQueue:
@@ -214,7 +222,7 @@ class EngineClient(ABC):
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
-        self.on_change: Callable[[], None] = lambda: None  # Told whenever `is_reachable` may have changed.
+        self.on_change: Callable[[], None] = lambda: None  # Told whenever `is_reachable` or `info` may have changed.
         self._close_reason = ""
         self._last_heard_s = 0.0
         self._ids = itertools.count()
@@ -273,6 +281,25 @@ class EngineClient(ABC):
         """
         return (await self.metrics()).device_wait_seconds
 
+    async def check_weights(self, snapshot: Snapshot) -> EngineInfo:
+        """The `info` that these weights would give, or an `InvalidRequestError` that says why they do not fit."""
+        raise InvalidRequestError(_NOT_DIRECT)
+
+    async def update_weights(self, snapshot: Snapshot) -> EngineInfo:
+        """Replace the engine's weights, and return its new `info`. Its open requests fail with `OtherWeightsError`.
+
+        After an `InvalidRequestError` nothing has changed. An engine that fails halfway exits.
+        """
+        raise InvalidRequestError(_NOT_DIRECT)
+
+    async def load_adapter(self, snapshot: Snapshot) -> None:
+        """Let requests name this adapter by the snapshot's digest. The engine then has no more need of the folder."""
+        raise InvalidRequestError(_NOT_DIRECT)
+
+    async def unload_adapter(self, digest: str) -> None:
+        """Undo `load_adapter`, however often it was called. Open requests keep the adapter."""
+        raise InvalidRequestError(_NOT_DIRECT)
+
     @abstractmethod
     async def metrics(self) -> EngineMetrics: ...
 
@@ -311,6 +338,9 @@ class EngineClient(ABC):
 
     def _deliver(self, outputs: Outputs) -> None:
         self._last_heard_s = asyncio.get_running_loop().time()
+        if outputs.info is not None:
+            self.info = outputs.info
+            self.on_change()
         for wire_id in outputs.started:
             if stream := self._streams.get(wire_id):
                 stream.has_started = True

@@ -71,7 +71,7 @@ def check_ticket(ticket: Ticket, request: Submit, fingerprint: dict[str, str]) -
     token_ids = request.token_ids
     digest = CacheKey.of(request).prefix_digest(token_ids[: ticket.end])
     if ticket.end >= len(token_ids) or ticket.prefix_digest != digest:
-        raise InvalidRequestError(f"{field} was issued for another prompt or cache_salt", field)
+        raise InvalidRequestError(f"{field} was issued for another prompt, adapter or cache_salt", field)
 
 
 def _signature(key: Key, body: bytes) -> bytes:

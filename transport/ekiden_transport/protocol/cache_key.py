@@ -24,11 +24,14 @@ class CacheKey(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, request: Submit) -> Self:
-        """The key of a request. Anything new that applies to all of it, such as an adapter, is one more label here.
+        """The key of a request. Anything new that applies to all of it is one more label here.
 
         No label may contain NUL or a slash. A salt has no `@` either, so it cannot imitate a label like `adapter@name`.
+        The weights are no label: tickets carry the fingerprint, and an update empties the cache.
         """
-        labels = (request.cache_salt,) if request.cache_salt else ()
+        labels: tuple[str, ...] = (request.cache_salt,) if request.cache_salt else ()
+        if request.adapter is not None:
+            labels += (f"adapter@{request.adapter}",)
         return cls(labels, tuple(image.digest for image in request.images))
 
     def block_hash(self, parent: BlockHash | None, token_ids: Sequence[int], tile_keys: Iterable[bytes]) -> BlockHash:

@@ -34,6 +34,7 @@ class Numerics(Struct, frozen=True, kw_only=True):
     tensor_parallel_size: str
     rope_factors: str
     kernel_version: str  # The engine's declared `NUMERICS_VERSION`.
+    logprobs_mode: str | None = None  # None for raw ones, so that those engines pair with releases that lack it.
 
 
 class Fingerprint(Struct, frozen=True):
@@ -45,7 +46,8 @@ class Fingerprint(Struct, frozen=True):
 
     def flatten(self) -> dict[str, str]:
         """The form that `EngineInfo` and tickets carry."""
-        return {name: value for part in asdict(self).values() for name, value in asdict(part).items()}
+        flat = {name: value for part in asdict(self).values() for name, value in asdict(part).items()}
+        return {name: value for name, value in flat.items() if value is not None}
 
 
 _PART_OF_FIELD = {

@@ -12,12 +12,15 @@ from ekiden_transport.errors import (
     EngineUnavailableError,
     InvalidRequestError,
     NotFoundError,
+    OtherWeightsError,
     RequestFailedError,
     RequestMovedError,
 )
 
 FinishReason = Literal["stop", "length", "abort"]
 DebugName = Literal["start_profile", "stop_profile", "read_trace"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+DEFAULT_MAX_LOGPROBS = 20
 
 
 class _Value(Struct, frozen=True, omit_defaults=True):
@@ -53,7 +56,7 @@ class SamplingParams(_Value, frozen=True):
 
 
 class TokenLogprobs(_Value, frozen=True, gc=False):
-    """The model's own distribution at one position, before temperature, bias and penalties."""
+    """The distribution at one position: the model's own, or with `processed_logprobs` the one that was sampled."""
 
     token_id: int
     logprob: float
@@ -97,6 +100,8 @@ class Submit(_Message, frozen=True):
     images: list[Image] = []
     # Send them as `PromptScores`, a step's worth at a time. The first output's own list is then empty.
     splits_prompt_logprobs: bool = False
+    adapter: str | None = None  # The digest of a loaded LoRA adapter.
+    weights: str | None = None  # An engine refuses the request unless this is its `EngineInfo.weights`.
 
     @property
     def token_ids(self) -> list[int]:
@@ -184,6 +189,41 @@ class Debug(_Message, frozen=True):
     name: DebugName
 
 
+class Snapshot(_Value, frozen=True):
+    """A folder of weights, or of an adapter, that never changes. `SnapshotStore` makes them."""
+
+    digest: str  # Of its contents.
+    folder: str
+
+
+class CheckWeights(_Message, frozen=True):
+    """Ask whether these weights can take the place of the engine's. Answered by the `EngineInfo` that it would have."""
+
+    call_id: int
+    snapshot: Snapshot
+
+
+class UpdateWeights(_Message, frozen=True):
+    """Check these weights and put them in place, which fails every open request. Answered by the new `EngineInfo`."""
+
+    call_id: int
+    snapshot: Snapshot
+
+
+class LoadAdapter(_Message, frozen=True):
+    """Have the engine hold a LoRA adapter for this client. Requests name it by the snapshot's digest."""
+
+    call_id: int
+    snapshot: Snapshot
+
+
+class UnloadAdapter(_Message, frozen=True):
+    """Undo `LoadAdapter`. The adapter stays for as long as another client holds it, or an open request uses it."""
+
+    call_id: int
+    digest: str
+
+
 class TokenOutput(_Value, frozen=True, gc=False):
     """What one step added to one choice."""
 
@@ -197,6 +237,7 @@ class TokenOutput(_Value, frozen=True, gc=False):
     num_cached_tokens: int = 0
     kv_ticket: str | None = None
     embedding: bytes | None = None  # An embedding model's only output: little-endian float32.
+    weights: str | None = None  # The `EngineInfo.weights` that made it, from an engine that takes updates.
 
 
 class PromptScores(_Value, frozen=True):
@@ -216,7 +257,7 @@ class Reservation(_Value, frozen=True):
 
 
 class Failure(_Value, frozen=True):
-    """The end of a request that did not succeed."""
+    """The end of a request, or the answer to a call, that did not succeed."""
 
     request_id: str
     kind: Literal["invalid", "not_found", "unavailable", "failed", "moved"]
@@ -231,6 +272,8 @@ class Failure(_Value, frozen=True):
             return cls(request_id, "not_found", str(error), error.param)
         if isinstance(error, InvalidRequestError):
             return cls(request_id, "invalid", str(error), error.param)
+        if isinstance(error, OtherWeightsError):  # Not a kind of its own, which older clients could not decode.
+            return cls(request_id, "unavailable", str(error), "weights")
         if isinstance(error, EngineUnavailableError):
             return cls(request_id, "unavailable", str(error))
         return cls(request_id, "failed", str(error))
@@ -244,6 +287,8 @@ class Failure(_Value, frozen=True):
                 return NotFoundError(self.message, self.param)
             case "invalid":
                 return InvalidRequestError(self.message, self.param)
+            case "unavailable" if self.param == "weights":
+                return OtherWeightsError(self.message)
             case "unavailable":
                 return EngineUnavailableError(self.message)
         return RequestFailedError(self.message)
@@ -259,6 +304,7 @@ class Outputs(_Message, frozen=True):
     # whose engine dies can tell them from those that only waited.
     started: list[str] = []
     scores: list[PromptScores] = []
+    info: "EngineInfo | None" = None  # Sent to every client after an update, ahead of all that the new weights make.
 
 
 class TailSize(_Value, frozen=True):
@@ -297,6 +343,17 @@ class EngineInfo(_Message, frozen=True):
     takes_tile_frames: bool = False  # See `codec`. The first release's engines would drop such a message.
     kv_blocks: int = 0  # If it is known. With tails, `kv_tokens` says only how long a sequence may be.
     tail_size: TailSize = TailSize()
+    takes_updates: bool = False
+    weights_dtype: str = ""  # That of most of the stored weights, as torch names it: bfloat16.
+    max_loras: int = 0  # How many adapters one step can use. With none, it takes no adapters.
+    max_lora_rank: int = 0
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS
+
+    @property
+    def weights(self) -> str:
+        """The version of its weights: their digest in the fingerprint. Empty for another server's engine."""
+        return self.fingerprint.get("weights", "")
 
     def can_hold(self, lengths: list[int]) -> bool:
         """Whether the KV pool has room for sequences of these lengths at once."""
@@ -395,9 +452,11 @@ class Reply(_Message, frozen=True):
 
     call_id: int
     value: EngineInfo | EngineMetrics | TokenizerFiles | list[Span] | bool | None = None
+    failure: Failure | None = None  # Only an `UpdateCall` can fail.
 
 
-Call = GetInfo | GetMetrics | GetTokenizer | Reset | ResetPrefixCache | Debug
+UpdateCall = CheckWeights | UpdateWeights | LoadAdapter | UnloadAdapter
+Call = GetInfo | GetMetrics | GetTokenizer | Reset | ResetPrefixCache | Debug | UpdateCall
 Opening = Submit | PrepRecv | RemoteSend
 RequestMessage = Opening | StartGenerate | Abort | Migrate | ReleaseKv  # These are answered by `Outputs`, if at all.
 ToEngine = RequestMessage | Call

@@ -1,14 +1,15 @@
 """The limits on a request. Clients check them before sending, and the engine checks them again."""
 
+import re
 import secrets
 from collections.abc import Collection, Sized
 
 from msgspec.structs import replace
 
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError, PromptTooLongError, UnknownTokenError
-from ekiden_transport.protocol.messages import EngineInfo, SamplingParams, Submit
+from ekiden_transport.protocol.messages import DEFAULT_MAX_LOGPROBS, EngineInfo, SamplingParams, Submit
 
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = DEFAULT_MAX_LOGPROBS  # An engine's own bound is `EngineInfo.max_logprobs`.
 MAX_PROMPT_LOGPROBS = 1_000_000
 MAX_PROMPT_TOKENS = 2 << 20  # In a request over HTTP. An engine's own bound is its context.
 MAX_LISTED_TOKEN_IDS = 400_000  # In `logit_bias` or `allowed_token_ids`. The largest vocabularies have 262,144.
@@ -25,6 +26,7 @@ MAX_IMAGE_DIGEST_BYTES = 64
 MAX_IMAGE_SOURCE_BYTES = 32 << 20
 
 _INT32_MAX = 2**31 - 1
+_DIGEST = re.compile("[0-9a-f]{1,64}")
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, 2**63 - 1),
     "min_tokens": (0, _INT32_MAX),
@@ -36,8 +38,6 @@ _RANGES: dict[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "seed": (-(2**63), 2**64 - 1),
-    "logprobs": (0, MAX_LOGPROBS),
-    "prompt_logprobs": (0, MAX_LOGPROBS),
 }
 
 
@@ -53,7 +53,7 @@ def accept_request(request: Submit, info: EngineInfo) -> Submit:
 def check_all_but_prompt(request: Submit, info: EngineInfo) -> None:
     """The first half of `accept_request`. Requests that differ only in their prompts need it only once."""
     sampling = request.sampling
-    check_sampling(sampling, info.vocab_size)
+    check_sampling(sampling, info.vocab_size, info.max_logprobs)
     if (
         sampling.min_tokens
         and sampling.allowed_token_ids
@@ -67,6 +67,10 @@ def check_all_but_prompt(request: Submit, info: EngineInfo) -> None:
     check_range("n", sampling.n, 1, info.max_num_seqs)
     check_range("priority", request.priority, -_INT32_MAX - 1, _INT32_MAX)
     _check_cache_salt(request.cache_salt)
+    check_digest("weights", request.weights)
+    check_digest("adapter", request.adapter)
+    if request.adapter is not None and not info.max_loras:
+        raise InvalidRequestError("adapters need an engine that was started with --enable-lora", "adapter")
     check_size("request_id", request.request_id, MAX_REQUEST_ID_CHARS)
     check_size("kv_ticket", request.kv_ticket or "", MAX_TICKET_CHARS)
     check_text("request_id", request.request_id)
@@ -105,8 +109,9 @@ def fit_default_max_tokens(sampling: SamplingParams, prompt_len: int, info: Engi
     return replace(sampling, max_tokens=min(max(sampling.max_tokens, sampling.min_tokens), room))
 
 
-def check_sampling(sampling: SamplingParams, vocab_size: int) -> None:
-    for name, (low, high) in _RANGES.items():
+def check_sampling(sampling: SamplingParams, vocab_size: int, max_logprobs: int = MAX_LOGPROBS) -> None:
+    ranges = _RANGES | dict.fromkeys(("logprobs", "prompt_logprobs"), (0, max_logprobs))
+    for name, (low, high) in ranges.items():
         value = getattr(sampling, name)
         if value is not None:
             check_range(name, value, low, high)
@@ -161,6 +166,11 @@ def check_text(name: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise InvalidRequestError(f"{name} has a lone surrogate", name) from None
+
+
+def check_digest(name: str, digest: str | None) -> None:
+    if digest is not None and not _DIGEST.fullmatch(digest):
+        raise InvalidRequestError(f"{name} must be a digest of up to 64 lower-case hexadecimal digits", name)
 
 
 def check_queue_room(num_open: int, num_new: int, limit: int) -> None:

@@ -1,0 +1,215 @@
+"""Keeps copies of the weights and adapters that are loaded at run time.
+
+A trainer overwrites and deletes its folders, while every engine, and any that later replaces one, must read the same
+bytes. So engines load only from a snapshot: a copy that the server owns, named by a digest of its contents.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import xxhash
+
+from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
+from ekiden_transport.protocol.messages import Snapshot
+
+SINGLE_FILE = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+MAX_PATH_CHARS = 4096
+MAX_SETTINGS_BYTES = 256 << 20  # Of a file that has no tensors.
+
+_PREFIX = "ekiden-snapshots-"
+_SETTINGS_SUFFIXES = (".json", ".jinja")
+_BESIDE_WEIGHTS = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_BYTES_AT_ONCE = 1 << 20  # They are hashed and written while they are in the core's cache.
+
+
+class _ShardIndex(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class SnapshotStore:
+    """The snapshots of one server, in a private folder under `$TMPDIR`.
+
+    Taking one blocks, and may be done on any thread. Each is kept until it has been released as often as it was taken.
+    Bad input raises `InvalidRequestError`, and a full disk `EngineUnavailableError`.
+    """
+
+    def __init__(self) -> None:
+        _remove_abandoned(Path(tempfile.gettempdir()))
+        self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+        self._in_use = _lock_folder(self._folder)
+        self._lock = threading.Lock()
+        self._counts = Counter[str]()
+
+    def take_weights(self, path: str | Path) -> Snapshot:
+        """A model's safetensors files, with its config.json if it has one."""
+        folder = _find_folder(path)
+        return self._take(folder, [*weight_file_names(folder), *_present(folder, _BESIDE_WEIGHTS)])
+
+    def take_adapter(self, path: str | Path) -> Snapshot:
+        """A LoRA adapter as PEFT saves it."""
+        folder = _find_folder(path)
+        for name in ADAPTER_FILES:
+            if not _present(folder, [name]):
+                raise InvalidRequestError(f"{folder} has no {name}; an adapter must be saved by PEFT, as safetensors")
+        return self._take(folder, ADAPTER_FILES)
+
+    def take_settings(self, path: str | Path) -> Snapshot:
+        """All of a model but its weights. An engine can start from it, with `EngineConfig.weights_snapshot`."""
+        folder = _find_folder(path)
+        files = [each for pattern in ("*", "*/*") for each in folder.glob(pattern) if each.suffix in _SETTINGS_SUFFIXES]
+        names = [str(each.relative_to(folder)) for each in files if not each.parent.name.startswith("checkpoint-")]
+        return self._take(folder, _present(folder, names))
+
+    def new_folder(self) -> Path:
+        """An empty folder in which to write a snapshot, for `adopt`."""
+        return Path(tempfile.mkdtemp(prefix="new-", dir=self._folder))
+
+    def adopt(self, folder: Path) -> Snapshot:
+        """Make a snapshot of a folder from `new_folder`, which is moved."""
+        hashes = {}
+        for path in folder.iterdir():
+            with path.open("rb", buffering=0) as file:
+                hashes[path.name] = _read_through(file, lambda data: None)
+        return self._keep(folder, hashes)
+
+    def retain(self, snapshot: Snapshot) -> Snapshot:
+        """Take a snapshot that is kept once more."""
+        with self._lock:
+            assert self._counts[snapshot.digest] > 0
+            self._counts[snapshot.digest] += 1
+        return snapshot
+
+    def release(self, snapshot: Snapshot) -> None:
+        with self._lock:
+            self._counts[snapshot.digest] -= 1
+            if self._counts[snapshot.digest] <= 0:
+                del self._counts[snapshot.digest]
+                shutil.rmtree(self._folder / snapshot.digest, ignore_errors=True)
+
+    def close(self) -> None:
+        """Remove every snapshot. Those of a server that is killed are removed by the next store to be made."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._in_use.close()
+
+    def _take(self, source: Path, names: Iterable[str]) -> Snapshot:
+        paths = {name: source / name for name in names}
+        with contextlib.ExitStack() as on_failure:
+            try:
+                before = [_version(path) for path in paths.values()]
+                folder = self.new_folder()
+                on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+                hashes = {name: _copy(path, folder / name) for name, path in paths.items()}
+                if before != [_version(path) for path in paths.values()]:
+                    raise InvalidRequestError(f"{source} changed while it was being read; finish saving it first")
+            except OSError as error:
+                raise EngineUnavailableError(
+                    f"cannot copy {source} to {self._folder.parent}: {error.strerror}; $TMPDIR chooses that folder"
+                ) from None
+            on_failure.pop_all()
+        return self._keep(folder, hashes)
+
+    def _keep(self, folder: Path, hashes: dict[str, bytes]) -> Snapshot:
+        digest = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(sorted(hashes.items())))
+        with self._lock:
+            if self._counts[digest]:
+                shutil.rmtree(folder, ignore_errors=True)
+            else:
+                folder.rename(self._folder / digest)
+            self._counts[digest] += 1
+        return Snapshot(digest, str(self._folder / digest))
+
+
+def weight_file_names(folder: Path) -> list[str]:
+    """The safetensors files of a model's folder, and their index if they have one."""
+    if _present(folder, [SINGLE_FILE]):
+        return [SINGLE_FILE]
+    if not _present(folder, [SHARD_INDEX]):
+        raise InvalidRequestError(f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}; weights must be safetensors")
+    with _open(folder / SHARD_INDEX) as file:
+        try:
+            index = msgspec.json.decode(file.read().decode("utf-8-sig"), type=_ShardIndex)
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequestError(f"cannot read {folder / SHARD_INDEX}: {error}") from None
+    shards = sorted(set(index.weight_map.values()))
+    for name in shards:
+        if Path(name).name != name or not name.endswith(".safetensors") or not _present(folder, [name]):
+            raise InvalidRequestError(f"{folder / SHARD_INDEX} names {name[:200]!r}, no safetensors file beside it")
+    return [*shards, SHARD_INDEX]
+
+
+def _find_folder(path: str | Path) -> Path:
+    if len(str(path)) > MAX_PATH_CHARS:
+        raise InvalidRequestError(f"the path has more than {MAX_PATH_CHARS} characters")
+    if not os.path.isdir(path):  # noqa: PTH112 (never raises)
+        raise InvalidRequestError(f"there is no folder {str(path)!r} on the server's host")
+    return Path(path)
+
+
+def _present(folder: Path, names: Iterable[str]) -> list[str]:
+    return [name for name in names if os.path.isfile(folder / name)]  # noqa: PTH113 (never raises)
+
+
+def _version(path: Path) -> tuple[int, int, int] | None:
+    """What changes when the file is written, replaced or removed."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _open(path: Path) -> Any:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InvalidRequestError(f"{path} is not a plain file")
+        if path.suffix != ".safetensors" and status.st_size > MAX_SETTINGS_BYTES:
+            raise InvalidRequestError(f"{path} has more than {MAX_SETTINGS_BYTES} bytes")
+        return path.open("rb", buffering=0)
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _copy(source: Path, target: Path) -> bytes:
+    """Return the hash of what was written."""
+    target.parent.mkdir(exist_ok=True)
+    with _open(source) as reader, target.open("wb") as writer:
+        return _read_through(reader, writer.write)
+
+
+def _read_through(file: Any, take: Callable[[memoryview], object]) -> bytes:
+    """Pass a file's bytes to `take`, and return their hash."""
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(_BYTES_AT_ONCE))
+    while size := file.readinto(buffer):
+        digest.update(buffer[:size])
+        take(buffer[:size])
+    return digest.digest()
+
+
+def _lock_folder(folder: Path) -> IO[bytes]:
+    """Mark a store as in use, for as long as the result is open. The file gets its name only once it is locked."""
+    file = (folder / "locking").open("wb")
+    fcntl.flock(file, fcntl.LOCK_EX)
+    (folder / "locking").rename(folder / "lock")
+    return file
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if folder.lstat().st_uid == os.getuid():
+                with (folder / "lock").open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder, ignore_errors=True)
