@@ -45,6 +45,15 @@ class Groups(NamedTuple):
         return Groups(self.values.repeat_interleave(repeats, -1)[..., :count], size)
 
 
+class Origin(NamedTuple):
+    """Which rows and columns of a module's matrix a weight has. An adapter of that module is cut in the same way."""
+
+    module: str
+    shape: tuple[int, int]  # Of the whole matrix.
+    rows: Tensor
+    columns: slice = slice(None)
+
+
 @dataclass(frozen=True)
 class Weight:
     """A matrix in which each value is `scale * (number - zero) - minimum`, with its code giving the number.
@@ -64,6 +73,7 @@ class Weight:
     table: tuple[int, ...] | None = None  # 16 numbers in the range of int8. With it, there is no zero.
     zero: int | Groups = 0  # Its groups are uint8.
     minimums: tuple[Groups, ...] = ()  # The minimum is their product, or 0 if there are none.
+    origin: Origin | None = None  # `rows` and `columns` keep track of it. Whatever else moves values drops it.
 
     @property
     def num_outputs(self) -> int:
@@ -103,7 +113,8 @@ class Weight:
         return self._with(move(self.codes), [Groups(move(each.values), each.size) for each in self.groups])
 
     def rows(self, rows: slice | Tensor) -> "Weight":
-        return self.rearrange(lambda tensor: tensor[..., rows, :])
+        origin = self.origin and self.origin._replace(rows=self.origin.rows[rows])
+        return replace(self.rearrange(lambda tensor: tensor[..., rows, :]), origin=origin)
 
     def columns(self, columns: slice) -> "Weight":
         """A run of the inputs. A group that it cuts is split into smaller ones first."""
@@ -120,7 +131,11 @@ class Weight:
                 )
             return Groups(groups.split(size, self.num_inputs).values[..., start // size : ceil_div(stop, size)], size)
 
-        return self._with(self.codes[..., start:stop], [cut(each) for each in self.groups])
+        origin = None
+        if self.origin is not None:
+            own = range(self.origin.shape[1])[self.origin.columns][start:stop]
+            origin = self.origin._replace(columns=slice(own.start, own.stop))
+        return replace(self._with(self.codes[..., start:stop], [cut(each) for each in self.groups]), origin=origin)
 
     def expand(self) -> Tensor:
         """The values, in float32."""
@@ -148,7 +163,7 @@ class Weight:
         """The same form with other tensors. `groups` is in the order of the property."""
         scales, rest = groups[: len(self.scales)], groups[len(self.scales) :]
         zero = rest.pop(0) if isinstance(self.zero, Groups) else self.zero
-        return replace(self, codes=codes, scales=tuple(scales), zero=zero, minimums=tuple(rest))
+        return replace(self, codes=codes, scales=tuple(scales), zero=zero, minimums=tuple(rest), origin=None)
 
     def _numbers(self) -> Tensor:
         """Each code's number less its zero."""

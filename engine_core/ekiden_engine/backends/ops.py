@@ -203,10 +203,11 @@ class Ops(ABC):
         """The same for `linear_by_head`. Each head is a part, whose A reads that head's inputs."""
         raise NotImplementedError
 
-    def processed_logits(self, logits: Tensor, sampling: Sampling) -> Tensor:
+    def processed_logits(self, logits: Tensor, sampling: Sampling, token_ids: Tensor) -> Tensor:
         """[S, vocabulary] logits for `score`, whose softmax is the distribution that `sample` draws each choice from.
 
         A token that is masked or cut off has minus infinity. A greedy choice has only its mask and its edits applied.
+        `token_ids` are what `sample` drew, and none of them is cut off.
         """
         raise NotImplementedError
 

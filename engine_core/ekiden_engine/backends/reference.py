@@ -190,7 +190,7 @@ class ReferenceOps(Ops):
         rows = enumerate(logits[sampling.logit_rows])
         return torch.tensor([_sample(row, sampling, index) for index, row in rows], dtype=torch.int32)
 
-    def processed_logits(self, logits: Tensor, sampling: Sampling) -> Tensor:
+    def processed_logits(self, logits: Tensor, sampling: Sampling, token_ids: Tensor) -> Tensor:
         rows = [_edited(row, sampling, index) for index, row in enumerate(logits[sampling.logit_rows])]
         for index, row in enumerate(rows):
             if sampling.settings[index, 0] > 0 and row.max().isfinite():
@@ -208,7 +208,7 @@ class ReferenceOps(Ops):
 def _deltas(inputs: Sequence[Tensor], adapters: AdapterSlots, slots: Tensor) -> Tensor:
     """What each row's adapter adds to a layer's sums, from the inputs of each part."""
     deltas = inputs[0].new_zeros(len(slots), sum(adapters.widths))
-    for slot in slots[slots >= 0].unique().tolist():
+    for slot in set(slots[slots >= 0].tolist()):
         rows = slots == slot
         parts = zip(inputs, adapters.a[slot], torch.split(adapters.b[slot], list(adapters.widths)), strict=True)
         deltas[rows] = torch.cat([x[rows] @ a.T @ b.T for x, a, b in parts], 1)
@@ -261,7 +261,7 @@ def _edited(logits: Tensor, sampling: Sampling, index: int) -> Tensor:
 def _weights(logits: Tensor, sampling: Sampling, index: int) -> Tensor:
     """Each token's odds against the likeliest, or 0 if it is cut off."""
     temperature, min_p, top_p = sampling.settings[index].tolist()
-    weights = ((logits - logits.max()).double() / temperature).exp()
+    weights: Tensor = ((logits - logits.max()).double() / temperature).exp()
     weights[weights < min_p] = 0
     top_k = int(sampling.top_k[index])
     if 0 < top_k < len(weights):

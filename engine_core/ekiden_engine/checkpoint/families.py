@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from ekiden_engine.activations import CLAMPED_SILU_SLOPE
 
+# What may come before the names of a decoder's modules, such as `layers.0.mlp`. The usual one is first.
+BODY_PREFIXES = ("model.", "", "model.text_model.", "language_model.model.", "model.language_model.", "backbone.")
+
 
 @dataclass(frozen=True)
 class ExpertStyle:

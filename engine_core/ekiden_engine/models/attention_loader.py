@@ -148,14 +148,21 @@ class AttentionLoader:
         """
         reader, unit = self._reader, shape.plain_dim + shape.value_dim
         weight = reader.matrix(module, shape.num_heads * unit, shape.latent_dim)
-        by_head = weight.rows(reader.ranks.share(shape.num_heads, unit)).rearrange(
-            lambda tensor: torch.unflatten(tensor, 0, (-1, unit))
-        )
+        own = weight.rows(reader.ranks.share(shape.num_heads, unit))
+        by_head = own.rearrange(lambda tensor: torch.unflatten(tensor, 0, (-1, unit)))
         keys = by_head.rows(slice(shape.plain_dim))
         keys_dense = keys.codes if keys.is_dense else keys.expand()
         to_latents = functional.pad(keys_dense.mT, (0, shape.rotated_dim, 0, shape.rotated_dim))
         to_latents[:, shape.latent_dim :, shape.plain_dim :] = torch.eye(shape.rotated_dim)[_rotary_order(shape)]
-        return reader.ops.prepare_linear(Weight(to_latents)), reader.linear(by_head.rows(slice(shape.plain_dim, None)))
+        to_keys = reader.ops.prepare_linear(Weight(to_latents))
+        from_values = reader.linear(by_head.rows(slice(shape.plain_dim, None)))
+        if (origin := own.origin) is None:
+            return to_keys, from_values
+        key_origins, value_origins = (
+            [origin._replace(rows=rows) for rows in half]
+            for half in origin.rows.view(-1, unit).tensor_split([shape.plain_dim], 1)
+        )
+        return reader.adaptable(to_keys, key_origins, is_transposed=True), reader.adaptable(from_values, value_origins)
 
 
 def _rotary_order(shape: LatentConfig) -> Tensor:

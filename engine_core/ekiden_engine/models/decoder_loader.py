@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ekiden_engine.backends.parts import Linear, Norm
+from ekiden_engine.checkpoint.families import BODY_PREFIXES
 from ekiden_engine.checkpoint.layers import AttentionConfig, LatentConfig, LayerConfig, MixerConfig
 from ekiden_engine.models.attention_loader import AttentionLoader
 from ekiden_engine.models.mlp_loader import load_mixture, load_mlp, load_mlp_beside_experts
@@ -16,8 +17,6 @@ from ekiden_engine.models.recurrence_loader import load_recurrent
 from ekiden_engine.models.step import NO_NORM, Block, Step
 from ekiden_engine.models.weight_reader import WeightReader
 from ekiden_engine.weight import Weight
-
-_BODY_PREFIXES = ("model.", "", "model.text_model.", "language_model.model.", "model.language_model.", "backbone.")
 
 
 class DecoderLoader:
@@ -33,7 +32,7 @@ class DecoderLoader:
         self._vocab_size = vocab_size
         self._cache_indexes = {layer: index for index, layer in enumerate(self.config.cache_specs())}
         embedding = "embeddings" if self.config.family.has_single_blocks else "embed_tokens"
-        self._body = reader.checkpoint.find_prefix(f"{embedding}.weight", *_BODY_PREFIXES)
+        self._body = reader.checkpoint.find_prefix(f"{embedding}.weight", *BODY_PREFIXES)
         self._embedding = f"{self._body}{embedding}"
 
     def embedding(self) -> Linear:
@@ -52,7 +51,7 @@ class DecoderLoader:
         is_tied = config.tied_embeddings and not checkpoint.has_own(*names, *shape)
         if self.ranks.size > 1:
             weight = self._reader.matrix(self._embedding if is_tied else module, config.vocab_size)
-            head = self._reader.linear(weight.rows(self.ranks.vocabulary_shares(config.vocab_size)[self.ranks.rank]))
+            head = self._reader.table(weight.rows(self.ranks.vocabulary_shares(config.vocab_size)[self.ranks.rank]))
         else:
             head = embedding if is_tied else self._table(self._reader.matrix(module, config.vocab_size))
         return replace(head, activation="soft_cap", limit=config.logit_cap) if config.logit_cap else head
@@ -93,7 +92,7 @@ class DecoderLoader:
         """A matrix with a row for each token, padded or cut to the vocabulary that is served."""
         if extra := self._vocab_size - self.config.vocab_size:
             weight = weight.rearrange(lambda tensor: functional.pad(tensor, (0, 0, 0, extra)))
-        return self._reader.linear(weight)
+        return self._reader.table(weight)
 
     def _scalar_before(self, index: int) -> float:
         """What the layer before this one multiplies the residual by. The next norm does that."""

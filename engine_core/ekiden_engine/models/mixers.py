@@ -18,7 +18,7 @@ class AcrossHeads:
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, ranks = step.ops, step.ranks
-        parts = [ops.linear(x, each) for each in self.projections]
+        parts = [step.linear(x, each) for each in self.projections]
         for index, norm in enumerate(self.norms):
             whole = ops.add_norm(ops.concat(ranks.gather(parts[index])), None, norm)
             parts[index] = whole[:, ranks.share(whole.shape[1])]
@@ -42,12 +42,12 @@ class Attention:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, batch, kv = step.ops, step.batch, step.caches[self.cache_index]
         assert isinstance(kv, LayerKv)
-        qkv = ops.linear(x, self.qkv) if isinstance(self.qkv, Linear) else self.qkv(x, step)
+        qkv = step.linear(x, self.qkv) if isinstance(self.qkv, Linear) else self.qkv(x, step)
         queries = ops.rotate_and_cache(qkv, kv if self.has_own_kv else None, batch, self.heads, self.rotation)
         y = ops.attention(queries, kv, batch, self.heads, self.window, sinks=self.sinks)
         if self.gate is not None:
-            y = ops.product(y, ops.linear(x, self.gate))
-        return step.ranks.sum(ops.linear(y, self.output))
+            y = ops.product(y, step.linear(x, self.gate))
+        return step.ranks.sum(step.linear(y, self.output))
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,13 @@ class LatentAttention:
         compressed = x
         if self.compress_queries is not None:
             down, norm = self.compress_queries
-            compressed = ops.add_norm(ops.linear(x, down), None, norm)
-        queries = ops.linear_by_head(ops.linear(compressed, self.queries), self.to_latents)
-        latent = ops.add_norm(ops.linear(x, self.latent), None, self.latent_norm)
-        queries_and_key = ops.concat([queries, latent, ops.linear(x, self.shared_key)])
+            compressed = ops.add_norm(step.linear(x, down), None, norm)
+        queries = step.linear_by_head(step.linear(compressed, self.queries), self.to_latents)
+        latent = ops.add_norm(step.linear(x, self.latent), None, self.latent_norm)
+        queries_and_key = ops.concat([queries, latent, step.linear(x, self.shared_key)])
         queries = ops.rotate_and_cache(queries_and_key, kv, batch, self.heads, self.rotation)
-        y = ops.linear_by_head(ops.attention(queries, kv, batch, self.heads, None), self.from_latents)
-        return step.ranks.sum(ops.linear(y, self.output))
+        y = step.linear_by_head(ops.attention(queries, kv, batch, self.heads, None), self.from_latents)
+        return step.ranks.sum(step.linear(y, self.output))
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,10 @@ class Recurrent:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops, state = step.ops, step.caches[self.cache_index]
         assert isinstance(state, LayerState)
-        y = ops.recur(ops.linear(x, self.inputs), state, step.batch, self.recurrence)
-        gate = ops.linear(x, self.gate)
+        y = ops.recur(step.linear(x, self.inputs), state, step.batch, self.recurrence)
+        gate = step.linear(x, self.gate)
         if self.gates_first:
             y = ops.add_norm(ops.product(y, gate), None, self.norm)
         else:
             y = ops.product(ops.add_norm(y, None, self.norm), gate)
-        return step.ranks.sum(ops.linear(y, self.output))
+        return step.ranks.sum(step.linear(y, self.output))

@@ -29,9 +29,8 @@ def load_mlp(reader: WeightReader, module: str, width: int) -> Mlp:
     names = (_FUSED,) if config.family.fuses_projections else _up_names(reader, _USUAL_PARTS)
     ups = _read_ups(reader, module, names, width, config.hidden_size, config.mlp_bias)
     share = reader.ranks.share_of_width(width)
-    return Mlp(
-        _prepare_up(reader, ups), reader.row_parallel_linear(f"{module}.down_proj", width, share, config.mlp_bias)
-    )
+    up = reader.adaptable(_prepare_up(reader, ups), [each.weight.origin for each in ups])
+    return Mlp(up, reader.row_parallel_linear(f"{module}.down_proj", width, share, config.mlp_bias))
 
 
 def load_mixture(reader: WeightReader, layer: str, shape: ExpertsConfig) -> Mixture:
@@ -46,7 +45,8 @@ def load_mixture(reader: WeightReader, layer: str, shape: ExpertsConfig) -> Mixt
     if shape.shared_width:
         shared = load_mlp(reader, f"{module}.{style.shared}", shape.shared_width)
         if style.gates_shared:
-            shared_gate = reader.ops.prepare_linear(reader.matrix(f"{module}.{style.shared}_gate", 1), None, "sigmoid")
+            gate = reader.matrix(f"{module}.{style.shared}_gate", 1)
+            shared_gate = reader.adaptable(reader.ops.prepare_linear(gate, None, "sigmoid"), [gate.origin])
     scales = None if shape.scale == 1 else torch.full((shape.num_experts,), shape.scale)
     return Mixture(_load_experts(reader, module, shape, scales), latent, shared, shared_gate)
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ekiden_engine.backends.ops import Ops
 from ekiden_engine.backends.parts import Experts, Linear, Norm
 from ekiden_engine.models.step import Step
 
@@ -17,11 +16,11 @@ class Mlp:
     down: Linear
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return step.ranks.sum(self.own_share(x, step.ops))
+        return step.ranks.sum(self.own_share(x, step))
 
-    def own_share(self, x: Tensor, ops: Ops) -> Tensor:
+    def own_share(self, x: Tensor, step: Step) -> Tensor:
         """This rank's term of the output."""
-        return ops.linear(ops.linear(x, self.up), self.down)
+        return step.linear(step.linear(x, self.up), self.down)
 
 
 @dataclass(frozen=True)
@@ -39,11 +38,11 @@ class Mixture:
             y = ops.mix_experts(x, self.experts)
         else:
             down, up = self.latent
-            y = ops.linear(ops.mix_experts(ops.linear(x, down), self.experts, router_input=x), up)
+            y = step.linear(ops.mix_experts(step.linear(x, down), self.experts, router_input=x), up)
         if self.shared is not None:
-            shared = self.shared.own_share(x, ops)
+            shared = self.shared.own_share(x, step)
             if self.shared_gate is not None:
-                shared = ops.product(shared, ops.linear(x, self.shared_gate))
+                shared = ops.product(shared, step.linear(x, self.shared_gate))
             y = ops.add(y, shared)
         return step.ranks.sum(y)
 
@@ -81,6 +80,6 @@ class LayerInput:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         ops = step.ops
         assert step.embeddings is not None
-        projected = ops.add_norm(ops.linear(step.embeddings, self.projection), None, self.projection_norm)
+        projected = ops.add_norm(step.linear(step.embeddings, self.projection), None, self.projection_norm)
         own = ops.add(projected, ops.embed(self.table, step.batch, self.table_scale))
-        return ops.linear(ops.product(ops.linear(x, self.gate), own), self.output)
+        return step.linear(ops.product(step.linear(x, self.gate), own), self.output)

@@ -11,8 +11,8 @@ from ekiden_engine.backends.parts import Recurrence
 from ekiden_engine.cache.specs import MAX_TAPS
 from ekiden_engine.checkpoint.layers import RecurrenceConfig
 from ekiden_engine.models.mixers import Recurrent
-from ekiden_engine.models.weight_reader import WeightReader, split_rows
-from ekiden_engine.weight import Weight
+from ekiden_engine.models.weight_reader import WeightReader, grouped_rows, split_rows
+from ekiden_engine.weight import Origin, Weight
 
 
 def load_recurrent(reader: WeightReader, prefix: str, shape: RecurrenceConfig, cache_index: int) -> Recurrent:
@@ -45,12 +45,22 @@ def _delta_projections(reader: WeightReader, prefix: str, shape: RecurrenceConfi
         qkv = split_rows(reader.matrix(f"{prefix}.in_proj_qkv", 2 * keys + values), [keys, keys, values])
         gate = reader.matrix(f"{prefix}.in_proj_z", values)
     if reader.checkpoint.has(f"{prefix}.in_proj_ba.weight"):
+        if gate.origin is not None:  # A GGUF file may store apart what Qwen3-Next, and so its adapters, have fused.
+            *qkv, gate = _as_parts_of(f"{prefix}.in_proj_qkvz", [*qkv, gate], shape.num_key_heads)
         strengths, steps = split_rows(
             reader.matrix(f"{prefix}.in_proj_ba", 2 * heads), [heads] * 2, shape.num_key_heads
         )
     else:
         strengths, steps = (reader.matrix(f"{prefix}.in_proj_{name}", heads) for name in "ba")
     return gate, [*qkv, steps, strengths]
+
+
+def _as_parts_of(module: str, parts: list[Weight], num_groups: int) -> list[Weight]:
+    """The same weights, with the origins that `split_rows` would have given them out of one fused module."""
+    widths = [part.num_outputs for part in parts]
+    shape = sum(widths), parts[0].num_inputs
+    rows = grouped_rows(widths, num_groups)
+    return [replace(part, origin=Origin(module, shape, own)) for part, own in zip(parts, rows, strict=True)]
 
 
 def _mamba_projections(reader: WeightReader, prefix: str, shape: RecurrenceConfig) -> tuple[Weight, list[Weight]]:

@@ -7,6 +7,7 @@ from ekiden_engine.backends.batch import StepSize
 from ekiden_engine.backends.batch_buffer import BatchBuffer, Capacity
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.cache.layout import CacheLayout
+from ekiden_engine.runner.adapter_slots import NO_SLOT
 from ekiden_engine.scheduling.plan import Row
 from ekiden_engine.scheduling.sequence import Sequence
 from ekiden_transport.protocol.messages import EngineInfo
@@ -27,6 +28,7 @@ class BatchInputs:
             num_drawn=info.max_rows + info.max_num_seqs,
             max_len=info.max_sequence_len,
             has_tail=layout.has_tail or ops.reads_runs,
+            has_adapters=info.max_loras > 0,
         )
         self.buffer = BatchBuffer(capacity, ops)
         self.drawn = self.buffer.drawn
@@ -34,10 +36,13 @@ class BatchInputs:
         self.next_token_ids: dict[Sequence, int] = {}
         self._layout = layout
 
-    def fill(self, rows: list[Row], size: StepSize | None = None, num_decodes: int = 0) -> list[int]:
+    def fill(
+        self, rows: list[Row], size: StepSize | None = None, num_decodes: int = 0, slots: list[int] | None = None
+    ) -> list[int]:
         """Upload the rows, and return where each ends among the step's tokens.
 
-        They are padded to any `size`, with the first `num_decodes` of them as its decodes.
+        They are padded to any `size`, with the first `num_decodes` of them as its decodes. `slots` has the slot of
+        each row's adapter, if any row has one.
 
         A row that reaches beyond its sequence's tokens must have just one.
 
@@ -74,6 +79,8 @@ class BatchInputs:
         if size is not None and size != (num_decodes, len(rows), len(positions)):
             fields = _pad(fields, num_decodes, size)
             row_ends[num_decodes:] = [end + size.num_decodes - num_decodes for end in row_ends[num_decodes:]]
+        if self.buffer.capacity.has_adapters:
+            fields.append(_token_slots(rows, row_ends, slots or [], len(fields[0])))
         self.buffer.write([*fields, b"".join(tables)])
         return row_ends
 
@@ -101,6 +108,15 @@ class BatchInputs:
                 num_block_ids += layout.num_state_blocks
             run_ends[first] = row_starts[index + 1]
         return [window_starts, state_starts, run_ends, settled]
+
+
+def _token_slots(rows: list[Row], row_ends: list[int], slots: list[int], num_tokens: int) -> list[int]:
+    """`Batch.adapter_slots`, from the slot of each row."""
+    token_slots = [NO_SLOT] * num_tokens
+    for row, end, slot in zip(rows, row_ends, slots, strict=False):
+        length = row.end - row.start
+        token_slots[end - length : end] = [slot] * length
+    return token_slots
 
 
 def _pad(fields: list[list[int]], num_decodes: int, size: StepSize) -> list[list[int]]:

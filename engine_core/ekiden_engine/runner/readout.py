@@ -109,7 +109,10 @@ class Readout:
         if self._ops.runs_ahead:
             self._leave_for_next_step(draws, token_ids)
         counts = [draw.sequence.request.sampling.logprobs for draw in draws]
-        scores = self._score(logits, sampling.logit_rows, token_ids, counts)
+        scored_rows = sampling.logit_rows
+        if self._sampler.processes_logprobs and any(count is not None for count in counts):
+            logits, scored_rows = self._ops.processed_logits(logits, sampling, token_ids), self._ints(range(len(draws)))
+        scores = self._score(logits, scored_rows, token_ids, counts)
         return _Part([positions[index] for index in logit_rows], [token_ids, *scores], is_drawn=True)
 
     def _leave_for_next_step(self, draws: list[Draw], token_ids: Tensor) -> None:
@@ -150,6 +153,8 @@ def _record_scores(position: _Position, is_drawn: bool, token_id: int, scores: l
         return
     logprob, rank, top_token_ids, top_logprobs = scores
     alternatives = list(zip(top_token_ids, top_logprobs, strict=True))[:count]
+    while alternatives and alternatives[-1][1] == -math.inf:  # It could not have been drawn.
+        alternatives.pop()
     recorded = result.logprobs if is_drawn else result.prompt_logprobs
     recorded.append(TokenLogprobs(token_id, logprob, rank, alternatives))
     if math.isnan(logprob):

@@ -12,6 +12,7 @@ from ekiden_engine.backends.ops import Ops
 from ekiden_engine.checkpoint.pooling import Pooling
 from ekiden_engine.group.leader import Group
 from ekiden_engine.models.model import Model
+from ekiden_engine.runner.adapter_slots import FillSlot, SlotTable
 from ekiden_engine.runner.captured_steps import CapturedSteps
 from ekiden_engine.runner.errors import PauseError, marking_errors, row_error
 from ekiden_engine.runner.images import ImageInputs
@@ -60,7 +61,9 @@ class Runner:
         pooling: Pooling | None = None,
         images: ImageInputs | None = None,
         group: Group | None = None,
+        fill_slot: FillSlot | None = None,
     ) -> None:
+        """Without `fill_slot`, as for a draft model, every row runs without its adapter."""
         self.pool = kv.pool
         self.layout = kv.placement.layout
         self.runs_ahead = ops.runs_ahead
@@ -72,7 +75,8 @@ class Runner:
         self._pooling = pooling
         self._images = images
         self._group = group
-        self._sampler = Sampler(ops)
+        self._sampler = Sampler(ops, processes_logprobs=info.logprobs_mode == "processed_logprobs")
+        self._slots = None if fill_slot is None else SlotTable(info.max_loras, fill_slot)
 
     def forward(self, plan: StepPlan, pause: Pause) -> Step:
         """Copy the plan's blocks, and start its forward pass."""
@@ -132,15 +136,16 @@ class Runner:
         return RowResult(is_spoiled=True) if self.layout.num_state_blocks and has_gone_past_start else result
 
     def _forward(self, rows: list[Row], pause: Pause) -> _Hidden:
+        slots = self._slots.place(row.sequence.request.adapter for row in rows) if self._slots else None
         inserts = self._images.inserts(rows, pause) if self._images else ()
         num_decodes = 0 if self._pooling or inserts else self._count_decodes(rows)
         if self.captured is not None and not inserts:
             size = self.captured.size_for(rows, num_decodes)
             if size is not None:
-                row_ends = self.inputs.fill(rows, size, num_decodes)
+                row_ends = self.inputs.fill(rows, size, num_decodes, slots)
                 return _Hidden(self.captured.replay(size), row_ends)
 
-        row_ends = self.inputs.fill(rows)
+        row_ends = self.inputs.fill(rows, slots=slots)
         num_tokens = row_ends[-1]
         needs_every_token = self._pooling is not None or any(row.scored for row in rows)
         ends_only = num_tokens > len(rows) and not needs_every_token

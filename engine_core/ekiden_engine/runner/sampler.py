@@ -50,7 +50,8 @@ class Sampler:
     Most steps have the draws of the step before, and then at most their noise is new.
     """
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: Ops, processes_logprobs: bool = False) -> None:
+        self.processes_logprobs = processes_logprobs  # Whether they are those of the distribution that is drawn from.
         self._ops = ops
         self._reusable: _Described | None = None
         self._mask_time_s = 0.0

@@ -37,7 +37,7 @@ def rehearse(model: Model, placement: Placement, ops: Ops, info: EngineInfo) -> 
     hidden = model.forward(inputs.buffer.batch(StepSize(0, num_tokens, num_tokens)), kv)
     # Sampling copies the logits, and one part is computed while the part before is still held.
     logits = hidden if info.embedding_size else model.logits(hidden[: ops.logit_rows_at_once])
-    _held = [torch.empty_like(logits) for _ in range(2)]
+    _held = [torch.empty_like(logits) for _ in range(2 + (info.logprobs_mode == "processed_logprobs"))]
     ops.check_device()  # The pool goes with this call, so nothing may still be queued on it.
 
 

@@ -3,6 +3,9 @@
 A sequence that does not fit may be overtaken by less urgent ones that do, but they only borrow the room. Once it would
 fit without them, no more are let in, and those that have not ended within `GRACE_STEPS` are preempted for it. So it
 blocks nobody while it waits for more urgent ones, and waits only that long for the others.
+
+Room is blocks, a slot for each choice, and one for the sequence's adapter. Running sequences never have more than
+`max_loras` adapters between them.
 """
 
 import bisect
@@ -42,7 +45,7 @@ class Admission:
         self._next_to_look_at: tuple[int, ...] = ()  # An urgency. The empty one comes before all others.
 
     def has_room(self, sequence: Sequence, cached: Match) -> bool:
-        """Whether there are blocks for it, and a slot for each of its choices."""
+        """Whether there are blocks for it, a slot for each of its choices, and one for its adapter."""
         return self._num_lacking_blocks(sequence, cached) <= 0 and self._has_slots(sequence, self._running)
 
     def is_kept_out_by_less_urgent(self, sequence: Sequence) -> bool:
@@ -70,8 +73,16 @@ class Admission:
         return (
             sequence.num_steps_kept_out >= GRACE_STEPS
             or all(each.is_parked for each in self._running)  # There are then no steps to wait for.
-            or self._running[-1].request.priority > sequence.request.priority
+            or self.next_to_give_way(sequence).request.priority > sequence.request.priority
         )
+
+    def next_to_give_way(self, sequence: Sequence) -> Sequence:
+        """The one to preempt for it. If it lacks a slot for its adapter, that is one with the least urgent adapter."""
+        if self._has_adapter_slot(sequence, self._running):
+            return self._running[-1]
+        # A dict keeps each key where it first came, with its last value.
+        last_by_adapter = {each.request.adapter: each for each in self._running if each.request.adapter is not None}
+        return next(reversed(last_by_adapter.values()))
 
     def only_overtakers_can_run(self) -> bool:
         """Whether the engine would be idle but for sequences that are less urgent than the first that waits.
@@ -103,7 +114,7 @@ class Admission:
                 self._next_to_look_at = sequence.urgency
                 return
             num_looks += 1
-            if len(sequence.forks) >= num_free_slots:
+            if len(sequence.forks) >= num_free_slots or not self._has_adapter_slot(sequence, self._running):
                 continue
             cached = self._cache.match(sequence)
             num_looks += cached.num_in_main_table // _CACHED_BLOCKS_PER_LOOK
@@ -123,7 +134,12 @@ class Admission:
 
     def _has_slots(self, sequence: Sequence, beside: list[Sequence]) -> bool:
         max_num_seqs = self._info.max_num_seqs
-        return len(beside) < max_num_seqs and count_choices([*beside, sequence]) <= max_num_seqs
+        choices_fit = len(beside) < max_num_seqs and count_choices([*beside, sequence]) <= max_num_seqs
+        return choices_fit and self._has_adapter_slot(sequence, beside)
+
+    def _has_adapter_slot(self, sequence: Sequence, beside: list[Sequence]) -> bool:
+        own = sequence.request.adapter
+        return own is None or len({each.request.adapter for each in beside} - {None, own}) < self._info.max_loras
 
 
 def count_choices(sequences: list[Sequence]) -> int:

@@ -212,7 +212,7 @@ class Scheduler:
             head.num_steps_kept_out += 1
             return
         while not self.admission.has_room(head, self.cache.match(head)):
-            self._preempt_least_urgent()
+            self.preempt(self.admission.next_to_give_way(head))
 
     def _plan_decodes(self, plan: StepPlan) -> bool:
         """Give each decoding sequence its row, and each prefill room for its next. Return False if blocks ran out."""

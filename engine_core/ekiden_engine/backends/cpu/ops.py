@@ -15,6 +15,15 @@ from torch import Tensor
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cpu import activations, attention, matmul, rowwise
+from ekiden_engine.backends.cpu.adapters import (
+    ActivationArguments,
+    PackedSlots,
+    UpdateArguments,
+    activate_sums,
+    add_updates,
+    allocate_slots,
+    fill_slot,
+)
 from ekiden_engine.backends.cpu.bfloat16 import BFLOAT16, RoundingArguments, round_to_bfloat16
 from ekiden_engine.backends.cpu.compiler import Kernel
 from ekiden_engine.backends.cpu.experts import CombineArguments, RoutingArguments, combine, group, route
@@ -23,13 +32,13 @@ from ekiden_engine.backends.cpu.packing import Arithmetic, JoinedLinear, PackedL
 from ekiden_engine.backends.cpu.quantized.inputs import CHUNK_RUNS, ROW_WORDS, round_to_int8
 from ekiden_engine.backends.cpu.quantized.layout import RUN
 from ekiden_engine.backends.cpu.recurrence import RecurrenceArguments, page_bytes, recur, rooms
-from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, sample, score
+from ekiden_engine.backends.cpu.sampling import SampleArguments, ScoreArguments, process, sample, score
 from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, LANES, PANEL, TILE_ROWS, WIDEST_PANEL
 from ekiden_engine.backends.cpu.team import SCRATCH_FLOATS, Team, encode_launch
 from ekiden_engine.backends.cpu.tiles import TWIN_ROWS
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
 from ekiden_engine.backends.ops import Ops, Sampling, Scores
-from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation
+from ekiden_engine.backends.parts import AdapterSlots, Experts, Heads, Linear, LowRank, Norm, Recurrence, Rotation
 from ekiden_engine.cache.layout import BLOCK_SIZE
 from ekiden_engine.cache.specs import CacheSpec, StateSpec
 from ekiden_engine.rounding import ceil_div, round_up
@@ -58,6 +67,7 @@ class CpuOps(Ops):
         self.activations = ActivationPool()
         self._team = Team(num_threads)
         self._weights = WeightArena()
+        self._adapters = WeightArena()
         self._captured_activations = ActivationPool()
         self._head_starts: dict[tuple[int, int], Tensor] = {}  # Kept for the captured steps that read them.
         self._recording: list[bytes] | None = None
@@ -88,6 +98,13 @@ class CpuOps(Ops):
         if len(layers) == 1:
             return layers[0]
         return JoinedLinear(torch.empty(0), None, parts[0].num_inputs, sum(widths), parts=layers)
+
+    def allocate_adapters(self, layer: Linear, widths: Sequence[int], num_slots: int, max_rank: int) -> AdapterSlots:
+        return allocate_slots(layer, widths, num_slots, max_rank, self._adapters)
+
+    def fill_adapter(self, adapters: AdapterSlots, slot: int, parts: Sequence[LowRank | None]) -> None:
+        assert isinstance(adapters, PackedSlots)
+        fill_slot(adapters, slot, parts)
 
     @property
     def kv_dtype(self) -> torch.dtype:
@@ -135,6 +152,22 @@ class CpuOps(Ops):
         y = self.activations.take(num_tokens, num_heads * layer.num_outputs)
         self._copy_heads(_by_head(products, num_heads), _by_token(y, num_heads))
         return y
+
+    def adapted_linear(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        """The matmul leaves its sums as they are, and the updates and then any activation follow it."""
+        if layer.activation == "none" and not layer.gated:
+            return self._add_updates(x, 0, self.linear(x, layer), layer, slots)
+        num_panels = layer.weight.shape[1]
+        sums = self.linear(x, replace(layer, num_outputs=num_panels * PANEL, gated=False, activation="none"))
+        self._add_updates(x, 0, sums, layer, slots)
+        y = self.activations.take(x.shape[0], layer.num_outputs)
+        settings = num_panels, activations.CODES[layer.activation], layer.limit, layer.gated
+        matrices = *_matrix(sums), *_matrix(y)
+        self._launch(activate_sums, x.shape[0], ActivationArguments(*matrices, *settings))
+        return y
+
+    def adapted_linear_by_head(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        return self._add_updates(x, layer.num_inputs, self.linear_by_head(x, layer), layer, slots)
 
     def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
         routing = experts.routing
@@ -266,21 +299,14 @@ class CpuOps(Ops):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         token_ids = torch.empty_like(sampling.logit_rows)
-        arguments = SampleArguments(
-            *_logits(logits),
-            sampling.logit_rows.data_ptr(),
-            sampling.settings.data_ptr(),
-            sampling.top_k.data_ptr(),
-            sampling.noise_keys.data_ptr(),
-            sampling.edit_ranges.data_ptr(),
-            sampling.edit_token_ids.data_ptr(),
-            sampling.edits.data_ptr(),
-            sampling.mask_rows.data_ptr(),
-            *_matrix(sampling.masks),
-            token_ids.data_ptr(),
-        )
+        arguments = SampleArguments(*_logits(logits), *_sampling(sampling), token_ids=token_ids.data_ptr())
         self._launch(sample, token_ids.shape[0], arguments)
         return token_ids
+
+    def processed_logits(self, logits: Tensor, sampling: Sampling, token_ids: Tensor) -> Tensor:
+        y = self.activations.take(sampling.logit_rows.shape[0], logits.shape[1])
+        self._launch(process, y.shape[0], SampleArguments(*_logits(logits), *_sampling(sampling), *_matrix(y)))
+        return y
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
         count = token_ids.shape[0]
@@ -330,6 +356,21 @@ class CpuOps(Ops):
         )
         self._launch(rowwise.add_or_multiply, num_rows, arguments)
         return y
+
+    def _add_updates(self, x: Tensor, x_part_stride: int, sums: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        """Add the update of each row's adapter to `sums`, and return them."""
+        own = layer.adapters
+        assert isinstance(own, PackedSlots)
+        num_rows, num_parts = x.shape[0], len(own.widths)
+        parts_per_task = num_parts if layer.gated else 1  # A gate shares its cache lines with its up-projection.
+        arguments = UpdateArguments(
+            *(*_matrix(x), x_part_stride, *_matrix(sums), layer.gated, slots.data_ptr()),
+            *(num_rows, layer.num_inputs, num_parts, parts_per_task, own.b.shape[2]),
+            *(own.a.data_ptr(), own.a.stride(1), *_matrix(own.b)),
+            *(own.ranks.data_ptr(), own.factors.data_ptr(), own.places.data_ptr()),
+        )
+        self._launch(add_updates, num_rows * num_parts // parts_per_task, arguments, types.uint16)
+        return sums
 
     def _copy_heads(self, source: Tensor, target: Tensor) -> None:
         """Both are [tokens, heads, width]."""
@@ -408,6 +449,21 @@ def _logits(logits: Tensor) -> tuple[int, int, int]:
     """Logits as kernel arguments: their address, row stride and vocabulary size."""
     assert logits.shape[1] + LANES <= SCRATCH_FLOATS
     return *_matrix(logits), logits.shape[1]
+
+
+def _sampling(sampling: Sampling) -> tuple[int, int, int, int, int, int, int, int, int, int]:
+    """The fields of a `Sampling` as kernel arguments."""
+    return (
+        sampling.logit_rows.data_ptr(),
+        sampling.settings.data_ptr(),
+        sampling.top_k.data_ptr(),
+        sampling.noise_keys.data_ptr(),
+        sampling.edit_ranges.data_ptr(),
+        sampling.edit_token_ids.data_ptr(),
+        sampling.edits.data_ptr(),
+        sampling.mask_rows.data_ptr(),
+        *_matrix(sampling.masks),
+    )
 
 
 def _paged(kv: LayerKv, batch: Batch) -> tuple[int, int, int, int, int, int]:

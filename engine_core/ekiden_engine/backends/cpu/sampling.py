@@ -25,10 +25,11 @@ from ekiden_engine.backends.ops import EDIT_PASSES, NOISE_ROUNDS, NOISE_STRIDE
 _STRIDE = np.uint64(NOISE_STRIDE)
 _ROUNDS = tuple((np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in NOISE_ROUNDS)
 _BITS_OF_ONE = 0x3F800000
+_LEAST_WEIGHT = np.float32(1e-37)
 
 
 class SampleArguments(NamedTuple):
-    """The arguments of `sample`: the logits, the fields of `Sampling`, and `token_ids` for the result."""
+    """The logits, the fields of `Sampling`, and where the result goes: that of `process`, or that of `sample`."""
 
     logits: Floats
     logit_stride: Int
@@ -43,7 +44,9 @@ class SampleArguments(NamedTuple):
     mask_rows: Ints
     masks: Ints
     mask_stride: Int
-    token_ids: Ints
+    processed: Floats = 0
+    processed_stride: Int = 0
+    token_ids: Ints = 0
 
 
 @helper
@@ -114,10 +117,9 @@ def _race(weights: Floats, vocab_size: int, floor: float, key: int) -> int:
     return winner
 
 
-def sample(arguments: Any, choice: int, scratch: Floats) -> None:
-    """Draw one choice's token as `Sampling` describes, or -1 if its logits are not finite."""
-    a = arguments[0]
-    size = a.vocab_size + -a.vocab_size % LANES
+@helper
+def _copy_edited(a: Any, choice: int, scratch: Floats) -> bool:
+    """`_copy_padded`, for a choice's logits with its mask and its edits applied."""
     is_finite = _copy_padded(advance(a.logits, a.logit_rows[choice] * a.logit_stride), a.vocab_size, scratch)
     if a.mask_rows[choice] >= 0:
         mask = advance(a.masks, a.mask_rows[choice] * a.mask_stride)
@@ -131,22 +133,52 @@ def sample(arguments: Any, choice: int, scratch: Floats) -> None:
             if repetition != 1:  # This branch can be predicted, unlike the one on the sign.
                 biased = biased / repetition if biased > 0 else biased * repetition
             scratch[token_id] = biased - a.edits[3 * edit + 2]
-    peak = largest(scratch, 0, size)
-    temperature, min_p, top_p = a.settings[3 * choice], a.settings[3 * choice + 1], a.settings[3 * choice + 2]
-    floor = min_p  # The least weight that is kept. The likeliest token's is 1.
+    return is_finite
 
+
+@helper
+def _weigh(a: Any, choice: int, logits: Floats, size: int, peak: float, weights: Floats) -> float:
+    """Write each token's weight, which is 1 for the likeliest, and return the least weight that is kept."""
+    temperature, floor, top_p = a.settings[3 * choice], a.settings[3 * choice + 1], a.settings[3 * choice + 2]
+    for index in range(0, size, LANES):
+        store(weights, index, exp_nonpositive((load(logits, index) - splat(peak)) / splat(temperature)))
+    if a.top_k[choice] > 0:
+        floor = _raise_floor(weights, size, floor, float32(a.top_k[choice]), True)
+    if top_p < 1:
+        floor = _raise_floor(weights, size, floor, top_p * _measure(weights, size, floor, False), False)
+    return floor
+
+
+def sample(arguments: Any, choice: int, scratch: Floats) -> None:
+    """Draw one choice's token as `Sampling` describes, or -1 if its logits are not finite."""
+    a = arguments[0]
+    size = a.vocab_size + -a.vocab_size % LANES
+    is_finite = _copy_edited(a, choice, scratch)
+    peak = largest(scratch, 0, size)
     if not (is_finite and math.isfinite(peak)):
         a.token_ids[choice] = -1
-    elif temperature == 0:
+    elif a.settings[3 * choice] == 0:
         a.token_ids[choice] = _find(scratch, size, peak)
     else:
-        for index in range(0, size, LANES):
-            store(scratch, index, exp_nonpositive((load(scratch, index) - splat(peak)) / splat(temperature)))
-        if a.top_k[choice] > 0:
-            floor = _raise_floor(scratch, size, floor, float32(a.top_k[choice]), True)
-        if top_p < 1:
-            floor = _raise_floor(scratch, size, floor, top_p * _measure(scratch, size, floor, False), False)
+        floor = _weigh(a, choice, scratch, size, peak, scratch)
         a.token_ids[choice] = _race(scratch, a.vocab_size, floor, a.noise_keys[choice])
+
+
+def process(arguments: Any, choice: int, scratch: Floats) -> None:
+    """Write one choice's row of `Ops.processed_logits`. It finds the cut-off with the very sums that `sample` does."""
+    a = arguments[0]
+    size = a.vocab_size + -a.vocab_size % LANES
+    logits, temperature = advance(a.processed, choice * a.processed_stride), a.settings[3 * choice]
+    is_finite = _copy_edited(a, choice, logits)
+    peak = largest(logits, 0, size)
+    if temperature == 0 or not (is_finite and math.isfinite(peak)):
+        return
+    floor = _weigh(a, choice, logits, size, peak, scratch)
+    if 0 < a.top_k[choice] < a.vocab_size:  # The weights of the least likely are all 0, and would tie at the cut-off.
+        floor = max(floor, _LEAST_WEIGHT)
+    for index in range(0, size, LANES):
+        scaled = (load(logits, index) - splat(peak)) / splat(temperature)
+        store(logits, index, where_at_least(load(scratch, index), splat(floor), scaled, splat(-math.inf)))
 
 
 class ScoreArguments(NamedTuple):

@@ -40,6 +40,7 @@ PLANES = 4 if INSTRUCTION_SET == "avx512" else 2
 _UNROLL = 2
 _ROWS_PER_CURSOR = 3  # An x86 address can add a stride, or twice that, for nothing.
 _TWIN_LEAD_BYTES = 512
+_ADAPTER_LEAD_BYTES = 1024
 # Every tile starts with: number of rows, x, its stride, y, its stride, and the length of the sums.
 _OPERANDS = (types.int64, None, types.int64, None, types.int64, types.int64)
 
@@ -198,6 +199,19 @@ def expanded_tile(b: Any, *values: Any) -> None:
         return _emit_two_vectors(b, weights, b.mul(place, I64(PANEL)))
 
     _emit_tile(b, values[:6], _Tile([(values[6], I64(4 * _UNROLL * PANEL))], load_step, _UNROLL, resumes=True))
+
+
+@emitted(types.void, *_OPERANDS, None)
+def adapter_tile(b: Any, *values: Any) -> None:
+    """Multiply by a panel of an adapter's matrix, which is float16 values as [inputs, PANEL]."""
+
+    def load_step(place: Any, weights: Any) -> list[Any]:
+        own = b.gep(weights, [b.mul(place, I64(PANEL))])
+        if _is_first(place) or _step_bytes(weights).constant >= LINE_BYTES:
+            _emit_prefetch_step(b, emit_advance_bytes(b, own, I64(_ADAPTER_LEAD_BYTES)))
+        return _emit_two_vectors(b, own, I64(0))
+
+    _emit_tile(b, values[:6], _Tile([(values[6], I64(2 * _UNROLL * PANEL))], load_step, _UNROLL))
 
 
 def _emit_prefetch_step(b: Any, weights: Any) -> None:
