@@ -96,6 +96,14 @@ class TestAgainstTheReference:
         expected = REFERENCE.score(logits, ints([0]), ints([token_id]), k)
         torch.testing.assert_close(vars(score(trial, logits, [token_id], k)), vars(expected))
 
+    @settings(max_examples=15, derandomize=True, deadline=None)
+    @given(seeds, vocab_sizes, shapes, st.lists(choices, min_size=1, max_size=2))
+    def test_processed_logits(self, trial, seed, vocab_size, shape, rows):
+        logits, sampling = make_logits(shape, vocab_size, seed), describe(rows, seed)
+        arguments = logits, sampling, REFERENCE.sample(logits, sampling)
+        ours = trial.to_host(trial.ops.processed_logits(*map(trial.to_gpu, arguments)))
+        torch.testing.assert_close(ours.softmax(1), REFERENCE.processed_logits(*arguments).softmax(1))
+
     def test_top_p_finds_a_winner_that_shares_its_group_with_a_token_that_was_cut(self, trial):
         logits, sampling = make_logits("flat", 24), describe([(1, 0, 0.3, 0)] * 12)
         assert draw(trial, logits, sampling) == REFERENCE.sample(logits, sampling).tolist()
@@ -108,6 +116,13 @@ def test_logits_with_no_finite_maximum_fail_the_draw_and_can_still_be_scored(tri
     assert draw(trial, logits, describe(list(MODES.values()))) == [-1] * len(MODES)
     expected = REFERENCE.score(logits, ints([0]), ints([-1]), 3)
     assert torch.equal(score(trial, logits, [-1], 3).top_token_ids, expected.top_token_ids)
+
+
+def test_processed_logits_keep_a_drawn_token_that_is_past_their_cut_off(trial):
+    arguments = torch.tensor([[3.0, 2, 1, 0]]), describe([(1, 0, 1, 2)]), ints([2])
+    processed = trial.to_host(trial.ops.processed_logits(*map(trial.to_gpu, arguments)))
+    assert processed.tolist() == [[0, -1, -2, -torch.inf]]
+    checks.check_processed_logits(trial, torch.empty(1, 301))
 
 
 def test_the_fallback_passes_the_self_test(trial):

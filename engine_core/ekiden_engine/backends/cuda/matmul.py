@@ -13,6 +13,7 @@ import triton.language as tl
 
 from ekiden_engine.activations import CLAMPED_SILU_SLOPE
 from ekiden_engine.backends.cuda import tiles
+from ekiden_engine.backends.cuda.adapters import add_delta
 from ekiden_engine.backends.cuda.common import dot, narrow
 from ekiden_engine.backends.cuda.expansion import expand
 
@@ -76,6 +77,11 @@ def matmul(
     y: tl.tensor,
     expert_starts: tl.tensor,
     sources: tl.tensor,
+    shrunk: tl.tensor,
+    adapter_b: tl.tensor,
+    slots: tl.tensor,
+    rank: tl.tensor,
+    slot_stride: tl.tensor,
     num_rows: tl.tensor,
     num_inputs: tl.tensor,
     num_outputs: tl.tensor,
@@ -92,13 +98,14 @@ def matmul(
     activation: tl.constexpr,
     form: tl.constexpr,
 ) -> None:
-    """Multiply one tile of rows by one tile of columns, and apply the scales, bias and activation.
+    """Multiply one tile of rows by one tile of columns, and apply the scales, bias, adapters and activation.
 
     The weights are a `PackedLinear`'s. In a gated layer, the columns alternate between a gate and its up-projection.
 
     With `expert_starts`, the rows of `y` are sorted by expert, and each expert has `num_columns` columns of its own.
     Row r of `y` is then made from row `sources[r]` of `x`.
     With `by_head`, each expert is a head, and has its own part of every row of `x` and `y`.
+    `shrunk`, `adapter_b` and `slots` are a `Delta`'s, or None.
     """
     num_heads: tl.constexpr = num_experts if by_head else 1
     width: tl.constexpr = DEPTH if form is None else form.bytes_per_tile
@@ -142,12 +149,18 @@ def matmul(
             xs += at_once
             ws += at_once // DEPTH * num_stored * width
 
+    axis: tl.constexpr = 1 if is_swapped else 0  # That of the rows.
+    if scales is not None:
+        sums *= tl.expand_dims(tl.load(scales + stored), axis)
+    if bias is not None:
+        sums += tl.expand_dims(tl.load(bias + stored), axis)
+    if slots is not None:
+        row_slots, is_column = tl.load(slots + rows, rows < num_rows, -1), columns < num_outputs * (2 if gated else 1)
+        shrunk += (rows.to(tl.int64) * num_heads + head) * rank
+        adapter_b += (head * num_outputs + columns) * rank
+        sums = add_delta(sums, shrunk, adapter_b, row_slots, is_column, rank, slot_stride, is_swapped)
     if is_swapped:
         sums = tl.trans(sums)
-    if scales is not None:
-        sums *= tl.load(scales + stored)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + stored)[None, :]
     if gated:
         results = _gated(tl.reshape(sums, (rows_per_tile, columns_per_tile // 2, 2)), activation, limit)
         outputs = column_tile * (columns_per_tile // 2) + tl.arange(0, columns_per_tile // 2)

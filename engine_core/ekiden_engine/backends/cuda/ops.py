@@ -14,16 +14,14 @@ from triton.backends.nvidia.compiler import get_ptxas
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.batch import Batch, StepSize
 from ekiden_engine.backends.cuda import matmul, rowwise, sampler
-from ekiden_engine.backends.cuda.attention import decode, prefill
-from ekiden_engine.backends.cuda.attention.sizes import SEGMENT, WIDEST_HEAD, choose_sizes
-from ekiden_engine.backends.cuda.attention.softmax import LOG2_E
+from ekiden_engine.backends.cuda.adapters import Delta, JoinedSlots, allocate_slots, fill_slot, shrink_segments
+from ekiden_engine.backends.cuda.attention.launches import AttentionLaunches, cache_arguments, most_decode_blocks
+from ekiden_engine.backends.cuda.attention.sizes import WIDEST_HEAD
 from ekiden_engine.backends.cuda.experts import combine, group, route
 from ekiden_engine.backends.cuda.fallbacks import (
     NO_GRAPHS,
     NO_PIPELINING,
-    NO_SPLIT_ATTENTION,
     NO_SPLIT_SAMPLER,
-    NO_TALL_ATTENTION,
     Fallbacks,
 )
 from ekiden_engine.backends.cuda.gpu import Gpu
@@ -38,7 +36,17 @@ from ekiden_engine.backends.cuda.tile_choice import TileChoice
 from ekiden_engine.backends.cuda.tiles import Tile
 from ekiden_engine.backends.kv_cache import KvCache, LayerKv, LayerState
 from ekiden_engine.backends.ops import Ops, Sampling, Scores
-from ekiden_engine.backends.parts import Experts, Heads, Linear, Norm, Recurrence, Rotation, Routing
+from ekiden_engine.backends.parts import (
+    AdapterSlots,
+    Experts,
+    Heads,
+    Linear,
+    LowRank,
+    Norm,
+    Recurrence,
+    Rotation,
+    Routing,
+)
 from ekiden_engine.cache.layout import BLOCK_SIZE, CacheLayout
 from ekiden_engine.cache.placement import Placement
 from ekiden_engine.cache.specs import CacheSpec, KvSpec, StateSpec
@@ -49,15 +57,10 @@ from ekiden_transport.kv.pool import Completion, KvPool
 
 # For each `--dtype` that a GPU takes. `choose_device` refuses the other.
 FORCED_DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_NO_WINDOW = 1 << 30
 _COPY_BLOCK = 1024
 _MOST_EXPERTS = 1024
-_HEADS_PER_PROGRAM, _MERGED_DIMS, _MERGE_STAGES = 8, 32, 8
 _MOST_ROTATED_HEADS, _MOST_ROTATED_NUMBERS = 16, 4096  # In one program.
 _CELLS_PER_WARP = 2048  # Of a state's matrix: 64 registers in each thread.
-_DECODE_PROGRAMS_PER_SM = 2  # As many as fit, so a split decode is one wave.
-_BLOCKS_PER_SEGMENT = SEGMENT // BLOCK_SIZE
-_MOST_PART_BYTES = 1 << 28  # For the segments of a step's split decodes.
 # For what a rehearsal does not use: the CUDA context, the graphs' own activations, and the links' buffers.
 _HEADROOM_BYTES = 3 << 29
 
@@ -124,9 +127,7 @@ class CudaOps(Ops):
         return SplitLinear(self.gpu.empty(0, dtype=self._dtype), None, parts[0].num_inputs, sum(widths), parts=layers)
 
     def prepare_heads(self, heads: Heads) -> Heads:
-        """Many wide heads lower the limit on split decodes, so that their segments' sums stay within bounds."""
-        affordable_parts = _MOST_PART_BYTES // (4 * heads.num_query * heads.value_dim)
-        self.max_decode_blocks = min(self.max_decode_blocks, affordable_parts * _BLOCKS_PER_SEGMENT)
+        self.max_decode_blocks = min(self.max_decode_blocks, most_decode_blocks(heads))
         return heads
 
     @property
@@ -176,12 +177,42 @@ class CudaOps(Ops):
     def logits(self, x: Tensor, layer: Linear) -> Tensor:
         return self.multiply(x, layer, torch.float32)
 
-    def linear_by_head(self, x: Tensor, layer: Linear) -> Tensor:
+    def linear_by_head(self, x: Tensor, layer: Linear, delta: Delta | None = None) -> Tensor:
         assert isinstance(layer, PackedLinear)
         tile = self.tiles.plain(1, layer)
         grid = ceil_div(x.shape[0], tile.rows) * layer.num_column_tiles(tile), layer.num_experts
         y = self.gpu.empty(x.shape[0], layer.num_outputs * layer.num_experts, dtype=self._dtype)
-        return self._launch_matmul(grid, x, layer, y, tile, by_head=True)
+        return self._launch_matmul(grid, x, layer, y, tile, by_head=True, delta=delta)
+
+    def allocate_adapters(self, layer: Linear, widths: Sequence[int], num_slots: int, max_rank: int) -> AdapterSlots:
+        assert self.is_reproducible, "cuBLAS cannot add an adapter's delta"
+        return allocate_slots(self.gpu, layer, widths, num_slots, max_rank, self._dtype)
+
+    def fill_adapter(self, adapters: AdapterSlots, slot: int, parts: Sequence[LowRank | None]) -> None:
+        assert isinstance(adapters, JoinedSlots)
+        fill_slot(self.gpu, adapters, slot, parts)
+
+    def adapted_linear(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        delta = self._start_delta(x, layer, slots)
+        if not isinstance(layer, SplitLinear):
+            return self.multiply(x, layer, self._dtype, delta=delta)
+        factors = torch.split(delta.b, [part.num_outputs for part in layer.parts], 1)
+        parts = zip(layer.parts, factors, strict=True)
+        return torch.cat([self.multiply(x, part, self._dtype, delta=delta._replace(b=b)) for part, b in parts], 1)
+
+    def adapted_linear_by_head(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        return self.linear_by_head(x, layer, delta=self._start_delta(x, layer, slots))
+
+    def shrink(self, x: Tensor, a: Tensor, slots: Tensor) -> Tensor:
+        """Each row times the A in its slot, as `Delta.shrunk`."""
+        terms = shrink_segments(self.launch, self.gpu, x, a, slots)
+        shrunk = self.gpu.empty(*terms.shape[1:], dtype=self._dtype)
+        self.add_parts(terms.flatten(1), shrunk)
+        return shrunk
+
+    def _start_delta(self, x: Tensor, layer: Linear, slots: Tensor) -> Delta:
+        assert layer.adapters is not None
+        return Delta(self.shrink(x, layer.adapters.a, slots), layer.adapters.b, slots)
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts, best first, and their weights. Both are [T, chosen]."""
@@ -258,7 +289,7 @@ class CudaOps(Ops):
         self.launch(
             rotate_and_cache,
             (qkv.shape[0], ceil_div(sum(counts), block_heads)),
-            *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else _cache_arguments(kv, batch))),
+            *(qkv, queries, *((None, 0, 0, None, 0, 0) if kv is None else cache_arguments(kv, batch))),
             *(batch.block_ids, batch.positions, batch.token_rows),
             *(rotation.table if rotation.num_pairs else None, rotation.query_scales),
             *(*(norm.weight if norm else None for norm in rotation.norms), rotation.eps),
@@ -278,45 +309,8 @@ class CudaOps(Ops):
         causal: bool = True,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        y = self.gpu.empty(queries.shape[0], heads.num_query * heads.value_dim, dtype=queries.dtype)
-        window = min(window or _NO_WINDOW, _NO_WINDOW)
-        num_rows = batch.table_starts.shape[0]
-        num_split = 0 if NO_SPLIT_ATTENTION in self.fallbacks else batch.num_decodes
-        scale = heads.score_scale * LOG2_E.value
-        inputs = queries, *_cache_arguments(kv, batch), batch.block_ids, batch.positions, window, scale
-
-        if num_split:
-            most_parts = min(
-                num_split * ceil_div(batch.max_len, SEGMENT), self.max_decode_blocks // _BLOCKS_PER_SEGMENT
-            )
-            parts = self.gpu.empty(most_parts + num_split, heads.num_query, heads.value_dim, dtype=torch.float32)
-            stats = self.gpu.empty(most_parts + num_split, heads.num_query, 2, dtype=torch.float32)
-            sizes = choose_sizes(heads, self.gpu.limits, is_tall=False)
-            self.launch(
-                decode.attend_segments,
-                (sizes.num_lanes, max(1, _DECODE_PROGRAMS_PER_SM * self.gpu.limits.num_sms // sizes.num_lanes)),
-                *(*inputs, batch.run_ends, batch.table_starts, num_split, parts, stats, sizes),
-                num_stages=sizes.num_stages,
-            )
-            self.launch(
-                decode.merge_segments,
-                (num_split, ceil_div(heads.num_query, _HEADS_PER_PROGRAM), ceil_div(heads.value_dim, _MERGED_DIMS)),
-                *(parts, stats, sinks, y, batch.positions, batch.table_starts, window, int(self.shows_low_bits)),
-                *(heads.num_query, heads.value_dim, _HEADS_PER_PROGRAM, _MERGED_DIMS),
-                _MERGE_STAGES if self.launch.is_pipelined else 1,  # A loop with no matmul ignores `num_stages`.
-            )
-        if num_split < num_rows:
-            sizes = choose_sizes(heads, self.gpu.limits, is_tall=NO_TALL_ATTENTION not in self.fallbacks)
-            # Runs are numbered as in `prefill._find_run`.
-            num_runs = y.shape[0] // sizes.run_len + num_rows - (num_split // sizes.run_len + num_split)
-            self.launch(
-                prefill.attention,
-                (num_runs * sizes.num_lanes,),
-                *(*inputs, batch.row_starts, num_split, num_rows, sinks, y, int(self.shows_low_bits), causal, sizes),
-                num_warps=sizes.num_warps,
-                num_stages=sizes.num_stages,
-            )
-        return y
+        launches = AttentionLaunches(self.launch, self.gpu, self.fallbacks, self.max_decode_blocks, self.shows_low_bits)
+        return launches.attend(queries, kv, batch, heads, window, causal, sinks)
 
     def recur(self, x: Tensor, state: LayerState, batch: Batch, recurrence: Recurrence) -> Tensor:
         spec, pages = recurrence.spec, state.pages.view(torch.float32)
@@ -349,6 +343,9 @@ class CudaOps(Ops):
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Tensor:
         return sampler.sample(self.launch, self.gpu, logits, sampling, NO_SPLIT_SAMPLER not in self.fallbacks)
+
+    def processed_logits(self, logits: Tensor, sampling: Sampling, token_ids: Tensor) -> Tensor:
+        return sampler.processed_logits(self.launch, self.gpu, logits, sampling, token_ids)
 
     def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
         return sampler.score(
@@ -403,7 +400,9 @@ class CudaOps(Ops):
         is_head = dtype == torch.float32 and layer.num_outputs > _MOST_EXPERTS
         return min(max_tokens, self.logit_rows_at_once) if is_head else max_tokens
 
-    def multiply(self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: Tile | None = None) -> Tensor:
+    def multiply(
+        self, x: Tensor, layer: Linear, dtype: torch.dtype, tile: Tile | None = None, delta: Delta | None = None
+    ) -> Tensor:
         """`linear`, with a result of type `dtype`. `tile` overrides the choice of tile, for checks and tuning."""
         if not isinstance(layer, PackedLinear):
             y = functional.linear(x, layer.weight, layer.bias)
@@ -414,7 +413,8 @@ class CudaOps(Ops):
             return y.to(dtype)
         tile = tile or self.tiles.best(x.shape[0], layer)
         grid = (ceil_div(x.shape[0], tile.rows) * layer.num_column_tiles(tile),)
-        return self._launch_matmul(grid, x, layer, self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype), tile)
+        y = self.gpu.empty(x.shape[0], layer.num_outputs, dtype=dtype)
+        return self._launch_matmul(grid, x, layer, y, tile, delta=delta)
 
     def multiply_by_experts(
         self, x: Tensor, layer: Linear, starts: Tensor, sources: Tensor | None, tile: Tile | None = None
@@ -439,11 +439,13 @@ class CudaOps(Ops):
         starts: Tensor | None = None,
         sources: Tensor | None = None,
         by_head: bool = False,
+        delta: Delta | None = None,
     ) -> Tensor:
         self.launch(
             matmul.matmul,
             grid,
             *(x, layer.weight, layer.groups, layer.scales, layer.bias, y, starts, sources),
+            *((None,) * 5 if delta is None else (*delta, delta.b.shape[2], delta.b.stride(0))),
             *(y.shape[0], layer.num_inputs, layer.num_outputs, layer.num_columns),
             *(float(layer.limit), int(self.shows_low_bits), layer.num_experts, by_head),
             *(tile.rows, tile.columns, tile.inputs, tile.is_swapped, layer.gated, layer.activation, layer.form),
@@ -451,11 +453,6 @@ class CudaOps(Ops):
             num_stages=tile.num_stages,
         )
         return y
-
-
-def _cache_arguments(kv: LayerKv, batch: Batch) -> tuple[object, ...]:
-    """How a kernel finds a position: the cache, its strides for heads and blocks, and the layer's `Table`."""
-    return kv.tensor, kv.tensor.stride(0), kv.tensor.stride(1), *batch.table(kv)
 
 
 def _matrix_block(spec: StateSpec) -> tuple[int, int]:

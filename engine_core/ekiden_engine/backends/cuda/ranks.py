@@ -1,4 +1,4 @@
-"""The kernel that adds up the ranks' terms of a tensor-parallel sum."""
+"""The kernel that adds up terms in order: those of a tensor-parallel sum, or of an adapter's Ax."""
 
 import triton
 import triton.language as tl

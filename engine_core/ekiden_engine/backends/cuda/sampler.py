@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.launcher import Launcher
@@ -15,6 +15,7 @@ from ekiden_engine.backends.cuda.sampling.edits import apply_edits, copy_masked
 from ekiden_engine.backends.cuda.sampling.groups import LARGEST_VOCAB
 from ekiden_engine.backends.cuda.sampling.logprobs import score_from_summaries, summarize_for_score
 from ekiden_engine.backends.ops import EDIT_PASSES, Sampling, Scores
+from ekiden_engine.rounding import ceil_div
 
 _COPY_BLOCK = 1024
 _PLAIN_BLOCK, _PLAIN_WARPS = 4096, 16
@@ -61,6 +62,15 @@ def sample(launch: Launcher, gpu: Gpu, logits: Tensor, sampling: Sampling, is_sp
     return token_ids
 
 
+def processed_logits(launch: Launcher, gpu: Gpu, logits: Tensor, sampling: Sampling, token_ids: Tensor) -> Tensor:
+    """`Ops.processed_logits`. It finds its cut-offs as the plain sampler does, whichever has drawn `token_ids`."""
+    edited = _edited_copy(launch, gpu, logits, sampling, passes_at_once=1)
+    count, vocab_size = edited.shape
+    arguments = edited, sampling.settings, sampling.top_k, token_ids, vocab_size, _plain_block(vocab_size)
+    launch(plain.temper_and_cut, (count,), *arguments, num_warps=_PLAIN_WARPS)
+    return edited
+
+
 def score(
     launch: Launcher, gpu: Gpu, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int, is_split: bool
 ) -> Scores:
@@ -93,7 +103,7 @@ def _edited_copy(launch: Launcher, gpu: Gpu, logits: Tensor, sampling: Sampling,
     count, vocab_size = sampling.logit_rows.shape[0], logits.shape[1]
     edited = gpu.empty(count, vocab_size, dtype=torch.float32)
     arguments = logits, sampling.logit_rows, sampling.mask_rows, sampling.masks, edited, vocab_size, _COPY_BLOCK
-    launch(copy_masked, (count, cdiv(vocab_size, _COPY_BLOCK)), *arguments)
+    launch(copy_masked, (count, ceil_div(vocab_size, _COPY_BLOCK)), *arguments)
     if sampling.edits.shape[0]:
         edits = sampling.edit_ranges, sampling.edit_token_ids, sampling.edits
         for first in range(0, EDIT_PASSES, passes_at_once):
@@ -104,7 +114,7 @@ def _edited_copy(launch: Launcher, gpu: Gpu, logits: Tensor, sampling: Sampling,
 @functools.cache
 def _divide(vocab_size: int, sizes: Sizes) -> tuple[int, int]:
     """How many programs summarise a choice's logits, and a power of two that has room for all of their groups."""
-    num_blocks = cdiv(vocab_size, sizes.group * sizes.summary_block)
+    num_blocks = ceil_div(vocab_size, sizes.group * sizes.summary_block)
     return num_blocks, next_power_of_2(num_blocks) * sizes.summary_block
 
 

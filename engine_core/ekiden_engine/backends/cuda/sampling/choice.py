@@ -10,7 +10,13 @@ this finds the very token that cutting first would. It takes 1 + log(1 / p) race
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda.sampling.common import exponential_noise, first_largest, load_logits, nan_as_infinity
+from ekiden_engine.backends.cuda.sampling.common import (
+    LEAST_COLDNESS,
+    exponential_noise,
+    first_largest,
+    load_logits,
+    nan_as_infinity,
+)
 from ekiden_engine.backends.cuda.sampling.groups import (
     Row,
     depth_of,
@@ -26,7 +32,6 @@ from ekiden_engine.backends.cuda.sampling.groups import (
 NUM_PLANES = 4
 _PEAKS, _WEIGHTS, _FAVOURITE_MERITS, _FAVOURITE_LOGITS, _NUM_PLANES = map(tl.constexpr, range(NUM_PLANES + 1))
 _DEEPEST_FINITE = tl.constexpr(0x7F7FFFFF)
-_LEAST_COLDNESS = tl.constexpr(1e-30)  # At 0, a token that is ruled out would weigh NaN.
 _MERIT_MARGIN = tl.constexpr(0.999)  # A summary's merit is rounded otherwise than its token's, by far less than this.
 
 
@@ -161,4 +166,4 @@ def _cuts(top_k: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _coldness(temperature: tl.tensor) -> tl.tensor:
-    return tl.maximum(1 / temperature, _LEAST_COLDNESS)
+    return tl.maximum(1 / temperature, LEAST_COLDNESS)

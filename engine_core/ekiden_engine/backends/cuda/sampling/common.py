@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ekiden_engine.backends import ops
 
+LEAST_COLDNESS = tl.constexpr(1e-30)  # At 0, a token that is ruled out would weigh NaN.
 _NO_TOKEN = tl.constexpr(2**31 - 1)
 _STRIDE = tl.constexpr(ops.NOISE_STRIDE)
 (_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2), (_SHIFT_3, _) = (map(tl.constexpr, each) for each in ops.NOISE_ROUNDS)

@@ -1,12 +1,20 @@
 """The plain kernels that choose a token and report logprobs, for the fallback `no-split-sampler`.
 
+Processed logprobs always take `temper_and_cut` from here.
+
 One program reads one choice's whole vocabulary. Each of its lanes sums in token order, and the lanes are then folded.
 """
 
 import triton
 import triton.language as tl
 
-from ekiden_engine.backends.cuda.sampling.common import exponential_noise, first_largest, load_logits, nan_as_infinity
+from ekiden_engine.backends.cuda.sampling.common import (
+    LEAST_COLDNESS,
+    exponential_noise,
+    first_largest,
+    load_logits,
+    nan_as_infinity,
+)
 
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
@@ -86,6 +94,26 @@ def _raise_floor(
 
 
 @triton.jit
+def _find_floor(
+    row: tl.tensor,
+    vocab_size: tl.tensor,
+    peak: tl.tensor,
+    coldness: tl.tensor,
+    settings: tl.tensor,
+    top_k: tl.tensor,
+    block: tl.constexpr,
+) -> tl.tensor:
+    """The bits of the least weight that min-p, top-k and top-p all keep. `settings` are this choice's."""
+    floor, top_p = tl.load(settings + 1).to(tl.int32, bitcast=True), tl.load(settings + 2)
+    if top_k > 0:
+        floor = _raise_floor(row, vocab_size, peak, coldness, floor, top_k.to(tl.float32), True, block)
+    if top_p < 1:
+        total, _second, _third = _measure(row, vocab_size, peak, coldness, floor, floor, False, block)
+        floor = _raise_floor(row, vocab_size, peak, coldness, floor, top_p * total, False, block)
+    return floor
+
+
+@triton.jit
 def choose(
     edited: tl.tensor,
     settings: tl.tensor,
@@ -102,13 +130,8 @@ def choose(
     if tl.abs(peak) == float("inf"):
         winner = tl.full((), -1, tl.int32)
     elif temperature > 0:
-        coldness, floor = 1 / temperature, tl.load(settings + 3 * choice + 1).to(tl.int32, bitcast=True)
-        top_k, top_p, key = tl.load(top_ks + choice), tl.load(settings + 3 * choice + 2), tl.load(noise_keys + choice)
-        if top_k > 0:
-            floor = _raise_floor(row, vocab_size, peak, coldness, floor, top_k.to(tl.float32), True, block)
-        if top_p < 1:
-            total, _second, _third = _measure(row, vocab_size, peak, coldness, floor, floor, False, block)
-            floor = _raise_floor(row, vocab_size, peak, coldness, floor, top_p * total, False, block)
+        coldness, key = 1 / temperature, tl.load(noise_keys + choice)
+        floor = _find_floor(row, vocab_size, peak, coldness, settings + 3 * choice, tl.load(top_ks + choice), block)
         # Gumbel-max, as the largest weight / noise.
         best, best_ids = tl.zeros((block,), tl.float32), tl.zeros((block,), tl.int32)
         for start in range(0, vocab_size, block):
@@ -119,6 +142,32 @@ def choose(
             best, best_ids = tl.where(is_better, scores, best), tl.where(is_better, index, best_ids)
         _best, winner = first_largest(best, best_ids)
     tl.store(token_ids + choice, winner)
+
+
+@triton.jit
+def temper_and_cut(
+    edited: tl.tensor,
+    settings: tl.tensor,
+    top_ks: tl.tensor,
+    token_ids: tl.tensor,
+    vocab_size: tl.tensor,
+    block: tl.constexpr,
+) -> None:
+    """Divide each choice's edited logits by its temperature, in place, and rule out the tokens that it cannot draw."""
+    choice = tl.program_id(0).to(tl.int64)
+    row, temperature, drawn = edited + choice * vocab_size, tl.load(settings + 3 * choice), tl.load(token_ids + choice)
+    if (temperature > 0) & (drawn >= 0):
+        peak, _token_id = _likeliest(row, vocab_size, block)
+        coldness = tl.maximum(1 / temperature, LEAST_COLDNESS)
+        floor = _find_floor(row, vocab_size, peak, coldness, settings + 3 * choice, tl.load(top_ks + choice), block)
+        own = tl.load(row + drawn)  # The split sampler rounds otherwise, and may have kept one token more.
+        tl.debug_barrier()  # Every thread must have read it before any is overwritten.
+        for start in range(0, vocab_size, block):
+            index = start + tl.arange(0, block)
+            values = load_logits(row, index, vocab_size)
+            tempered = (values - peak) * coldness
+            is_kept = (tl.exp(tempered).to(tl.int32, bitcast=True) >= floor) | (values >= own)
+            tl.store(row + index, tl.where(is_kept, tempered, -float("inf")), index < vocab_size)
 
 
 @triton.jit(do_not_specialize=["k"])

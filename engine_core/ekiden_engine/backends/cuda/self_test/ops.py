@@ -25,7 +25,7 @@ from ekiden_engine.backends.cuda.fallbacks import (
 )
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
-from ekiden_engine.backends.cuda.self_test import attention, ranks, recurrence, rowwise, sampling, weights
+from ekiden_engine.backends.cuda.self_test import adapters, attention, ranks, recurrence, rowwise, sampling, weights
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, InvarianceError, Trial
 from ekiden_engine.backends.cuda.self_test.tuning import Matmul, tune
 from ekiden_engine.backends.kv_cache import LayerKv, LayerState
@@ -41,6 +41,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "embed": weights.check_embed,
     "multiply": weights.check_matmul,
     "linear_by_head": weights.check_linear_by_head,
+    "shrink": adapters.check_shrink,
     "route": weights.check_route,
     "mix_experts": weights.check_experts,
     "add_norm": rowwise.check_add_norm,
@@ -52,6 +53,7 @@ CHECKS: dict[str, Callable[..., None]] = {
     "attention": attention.check_attention,
     "recur": recurrence.check_recur,
     "sample": sampling.check_sample,
+    "processed_logits": sampling.check_processed_logits,
     "score": sampling.check_score,
 }
 _TUNED = "multiply", "mix_experts"
@@ -118,7 +120,8 @@ class SelfTestingOps(CudaOps):
                 yield Matmul([each.down for each in layers], self._dtype, num_slots)
             elif call.method == "multiply" and isinstance(layers[0], PackedLinear):
                 dtype = call.arguments[2]
-                yield Matmul(layers, dtype, self.most_rows(layers[0], dtype, max_tokens))
+                most_rows = self.most_rows(layers[0], dtype, max_tokens)
+                yield Matmul(layers, dtype, most_rows, delta=call.keywords.get("delta"))
 
     def _tune(self, calls: list[Call], max_tokens: int) -> None:
         trial = Trial(self, max_tokens, self.num_runs)

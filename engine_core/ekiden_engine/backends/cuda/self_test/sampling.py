@@ -37,6 +37,20 @@ def check_sample(trial: Trial, like: Tensor, _: Sampling) -> None:
         trial.expect(torch.equal(trial.to_host(drawn), expected[unedited]), "draws other tokens in a smaller step")
 
 
+def check_processed_logits(trial: Trial, like: Tensor, *_: object) -> None:
+    """Check the probabilities of each setting against torch's, and that every token that was drawn has one."""
+    vocab_size = like.shape[1]
+    logits, sampling = trial.random(_NAN_ROW + 1, vocab_size, spread=2), _every_setting(vocab_size, trial.generator)
+    drawn = REFERENCE.sample(logits, sampling)
+    expected = REFERENCE.processed_logits(logits, sampling, drawn).softmax(1)
+    with trial.trying("temper_and_cut"):
+        arguments = trial.to_gpu(logits), trial.to_gpu(sampling), trial.to_gpu(drawn)
+        ours = trial.to_host(trial.repeat(lambda: trial.ops.processed_logits(*arguments))).softmax(1)
+        # Summed over the vocabulary, since the last token that top-p keeps may differ by rounding.
+        trial.expect(((ours - expected).abs().sum(1) < 1e-3).all(), "differs from torch")
+        trial.expect((ours.gather(1, drawn[:, None].long()) > 0).all(), "rules out a token that was drawn")
+
+
 def check_score(trial: Trial, like: Tensor, *_: object) -> None:
     """Check logprobs against torch's, and that a choice gets the same bits when alone and with no alternatives."""
     vocab_size = like.shape[1]

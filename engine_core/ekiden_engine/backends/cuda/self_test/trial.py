@@ -141,6 +141,10 @@ def ints(values: Iterable[int]) -> Tensor:
     return torch.tensor(list(values), dtype=torch.int32)
 
 
+def repeat_rows(rows: Tensor, count: int) -> Tensor:
+    return rows[torch.arange(count, device=rows.device) % len(rows)]
+
+
 def _map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return convert(value)

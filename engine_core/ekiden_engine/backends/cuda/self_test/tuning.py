@@ -17,9 +17,11 @@ from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
 from ekiden_engine.backends.cuda import matmul
+from ekiden_engine.backends.cuda.adapters import Delta
 from ekiden_engine.backends.cuda.launcher import KernelError
 from ekiden_engine.backends.cuda.ops import CudaOps
 from ekiden_engine.backends.cuda.packing import PackedLinear
+from ekiden_engine.backends.cuda.self_test.adapters import random_delta, repeat_delta
 from ekiden_engine.backends.cuda.self_test.trial import Trial
 from ekiden_engine.backends.cuda.tiles import Tile
 
@@ -42,6 +44,7 @@ class Matmul(NamedTuple):
     dtype: torch.dtype  # Of the result.
     most_rows: int
     gathers: bool = False  # Whether experts pick their rows out of the step's tokens.
+    delta: Delta | None = None  # Like the one that adapters add, which makes it another binary.
 
 
 def tune(trial: Trial, use: Matmul) -> None:
@@ -51,7 +54,7 @@ def tune(trial: Trial, use: Matmul) -> None:
     is_exact = functools.cache(functools.partial(gives_plain_sums, trial, use))
     choices = ops.tiles.tuned.get(layer.kind)
     if choices is None:
-        cache = get_cache_manager(_cache_key(ops, layer, candidates))
+        cache = get_cache_manager(_cache_key(ops, use, candidates))
         choices = _read(cache.get_file(_FILE_NAME), candidates)
         if choices is None:
             choices = {}
@@ -105,17 +108,18 @@ def _on_random_rows(ops: CudaOps, use: Matmul, num_rows: int, num_used: int) -> 
     distinct = ops.matrix(torch.randn(_DISTINCT_ROWS, layer.num_inputs, generator=generator))
     x = distinct[torch.arange(num_rows, device=distinct.device) % _DISTINCT_ROWS]
     if layer.num_experts == 1:
-        return lambda each, tile: ops.multiply(x, each, use.dtype, tile)
+        delta = repeat_delta(random_delta(Trial(ops, num_rows, 1), use.delta, _DISTINCT_ROWS), num_rows)
+        return lambda each, tile: ops.multiply(x, each, use.dtype, tile, delta)
     experts = torch.randint(num_used, (num_rows,), generator=generator).sort().values
     starts = ops.upload(torch.searchsorted(experts, torch.arange(layer.num_experts + 1)).int())
     sources = ops.upload(torch.randint(_GATHERED_FROM, (num_rows,), generator=generator).int() % num_rows)
     return lambda each, tile: ops.multiply_by_experts(x, each, starts, sources if use.gathers else None, tile)
 
 
-def _cache_key(ops: CudaOps, layer: PackedLinear, candidates: dict[int, list[Tile]]) -> str:
+def _cache_key(ops: CudaOps, use: Matmul, candidates: dict[int, list[Tile]]) -> str:
     """All that the timings depend on."""
     source = getattr(matmul.matmul, "cache_key", "")  # The interpreter's kernels have none.
-    facts = ops.gpu.name, ops.gpu.limits, ops.name, source, layer.kind, candidates
+    facts = ops.gpu.name, ops.gpu.limits, ops.name, source, use.layers[0].kind, use.delta is None, candidates
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ekiden_engine.backends.batch import Batch
 from ekiden_engine.backends.cuda import tiles
+from ekiden_engine.backends.cuda.adapters import Delta
 from ekiden_engine.backends.cuda.fallbacks import no_tile
 from ekiden_engine.backends.cuda.packing import PackedLinear, unpack
+from ekiden_engine.backends.cuda.self_test.adapters import random_delta, reference_delta, repeat_delta
 from ekiden_engine.backends.cuda.self_test.batches import batch_of
-from ekiden_engine.backends.cuda.self_test.trial import Trial, ints
+from ekiden_engine.backends.cuda.self_test.trial import Trial, ints, repeat_rows
 from ekiden_engine.backends.parts import Experts, Linear, Routing
 from ekiden_engine.backends.reference import activate, route
 
@@ -20,11 +22,12 @@ _MOST_ROWS = 1100  # More than one group of the tallest tile.
 _COLUMNS_AT_ONCE = 1024
 
 
-def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> None:
+def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype, delta: Delta | None = None) -> None:
     """Check the matmul against torch, and that a row has the same float32 sums with each tile, anywhere in a step."""
     ops = trial.ops
     rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, layer.num_inputs, dtype=x.dtype))
-    expected = trial.to_host(_reference_linear(rows, layer))
+    delta = random_delta(trial, delta, _DISTINCT_ROWS)
+    expected = trial.to_host(_reference_linear(rows, layer, delta=delta))
     shape = f"{layer.num_inputs} by {layer.num_outputs}"
     if not isinstance(layer, PackedLinear):
         with trial.trying(f"cuBLAS ({shape})"):
@@ -34,16 +37,19 @@ def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> 
 
     if layer.form is not None:
         shape += ", quantized"
+    if delta is not None:
+        shape += ", with adapters"
     sums: dict[tiles.Tile, Tensor] = {}
     for tile, num_rows in _tiles_to_try(trial, layer, dtype).items():
         with trial.trying(f"matmul ({shape}, tile {tile.name})", no_tile(tile)):
-            multiply = functools.partial(ops.multiply, _repeat_rows(rows, num_rows), layer, dtype, tile)
+            arguments = repeat_rows(rows, num_rows), layer, dtype, tile, repeat_delta(delta, num_rows)
+            multiply = functools.partial(ops.multiply, *arguments)
             y = trial.repeat(multiply)
             # Tensor cores truncate as they add, which shows in float32 over thousands of inputs.
             trial.expect_close(trial.to_host(y[:_DISTINCT_ROWS]), expected, steps=10 if dtype == torch.float32 else 2)
             bits = trial.float32_bits(y, multiply)
             sums[tile] = bits[:_DISTINCT_ROWS].clone()
-            trial.expect_invariant(bits, _repeat_rows(sums[tile], num_rows), "in other places of a step")
+            trial.expect_invariant(bits, repeat_rows(sums[tile], num_rows), "in other places of a step")
     # The tiles that agree with the most others stay, and among equals, the first.
     usual = max(sums.values(), key=lambda bits: sum(trial.are_same(bits, other) for other in sums.values()))
     for tile, bits in sums.items():
@@ -51,21 +57,24 @@ def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype) -> 
             trial.expect_invariant(bits, usual, "than with other tiles")
 
 
-def check_linear_by_head(trial: Trial, x: Tensor, layer: Linear) -> None:
+def check_linear_by_head(trial: Trial, x: Tensor, layer: Linear, delta: Delta | None = None) -> None:
     """Check each head's matmul against torch, and that a row has the same float32 sums anywhere in a step."""
     ops = trial.ops
     rows = trial.to_gpu(trial.random(_DISTINCT_ROWS, x.shape[1], dtype=x.dtype))
+    delta = random_delta(trial, delta, _DISTINCT_ROWS)
     heads = enumerate(rows.chunk(layer.num_experts, 1))
-    expected = trial.to_host(torch.cat([_reference_linear(own, layer, head) for head, own in heads], 1))
+    expected = trial.to_host(torch.cat([_reference_linear(own, layer, head, delta) for head, own in heads], 1))
     assert isinstance(layer, PackedLinear)
     tile = ops.tiles.plain(1, layer)
     num_rows = tile.rows + _DISTINCT_ROWS
     with trial.trying(f"matmul (by head, {layer.num_inputs} by {layer.num_outputs}, tile {tile.name})", no_tile(tile)):
-        multiply = functools.partial(ops.linear_by_head, _repeat_rows(rows, num_rows), layer)
+        multiply = functools.partial(
+            ops.linear_by_head, repeat_rows(rows, num_rows), layer, repeat_delta(delta, num_rows)
+        )
         y = trial.repeat(multiply)
         trial.expect_close(trial.to_host(y[:_DISTINCT_ROWS]), expected)
         bits = trial.float32_bits(y, multiply)
-        trial.expect_invariant(bits, _repeat_rows(bits[:_DISTINCT_ROWS], num_rows), "in other places of a step")
+        trial.expect_invariant(bits, repeat_rows(bits[:_DISTINCT_ROWS], num_rows), "in other places of a step")
 
 
 def check_route(trial: Trial, like: Tensor, given: Routing) -> None:
@@ -101,9 +110,9 @@ def check_experts(trial: Trial, x: Tensor, experts: Experts, router_input: Tenso
             trial, rows, experts, *ops.route(ops.logits(routed, experts.router), experts.routing)
         )
         trial.expect_close(trial.to_host(y), expected, steps=4)
-        larger = _repeat_rows(rows, num_rows), experts, _repeat_rows(routed, num_rows)
+        larger = repeat_rows(rows, num_rows), experts, repeat_rows(routed, num_rows)
         in_larger_step = trial.repeat(lambda: ops.mix_experts(*larger))
-        trial.expect_invariant(in_larger_step, _repeat_rows(y, num_rows), "in a larger step")
+        trial.expect_invariant(in_larger_step, repeat_rows(y, num_rows), "in a larger step")
 
 
 def check_embed(trial: Trial, table: Linear, _: Batch, scale: float = 1) -> None:
@@ -130,10 +139,6 @@ def _tiles_to_try(trial: Trial, layer: PackedLinear, dtype: torch.dtype) -> dict
     return {tile: min(num_rows, _MOST_ROWS) for tile, num_rows in sizes.items()}
 
 
-def _repeat_rows(rows: Tensor, count: int) -> Tensor:
-    return rows[torch.arange(count, device=rows.device) % len(rows)]
-
-
 def _unpack(layer: Linear, start: int, end: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """Some stored outputs' weights, as a float32 matrix. They are rounded to `dtype` where the matmul rounds them."""
     if not isinstance(layer, PackedLinear):
@@ -142,7 +147,7 @@ def _unpack(layer: Linear, start: int, end: int, dtype: torch.dtype = torch.floa
     return weight if layer.scales is None else weight * layer.scales[start:end, None]
 
 
-def _reference_linear(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
+def _reference_linear(x: Tensor, layer: Linear, expert: int = 0, delta: Delta | None = None) -> Tensor:
     """The reference for a layer: torch's matmul on the GPU, a few columns at a time.
 
     The sums are float64, since torch can be set to round float32 inputs.
@@ -154,6 +159,8 @@ def _reference_linear(x: Tensor, layer: Linear, expert: int = 0) -> Tensor:
     y = torch.cat([x.double() @ part.double().T for part in parts], 1).float()
     if layer.bias is not None:
         y += layer.bias[first : first + width]
+    if delta is not None:
+        y += reference_delta(delta, expert, width)
     return activate(torch.cat([y[:, ::2], y[:, 1::2]], 1) if layer.gated else y, layer)
 
 
