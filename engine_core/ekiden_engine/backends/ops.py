@@ -234,6 +234,10 @@ class Ops(ABC):
         """A layer with the outputs of each of `parts` in turn. A backend may keep those of different forms apart."""
         return self.prepare_linear(join(parts), bias)
 
+    def prepare_again(self, layer: Linear, prepare: Callable[[], Linear]) -> Linear:
+        """The result of `prepare`, which is about to be copied into `layer`. It may be packed in `layer`'s memory."""
+        return prepare()
+
     def place(self, specs: Sequence[CacheSpec], target: CacheLayout | None = None) -> Placement:
         """Lay out a model's caches for this backend, or raise `StartupError` if its kernels cannot take them."""
         return place_caches(specs, self.head_bytes, target)

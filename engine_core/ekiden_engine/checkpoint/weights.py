@@ -98,6 +98,11 @@ class Checkpoint:
         for path in paths:
             self._stored |= _read_header(path)
 
+    @property
+    def last_read(self) -> str:
+        """The name of the tensor that was last read for the first time, or nothing."""
+        return next(reversed(self._hashes), "")
+
     def read(self, name: str, *shape: int) -> Tensor:
         """Read the tensor `name`, which must have this shape.
 

@@ -39,7 +39,7 @@ class VisionTower:
             Weight(weight), checkpoint.vector(f"{_BODY}.embeddings.patch_embedding.bias", hidden)
         )
         positions = checkpoint.read(f"{_BODY}.embeddings.position_embedding.weight", num_patches, hidden)
-        self._positions = positions[self._by_token(_position_ids(config.side).numpy())[:, 0]].float()
+        self._positions = ops.upload(positions[self._by_token(_position_ids(config.side).numpy())[:, 0]].float())
 
         sizes = hidden, config.intermediate_size
         loader = EncoderLoader(

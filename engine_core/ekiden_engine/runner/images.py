@@ -40,6 +40,10 @@ class ImageInputs:
             row_start += row.end - row.start
         return tuple(inserts)
 
+    def clear(self) -> None:
+        """Forget the tiles that it has encoded."""
+        self._cache.clear()
+
     def _encode(self, tile: ImageTile, pause: Pause) -> Tensor:
         if tile.key not in self._cache:
             self._cache[tile.key] = self._tower.encode(tile.pixels, pause)

@@ -8,7 +8,7 @@ It can be aborted, fail, expire or migrate at any of those points. However it en
 its waits, frees its sequences and takes it out of the table, once.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -66,6 +66,10 @@ class RequestTable:
 
     def __len__(self) -> int:
         return len(self._open)
+
+    def __iter__(self) -> Iterator[OpenRequest]:
+        """The requests that are open now. The caller may end them as it goes."""
+        return iter(list(self._open.values()))
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._open

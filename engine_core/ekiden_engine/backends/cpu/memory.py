@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -31,9 +32,22 @@ class WeightArena:
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._to_reuse: list[Tensor] | None = None
+
+    @contextlib.contextmanager
+    def reusing(self, tensors: list[Tensor]) -> Iterator[None]:
+        """Meanwhile, `take` gives these again in turn, and ordinary memory in place of any that does not fit."""
+        self._to_reuse = tensors.copy()
+        try:
+            yield
+        finally:
+            self._to_reuse = None
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A new tensor that starts on a cache line."""
+        if self._to_reuse is not None:
+            old = self._to_reuse.pop(0) if self._to_reuse else torch.empty(0)
+            return old if (old.shape, old.dtype) == (shape, dtype) else torch.zeros(shape, dtype=dtype)
         num_bytes = int(np.prod(shape)) * dtype.itemsize
         if num_bytes > len(self._rest):
             chunk = torch.from_numpy(allocate(max(num_bytes, _WEIGHT_CHUNK_BYTES) + _HUGE_PAGE_BYTES, huge_pages=True))

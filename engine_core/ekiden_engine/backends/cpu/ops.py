@@ -99,6 +99,11 @@ class CpuOps(Ops):
             return layers[0]
         return JoinedLinear(torch.empty(0), None, parts[0].num_inputs, sum(widths), parts=layers)
 
+    def prepare_again(self, layer: Linear, prepare: Callable[[], Linear]) -> Linear:
+        parts = layer.parts if isinstance(layer, JoinedLinear) else (layer,)
+        with self._weights.reusing([part.weight for part in parts]):
+            return prepare()
+
     def allocate_adapters(self, layer: Linear, widths: Sequence[int], num_slots: int, max_rank: int) -> AdapterSlots:
         return allocate_slots(layer, widths, num_slots, max_rank, self._adapters)
 
