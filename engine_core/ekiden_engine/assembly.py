@@ -15,6 +15,7 @@ from ekiden_engine.backends.kv_cache import KvCache
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.cache.placement import Placement, are_alike
 from ekiden_engine.checkpoint.config import ModelConfig
+from ekiden_engine.checkpoint.files import read_weight_type
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.engine import Engine
 from ekiden_engine.fingerprint import take_fingerprint
@@ -22,11 +23,12 @@ from ekiden_engine.grammar import Grammars
 from ekiden_engine.group.group_kv import GroupPool
 from ekiden_engine.group.leader import Group
 from ekiden_engine.group.leading_model import LeadingModel
+from ekiden_engine.group.live_model import LiveRanks
 from ekiden_engine.handoff.links import open_links
 from ekiden_engine.host import available_cores
-from ekiden_engine.loading import Source, load_model
+from ekiden_engine.loading import Source, load_model, load_served, open_adapters
 from ekiden_engine.models.model import Model, Progress
-from ekiden_engine.models.vision import VisionTower
+from ekiden_engine.models.ranks import Ranks
 from ekiden_engine.phases import timed_phase
 from ekiden_engine.pool_size import size_pool
 from ekiden_engine.runner.images import ImageInputs
@@ -34,6 +36,7 @@ from ekiden_engine.runner.runner import Runner
 from ekiden_engine.runner.warm_up import capture_graphs, exercise, rehearse, warm_up
 from ekiden_engine.speculation.drafters import ModelDrafter, NgramDrafter
 from ekiden_engine.speculation.speculator import Speculator
+from ekiden_engine.updates.live_weights import LiveWeights
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.peers import Peers
 from ekiden_transport.protocol.messages import EngineInfo
@@ -51,6 +54,7 @@ class _Models:
     images: ImageInputs | None
     placement: Placement
     draft_placement: Placement | None
+    live: LiveRanks
 
     @property
     def block_bytes(self) -> int:
@@ -80,6 +84,7 @@ def load_engine(
         kv_tokens=config.context_len(source.config),  # This and the fingerprint are replaced once they are known.
         fingerprint={},
         has_tokenizer=has_tokenizer,
+        weights_dtype=read_weight_type(source.folder) if source.folder else "",
     )
     try:
         with timed_phase("Loaded the weights"):
@@ -122,7 +127,16 @@ def load_engine(
         drafter = NgramDrafter() if draft_runner is None else ModelDrafter(draft_runner, info)
         speculator = Speculator(drafter, info, is_fixed=config.num_speculative_tokens is not None)
     links = open_links(config, info, kv.pool, peers)
-    return Engine(info, runner, peers, links, grammars=grammars, speculator=speculator, traces=config.enable_debug)
+    return Engine(
+        info,
+        runner,
+        peers,
+        links,
+        grammars=grammars,
+        speculator=speculator,
+        traces=config.enable_debug,
+        model=models.live,
+    )
 
 
 def _load_models(
@@ -130,20 +144,20 @@ def _load_models(
 ) -> _Models:
     """Only the served model is shared out among the ranks. The draft model and the vision tower stay on rank 0."""
     source, *draft_sources = sources
-    if group is None:
-        served = load_model(config, source, ops, progress=progress)
-    else:
-        ranks = group.join(ops)
-        served = LeadingModel(load_model(config, source, ops, ranks, progress=progress), group, ranks, ops)
+    collectives = group.join(ops) if group else None
+    ranks, adapters = collectives or Ranks(), open_adapters(config, ops)
+    weights = LiveWeights(config, source, ops, ranks)
+    served, tower = weights.load(lambda ops: load_served(config, source, ops, ranks, adapters, progress))
+    if group and collectives:
+        served = LeadingModel(served, group, collectives, ops)
     placement = ops.place(served.cache_specs)
     draft = draft_placement = None
     if draft_sources:
         draft = load_model(config, draft_sources[0], ops, drafts_for=source.config, progress=progress)
         draft_placement = ops.place(draft.cache_specs, target=placement.layout)
-    images = None
-    if source.config.vision is not None:
-        images = ImageInputs(VisionTower(source.config.vision, source.config.hidden_size, source.checkpoint, ops), ops)
-    return _Models(source.config, served, draft, images, placement, draft_placement)
+    images = ImageInputs(tower, ops) if tower else None
+    live = LiveRanks(weights, adapters, group, on_refill=images.clear if images else lambda: None)
+    return _Models(source.config, served, draft, images, placement, draft_placement, live)
 
 
 def _show_progress(layers: range) -> Iterable[int]:
@@ -181,7 +195,7 @@ def _warm_runners(
     models: _Models, kv: KvCache, ops: Ops, info: EngineInfo, group: Group | None
 ) -> tuple[Runner, Runner | None]:
     """The runners of the served model and of any draft model, once each has run a step."""
-    runner = Runner(models.served, ops, kv, info, models.config.pooling, models.images, group)
+    runner = Runner(models.served, ops, kv, info, models.config.pooling, models.images, group, models.live.fill_slot)
     draft_runner = None
     if models.draft and models.draft_placement:
         draft_kv = ops.allocate_kv(models.draft_placement, kv.pool.num_blocks)

@@ -123,11 +123,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.max_model_len or model.context_len
 
     def check_ranks(self, model: ModelConfig) -> None:
-        """Raise `StartupError` unless the model can be shared out among `tensor_parallel_size` ranks."""
+        """Raise `StartupError` unless the model can be shared out among the ranks, with any adapters."""
         mixers = {each.mixer for each in model.layers if each.mixer}
         sizes = [size for size in range(1, 1 + _MOST_RANKS) if all(each.splits_over(size) for each in mixers)]
         if model.family.is_encoder:
             sizes = [1]
+        if model.family.is_encoder and self.enable_lora:
+            raise StartupError(f"--enable-lora is for decoders, and {self.model} is an encoder")
         if self.tensor_parallel_size > 1 and self.kv_link == "nccl":
             raise StartupError("groups of ranks cannot use --kv-link nccl; leave it at auto")
         if self.tensor_parallel_size not in sizes:

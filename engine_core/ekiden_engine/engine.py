@@ -17,7 +17,8 @@ from ekiden_engine.scheduling.plan import Pause, StepPlan, StepRunner, no_pause
 from ekiden_engine.scheduling.requests import RequestTable
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.speculation.speculator import Speculator
-from ekiden_transport.errors import InvalidRequestError
+from ekiden_engine.updates.updater import LiveModel, Updater
+from ekiden_transport.errors import InvalidRequestError, OtherWeightsError
 from ekiden_transport.kv.events import KvEvent
 from ekiden_transport.kv.link import KvLink
 from ekiden_transport.kv.peers import Peers
@@ -34,7 +35,7 @@ from ekiden_transport.protocol.messages import (
     StartGenerate,
 )
 
-_GRAMMAR_TICK_S = 0.001
+_THREAD_TICK_S = 0.001
 
 
 class _StepInFlight(NamedTuple):
@@ -66,6 +67,7 @@ class Engine:
         grammars: Grammars | None = None,
         speculator: Speculator | None = None,
         traces: bool = False,
+        model: LiveModel | None = None,
     ) -> None:
         self.info = info
         self.on_outputs: Callable[[Outputs], None] = lambda outputs: None
@@ -73,10 +75,10 @@ class Engine:
         self.recorder = recorder = Recorder(traces)
         self._scheduler = Scheduler(info, runner.layout, runner.pool.num_blocks)
         self._requests = RequestTable(self._scheduler, self._report, recorder.request_queued, recorder.request_ended)
-        self.handoffs = Handoffs(
-            Context(info, self._scheduler, self._requests, peers, links, runner.pool, clock, recorder.trace)
-        )
-        self._intake = Intake(info, self._requests, self.handoffs, grammars)
+        self._context = Context(info, self._scheduler, self._requests, peers, links, runner.pool, clock, recorder.trace)
+        self.handoffs = Handoffs(self._context)
+        self.updates = Updater(info, model, self._requests, self._adopt_weights)
+        self._intake = Intake(info, self._requests, self.handoffs, grammars, self.updates.has_adapter)
         self._committer = Committer(self._scheduler, self._requests)
         self._runner = runner
         self._speculator = speculator
@@ -88,7 +90,7 @@ class Engine:
     def tick_interval_s(self) -> float:
         """How long it may be left alone after `step` has found nothing to do."""
         awaits_thread = self._intake.num_waiting or any(each.grammar for each in self._scheduler.running)
-        return _GRAMMAR_TICK_S if awaits_thread else self.handoffs.tick_interval_s
+        return _THREAD_TICK_S if awaits_thread or self.updates.is_busy else self.handoffs.tick_interval_s
 
     @property
     def clients(self) -> Collection[str]:
@@ -122,8 +124,9 @@ class Engine:
         self._requests.abort(request_id, choice)
 
     def abort_client(self, client: str) -> None:
-        """Abort the open requests of a client that has gone."""
+        """Abort the open requests of a client that has gone, and let go of its adapters."""
         self._requests.abort_client(client)
+        self.updates.forget_client(client)
 
     def abort_all(self) -> None:
         self._requests.abort_all()
@@ -134,6 +137,9 @@ class Engine:
 
     def step(self) -> bool:
         """Run one step. Return False if there is nothing to do until a message or a deadline comes."""
+        self.updates.advance()
+        if self.updates.is_refilling:
+            return False
         self._intake.start_ready()
         had_step = self._in_flight is not None
         if had_step and not self._can_run_ahead():
@@ -196,6 +202,17 @@ class Engine:
         wait_s = 0.0 if self._collecting_since_s is None else time.monotonic() - self._collecting_since_s
         return replace(metrics, waiting=metrics.waiting + self._intake.num_waiting, device_wait_seconds=wait_s)
 
+    def _adopt_weights(self, info: EngineInfo) -> None:
+        """Drop all that the old weights have made or are making, and from now on speak for the new ones."""
+        self._commit()
+        error = OtherWeightsError("the engine's weights have been replaced; send the request again")
+        for opened in self._requests:
+            self._requests.fail(opened, error)
+        self._requests.abort_all()  # The leases that outlive their requests.
+        self._scheduler.pool.clear_cache()
+        self.info = self._intake.info = self._context.info = info
+        self._report(Outputs(info=info))
+
     def _start_generate(self, request_id: str, begin: int) -> None:
         try:
             self.handoffs.start_generate(request_id, begin)
@@ -251,4 +268,7 @@ class Engine:
             self._speculator.observe(plan, seconds)
 
     def _report(self, outputs: Outputs) -> None:
+        if self.info.takes_updates and outputs.tokens:
+            weights = self.info.weights
+            outputs = replace(outputs, tokens=[replace(each, weights=weights) for each in outputs.tokens])
         self.on_outputs(outputs)

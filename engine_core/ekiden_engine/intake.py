@@ -10,7 +10,7 @@ from ekiden_engine.grammar import CompiledGrammar, Grammars
 from ekiden_engine.handoff.handoffs import Handoffs
 from ekiden_engine.scheduling.held_request import hold
 from ekiden_engine.scheduling.requests import OpenRequest, RequestTable
-from ekiden_transport.errors import EkidenError, InvalidRequestError
+from ekiden_transport.errors import EkidenError, InvalidRequestError, NotFoundError, OtherWeightsError
 from ekiden_transport.protocol.messages import (
     EngineInfo,
     Failure,
@@ -43,8 +43,16 @@ class _GrammarWait:
 class Intake:
     """Opens requests in the table. Each is started once it has no waits: in the scheduler, or as a handoff."""
 
-    def __init__(self, info: EngineInfo, requests: RequestTable, handoffs: Handoffs, grammars: Grammars | None) -> None:
-        self._info = info
+    def __init__(
+        self,
+        info: EngineInfo,
+        requests: RequestTable,
+        handoffs: Handoffs,
+        grammars: Grammars | None,
+        has_adapter: Callable[[str], bool],
+    ) -> None:
+        self.info = info
+        self._has_adapter = has_adapter
         self._requests = requests
         self._handoffs = handoffs
         self._grammars = grammars
@@ -57,11 +65,17 @@ class Intake:
 
     def add(self, message: Opening, client: str) -> None:
         """Open a request, or raise and leave no trace of it."""
-        request = accept_request(opened_request(message), self._info)
+        request = accept_request(opened_request(message), self.info)
+        if request.weights not in (None, self.info.weights):
+            raise OtherWeightsError(
+                f"the request is for the weights {request.weights}, and the engine has {self.info.weights}"
+            )
+        if request.adapter is not None and not self._has_adapter(request.adapter):
+            raise NotFoundError(f"the engine has not loaded the adapter {request.adapter}", "adapter")
         if request.request_id in self._requests:
             raise InvalidRequestError("request_id belongs to a request that is still open", "request_id")
-        check_queue_room(len(self._requests), 1, self._info.max_num_queued_reqs)
-        opened = self._requests.open(hold(request, self._info), client)
+        check_queue_room(len(self._requests), 1, self.info.max_num_queued_reqs)
+        opened = self._requests.open(hold(request, self.info), client)
         message = with_request(message, opened.request)
         try:
             self._wait_for_grammar(opened, message)

@@ -1,5 +1,6 @@
 """The ZeroMQ shell around an engine. It reads messages between steps and in their pauses, and routes the outputs."""
 
+import functools
 import logging
 import math
 import time
@@ -78,6 +79,8 @@ class EngineServer:
         self._peers = peers
         self._tokenizer_files = TokenizerFiles(tokenizer_files)
         self._outboxes: defaultdict[str, Outputs] = defaultdict(Outputs)
+        self._known_clients: set[str] = set()  # Only if its weights or adapters can change.
+        self._has_new_info = False
         self._num_malformed = 0
         self._reading_left_s = 0.0
         self._next_reading_s = 0.0
@@ -131,6 +134,7 @@ class EngineServer:
     def _handle(self, client: str, message: ToEngine) -> None:
         match message:
             case GetInfo(call_id):
+                self._note_client(client)
                 self._send(client, Reply(call_id, self._engine.info))
             case GetMetrics(call_id):
                 num_malformed = self._num_malformed + self._peers.num_malformed
@@ -146,11 +150,18 @@ class EngineServer:
             case Debug(call_id, name):
                 self._send(client, Reply(call_id, self._debug(client, name)))
             case CheckWeights() | UpdateWeights() | LoadAdapter() | UnloadAdapter():
-                self._send(
-                    client, Reply(message.call_id, failure=Failure("", "invalid", "the engine takes no updates"))
-                )
+                self._note_client(client)
+                self._engine.updates.add(message, client, functools.partial(self._send, client))
             case _:
                 self._engine.handle(_with_client_prefix(client, message), client)
+
+    def _note_client(self, client: str) -> None:
+        """Remember a client, to tell it of new weights. Only a send shows that one has gone, so try the others now."""
+        info = self._engine.info
+        if (info.takes_updates or info.max_loras) and client not in self._known_clients:
+            for other in self._known_clients.copy():
+                self._send(other, Outputs())
+            self._known_clients.add(client)
 
     def _debug(self, client: str, name: DebugName) -> list[Span] | None:
         if name == "read_trace":
@@ -172,6 +183,7 @@ class EngineServer:
             self._outboxes[client].failures.append(Failure(error.request_id, "invalid", str(error)))
 
     def _sort_into_outboxes(self, outputs: Outputs) -> None:
+        self._has_new_info |= outputs.info is not None
         if outputs.started:
             self._send_started(outputs.started)
         for output in outputs.tokens:
@@ -215,6 +227,11 @@ class EngineServer:
         if to_all:
             clients.update(self._engine.clients)
             self._next_sign_of_life_s = time.monotonic() + _SIGN_OF_LIFE_INTERVAL_S
+        if self._has_new_info:
+            self._has_new_info = False
+            clients.update(self._known_clients)
+            for client in clients:
+                self._outboxes[client] = replace(self._outboxes[client], info=self._engine.info)
         for client in clients:
             self._send(client, self._outboxes.pop(client, Outputs()))
 
@@ -222,6 +239,7 @@ class EngineServer:
         if not self._try_to_send(client, message):
             self._engine.abort_client(client)
             self._outboxes.pop(client, None)
+            self._known_clients.discard(client)
 
     def _try_to_send(self, client: str, message: FromEngine) -> bool:
         """Return False if the client has gone, or is closing."""

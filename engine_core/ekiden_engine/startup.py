@@ -1,6 +1,7 @@
 """Starts an engine from its config: the quick checks first, and only then the slow imports and the loading."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,21 +35,25 @@ def create_engine(
     draft_folder = locate_draft_model(config, folder)
     folders = [folder] if draft_folder is None else [folder, draft_folder]
     if config.device != "cuda":
-        check_host_memory(config, [find_local_model(each) for each in folders], engines_on_host)
+        found = [find_local_model(each) for each in folders]
+        if config.weights_snapshot is not None:
+            snapshot = find_local_model(Path(config.weights_snapshot))
+            found[0] = replace(found[0], weight_bytes=snapshot.weight_bytes, lacking=snapshot.lacking)
+        check_host_memory(config, found, engines_on_host)
     config.check_ranks(model_config)
 
     group = Group(config, folder) if config.tensor_parallel_size > 1 else None
     with timed_phase("Imported the compute libraries"):
         from ekiden_engine.assembly import load_engine
-        from ekiden_engine.loading import open_backend, open_source
+        from ekiden_engine.loading import open_backend, open_served_source, open_source
 
         ops = ops or open_backend(config)
     tokenizer_files = read_served_tokenizer(config, folder)
     has_tokenizer = "tokenizer.json" in tokenizer_files
     grammars = _open_grammars(model_config, tokenizer_files) if has_tokenizer else None
-    if not config.reads_weights:
+    if not config.reads_weights and config.weights_snapshot is None:
         logger.warning("The weights are random, so the answers mean nothing")
-    sources = [open_source(config, folder, model_config), *(open_source(config, each) for each in folders[1:])]
+    sources = [open_served_source(config, folder, model_config), *(open_source(config, each) for each in folders[1:])]
     return load_engine(config, sources, peers, ops, engines_on_host, grammars, group, has_tokenizer)
 
 

@@ -17,16 +17,21 @@ from ekiden_engine.group.collectives import Collectives, connect
 from ekiden_engine.group.graphs import FollowerGraphs
 from ekiden_engine.group.kv_thread import start_kv_thread
 from ekiden_engine.group.messages import (
+    AdapterCommand,
     Allocate,
     Capture,
     CopyBlocks,
+    DropAdapter,
     DropGraphs,
     End,
+    FillSlot,
     Forward,
     KvCommand,
     Logits,
     MeasureMemory,
     Pipe,
+    ReadAdapter,
+    Refill,
     Replay,
     SelfTest,
     Setup,
@@ -34,8 +39,9 @@ from ekiden_engine.group.messages import (
     Verdict,
 )
 from ekiden_engine.group.rank_kv import RankKv
-from ekiden_engine.loading import load_model, open_backend, open_source
-from ekiden_transport.errors import StartupError
+from ekiden_engine.loading import load_served, open_adapters, open_backend, open_served_source
+from ekiden_engine.updates.live_weights import LiveWeights
+from ekiden_transport.errors import InvalidRequestError, StartupError
 from ekiden_transport.support.logs import start_logging
 
 logger = logging.getLogger(__name__)
@@ -53,7 +59,10 @@ class Follower:
         self._transfers = transfers
         connect(setup.rank, config.tensor_parallel_size, setup.store_path, config.device == "cuda")
         self._ranks = Collectives(setup.rank, config.tensor_parallel_size, ops)
-        self._model = load_model(config, open_source(config, Path(setup.folder)), ops, self._ranks)
+        source = open_served_source(config, Path(setup.folder))
+        self._adapters = open_adapters(config, ops)
+        self._weights = LiveWeights(config, source, ops, self._ranks)
+        self._model, _ = self._weights.load(lambda ops: load_served(config, source, ops, self._ranks, self._adapters))
         self._graphs = FollowerGraphs(self._model, ops, self._ranks)
         self._placement = ops.place(self._model.cache_specs)
         self._allocate(1)  # Enough for a rehearsal.
@@ -85,8 +94,28 @@ class Follower:
                     self._steps.send(self._ops.kv_budget_bytes(self.follow))
                 case SelfTest(max_tokens):
                     self._self_test(max_tokens)
+                case Refill(folder):
+                    self._weights.refill(Path(folder))
+                    self._steps.send(None)
+                case ReadAdapter() | DropAdapter() | FillSlot() as command:
+                    self._change_adapters(command)
                 case End():
                     return
+
+    def _change_adapters(self, command: AdapterCommand) -> None:
+        assert self._adapters is not None
+        match command:
+            case ReadAdapter(digest, folder):
+                try:
+                    self._adapters.load(digest, Path(folder))
+                except InvalidRequestError as error:
+                    self._steps.send(str(error))
+                else:
+                    self._steps.send(None)
+            case DropAdapter(digest) if digest in self._adapters:
+                self._adapters.unload(digest)
+            case FillSlot(slot, digest):
+                self._adapters.fill(slot, digest)
 
     def _allocate(self, num_blocks: int) -> None:
         self._kv = self._ops.allocate_kv(self._placement, num_blocks)

@@ -90,6 +90,32 @@ class DropGraphs(Struct, tag=True):
     """Forget every graph."""
 
 
+class Refill(Struct, tag=True):
+    """Put the weights of this snapshot in place. Answered by None."""
+
+    folder: str
+
+
+class ReadAdapter(Struct, tag=True):
+    """Load the rank's share of an adapter into host memory. Answered by why that failed, or by None."""
+
+    digest: str
+    folder: str
+
+
+class DropAdapter(Struct, tag=True):
+    """Forget an adapter, if the rank has it."""
+
+    digest: str
+
+
+class FillSlot(Struct, tag=True):
+    """Copy an adapter into a slot."""
+
+    slot: int
+    digest: str
+
+
 class Read(Struct, tag=True):
     """Ask for the bytes of the rank's share of these blocks."""
 
@@ -143,7 +169,11 @@ class EndFetch(Struct, tag=True):
     fetch_id: int
 
 
-StepCommand = SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward | Logits | Capture | Replay | DropGraphs
+AdapterCommand = ReadAdapter | DropAdapter | FillSlot
+_GraphCommand = Capture | Replay | DropGraphs
+StepCommand = (
+    SelfTest | MeasureMemory | End | Allocate | CopyBlocks | Forward | Logits | Refill | _GraphCommand | AdapterCommand
+)
 KvCommand = Read | Write | Tidy | PullBlocks | OpenPort | StartFetch | PollFetches | EndFetch
 KvAnswer = bytes | bool | list[bool | None]
 

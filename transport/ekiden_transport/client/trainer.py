@@ -20,8 +20,8 @@ from ekiden_transport.protocol.trainer_messages import (
     InitInfo,
     Join,
     Receive,
-    ReceiverCommand,
     Start,
+    UpdateCommand,
     UpdateInfo,
 )
 from ekiden_transport.snapshots import SnapshotStore
@@ -47,7 +47,7 @@ class TrainerLink:
         self._base: Snapshot | None = None
 
     async def join(self, info: InitInfo, gpu_index: int | None) -> None:
-        """Leave any earlier group, and join this one. `gpu_index` is a GPU that the engines use on this host, if any."""
+        """Leave any earlier group, and join this one. `gpu_index` is one that engines use on this host, if any."""
         if info.world_size != info.rank_offset + 1:
             raise InvalidRequestError(
                 f"world_size must be {info.rank_offset + 1}: the server joins as one rank, as /get_world_size says"
@@ -79,13 +79,14 @@ class TrainerLink:
     async def receive(self, info: UpdateInfo) -> None:
         """Return once the trainer has broadcast these tensors."""
         async with self._turn:
-            self._check_started()
-            await self._ask(Receive(info))
+            await self._ask(Receive(info))  # Even if none was started, or the trainer's broadcast would be left over.
 
     async def finish(self) -> Snapshot:
         """The new weights, which the caller must release."""
         async with self._turn:
-            folder = self._check_started()
+            folder = self._folder
+            if folder is None:
+                raise InvalidRequestError("no weight update is under way: none was started, or the last one failed")
             await self._ask(Finish())
             try:
                 return await asyncio.to_thread(self._store.adopt, folder)
@@ -97,12 +98,7 @@ class TrainerLink:
         async with self._turn:
             await self._leave()
 
-    def _check_started(self) -> Path:
-        if self._folder is None:
-            raise InvalidRequestError("no weight update is under way: none was started, or the last one failed")
-        return self._folder
-
-    async def _ask(self, command: ReceiverCommand) -> None:
+    async def _ask(self, command: Join | UpdateCommand) -> None:
         try:
             answer = await self._exchange(command)
         except asyncio.CancelledError:
@@ -117,7 +113,7 @@ class TrainerLink:
             self._drop_update()
             raise InvalidRequestError(answer.error)
 
-    async def _exchange(self, command: ReceiverCommand) -> Answer:
+    async def _exchange(self, command: Join | UpdateCommand) -> Answer:
         process = self._process
         if process is None:
             return Answer(error="the server is in no trainer's group", has_left=True)

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 MAX_TENSORS = 200_000  # In one update.
 MAX_TENSOR_NAME_CHARS = 512
+MAX_TENSOR_BYTES = 16 << 30
 MAX_PACKED_BYTES = 8 << 30
 
 Backend = Literal["nccl", "gloo"]
@@ -20,7 +21,7 @@ class InitInfo(Struct, frozen=True):
     rank_offset: Annotated[int, Meta(ge=1, le=4095)] = 1
     world_size: Annotated[int, Meta(ge=2, le=4096)] = 2
     packed: bool = False  # Whether tensors come laid end to end in buffers, and not one in each broadcast.
-    packed_buffer_size_bytes: Annotated[int, Meta(ge=16, le=MAX_PACKED_BYTES)] = 1 << 30
+    packed_buffer_size_bytes: Annotated[int, Meta(ge=1024, le=MAX_PACKED_BYTES)] = 1 << 30
     backend: Backend | None = None  # By default, NCCL if the engines are on GPUs.
 
 
@@ -31,7 +32,7 @@ class UpdateInfo(Struct, frozen=True):
     dtype_names: Annotated[list[Annotated[str, Meta(max_length=32)]], Meta(max_length=MAX_TENSORS)] = []
     shapes: Annotated[list[_Shape], Meta(max_length=MAX_TENSORS)] = []
     src: Annotated[int, Meta(ge=0, le=4095)] = 0
-    packed: bool = False  # Before 0.28, vLLM said so here, and had another layout.
+    packed: bool = False  # Refused: it is where an old vLLM says so, whose layout is another.
 
 
 class Join(Struct, tag=True):
@@ -66,4 +67,4 @@ class Answer(Struct):
     has_left: bool = False  # Whether the error has broken the group.
 
 
-ReceiverCommand = Join | Start | Receive | Finish
+UpdateCommand = Start | Receive | Finish

@@ -1,0 +1,1 @@
+"""What changes while an engine serves: its weights and its adapters, and the tensors that a trainer sends."""

@@ -1,0 +1,93 @@
+"""Writes the tensors that a trainer sends, and the current ones that it does not, as a model's safetensors files."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ekiden_engine.checkpoint.files import weight_files
+from ekiden_engine.checkpoint.folder import SHARD_INDEX
+from ekiden_engine.checkpoint.settings import read_optional
+from ekiden_engine.checkpoint.weights import DENSE_TYPES
+from ekiden_engine.updates.broadcasts import Announced
+from ekiden_transport.errors import InvalidRequestError
+
+_SHARD_BYTES = 256 << 20
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = ("embed_tokens.weight", "backbone.embeddings.weight")
+
+
+class NewWeights:
+    """One update, on its way into `folder`. `base` has the current weights, if they are known."""
+
+    def __init__(self, folder: Path, base: Path | None) -> None:
+        self._folder = folder
+        self._base = base
+        self._current: dict[str, Tensor] = {}  # They map their files.
+        for path in weight_files(base) if base else ():
+            with safe_open(path, "pt") as file:
+                self._current |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no mapping)
+        self._embeddings = next((name for name in self._current if name.endswith(_EMBEDDINGS)), None)
+        self._shard_of: dict[str, str] = {}
+        self._unwritten: dict[str, Tensor] = {}
+        self._num_unwritten_bytes = self._num_shards = 0
+
+    def check(self, tensor: Announced) -> None:
+        """Raise `InvalidRequestError` unless the model has a place for the tensor. An engine would pass over it."""
+        if self._base is None:
+            return
+        current = self._counterpart(tensor.name)
+        if current is None:
+            raise InvalidRequestError(f"the served model's files have no tensor {tensor.name!r}")
+        if tensor.shape != current.shape:
+            raise InvalidRequestError(f"tensor {tensor.name} has shape {tensor.shape}, not {tuple(current.shape)}")
+        if tensor.dtype != current.dtype and not (tensor.dtype in DENSE_TYPES and current.dtype in DENSE_TYPES):
+            raise InvalidRequestError(f"tensor {tensor.name} is {tensor.dtype}, and the served one {current.dtype}")
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        """Take a tensor that `check` has passed. A trainer's float32 copy is rounded to the type that is served."""
+        current = self._counterpart(name)
+        self._unwritten[name] = tensor if current is None else tensor.to(current.dtype)
+        self._num_unwritten_bytes += tensor.nbytes
+        if self._num_unwritten_bytes >= _SHARD_BYTES:
+            self._write_shard()
+
+    def finish(self, note_progress: Callable[[], None]) -> None:
+        sent = {*self._shard_of, *self._unwritten}
+        if not sent:
+            raise InvalidRequestError("no tensor was sent since the update was started")
+        for name, tensor in self._current.items():
+            if name not in sent and not self._is_tied_copy(name):
+                self.add(name, tensor.clone())
+                note_progress()
+        self._write_shard()
+        (self._folder / SHARD_INDEX).write_bytes(msgspec.json.encode({"weight_map": self._shard_of}))
+        for path in self._base.glob("*config.json") if self._base else ():
+            shutil.copy(path, self._folder)
+
+    def _counterpart(self, name: str) -> Tensor | None:
+        """The current tensor whose shape and type it must have. A tied head is often sent, but seldom stored."""
+        if name not in self._current and name.endswith(_HEAD) and self._embeddings:
+            return self._current[self._embeddings]
+        return self._current.get(name)
+
+    def _is_tied_copy(self, name: str) -> bool:
+        """Whether it is a head that is stored although it is tied. Left as it is, it would part from the embeddings."""
+        if not (name.endswith(_HEAD) and self._embeddings and self._base):
+            return False
+        may_be_tied = read_optional(self._base / "config.json").get("tie_word_embeddings", True)
+        return bool(may_be_tied) and torch.equal(self._current[name], self._current[self._embeddings])
+
+    def _write_shard(self) -> None:
+        """A tensor that is sent twice is in two shards, and is read from the later one."""
+        if self._unwritten:
+            shard = f"model-{self._num_shards:06}.safetensors"
+            save_file(self._unwritten, self._folder / shard)
+            self._shard_of |= dict.fromkeys(self._unwritten, shard)
+            self._unwritten, self._num_unwritten_bytes = {}, 0
+            self._num_shards += 1
