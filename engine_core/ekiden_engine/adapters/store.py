@@ -50,6 +50,11 @@ class AdapterStore:
     def __contains__(self, digest: str) -> bool:
         return digest in self._loaded
 
+    @property
+    def slot_bytes(self) -> int:
+        """The memory that all the slots take once they are full."""
+        return sum(site.slots.a.nbytes + site.slots.b.nbytes for site in self._sites)
+
     def attach(self, layer: Linear, origins: Sequence[Origin], is_transposed: bool = False) -> Linear:
         """The layer with slots. Its outputs are the rows of each of `origins` in turn.
 

@@ -115,6 +115,19 @@ class Ops(ABC):
         """Multiply each of a token's heads, which lie side by side, by its own matrix. `layer` has them as experts."""
 
     @abstractmethod
+    def adapted_linear(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        """`linear`, with each row's adapter from `layer.adapters`. `slots` is [T] int32, with -1 for none.
+
+        A part's delta is summed in float32, and joins the layer's float32 sums after their scales and bias, before the
+        activation or gate. A row without an adapter gets the bits of `linear`. Any other's depend on neither its slot
+        nor the number and the size of the slots.
+        """
+
+    @abstractmethod
+    def adapted_linear_by_head(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
+        """The same for `linear_by_head`. Each head is a part, whose A reads that head's inputs."""
+
+    @abstractmethod
     def mix_experts(self, x: Tensor, experts: Experts, router_input: Tensor | None = None) -> Tensor:
         """Add up the weighted outputs of each token's experts, best first. The router reads `x` by default."""
 
@@ -187,29 +200,16 @@ class Ops(ABC):
         """Draw [S] int32 token ids, with -1 where the logits have no finite maximum. `logits` is left as it is."""
 
     @abstractmethod
-    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
-        """Score each token in its row of logits, with k alternatives. The -1 of a failed draw is scored as id 0."""
-
-    def adapted_linear(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
-        """`linear`, with each row's adapter from `layer.adapters`. `slots` is [T] int32, with -1 for none.
-
-        A part's delta is summed in float32, and joins the layer's float32 sums after their scales and bias, before the
-        activation or gate. A row without an adapter gets the bits of `linear`. Any other's depend on neither its slot
-        nor the number and the size of the slots.
-        """
-        raise NotImplementedError
-
-    def adapted_linear_by_head(self, x: Tensor, layer: Linear, slots: Tensor) -> Tensor:
-        """The same for `linear_by_head`. Each head is a part, whose A reads that head's inputs."""
-        raise NotImplementedError
-
     def processed_logits(self, logits: Tensor, sampling: Sampling, token_ids: Tensor) -> Tensor:
         """[S, vocabulary] logits for `score`, whose softmax is the distribution that `sample` draws each choice from.
 
         A token that is masked or cut off has minus infinity. A greedy choice has only its mask and its edits applied.
         `token_ids` are what `sample` drew, and none of them is cut off.
         """
-        raise NotImplementedError
+
+    @abstractmethod
+    def score(self, logits: Tensor, logit_rows: Tensor, token_ids: Tensor, k: int) -> Scores:
+        """Score each token in its row of logits, with k alternatives. The -1 of a failed draw is scored as id 0."""
 
     def allocate_adapters(self, layer: Linear, widths: Sequence[int], num_slots: int, max_rank: int) -> AdapterSlots:
         """Empty slots for a layer whose parts have these numbers of outputs."""

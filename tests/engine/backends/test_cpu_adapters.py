@@ -49,7 +49,9 @@ class Case:
         if self.kind in ("plain", "sigmoid"):
             return ops.prepare_linear(*weights, bias, "none" if self.kind == "plain" else "sigmoid")
         rounded = {"joined": 0, "two forms": 1, "int8": 3}[self.kind]
-        return ops.prepare_joined_linear([*(each.round_to_int8() for each in weights[:rounded]), *weights[rounded:]], bias)
+        return ops.prepare_joined_linear(
+            [*(each.round_to_int8() for each in weights[:rounded]), *weights[rounded:]], bias
+        )
 
     def adapted(self, ops, rows=slice(None), places=(0, 1, 2), max_rank=40):
         layer = self.layer(ops)
