@@ -61,7 +61,7 @@ def save_base(name, folder, **overrides):
 
 def load_adaptable(path, ops, ranks=None, max_rank=16):
     source, store = open_source(EngineConfig(model=str(path)), path), AdapterStore(ops, 2, max_rank)
-    reader = WeightReader(*source, ops, False, ranks or Ranks(), store)
+    reader = WeightReader(source.config, source.checkpoint, ops, False, ranks or Ranks(), store)
     return Decoder(DecoderLoader(reader, len(PROMPT), source.config.vocab_size)), store
 
 
