@@ -143,6 +143,8 @@ def weight_file_names(folder: Path) -> list[str]:
         except (ValueError, RecursionError) as error:
             raise InvalidRequestError(f"cannot read {folder / SHARD_INDEX}: {error}") from None
     shards = sorted(set(index.weight_map.values()))
+    if not shards:
+        raise InvalidRequestError(f"{folder / SHARD_INDEX} names no files")
     for name in shards:
         if Path(name).name != name or not name.endswith(".safetensors") or not _present(folder, [name]):
             raise InvalidRequestError(f"{folder / SHARD_INDEX} names {name[:200]!r}, no safetensors file beside it")
