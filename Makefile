@@ -46,10 +46,11 @@ gpu-compile: .venv/test.stamp
 		PYTHONPATH=".venv/tritons/$${release#*==}" $(BIN)/python tools/gpu_check.py --only compile $(ARGS) || status=1; \
 	done; exit $$status
 
-# Only as root. Without iproute2, the test that makes hosts out of network namespaces is skipped.
+# Only as root. Without iproute2, the test that makes hosts out of network namespaces is skipped, and without nginx, its own.
 system:
 	@missing="$$({ command -v chromium || command -v google-chrome; } >/dev/null || echo chromium; \
-		command -v ip >/dev/null || echo iproute2)"; \
+		command -v ip >/dev/null || echo iproute2; command -v nginx >/dev/null || [ -x /usr/sbin/nginx ] || echo nginx; \
+		command -v pgrep >/dev/null || echo procps; command -v curl >/dev/null || echo curl)"; \
 	[ -z "$$missing" ] || [ "$$(id -u)" != 0 ] || { apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $$missing >/dev/null; } || true
 

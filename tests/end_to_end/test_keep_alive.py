@@ -1,17 +1,13 @@
 """Streams that wait: each dialect keeps them alive, directly, through `ekiden router` and behind nginx."""
 
 import contextlib
-import copy
 import json
 import re
-import shutil
-import socket
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support.processes import frozen, launch, serve, wait_until
+from tests.support.nginx import LOCATION, needs_nginx, nginx_before
+from tests.support.processes import frozen, launch, serve
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 GREEDY = {"stream": True, "temperature": 0}
@@ -23,16 +19,6 @@ STREAMS = {
     "/v1/messages": (GREEDY | {"messages": MESSAGES, "max_tokens": 4}, b"event: ping\n"),
 }
 OFTEN = "--sse-keep-alive-interval", 0.02
-NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-_NGINX_CONFIG = """
-user root;  # Only root takes this up. Its default names a group that some systems lack.
-daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
-http {
-    access_log off; client_body_temp_path .; proxy_temp_path .;
-    fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-    server { listen 127.0.0.1:%d; %s }
-}
-"""
 
 
 @pytest.fixture(scope="module")
@@ -86,28 +72,10 @@ def test_each_dialect_sends_keep_alives_while_it_waits(backend, tiny_chat_folder
         assert_same_text_as_unhindered(backend, {path: streams[path] + replies[path].read() for path in STREAMS})
 
 
-@contextlib.contextmanager
-def nginx_before(backend, folder):
-    """The server as it is seen through nginx, set up as the manual says but for a short read timeout."""
-    manual = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
-    recipe = re.search(r"```nginx\n(.*?)```", manual, re.DOTALL)[1]
-    recipe = recipe.replace("http://127.0.0.1:8000", backend.address).replace("600s", "2s")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    (folder / "nginx.conf").write_text(_NGINX_CONFIG % (port, recipe))
-    proxy = copy.copy(backend)
-    proxy._address = f"http://127.0.0.1:{port}"
-    with subprocess.Popen([NGINX, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
-        try:
-            wait_until(lambda: (folder / "nginx.pid").exists() or process.poll() is not None)
-            yield proxy
-        finally:
-            process.kill()
-
-
-@pytest.mark.skipif(NGINX is None, reason="needs nginx")
+@needs_nginx
 def test_a_stream_outlasts_the_read_timeout_of_nginx(backend, tmp_path):
-    with nginx_before(backend, tmp_path) as proxy, contextlib.ExitStack() as stack:
+    location = LOCATION.replace("http://127.0.0.1:8000", backend.address).replace("600s", "2s")
+    with nginx_before(backend, tmp_path, location) as proxy, contextlib.ExitStack() as stack:
         with frozen(backend.engines("pid")[0]):
             replies = {path: connection.getresponse() for path, connection in send_all(proxy, stack).items()}
             # This starts later and stays silent, so the streams have waited longer than the timeout once it fails.
