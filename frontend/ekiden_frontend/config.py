@@ -2,12 +2,29 @@
 
 import os
 
+import msgspec
 import orjson
 from msgspec import Struct
 
-from ekiden_transport.errors import StartupError
+from ekiden_transport.errors import InvalidRequestError, StartupError
 
+MAX_ADAPTERS = 256
+MAX_ADAPTER_NAME_CHARS = 256
 _MAX_REPEATS = 256
+
+
+class LoraModule(Struct, frozen=True, forbid_unknown_fields=True):
+    """A name for an adapter, and its folder."""
+
+    name: str
+    path: str
+    base_model_name: str | None = None  # vLLM takes this. Every adapter here is of the one model.
+
+
+def check_adapter_name(name: str) -> None:
+    if not (0 < len(name) <= MAX_ADAPTER_NAME_CHARS and name.isprintable()):
+        message = f"an adapter's name must have 1 to {MAX_ADAPTER_NAME_CHARS} printable characters"
+        raise InvalidRequestError(message, "lora_name")
 
 
 class FrontendConfig(Struct, frozen=True, kw_only=True):
@@ -17,6 +34,7 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
     api_key: str | list[str] | None = None
     allowed_origins: str | None = None
     embedding_model: str | None = None
+    lora_modules: str | list[str] | None = None
     allowed_media_domains: str | None = None
     chat_template: str | None = None
     tool_call_parser: str | None = None
@@ -35,7 +53,12 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(f"--request-memory-gib must be from 1 to 4096, not {self.request_memory_gib}")
         if (interval_s := self.sse_keep_alive_interval) and not 0.01 <= interval_s <= 86400:
             raise StartupError(f"--sse-keep-alive-interval must be 0, or from 0.01 to 86400 seconds, not {interval_s}")
-        for flag, given in (("--api-key", self.api_key), ("--served-model-name", self.served_model_name)):
+        repeated = {
+            "--api-key": self.api_key,
+            "--served-model-name": self.served_model_name,
+            "--lora-modules": self.lora_modules,
+        }
+        for flag, given in repeated.items():
             if len(_several(given)) > _MAX_REPEATS or not all(isinstance(each, str) for each in _several(given)):
                 raise StartupError(f"{flag} takes up to {_MAX_REPEATS} strings")
         if self.api_key is not None and not self.keys:  # An empty list must not open the server.
@@ -45,6 +68,14 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
         for origin in self.origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
                 raise StartupError(f"--allowed-origins takes * or origins like https://example.com, not {origin!r}")
+        names = [module.name for module in self.adapters]
+        if len(set(names)) < len(names):
+            raise StartupError(f"--lora-modules has the name {max(names, key=names.count)!r} twice")
+
+    @property
+    def adapters(self) -> list[LoraModule]:
+        """The adapters to load at the start."""
+        return [module for text in _several(self.lora_modules) for module in _read_lora_modules(text)]
 
     @property
     def keys(self) -> list[str]:
@@ -71,6 +102,25 @@ class FrontendConfig(Struct, frozen=True, kw_only=True):
         except orjson.JSONDecodeError as error:
             raise StartupError(f"cannot read --allowed-origins: {error}") from None
         return [origin for each in listed if (origin := str(each).strip().rstrip("/").lower())]
+
+
+def _read_lora_modules(text: str) -> list[LoraModule]:
+    """One value of `--lora-modules`: NAME=PATH, a JSON object, or a JSON list of those objects."""
+    forms = 'NAME=PATH or {"name": NAME, "path": PATH}'
+    try:
+        if text.lstrip().startswith(("{", "[")):
+            read = msgspec.json.decode(text, type=LoraModule | list[LoraModule])
+            modules: list[LoraModule] = read if isinstance(read, list) else [read]
+        else:
+            name, _, path = text.partition("=")
+            modules = [LoraModule(name, path)] if text else []
+        for module in modules:
+            check_adapter_name(module.name)
+            if not module.path:
+                raise ValueError("it has no path")
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"--lora-modules takes {forms}, not {text[:200]!r}: {error}") from None
+    return modules
 
 
 def _several(given: str | list[str] | None) -> list[str]:

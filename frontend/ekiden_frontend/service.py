@@ -12,6 +12,8 @@ from ekiden_frontend.generation.embedding import EmbeddingWindow
 from ekiden_frontend.generation.request import RequestBuilder
 from ekiden_frontend.monitoring.monitor import Monitor
 from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_frontend.updates.adapters import Adapter
+from ekiden_frontend.updates.live import LiveModel
 from ekiden_transport.errors import InvalidRequestError, NotFoundError
 from ekiden_transport.net.keys import Keyring
 from ekiden_transport.protocol.fingerprint import system_fingerprint
@@ -44,6 +46,7 @@ class Service:
     fleet: Fleet
     embedder: Embedder | None
     monitor: Monitor
+    live: LiveModel | None  # None unless it takes updates or has adapters.
     # These two are None under `ekiden router`, whose engines belong to other servers.
     keys: Keyring | None
     attachments: Attachments | None
@@ -62,6 +65,15 @@ class Service:
         return system_fingerprint(self.info.fingerprint)
 
     @property
+    def takes_updates(self) -> bool:
+        return self.live is not None and self.live.setup.takes_updates
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """The adapters that a request may name."""
+        return self.live.adapters.by_name if self.live else {}
+
+    @property
     def is_router(self) -> bool:
         return self.keys is None
 
@@ -73,9 +85,17 @@ class Service:
         return [self.fleet, self.embedder.fleet]
 
     def check_model(self, name: str | None) -> None:
-        """Raise `NotFoundError` if a request names a model other than this server's."""
-        if name and name not in self.model_names:
-            raise NotFoundError(f"model {name[:200]!r} does not exist; this server has {self.model_name!r}", "model")
+        """Raise `NotFoundError` if a request names neither this server's model nor one of its adapters."""
+        if name and name not in self.model_names and name not in self.adapters:
+            others = ", and the adapters in /v1/models" if self.adapters else ""
+            raise NotFoundError(
+                f"model {name[:200]!r} does not exist; this server has {self.model_name!r}{others}", "model"
+            )
+
+    def live_model(self) -> LiveModel:
+        """For the routes that exist only with `--enable-weight-updates`."""
+        assert self.live is not None
+        return self.live
 
     def handoff_keys(self, param: str | None = None) -> Keyring:
         """The keys that sign its engines' tickets, or else an error for a caller who asks a router for a handoff."""

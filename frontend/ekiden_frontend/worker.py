@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from ekiden_frontend.api.routes import make_routes
+from ekiden_frontend.api.routes import explain_missing_routes, make_routes
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import Attachments
 from ekiden_frontend.fleet.fleet import Fleet
@@ -21,11 +21,15 @@ from ekiden_frontend.http.app import serve_http
 from ekiden_frontend.images.reader import pillow_advice
 from ekiden_frontend.monitoring.metrics import Metrics
 from ekiden_frontend.monitoring.monitor import Monitor
+from ekiden_frontend.monitoring.updates import collect_updates
 from ekiden_frontend.service import Embedder, Service
 from ekiden_frontend.text.chat_template import ChatTemplate
 from ekiden_frontend.text.prompting.flags import check_parsers, read_template
 from ekiden_frontend.text.prompting.prompter import Prompter
 from ekiden_frontend.text.tokenizer import Tokenizer
+from ekiden_frontend.updates.live import LiveModel
+from ekiden_frontend.updates.setup import UpdateSetup
+from ekiden_transport.errors import EkidenError, StartupError
 from ekiden_transport.net.keys import Keyring
 from ekiden_transport.net.sockets import host_and_port
 from ekiden_transport.protocol.messages import EngineInfo
@@ -72,20 +76,27 @@ class HttpWorker:
         supervision: Coroutine[Any, Any, None],
         on_ready: Callable[[str], None] | None = None,
         attached: Sequence[tuple[Member, str]] = (),
+        setup: UpdateSetup | None = None,
     ) -> None:
         """Serve until cancelled, or until `supervision` raises. Requests that are still open then end with an error.
 
         The fleets are the model's, and then any embedding model's. `attached` has the address of each engine that runs
         by itself. A cancellation with the message SIGTERM first lets open requests finish.
         """
-        service = self._assemble(fleets, keys)
+        service = self._assemble(fleets, keys, setup)
+        try:
+            await self._load_adapters(service)
+        except BaseException:
+            supervision.close()
+            raise
         for member, address in attached:
             assert service.attachments is not None
             service.attachments.keep(member, address)
         if service.info.image_format:
             _import_image_libraries()
         gc.freeze()  # Full collections then skip all that the start has made, and streams hardly notice them.
-        serving = asyncio.create_task(serve_http(service, make_routes(self._is_debugging), self._listener))
+        routes = make_routes(self._is_debugging, service.takes_updates)
+        serving = asyncio.create_task(serve_http(service, routes, explain_missing_routes(service), self._listener))
         supervising = asyncio.create_task(supervision)
         try:
             url = f"http://{host_and_port(*self._listener.getsockname()[:2])}"
@@ -106,9 +117,11 @@ class HttpWorker:
                 service.attachments.close()
             for fleet in fleets:
                 fleet.close()
+            if service.live is not None:
+                await service.live.close()
             await serving
 
-    def _assemble(self, fleets: list[Fleet], keys: Keyring | None) -> Service:
+    def _assemble(self, fleets: list[Fleet], keys: Keyring | None, setup: UpdateSetup | None) -> Service:
         fleet, *others = fleets
         members_by_model = {self._model_name: fleet.members}
         embedder = None
@@ -118,6 +131,9 @@ class HttpWorker:
             embedder = Embedder(others[0].info.model, others[0], self._embedding_tokenizer)
             members_by_model[embedder.name] = embedder.fleet.members
         builder = RequestBuilder(fleet.info, self.tokenizer, _WHY_NO_TOKENIZER, self._config.allowed_media_domains)
+        taken_names = [*members_by_model, *self._config.model_names]
+        live = None if setup is None else LiveModel(fleet, setup, taken_names, self._config.stall_timeout)
+        metrics = Metrics(members_by_model, lambda: collect_updates(self._model_name, fleet, live))
         return Service(
             config=self._config,
             model_name=self._model_name,
@@ -127,10 +143,18 @@ class HttpWorker:
             arrivals=Arrivals(),
             fleet=fleet,
             embedder=embedder,
-            monitor=Monitor(Metrics(members_by_model), self._is_debugging),
+            monitor=Monitor(metrics, self._is_debugging),
+            live=live,
             keys=keys,
             attachments=None if keys is None else Attachments(fleet, keys.get("cluster"), self._config.stall_timeout),
         )
+
+    async def _load_adapters(self, service: Service) -> None:
+        for module in self._config.adapters:
+            try:
+                await service.live_model().adapters.load(module)
+            except EkidenError as error:
+                raise StartupError(f"cannot load the adapter {module.name!r}: {error}") from None
 
     def _prompter(self, info: EngineInfo) -> Prompter | None:
         if self._chat_template is None:

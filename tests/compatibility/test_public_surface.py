@@ -15,7 +15,7 @@ from ekiden_transport.protocol.messages import FromEngine, ToEngine
 from tests.compatibility.fields import body_lines
 from tests.compatibility.surface import FILE, assert_promises_kept
 
-PUBLIC_ROUTES = [route for route in make_routes(is_debugging=True) if route.is_public]
+PUBLIC_ROUTES = [route for route in make_routes(is_debugging=True, takes_updates=True) if route.is_public]
 KINDS_READ_FROM_A_SERVER = {"bench", "event", "fingerprint", "metric", "reply"}  # By `test_public_replies.py`.
 
 

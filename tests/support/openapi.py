@@ -4,7 +4,7 @@ from ekiden_frontend.api.routes import make_routes
 from ekiden_frontend.http.openapi import describe_routes
 from tools.experiments.request_fields import body_fields
 
-DOCUMENT = describe_routes(make_routes(is_debugging=True), has_key=False)
+DOCUMENT = describe_routes(make_routes(is_debugging=True, takes_updates=True), has_key=False)
 FIELDS = list(body_fields(DOCUMENT))
 PUBLIC_FIELDS = [field for field in FIELDS if not field.route.startswith("/internal/")]
 PARAMETERS = [

@@ -34,20 +34,25 @@ class LocalClient(EngineClient):
 
     def __init__(self, simulation, splits_outputs=False, **options):
         super().__init__()
-        self.name = str(len(simulation.network.engines))
-        self.engine, runner = fake_engine(simulation.network, self.name, **options)
-        self.info = self.engine.info
         self.is_frozen = False
         self.dies_after_outputs = None
-        self.engine.on_outputs = self._deliver_singly if splits_outputs else self._deliver
+        self._splits_outputs = splits_outputs
         self._simulation = simulation
         self._inbox = []
-        self._forward, runner.forward = runner.forward, self._forward_unless_poisoned
+        self.start_engine(**options)
 
     async def metrics(self):
         if self.is_frozen:
             await self.closed.wait()
         return self.engine.metrics()
+
+    def start_engine(self, **options):
+        """Put a new engine behind the connection. Like a refill, that leaves no KV and no lease."""
+        self.name = str(len(self._simulation.network.engines))
+        self.engine, self.runner = fake_engine(self._simulation.network, self.name, **options)
+        self.info = self.engine.info
+        self.engine.on_outputs = self._deliver_singly if self._splits_outputs else self._deliver
+        self._forward, self.runner.forward = self.runner.forward, self._forward_unless_poisoned
 
     def step(self):
         if self.is_frozen or self.closed.is_set():
@@ -89,6 +94,10 @@ class LocalClient(EngineClient):
         self._simulation.num_deaths += 1
 
 
+async def _called(function, *arguments):
+    return function(*arguments)
+
+
 class _Source(EngineSource):
     name, is_ours = "the engine", True
 
@@ -98,11 +107,13 @@ class _Source(EngineSource):
     async def connect(self, note_start):
         note_start(0)
         await asyncio.sleep(self._simulation.start_s)
-        return LocalClient(self._simulation, **self._options)
+        return self._simulation.client_type(self._simulation, **self._options)
 
 
 class Simulation:
     """`engines` has each engine's role and options. `steps` records the requests in each step of any engine."""
+
+    client_type = LocalClient
 
     def __init__(self, engines, mode="round-robin", start_s=0.2):
         self.network = Network()
@@ -119,6 +130,10 @@ class Simulation:
             def time(self):
                 return network.now_s
 
+            def run_in_executor(self, executor, function, *arguments):
+                """A thread would finish at no particular step."""
+                return self.create_task(_called(function, *arguments))
+
         with asyncio.Runner(loop_factory=Loop) as runner:
             runner.get_loop().set_exception_handler(lambda _, context: errors.append(context))
             errors = []
@@ -126,9 +141,13 @@ class Simulation:
         assert not errors
         return results
 
+    async def operate(self):
+        """What an operator does to the fleet meanwhile."""
+
     async def _run(self, requests, meddle, arrivals_s):
-        clients = [LocalClient(self, **options) for _, options in self.engines]
+        clients = [self.client_type(self, **options) for _, options in self.engines]
         fleet = self.fleet = Fleet(clients, [role for role, _ in self.engines], self.mode, 0)
+        operating = asyncio.create_task(self.operate())
         supervising = asyncio.gather(
             *(
                 supervise(member, fleet, _Source(self, options), STALL_TIMEOUT_S)
@@ -136,7 +155,7 @@ class Simulation:
             )
         )
         reading = asyncio.gather(*map(self._read, requests, arrivals_s), return_exceptions=True)
-        while not (reading.done() and all(self._is_at_rest(member) for member in fleet.members)):
+        while not (reading.done() and operating.done() and all(self._is_at_rest(member) for member in fleet.members)):
             assert self.network.now_s < 400, "the fleet is stuck"
             assert not supervising.done(), supervising.result()
             self.network.now_s += STEP_S
@@ -146,6 +165,7 @@ class Simulation:
                 member.client.step()
             if not reading.done():
                 meddle(self)
+        operating.result()
         supervising.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await supervising

@@ -86,7 +86,9 @@ class Running:
 
     async def serve(self):
         self.listener = listener.Listener(self.listening, MAX_CONNECTIONS, self.refusals)
-        server = Server(create_app(self.service, ROUTES, self.listener), self.listener, self.refusals, budget.Budget())
+        server = Server(
+            create_app(self.service, ROUTES, {}, self.listener), self.listener, self.refusals, budget.Budget()
+        )
         self.budget, stopping, self.loop = server.budget, asyncio.Event(), asyncio.get_running_loop()
         self.stop = lambda: self.loop.call_soon_threadsafe(stopping.set)
         self.started.set()

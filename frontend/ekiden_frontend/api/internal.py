@@ -18,7 +18,13 @@ from ekiden_frontend.http.replies import EventStream, Framing, unless_disconnect
 from ekiden_frontend.http.request_ids import check_id
 from ekiden_frontend.monitoring.meter import RequestMeter
 from ekiden_frontend.service import Service
-from ekiden_transport.errors import EkidenError, InvalidRequestError, NotFoundError, RequestFailedError
+from ekiden_transport.errors import (
+    EkidenError,
+    EngineUnavailableError,
+    InvalidRequestError,
+    NotFoundError,
+    RequestFailedError,
+)
 from ekiden_transport.protocol.messages import (
     Abort,
     Failure,
@@ -43,6 +49,7 @@ class _Relay:
 
     def __init__(self, service: Service, id: str, stream: RoutedStream, reserved: ReservedRequest | None) -> None:
         self.stream = stream
+        stream.may_cross = False  # The router takes all of its outputs to have the fingerprint that it asked for.
         self.reserved = reserved
         self._service = service
         self._id = id
@@ -94,7 +101,10 @@ class EngineRoutes:
         arrived_s = time.time()
         body = wire.decode_body(await read_msgpack(request), OpenBody)
         submit = await _check(service, body)
-        if request.headers.get("if-match") not in (None, wire.fingerprint_tag(service.info.fingerprint)):
+        if service.fleet.pause_mode is not None:
+            raise EngineUnavailableError("the server is paused")
+        fingerprint = service.fleet.version_for_request().fingerprint
+        if request.headers.get("if-match") not in (None, wire.fingerprint_tag(fingerprint)):
             raise HTTPException(wire.OTHER_FINGERPRINT, "this server's fingerprint is not the one in If-Match")
         id = submit.request_id
         if id in self._open:
@@ -155,6 +165,8 @@ async def _check(service: Service, body: OpenBody) -> Submit:
         service.handoff_keys()
     if submit.export_kv or submit.kv_ticket is not None:
         raise InvalidRequestError("kv_transfer_params cannot be forwarded", "kv_transfer_params")
+    if submit.adapter is not None:
+        raise InvalidRequestError("an adapter cannot be forwarded", "model")
     if submit.pin_prompt and not service.monitor.is_debugging:
         raise InvalidRequestError("debug_config.pinned_system_prompt needs --enable-debug", "debug_config")
     return await service.builder.check_forwarded(submit, [(each.data, each.splits) for each in body.image_files])

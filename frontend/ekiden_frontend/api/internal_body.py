@@ -33,6 +33,8 @@ class Submit(messages.Submit, frozen=True):
     sampling: SamplingParams = SamplingParams()
     cache_salt: CacheSalt | None = None
     kv_ticket: Ticket | None = None
+    adapter: Name | None = None
+    weights: Name | None = None
     output_token_ids: TokenIds = []  # noqa: RUF012
     images: Annotated[list[messages.Image], Meta(max_length=0)] = []  # noqa: RUF012 (pictures come as files)
 

@@ -1,7 +1,7 @@
 """The table of routes. A new route is a handler in its dialect's folder, and a line here."""
 
 from ekiden_frontend import console
-from ekiden_frontend.api.admin import engines, server
+from ekiden_frontend.api.admin import adapters, engines, server, trainers, weights
 from ekiden_frontend.api.anthropic import messages
 from ekiden_frontend.api.anthropic.messages_input import CountTokensBody, MessagesBody
 from ekiden_frontend.api.common.parameters import with_bounded_parameters
@@ -14,6 +14,7 @@ from ekiden_frontend.api.openai.responses_input import ResponsesBody
 from ekiden_frontend.api.vllm import tokenization, tokens
 from ekiden_frontend.fleet.remote import wire
 from ekiden_frontend.http.route import Route
+from ekiden_frontend.service import Service
 
 _ROUTES = [
     Route("POST", "/v1/chat/completions", chat.create_chat_completion, ChatBody),
@@ -53,9 +54,26 @@ _DEBUG_ROUTES = [
     Route("POST", "/debug/cuda_profiler_start", debug.start_profiler, access="operator"),
     Route("POST", "/debug/cuda_profiler_stop", debug.stop_profiler, access="operator"),
 ]
+_UPDATE_ROUTES = [
+    Route("POST", "/pause", weights.pause, access="operator"),
+    Route("POST", "/resume", weights.resume, access="operator"),
+    Route("GET", "/is_paused", weights.is_paused, access="operator"),
+    Route("POST", "/update_weights", weights.update_weights, weights.UpdateBody, "operator"),
+    Route("POST", "/init_weight_transfer_engine", weights.init_weight_transfer, weights.InitBody, "operator"),
+    Route("POST", "/start_weight_update", weights.start_weight_update, access="operator"),
+    Route("POST", "/finish_weight_update", weights.finish_weight_update, weights.FinishBody, "operator"),
+    Route("GET", "/weight_info", weights.weight_info, access="operator"),
+    Route("POST", "/v1/load_lora_adapter", adapters.load_adapter, adapters.LoadBody, "operator"),
+    Route("POST", "/load_lora_adapter", adapters.replace_adapter, adapters.LoadBody, "operator"),
+    Route("POST", "/v1/unload_lora_adapter", adapters.unload_adapter, adapters.UnloadBody, "operator"),
+    Route("GET", "/server_info", trainers.server_info, access="operator"),
+    Route("GET", "/get_world_size", trainers.world_size, access="operator"),
+    Route("GET", "/liveness", trainers.liveness, access="operator"),
+    Route("POST", "/reset_encoder_cache", trainers.reset_encoder_cache, access="operator"),
+]
 
 
-def make_routes(is_debugging: bool) -> list[Route]:
+def make_routes(is_debugging: bool, takes_updates: bool = False) -> list[Route]:
     """The routes of one server: those above, and those whose handlers keep state between calls."""
     handoff, engine = microserving.HandoffRoutes(), EngineRoutes()
     routes = [
@@ -66,5 +84,16 @@ def make_routes(is_debugging: bool) -> list[Route]:
         Route("POST", wire.OPEN_PATH, engine.open, OpenBody),
         Route("POST", wire.CONTROL_PATH, engine.control),
         *(_DEBUG_ROUTES if is_debugging else ()),
+        *(_UPDATE_ROUTES if takes_updates else ()),
     ]
     return list(map(with_bounded_parameters, routes))
+
+
+def explain_missing_routes(service: Service) -> dict[str, str]:
+    """By path, why this server lacks a route that another may have."""
+    if service.takes_updates:
+        return {}
+    why = "it needs `ekiden serve --enable-weight-updates`"
+    if service.is_router:
+        why = f"`ekiden router` takes no weights or adapters; {why}, with --attach for engines on other hosts"
+    return {route.path: why for route in _UPDATE_ROUTES}

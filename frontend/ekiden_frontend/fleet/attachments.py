@@ -59,7 +59,9 @@ class Attachments:
         try:
             check_address(address, self._key)
             client = await EngineConnection.connect(address, _CONNECT_TIMEOUT_S, self._key)
-            if any(address == known for known, _ in self._keepers.values()):
+            if not self._is_attached(address):
+                await self._fleet.prepare_engine(client)
+            if self._is_attached(address):  # Perhaps by another call, while this one prepared it.
                 client.close()
                 raise StartupError(f"{address} is attached already")
             member = self._fleet.add(role, client)
@@ -85,3 +87,6 @@ class Attachments:
     def close(self) -> None:
         for _, task in self._keepers.values():
             task.cancel()
+
+    def _is_attached(self, address: str) -> bool:
+        return any(address == known for known, _ in self._keepers.values())

@@ -26,7 +26,7 @@ async def drain(member: Member, members: Members, awaits_leases: bool = True) ->
     moving.add_done_callback(_drains.discard)
     with contextlib.suppress(TimeoutError, EkidenError):
         async with asyncio.timeout(_WAIT_S):
-            while member.health == "draining" and member.num_in_flight and members.has_routable:
+            while member.health == "draining" and member.num_in_flight and members.can_relieve(member):
                 await members.next_change()
             while member.health == "draining" and not member.num_in_flight:
                 metrics = await member.client.metrics()  # Its answer also shows that it has read every abort.
@@ -39,7 +39,7 @@ async def drain(member: Member, members: Members, awaits_leases: bool = True) ->
 async def _move_requests(member: Member, members: Members) -> None:
     asked: set[TokenStream] = set()
     while member.health == "draining" and member.num_in_flight:
-        if members.has_routable:
+        if members.can_relieve(member):
             for stream in set(member.generating.values()) - asked:
                 stream.migrate()
                 asked.add(stream)

@@ -1,8 +1,8 @@
 """Decides how one request goes on, whatever happens to its engines. Events and the time go in, and actions come out.
 
 The journal has the tokens that each unfinished choice has had so far. An attempt is one try at running the request.
-When it is cut short, by a lost engine, a drain or a reader that has fallen behind, its unfinished choices go on in new
-attempts, from the prompt and their journals. Since answers do not depend on the engine, the reader cannot tell.
+When it is cut short, by a lost engine, a drain, a pause or a reader that has fallen behind, its unfinished choices go
+on in new attempts, from the prompt and their journals. Answers do not depend on the engine, so the reader cannot tell.
 
 `routed_stream.py` reports the events, and carries the actions out.
 """
@@ -14,7 +14,13 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from ekiden_frontend.fleet.crash_blame import CrashBlame, PoisonedRequestError
-from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
+from ekiden_transport.errors import (
+    EngineLostError,
+    EngineUnavailableError,
+    OtherWeightsError,
+    RequestFailedError,
+    RequestMovedError,
+)
 from ekiden_transport.protocol.messages import Submit, TokenOutput
 
 _MAX_PREEMPTIONS = 8
@@ -113,7 +119,8 @@ class Failover:
         self._ids = (f"{request.request_id}.{serial}" for serial in itertools.count(1))
         self._has_output = False
         self._num_preemptions = 0
-        self._awaiting_reader: list[Attempt] = []
+        self._is_paused = False
+        self._held: list[Attempt] = []  # Until the reader has caught up, and any pause has ended.
 
     def begin(self) -> list[Action]:
         return self._start(Attempt(self._request, range(self._request.sampling.n), self._request.request_id))
@@ -175,7 +182,7 @@ class Failover:
             case EngineFullError():
                 return self._resume(attempt, delay_s=_RETRY_S)
             # An engine that had already gone, or that others have filled, must not end a request that was accepted.
-            case EngineUnavailableError() if was_accepted or isinstance(error, EngineLostError):
+            case EngineUnavailableError() if was_accepted or isinstance(error, EngineLostError | OtherWeightsError):
                 refused_for_s = _RETRY_S
                 if not attempt.has_output:
                     refused_for_s += attempt.refused_for_s + now_s - attempt.started_s
@@ -197,8 +204,16 @@ class Failover:
 
     def on_reader_caught_up(self) -> list[Action]:
         self.is_reader_behind = False
-        waiting, self._awaiting_reader = self._awaiting_reader, []
-        return [Start(attempt) for attempt in waiting if attempt in self.attempts]
+        return self._release_held()
+
+    def on_pause(self) -> list[Action]:
+        """The request leaves its engines until the pause ends. It keeps no KV, since the weights may change."""
+        self._is_paused, self._held = True, []
+        return [action for attempt in list(self.attempts) for action in self._resume(attempt, tickets={})]
+
+    def on_pause_ended(self) -> list[Action]:
+        self._is_paused = False
+        return self._release_held()
 
     def drop_choice(self, choice: int) -> list[Action]:
         """The reader wants no more of one choice. An attempt that has no other is stopped."""
@@ -253,10 +268,16 @@ class Failover:
 
     def _start(self, attempt: Attempt, delay_s: float = 0) -> list[Action]:
         self.attempts[attempt] = None
-        if self.is_reader_behind:
-            self._awaiting_reader.append(attempt)
+        if self.is_reader_behind or self._is_paused:
+            self._held.append(attempt)
             return []
         return [Start(attempt, delay_s)]
+
+    def _release_held(self) -> list[Action]:
+        if self.is_reader_behind or self._is_paused:
+            return []
+        held, self._held = self._held, []
+        return [Start(attempt) for attempt in held if attempt in self.attempts]
 
     def _stop(self, attempt: Attempt) -> list[Action]:
         del self.attempts[attempt]

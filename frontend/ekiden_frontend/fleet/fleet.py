@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,8 +16,10 @@ from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.members import Members
 from ekiden_frontend.fleet.remote.endpoint import Endpoint
+from ekiden_frontend.fleet.rollout import Rollout
 from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
 from ekiden_frontend.fleet.timeline import Timeline
+from ekiden_frontend.fleet.versions import Version
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.handle import Role
 from ekiden_frontend.router.policies import MODES, CacheAwareRouter
@@ -29,6 +31,7 @@ from ekiden_transport.protocol.validation import check_queue_room
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+PauseMode = Literal["abort", "wait", "keep"]
 
 _METRICS_TIMEOUT_S = 5
 _CALL_TIMEOUT_S = 30
@@ -58,10 +61,16 @@ class Fleet:
             self.info = replace(self.info, has_tokenizer=False)
         self.members = Members()
         self.closed = asyncio.Event()
+        self.rollout = Rollout(Version(0, "0", self.info.fingerprint))
+        self.pause_mode: PauseMode | None = None
+        self.engine_wait_timeout_s = engine_wait_timeout_s
+        # Gives an engine that is about to join the current weights and adapters, on a server where those can change.
+        self.catch_up: Callable[[EngineClient], Awaitable[None]] | None = None
         self._ids = ids or itertools.count()
         for role, client in zip(roles, clients, strict=True):
             self.add(role, client)
-        self._dispatcher = Dispatcher(self.members, engine_wait_timeout_s)
+        self._dispatcher = Dispatcher(self.members, self.rollout, engine_wait_timeout_s)
+        self.members.on_change = self._note_change
         if self.info.embedding_size:  # An embedding has no decoding to keep apart from its prefill.
             router_type = CacheAwareRouter
         self._router = router_type(self.members.handles, pd_balance_factor)
@@ -73,10 +82,23 @@ class Fleet:
         self._past_timelines: deque[Timeline] = deque(maxlen=_PAST_TIMELINES)
         self._refusal = ""
 
+    # Its engines.
+
+    async def prepare_engine(self, client: EngineClient) -> None:
+        """Make an engine fit to join, which it must then do with no wait, or close the connection and raise."""
+        if self.catch_up is None:
+            return
+        with _closing_on_error(client):
+            # Nothing is changed on an engine that could not join in any case.
+            limits.check_can_join(self._info_with(client.info.weights), client.info)
+            await self.catch_up(client)
+            if not client.is_reachable:
+                raise EngineUnavailableError("the engine stopped while it was catching up")
+
     def add(self, role: Role, client: EngineClient) -> Member:
         """Give an engine the next id, or close the connection and raise `StartupError` if it cannot join."""
         with _closing_on_error(client):
-            limits.check_can_join(self.info, client.info)
+            self._check_can_join(client.info)
         member = self.members.add(next(self._ids), role, client)
         self._add_up_queues()
         return member
@@ -88,11 +110,75 @@ class Fleet:
     def replace_engine(self, member: Member, client: EngineClient) -> None:
         """Put an engine in the place of one that was lost, or close the connection and raise `StartupError`."""
         with _closing_on_error(client):
-            if member.status.is_ours and limits.differs_only_in_weights(self.info, client.info):
-                self._adopt_weights(client.info)
-            limits.check_can_join(self.info, client.info)
+            is_unknown = self.rollout.version_with(client.info.weights) is None
+            is_same_model = limits.differs_only_in_weights(self.info.fingerprint, client.info.fingerprint)
+            if member.status.is_ours and is_unknown and is_same_model and self.rollout.previous is None:
+                self._adopt_from_files(client.info)
+            self._check_can_join(client.info)
         member.attach(client)
         self._add_up_queues()
+
+    # Its weights.
+
+    @property
+    def version(self) -> Version:
+        """The current version. While it rolls out, some engines and requests still have the one before."""
+        return self.rollout.current
+
+    @property
+    def is_previous_in_use(self) -> bool:
+        return self.rollout.previous is not None and any(
+            stream.weights != self.version.weights for stream in self.open_streams()
+        )
+
+    def version_for_request(self) -> Version:
+        if self.rollout.previous is None or self.pause_mode == "keep":
+            return self.version
+        return self.rollout.version_for_request(list(self.members))
+
+    def version_for_engine(self) -> Version:
+        return self.rollout.version_for_engine(list(self.members), self.is_previous_in_use)
+
+    def begin_version(self, version: Version) -> None:
+        """Make a version current, for new requests and for any that a pause keeps."""
+        self.rollout.begin(version)
+        self.info = replace(self.info, fingerprint=version.fingerprint)
+        if self.pause_mode == "keep":
+            for stream in self.open_streams():
+                stream.cross_to(version)
+
+    # Its pauses.
+
+    def pause(self, mode: PauseMode) -> None:
+        """Start no more requests. `abort` and `wait` refuse new ones, and `keep` holds them with the open ones."""
+        self.pause_mode = mode
+        for stream in list(self.open_streams()):
+            if mode == "abort":
+                stream.abort()
+            elif mode == "keep":
+                stream.keep()
+                stream.cross_to(self.version)
+            else:
+                stream.resume()
+        self.members.note_change()
+
+    async def wait_until_paused(self) -> bool:
+        """Return once no request is generating, or else False once the pause has ended."""
+        while self.pause_mode == "wait" and any(self.open_streams()):
+            await self.members.next_change()
+        return self.pause_mode is not None
+
+    def resume(self) -> None:
+        self.pause_mode = None
+        for stream in list(self.open_streams()):
+            stream.resume()
+        self.members.note_change()
+
+    # Its requests.
+
+    def open_streams(self) -> Iterator[RoutedStream]:
+        """The requests that may yet get more outputs."""
+        return (stream for stream in self._streams if not stream.ended.done())
 
     def check_ready(self) -> None:
         """Raise `EngineUnavailableError` unless the fleet is open and has a healthy engine."""
@@ -102,6 +188,8 @@ class Fleet:
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
         self.check_ready()
+        if self.pause_mode in ("abort", "wait"):
+            raise EngineUnavailableError("the server is paused; retry once it has been resumed")
         check_queue_room(len(self._streams), num_requests, self.info.max_num_queued_reqs)
 
     def least_busy(self, role: Role) -> Member:
@@ -115,8 +203,11 @@ class Fleet:
         """
         request = limits.settle_length(request, self.info)
         unique = replace(request, request_id=f"{request.request_id}#{next(self._serials)}")
-        stream = RoutedStream(self._dispatcher, unique, routing or self._routing, names, self._forget)
+        version = self.version_for_request()
+        stream = RoutedStream(self._dispatcher, unique, version, routing or self._routing, names, self._forget)
         self._streams.add(stream)
+        if self.pause_mode == "keep":
+            stream.keep()
         return stream
 
     def route(self, request: Submit) -> AsyncIterator[TokenOutput]:
@@ -194,6 +285,7 @@ class Fleet:
     async def stop_admitting(self, timeout_s: float) -> None:
         """Refuse new requests, and return once the open ones have ended, or the time is up."""
         self._refusal = _SHUTTING_DOWN
+        self.resume()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self._streams:
@@ -213,7 +305,21 @@ class Fleet:
         total = sum(member.client.info.max_num_queued_reqs for member in self.members)
         self.info = replace(self.info, max_num_queued_reqs=total)
 
-    def _adopt_weights(self, info: EngineInfo) -> None:
+    def _info_with(self, weights: str) -> EngineInfo:
+        return replace(self.info, fingerprint=self.info.fingerprint | {"weights": weights})
+
+    def _check_can_join(self, info: EngineInfo) -> None:
+        version = self.rollout.version_with(info.weights) or self.version
+        limits.check_can_join(replace(self.info, fingerprint=version.fingerprint), info)
+
+    def _note_change(self) -> None:
+        self._dispatcher.plan_soon()
+        # Engines that are shared with another frontend may have been updated from there.
+        living = [member for member in self.members if member.client.is_reachable]
+        if living and self.rollout.previous is None and all(each.weights != self.version.weights for each in living):
+            self._adopt(living[0].client.info, "another frontend has updated the engines' weights")
+
+    def _adopt_from_files(self, info: EngineInfo) -> None:
         """Serve the weights that a replacement has found in the model's files, unless an engine has the old ones."""
         changed = f"the weights of {info.model} have changed since the server started"
         if others := [str(each.id) for each in self.members if not each.client.closed.is_set()]:
@@ -221,11 +327,16 @@ class Fleet:
                 f"{changed}, and engine {' and '.join(others)} still has the old ones; "
                 "put those back, or stop the other engines too, and all will then load the new ones"
             )
-        logger.warning("From now on the answers are different: %s, and no engine has the old ones", changed)
-        for stream in self._streams.copy():
-            if not stream.ended.done():  # No reply may be begun with one set of weights, and ended with another.
-                stream.fail(EngineUnavailableError(f"{changed}; send the request again"))
+        self._adopt(info, changed)
+
+    def _adopt(self, info: EngineInfo, why: str) -> None:
+        """Take an engine's weights as the current version, now that no engine has the old ones."""
+        logger.warning("From now on the answers are different: %s, and no engine has the old ones", why)
+        number = self.version.number + 1
+        self.rollout.current = Version(number, str(number), info.fingerprint)
         self.info = replace(self.info, fingerprint=info.fingerprint)
+        for stream in list(self.open_streams()):  # No reply may begin with one set of weights, and end with another.
+            stream.fail(EngineUnavailableError(f"{why}; send the request again"))
 
     def _forget(self, stream: RoutedStream) -> None:
         if stream in self._streams:
@@ -243,6 +354,6 @@ class Fleet:
 def _closing_on_error(client: EngineClient) -> Iterator[None]:
     try:
         yield
-    except StartupError:
+    except BaseException:
         client.close()
         raise

@@ -17,7 +17,8 @@ class MemberHandle(EngineHandle):
     """Shows only the public names, so that a router can keep attributes of its own on it and disturb nothing.
 
     A suspect goes through its router like any request, since a router may change it. But whichever engines that
-    chooses, all of it runs on the engine of its trial.
+    chooses, all of it runs on the engine of its trial. During a roll-out, only the engines that have a request's
+    version of the weights look ready to its router.
     """
 
     def __init__(self, member: Member) -> None:
@@ -36,6 +37,8 @@ class MemberHandle(EngineHandle):
         attempt = current_attempt.get()
         if attempt is not None and attempt.trial_engine is self._member:  # It is kept for this very request.
             return self._member.health
+        if attempt is not None and attempt.weights != self._member.weights and self._member.state == "ready":
+            return "draining"
         return self._member.state
 
     @property

@@ -8,7 +8,7 @@ from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.fingerprint import describe_difference
 from ekiden_transport.protocol.messages import EngineInfo, Submit
 
-_LEAST_OF = ("max_model_len", "max_num_seqs", "kv_tokens")
+_LEAST_OF = ("max_model_len", "max_num_seqs", "kv_tokens", "max_logprobs", "max_loras", "max_lora_rank")
 
 
 def common_info(infos: Sequence[EngineInfo]) -> EngineInfo:
@@ -21,6 +21,7 @@ def common_info(infos: Sequence[EngineInfo]) -> EngineInfo:
         **{name: min(getattr(info, name) for info in infos) for name in _LEAST_OF},
         kv_blocks=min(info.kv_blocks for info in infos),
         max_num_queued_reqs=sum(info.max_num_queued_reqs for info in infos),
+        takes_updates=all(info.takes_updates for info in infos),
         has_tokenizer=any(info.has_tokenizer for info in infos),
     )
 
@@ -29,6 +30,7 @@ def check_can_join(fleet: EngineInfo, engine: EngineInfo) -> None:
     """Raise `StartupError` unless the engine could take over any request that the fleet may have accepted."""
     if difference := describe_difference(fleet.fingerprint, engine.fingerprint):
         raise StartupError(f"the engine cannot pair with the others: {difference}")
+    check_has_flags(engine, fleet.takes_updates, fleet.max_loras > 0)
     needs = {name: getattr(fleet, name) for name in _LEAST_OF} | {"kv_tokens": fleet.max_sequence_len}
     for name, needed in needs.items():
         if getattr(engine, name) < needed:
@@ -40,10 +42,17 @@ def check_can_join(fleet: EngineInfo, engine: EngineInfo) -> None:
         )
 
 
-def differs_only_in_weights(fleet: EngineInfo, engine: EngineInfo) -> bool:
-    """Whether it has the same model, but for the values of its tensors."""
-    theirs = engine.fingerprint
-    return theirs != fleet.fingerprint and theirs == fleet.fingerprint | {"weights": theirs.get("weights")}
+def check_has_flags(engine: EngineInfo, needs_updates: bool, needs_adapters: bool) -> None:
+    """Raise `StartupError` if an engine, or any of a fleet, was started without a flag that this server needs."""
+    if needs_updates and not engine.takes_updates:
+        raise StartupError("every engine of this server must be started with --enable-weight-updates")
+    if needs_adapters and not engine.max_loras:
+        raise StartupError("every engine of this server must be started with --enable-lora")
+
+
+def differs_only_in_weights(ours: dict[str, str], theirs: dict[str, str]) -> bool:
+    """Whether two fingerprints are of the same model, but for the values of its tensors."""
+    return theirs != ours and theirs == ours | {"weights": theirs.get("weights")}
 
 
 def settle_length(request: Submit, fleet: EngineInfo) -> Submit:

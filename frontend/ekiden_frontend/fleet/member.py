@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from ekiden_frontend.fleet.failover import EngineFullError
 from ekiden_frontend.fleet.health import Health
 from ekiden_frontend.fleet.prefixes import PrefixIndex
@@ -24,6 +26,7 @@ from ekiden_transport.protocol.messages import (
     Submit,
     TokenOutput,
     opened_request,
+    with_request,
 )
 from ekiden_transport.protocol.validation import resolve_position
 
@@ -45,6 +48,7 @@ class RunningAttempt(Protocol):
     """What a member tells an attempt that a router has sent to it."""
 
     trial_engine: "Member | None"  # Where it has to run, while it is a suspect.
+    weights: str  # It runs only on engines that have these.
 
     def note_opened(self, member: "Member") -> None: ...
 
@@ -76,6 +80,8 @@ class Member:
         self.incidents = Incidents()
         self.status = Health()
         self.generating: dict[str, TokenStream] = {}
+        self.is_withdrawn = False  # From routing, so that it empties and can take new weights.
+        self.is_refilling = False  # With new weights, now.
         self._is_isolated = False
         self._attempts = attempts
         self._on_change = on_change
@@ -94,9 +100,18 @@ class Member:
 
     @property
     def state(self) -> State:
-        """The state that routers see: an engine that is full or isolated is healthy, but must get no request."""
+        """The state that routers see: an engine that is full, isolated or updating is healthy, but takes no request."""
         health = self.health
-        return "draining" if health == "ready" and (self._is_isolated or not self.room) else health
+        return "draining" if health == "ready" and (self._is_isolated or self.is_updating or not self.room) else health
+
+    @property
+    def weights(self) -> str:
+        """The digest of the weights that it has, or had when it was lost."""
+        return self.client.info.weights
+
+    @property
+    def is_updating(self) -> bool:
+        return self.is_withdrawn or self.is_refilling
 
     @property
     def is_being_replaced(self) -> bool:
@@ -109,6 +124,16 @@ class Member:
 
     def set_isolated(self, is_isolated: bool) -> None:
         self._is_isolated = is_isolated
+        self._on_change()
+
+    def set_withdrawn(self, is_withdrawn: bool) -> None:
+        if is_withdrawn != self.is_withdrawn:
+            self.is_withdrawn = is_withdrawn
+            self._on_change()
+
+    def set_refilling(self, is_refilling: bool) -> None:
+        self.is_refilling = is_refilling
+        self.prefixes.clear()
         self._on_change()
 
     def start_draining(self) -> None:
@@ -248,8 +273,12 @@ class Member:
         attempt = self._attempt_of(opened_request(message))
         if not self.client.is_reachable:
             raise EngineLostError(f"engine {self.id} is {self.health}")
+        if self.is_refilling or self.weights != attempt.weights:
+            raise EngineLostError(f"engine {self.id} does not have this request's version of the weights")
         if self.client.is_full or (self._is_isolated and attempt.trial_engine is not self):
             raise EngineFullError(f"engine {self.id} takes no more requests for now")
+        if self.client.info.takes_updates:  # Another frontend may be changing its weights at this moment.
+            message = with_request(message, replace(opened_request(message), weights=attempt.weights))
         stream = self.client.open(message)
         stream.on_lost = functools.partial(attempt.note_lost, self)
         attempt.note_opened(self)

@@ -10,7 +10,7 @@ from ekiden_transport.client.streams import EngineClient
 
 
 class Members:
-    """A fleet's members, in order of id. A change is one of their number, of a state, or of the room on an engine."""
+    """A fleet's members, in order of id. A change is one of their number, of a state or of room, or a request's end."""
 
     def __init__(self) -> None:
         self.handles: list[EngineHandle] = []  # The router's own list, so that it cannot disturb the fleet's.
@@ -29,15 +29,14 @@ class Members:
     def find(self, id: int) -> Member | None:
         return self._by_id.get(id)
 
-    @property
-    def has_routable(self) -> bool:
-        """Whether any may be given a request now."""
-        return any(member.state == "ready" for member in self)
+    def can_relieve(self, member: Member) -> bool:
+        """Whether any may be given this one's requests now."""
+        return any(each.state == "ready" and each.weights == member.weights for each in self)
 
     def add(self, id: int, role: Role, client: EngineClient) -> Member:
-        member = self._by_id[id] = Member(id, role, client, self.running_attempts, self._note_change)
+        member = self._by_id[id] = Member(id, role, client, self.running_attempts, self.note_change)
         self.handles.append(MemberHandle(member))
-        self._note_change()
+        self.note_change()
         return member
 
     def remove(self, member: Member) -> None:
@@ -46,7 +45,7 @@ class Members:
         member.client.close("the engine has left")
         del self._by_id[member.id]
         self.handles[:] = [handle for handle in self.handles if handle.id != member.id]
-        self._note_change()
+        self.note_change()
 
     async def next_change(self) -> None:
         self._changed.clear()
@@ -61,6 +60,6 @@ class Members:
                 member.client.release_kv(ticket)
                 return
 
-    def _note_change(self) -> None:
+    def note_change(self) -> None:
         self._changed.set()
         self.on_change()

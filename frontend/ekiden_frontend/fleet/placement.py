@@ -29,7 +29,7 @@ class GiveUp:
 
 
 class Placement(Generic[E]):
-    """The fleet's queue, by priority and then by arrival, and beside it the trials of its suspects."""
+    """The queue for one version of the weights, by priority and then by arrival, and the trials of its suspects."""
 
     def __init__(self, engine_wait_timeout_s: float) -> None:
         self.deadline_s: float | None = None  # When `plan` must be called, even if nothing has happened.
@@ -58,13 +58,18 @@ class Placement(Generic[E]):
             del self._queue[bisect.bisect_left(self._queue, self._places[attempt], key=self._places.__getitem__)]
             del self._places[attempt]
 
-    def plan(self, engines: Sequence[E], now_s: float) -> list[Route | GiveUp | Isolate[E] | Rejoin[E] | Try[E]]:
-        """What to do now. A plan sends only so much at once, so ask again soon after one that was not empty."""
+    def plan(
+        self, engines: Sequence[E], now_s: float, is_engine_coming: bool = False
+    ) -> list[Route | GiveUp | Isolate[E] | Rejoin[E] | Try[E]]:
+        """What to do now. A plan sends only so much at once, so ask again soon after one that was not empty.
+
+        `is_engine_coming` says that one will join `engines` once it has finished its requests and taken new weights.
+        """
         for attempt in self._trials.release_other_half():
             self.add(attempt)
         trials = self._trials.plan(engines)
         ready = [each for each in engines if each.health == "ready"]
-        if not ready:
+        if not (ready or is_engine_coming):
             return [*trials, *self._wait_for_engine(now_s)]
         self.deadline_s = None
         room = sum(each.room for each in ready if each is not self._trials.engine)

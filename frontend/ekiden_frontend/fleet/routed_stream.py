@@ -14,8 +14,9 @@ from ekiden_frontend.fleet.failover import Action, Attempt, Fail, Failover, Rele
 from ekiden_frontend.fleet.handle import current_attempt
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.timeline import Stage, Timeline
+from ekiden_frontend.fleet.versions import History, Version
 from ekiden_transport.client.streams import OutputQueue, TokenStream
-from ekiden_transport.errors import EngineLostError, RequestFailedError, RequestMovedError
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, RequestFailedError, RequestMovedError
 from ekiden_transport.protocol.cache_key import CacheKey
 from ekiden_transport.protocol.messages import Submit, TokenOutput
 
@@ -40,6 +41,7 @@ class RoutedStream(OutputQueue):
         self,
         dispatcher: Dispatcher,
         request: Submit,
+        version: Version,
         routing: Routing,
         names: Collection[str],
         on_close: Callable[["RoutedStream"], None],
@@ -47,6 +49,8 @@ class RoutedStream(OutputQueue):
         super().__init__(request)
         self.names = names
         self.timeline = Timeline(names)
+        self.history = History(version)
+        self.may_cross = True  # Whether its caller can be told of a change of version.
         self.member: Member | None = None  # The engine of its latest output.
         self.kv_ticket: str | None = None
         self.ended: asyncio.Future[None] = self._loop.create_future()  # Done when no more outputs will be added.
@@ -58,6 +62,24 @@ class RoutedStream(OutputQueue):
         self._runs: dict[Attempt, _Run] = {}
         self._failover = Failover(request, dispatcher.engine_wait_timeout_s, routing.only_generates)
         self._perform(self._failover.begin())
+
+    @property
+    def weights(self) -> str:
+        return self.history.version.weights
+
+    def keep(self) -> None:
+        """Take the request off its engines until `resume`. One that could not go on with other weights fails."""
+        if self.may_cross and self._routing.only_generates():
+            self._perform(self._failover.on_pause())
+        else:
+            self.fail(EngineUnavailableError("the server has been paused"))
+
+    def cross_to(self, version: Version) -> None:
+        """Have a request that is kept go on with this version."""
+        self.history.cross_to(version, {choice: len(tokens) for choice, tokens in self._failover.journal.items()})
+
+    def resume(self) -> None:
+        self._perform(self._failover.on_pause_ended())
 
     def drop_choice(self, choice: int) -> None:
         super().drop_choice(choice)
@@ -123,6 +145,7 @@ class RoutedStream(OutputQueue):
         if not (self._failover.attempts or self.ended.done()):
             self.timeline.note("end", run.member.id if run and run.member else None, attempt.position)
             self.ended.set_result(None)
+            self._members.note_change()
 
     def _take_output(self, run: "_Run", output: TokenOutput) -> None:
         attempt, member = run.attempt, run.member
@@ -168,6 +191,7 @@ class _Run:
     def __init__(self, owner: RoutedStream, attempt: Attempt, routing: Routing, trial_engine: Member | None) -> None:
         self.attempt = attempt
         self.trial_engine = trial_engine
+        self.weights = owner.weights
         self.member: Member | None = None  # The engine that its outputs come from, and their stream there.
         self.stream: TokenStream | None = None
         self._owner = owner

@@ -51,7 +51,9 @@ async def _replace(member: Member, fleet: Fleet, source: EngineSource) -> None:
     while True:
         await asyncio.sleep(member.status.delay_s)
         try:
-            fleet.replace_engine(member, await source.connect(member.note_start))
+            client = await source.connect(member.note_start)
+            await fleet.prepare_engine(client)
+            fleet.replace_engine(member, client)
         except (EkidenError, OSError) as error:
             problem = str(error)
         else:

@@ -93,7 +93,7 @@ class Trials(Generic[E]):
     def plan(self, engines: Sequence[E]) -> list[Isolate[E] | Rejoin[E] | Try[E]]:
         actions: list[Isolate[E] | Rejoin[E] | Try[E]] = []
         has_suspects = bool(self._undivided or self._other_half or self._to_start or self._on_trial)
-        if self.engine is not None and self.engine.health != "ready":
+        if self.engine is not None and (self.engine.health != "ready" or self.engine not in engines):
             self._undivided |= self._to_start
             self._to_start = {}
         if self.engine is not None and not (has_suspects and self._can_stay(self.engine, engines)):

@@ -12,6 +12,7 @@ from msgspec import Meta
 from ekiden_frontend.structured.constraint import StructuredOutputs
 from ekiden_frontend.text.stops import MAX_STOP_CHARS, MAX_STOP_STRINGS
 from ekiden_transport.protocol import validation
+from ekiden_transport.snapshots import MAX_PATH_CHARS
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ CONVERSATION_TOTALS = totals(MAX_CONVERSATION_VALUES, 33_000_000)
 FREE_FORM_TOTALS = totals(1 << 18, 8 << 20)
 
 Name = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+FilePath = Annotated[str, Meta(min_length=1, max_length=MAX_PATH_CHARS)]
 ShortText = Annotated[str, Meta(max_length=1 << 16)]
 Description = Annotated[str, Meta(max_length=1 << 20)]
 Text = Annotated[str, Meta(max_length=16 << 20)]

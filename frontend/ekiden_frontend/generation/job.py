@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
+from ekiden_frontend.fleet.versions import Span, Version
 from ekiden_frontend.generation.arrivals import Arrival
 from ekiden_frontend.generation.collected import CollectedChoice, charge_for_tokens
 from ekiden_frontend.generation.outputs import Output, TextStream
@@ -83,6 +84,21 @@ class Job:
             raise
         return [choices[index] for index in sorted(choices)]
 
+    def version_of(self, index: int) -> Version:
+        """The version of the weights that made a choice's latest piece."""
+        prompt, choice = divmod(index, self._prepared.sampling.n)
+        return self.streams[prompt].history.version_after(choice, self._num_tokens(index))
+
+    def spans(self, index: int) -> list[Span]:
+        """A choice's tokens so far, by the version that made them."""
+        prompt, choice = divmod(index, self._prepared.sampling.n)
+        return self.streams[prompt].history.spans(choice, self._num_tokens(index))
+
+    def versions(self) -> list[Version]:
+        """Those that have made any token so far, oldest first. With no token yet, the one that is to make them."""
+        made = {span.version for index in self.usage.choices for span in self.spans(index)}
+        return sorted(made, key=lambda version: version.number) or [self.version_of(0)]
+
     def close(self) -> None:
         for stream in self.streams:
             if self.usage.unfinished:
@@ -91,6 +107,9 @@ class Job:
         for pump in self._pumps:
             pump.cancel()
         self._meter.close()
+
+    def _num_tokens(self, index: int) -> int:
+        return self.usage.choices[index].num_tokens if index in self.usage.choices else 0
 
     async def _merged(self) -> AsyncIterator[Output]:
         merged: asyncio.Queue[Output | Exception] = asyncio.Queue(1)

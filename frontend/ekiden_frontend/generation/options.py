@@ -55,3 +55,4 @@ class Options(SamplingOptions, total=False):
     priority: int
     cache_salt: CacheSalt | None
     request_id: Name
+    adapter: Name | None  # A digest, from `load_adapter`. Over HTTP, `model` names it.

@@ -31,7 +31,9 @@ from ekiden_transport.errors import RequestAbortedError
 _CLIENT_CLOSED_REQUEST = 499
 
 
-async def serve_http(service: Service, routes: list[Route], listening: socket.socket) -> None:
+async def serve_http(
+    service: Service, routes: list[Route], why_missing: dict[str, str], listening: socket.socket
+) -> None:
     """Serve until the fleet is closed, which also ends every open request with an error."""
     refusals = service.monitor.metrics.refusals
     # A router opens a connection to an endpoint for each request that it passes on.
@@ -39,18 +41,17 @@ async def serve_http(service: Service, routes: list[Route], listening: socket.so
     listener = Listener(listening, max_connections, refusals)
     budget = Budget(int(service.config.request_memory_gib * 2**30))
     try:
-        await Server(create_app(service, routes, listener), listener, refusals, budget).serve_until(
-            service.fleet.closed
-        )
+        app = create_app(service, routes, why_missing, listener)
+        await Server(app, listener, refusals, budget).serve_until(service.fleet.closed)
     finally:
         await service.builder.close()
 
 
-def create_app(service: Service, routes: list[Route], listener: Listener) -> Starlette:
+def create_app(service: Service, routes: list[Route], why_missing: dict[str, str], listener: Listener) -> Starlette:
     """An app that checks the key and the load before each handler, and turns its errors into replies."""
     gate, admission, refusals = Gate(service.config), Admission(service, listener), service.monitor.metrics.refusals
     routes = [*routes, openapi_route([route for route in routes if route.is_public])]
-    unrouted = Unrouted(routes)
+    unrouted = Unrouted(routes, why_missing)
 
     async def answer_unrouted(request: Request, _: Exception) -> Response:
         try:

@@ -14,7 +14,7 @@ from ekiden_frontend.http.replies import Json, JsonResponse
 from ekiden_frontend.http.route import Route
 from ekiden_frontend.service import Service
 
-QUERY_PARAMETERS = {"/reset_prefix_cache": ("reset_running_requests",)}  # By the route's path.
+QUERY_PARAMETERS = {"/reset_prefix_cache": ("reset_running_requests",), "/pause": ("mode",)}  # By the route's path.
 
 
 class ErrorDetail(msgspec.Struct):

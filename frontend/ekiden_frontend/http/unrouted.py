@@ -18,7 +18,8 @@ _MIN_LIKENESS = 0.85
 class Unrouted:
     """Knows the methods of each path, and which path a mistaken one was meant to be."""
 
-    def __init__(self, routes: list[Route]) -> None:
+    def __init__(self, routes: list[Route], why_missing: dict[str, str] | None = None) -> None:
+        self._why_missing = why_missing or {}
         self._routes = [(compile_path(route.path)[0], route) for route in routes]
         self._plain_paths = [route.path for route in routes if route.is_public and "{" not in route.path]
 
@@ -36,6 +37,8 @@ class Unrouted:
             raise HTTPException(426, message, allow | {"upgrade": "HTTP/1.1", "connection": "upgrade"})
         if methods:
             raise HTTPException(405, f"{shown} takes {' or '.join(methods)}, not {request.method}", allow)
+        if path in self._why_missing:
+            raise HTTPException(404, f"there is no route {shown}: {self._why_missing[path]}")
         if meant := self.find_meant_path(path):
             raise HTTPException(404, f"there is no route {shown}; did you mean {meant}? Check the client's base URL")
         raise HTTPException(404, f"there is no route {shown}; /openapi.json lists them")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client import generate_latest
@@ -108,8 +108,9 @@ class RequestSeries:
 class Metrics:
     """Renders /metrics. Series about requests are counted here, and those about engines are their latest figures."""
 
-    def __init__(self, fleets: dict[str, Members]) -> None:
+    def __init__(self, fleets: dict[str, Members], collect_more: Callable[[], Iterable[Metric]]) -> None:
         """`fleets` has each model's members, by its name."""
+        self._collect_more = collect_more
         self.refusals = Refusals(next(iter(fleets)))
         self._fleets = fleets
         self._series: defaultdict[int, RequestSeries] = defaultdict(RequestSeries)  # By engine id.
@@ -131,6 +132,7 @@ class Metrics:
         yield from self._about_requests()
         yield from self._about_engines()
         yield from self.refusals.collect()
+        yield from self._collect_more()
 
     @property
     def _members(self) -> dict[Member, tuple[str, str]]:

@@ -9,6 +9,7 @@ from msgspec import Struct, defstruct
 from ekiden_frontend import budget
 from ekiden_frontend.api.common.chat.toolbox import MAX_TOOL_MENTIONS
 from ekiden_frontend.api.openai.completions import MAX_REPEATED_TOKENS
+from ekiden_frontend.config import MAX_ADAPTERS
 from ekiden_frontend.generation import bounds, request
 from ekiden_frontend.http.openapi import describe_routes
 from ekiden_frontend.http.route import Route
@@ -94,6 +95,7 @@ def test_the_manual_states_the_bounds_on_products_and_those_of_an_engine():
         f"{bounds.MAX_CONVERSATION_VALUES:,}",
         f"{bounds.MAX_TOOLS:,}",
         f"{MAX_TOOL_MENTIONS:,}",
+        f"{MAX_ADAPTERS:,}",
         f"{budget.MAX_REQUEST_BYTES >> 20} MiB",
     ]
     limits = validation.MAX_REQUEST_ID_CHARS, validation.MAX_TICKET_CHARS, validation.MAX_COMPOSED_GRAMMAR_CHARS

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from ekiden._bench.command import bench
-from ekiden._cli.flags import ENGINE_FLAGS, FRONTEND_FLAGS, REPEATED_FLAGS, with_flags
+from ekiden._cli.flags import ENGINE_FLAGS, FRONTEND_FLAGS, LIVE_FLAGS, REPEATED_FLAGS, with_flags
 from ekiden._cli.help import SectionedCommand
 from ekiden._process import configure_logging, one_line_errors
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
@@ -147,7 +147,7 @@ def engine(
 
 
 @app.command(cls=_SpacedLists)
-@with_flags("enable_prefix_caching", "tensor_parallel_size", "embedding_model")
+@with_flags("enable_prefix_caching", "tensor_parallel_size", "embedding_model", *LIVE_FLAGS)
 def router(
     model: Model,
     router_host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",

@@ -25,7 +25,7 @@ def read_flags(path: Path, types: Mapping[str, Any]) -> dict[str, Any]:
         if name in flags:
             raise StartupError(f"{path}: {key} is set twice, in two spellings; remove one")
         try:
-            value = _convert(value, types[name])
+            value = _convert(value, types[name], takes_tables=name == "lora_modules")
         except msgspec.ValidationError as error:
             problem = str(error).replace(" | null", "")
             raise StartupError(f"{path}: {key} has a wrong value ({problem}); --help says what it takes") from None
@@ -44,19 +44,22 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise StartupError(f'{path} is not TOML: {error}; write lines like port = 8000 and device = "cpu"') from None
 
 
-def _convert(value: Any, kind: Any) -> Any:
+def _convert(value: Any, kind: Any, takes_tables: bool) -> Any:
     """Convert a TOML value to its flag's type. Where a flag takes commas or JSON, it may be an array or a table."""
     if kind == list[str] | None:  # One value is never split, since a key may have a comma in it.
-        value = [str(each) if type(each) is int else each for each in (value if isinstance(value, list) else [value])]
+        listed = value if isinstance(value, list) else [value]
+        value = [_as_text(each) if takes_tables or type(each) is int else each for each in listed]
     elif kind in (str, str | None, Path, Path | None):
         kind = str
-        if isinstance(value, dict):
-            value = json.dumps(value, default=str)
-        elif isinstance(value, list):
-            value = ",".join(map(str, value))
-        elif type(value) is int:
-            value = str(value)
+        value = ",".join(map(str, value)) if isinstance(value, list) else _as_text(value)
     return msgspec.convert(value, kind, strict=False)
+
+
+def _as_text(value: Any) -> Any:
+    """A number or a table as the command line would spell it."""
+    if isinstance(value, dict):
+        return json.dumps(value, default=str)
+    return str(value) if type(value) is int else value
 
 
 def _describe_unknown(key: str, value: Any, types: Mapping[str, Any]) -> str:

@@ -38,6 +38,12 @@ ENGINE_FLAGS = {
     "quantization": "Round the weights to 8 bits as they load.",
     "speculative": "ngram, or a small model with the same vocabulary, to guess tokens for the model to check.",
     "num_speculative_tokens": "Fix the length of those guesses. By default, it adapts.",
+    "enable_lora": "Serve LoRA adapters beside the model. A request chooses one by giving its name as the model.",
+    "max_loras": "The most adapters in one step. Requests for others wait their turn.",
+    "max_lora_rank": "The highest rank that an adapter may have.",
+    "enable_weight_updates": "Allow the routes that pause the server, and load weights and adapters from its files.",
+    "logprobs_mode": "processed_logprobs are those of the sampling itself, after temperature, top_p and the like.",
+    "max_logprobs": "The most alternatives that a request may ask for at each position.",
     "kv_link": "How KV moves. auto is the fastest that reaches. nccl also allows NCCL between hosts.",
     "kv_lease_timeout": "Seconds after which a reservation, or held KV, that nobody claims is freed.",
     "cluster_key": "A file from `ekiden keygen`. It opens handoffs to other hosts that have the same one.",
@@ -53,6 +59,7 @@ FRONTEND_FLAGS = {
     "By default, $EKIDEN_API_KEY.",
     "allowed_origins": "The origins whose pages may call the API, separated by commas, or *.",
     "embedding_model": "A model to serve on /v1/embeddings, beside MODEL.",
+    "lora_modules": 'Adapters to load at the start, each as NAME=FOLDER or {"name": NAME, "path": FOLDER}.',
     "allowed_media_domains": "The hosts that images may be fetched from, separated by commas.",
     "chat_template": "A Jinja file, or a template's text, to use in place of the model's chat template.",
     "tool_call_parser": "The format of the model's tool calls, by vLLM's name. By default, the chat template's.",
@@ -62,7 +69,8 @@ FRONTEND_FLAGS = {
     "shutdown_timeout": "Seconds that open requests get to finish after SIGTERM.",
     "sse_keep_alive_interval": "Seconds of silence after which a stream gets a keep-alive. 0 sends none.",
 }
-REPEATED_FLAGS = "api_key", "served_model_name"
+REPEATED_FLAGS = "api_key", "served_model_name", "lora_modules"
+LIVE_FLAGS = "enable_lora", "lora_modules", "max_loras", "max_lora_rank", "enable_weight_updates"  # A router has none.
 _SECRETS = "api_key", "cluster_key"  # `--help` would show what `--config` gives them, as their defaults.
 _LOG_FLAGS = [
     inspect.Parameter(

@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 _SECTIONS = {
     "Server": "host port router_host router_port served_model_name api_key allowed_* request_* sse_* shutdown_timeout",
     "Model": "*revision tokenizer model_lib max_model_len tokens_only quantization embedding_* *speculative*",
+    "Adapters and training": "*lora* enable_weight_updates *logprobs*",
     "Fleet": "engines prefill decode router_mode pd_balance_factor stall_timeout endpoint_* attach cluster ray_*",
     "Hardware": "device* gpu_* threads reproducible *tensor_parallel*",
     "Batching and cache": "max_num_* kv_tokens enable_prefix_cach* kv_events_config",

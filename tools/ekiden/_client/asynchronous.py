@@ -27,6 +27,7 @@ from ekiden_transport.protocol.messages import (
     TokenOutput,
 )
 from ekiden_transport.protocol.validation import resolve_position, resolve_send_window
+from ekiden_transport.snapshots import SnapshotStore
 from ekiden_transport.support.tasks import run_together
 
 CONNECT_TIMEOUT_S = 60.0
@@ -168,6 +169,18 @@ class AsyncClient:
         for aborted_ids in self._aborted_in_batch.values():
             aborted_ids.add(request_id)
         self._engine.abort(request_id)
+
+    async def load_adapter(self, path: str | os.PathLike[str]) -> str:
+        """Load the LoRA adapter in a folder, until this client closes. The result is for the option `adapter`."""
+        engine = self._engine
+        with contextlib.closing(SnapshotStore()) as store:
+            snapshot = await asyncio.to_thread(store.take_adapter, os.fspath(path))
+            await engine.load_adapter(snapshot)
+        return snapshot.digest
+
+    async def unload_adapter(self, adapter: str) -> None:
+        """Undo `load_adapter`. The requests that are open keep the adapter."""
+        await self._engine.unload_adapter(adapter)
 
     async def metrics(self) -> EngineMetrics:
         """The engine's gauges and counters."""

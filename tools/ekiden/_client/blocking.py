@@ -89,6 +89,12 @@ class Client:
     def abort(self, request_id: str) -> None:
         self._wait(self._client.abort(request_id))
 
+    def load_adapter(self, path: str | os.PathLike[str]) -> str:
+        return self._wait(self._client.load_adapter(path))
+
+    def unload_adapter(self, adapter: str) -> None:
+        self._wait(self._client.unload_adapter(adapter))
+
     def metrics(self) -> EngineMetrics:
         return self._wait(self._client.metrics())
 

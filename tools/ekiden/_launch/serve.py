@@ -20,6 +20,7 @@ from ekiden._launch.hosting import bind, make_worker, run_until_signal, split_op
 from ekiden._launch.probe import probe_links
 from ekiden._launch.supervisor import OwnEngine, agree_on_fallbacks, connect, start_engine, time_allowed_to_replace
 from ekiden._launch.topology import Topology, plan_embedding_launch, plan_launches
+from ekiden._launch.updates import check_adapters, set_up_updates
 from ekiden._process import configure_logging
 from ekiden_engine.checkpoint.config import read_model_config
 from ekiden_engine.checkpoint.files import find_model, read_tokenizer_files
@@ -31,10 +32,12 @@ from ekiden_engine.served_files import override_tokenizer, read_served_tokenizer
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import check_address
 from ekiden_frontend.fleet.fleet import Fleet
+from ekiden_frontend.fleet.limits import check_has_flags
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.supervisor import supervise
 from ekiden_frontend.router.base import Router
 from ekiden_frontend.router.handle import Role
+from ekiden_frontend.updates.setup import UpdateSetup
 from ekiden_transport.client.connection import EngineConnection
 from ekiden_transport.errors import StartupError
 from ekiden_transport.net.keys import load_keyring
@@ -45,6 +48,16 @@ from ekiden_transport.support.tasks import run_together
 logger = logging.getLogger("ekiden")
 
 _ATTACH_TIMEOUT_S = 600
+# The engines' flags that mean something to a frontend too.
+_FLAGS_OF_BOTH = (
+    "cluster_key",
+    "tokenizer",
+    "tokenizer_revision",
+    "tokens_only",
+    "enable_debug",
+    "enable_lora",
+    "enable_weight_updates",
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ class Plan:
     launches: list[Launch]
     addresses: Sequence[str] = ()  # Of the topology's other engines.
     start: Callable[[Launch], Awaitable[Supervised]] = start_engine
+    updates: UpdateSetup | None = None
 
 
 def serve(
@@ -86,6 +100,7 @@ def serve(
     if cluster not in ("ray", None) or (ray_address and not cluster):
         raise StartupError("--cluster must be ray, and --ray-address needs it")
     frontend, config = split_options(os.fspath(model), options)
+    check_adapters(frontend, config)
     attached = list(map(_read_attachment, [attach] if isinstance(attach, str) else attach))
     roles = [role for role, _ in attached]
     topology = Topology.from_flags(engines, prefill, decode, router_type or router_mode, pd_balance_factor, roles)
@@ -114,6 +129,8 @@ def serve(
                 plan = dataclasses.replace(plan, config=keyed, launches=launches, start=start)
             else:
                 plan.launches.extend(plan_launches(config, folder, labels))
+        updates = stack.enter_context(set_up_updates(frontend, config, plan.launches, are_here=not cluster))
+        plan = dataclasses.replace(plan, updates=updates)
         if embedder is not None:
             own = embedder.with_weights() if config.reads_weights else embedder.path
             plan.launches.append(plan_embedding_launch(embedder.name, own, plan.launches[0], len(topology.roles)))
@@ -133,7 +150,7 @@ def _refuse_engine_flags(config: EngineConfig, cluster: str | None) -> None:
     given = ["cluster"] if cluster else []
     given += [name for name in config.__struct_fields__ if getattr(config, name) != getattr(defaults, name)]
     for name in given:
-        if name not in ("cluster_key", "tokenizer", "tokenizer_revision", "tokens_only", "enable_debug"):
+        if name not in _FLAGS_OF_BOTH:
             raise StartupError(
                 f"--{name.replace('_', '-')} is for engines that are started here, and --attach alone starts none; "
                 "give it to `ekiden engine`, or add --engines"
@@ -190,6 +207,9 @@ async def serve_engines(
         ids, count = itertools.count(), len(topology.roles)
         fleets = [topology.fleet(clients[:count], 2 * start_timeout_s, ids, has_text=worker.tokenizer is not None)]
         fleets += [Topology(["both"], Router).fleet([client], 2 * start_timeout_s, ids) for client in clients[count:]]
+        check_has_flags(fleets[0].info, plan.config.enable_weight_updates, plan.config.enable_lora)
+        if plan.config.enable_weight_updates and fleets[0].info.embedding_size:
+            raise StartupError("--enable-weight-updates is for models that generate, and this one gives embeddings")
         if not fleets[0].info.embedding_size:  # Attached engines are left alone, since a probe ends with a reset.
             await probe_links(clients[:num_started], topology.roles)
         members = [(member, fleet) for fleet in fleets for member in fleet.members]
@@ -204,4 +224,4 @@ async def serve_engines(
             await run_together(asyncio.Event().wait(), *(keep(place, *each) for place, each in enumerate(own)))
 
         attached = list(zip(list(fleets[0].members)[num_started:], plan.addresses, strict=True))
-        await worker.serve(fleets, keys, keep_all(), on_ready, attached)
+        await worker.serve(fleets, keys, keep_all(), on_ready, attached, plan.updates)

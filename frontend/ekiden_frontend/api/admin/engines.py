@@ -37,7 +37,7 @@ class RoleBody(Struct):
 async def list_engines(service: Service, request: Request) -> Response:
     """Each engine's role, state and counters."""
     await asyncio.gather(*(fleet.refresh_metrics() for fleet in service.fleets))
-    return JsonResponse({"engines": [_describe(member) for fleet in service.fleets for member in fleet.members]})
+    return JsonResponse({"engines": [_describe(member, fleet) for fleet in service.fleets for member in fleet.members]})
 
 
 async def set_role(service: Service, request: Request) -> Response:
@@ -101,9 +101,11 @@ def _summary(member: Member) -> Json:
     return {"id": member.id, "role": member.role, "state": member.health}
 
 
-def _describe(member: Member) -> Json:
+def _describe(member: Member, fleet: Fleet) -> Json:
     info = member.client.info
     # The pids of a dead engine's ranks would mislead.
     rank_pids = info.rank_pids if info.rank_pids and member.client.is_reachable else [member.pid]
     figures = msgspec.to_builtins(asdict(member.metrics) | {"config": info}, str_keys=True)
+    version = fleet.rollout.version_with(member.weights)
+    figures["weight_version"] = version.label if version else None
     return {**_summary(member), "pid": member.pid, "rank_pids": rank_pids, **vars(member.incidents), **figures}

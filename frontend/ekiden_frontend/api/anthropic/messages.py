@@ -10,6 +10,7 @@ from starlette.responses import Response
 from ekiden_frontend.api.anthropic.messages_input import CountTokensBody, MessagesBody, read_messages
 from ekiden_frontend.api.common.chat.parts import seal_thought
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
+from ekiden_frontend.api.common.origin import origin_of_choice, origin_of_reply
 from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.api.openai.chat_input import ChatOptions, PreparedChat, Thinking, prepare_chat
 from ekiden_frontend.generation.collected import CollectedChoice
@@ -78,7 +79,10 @@ class _MessageFormat:
             for change in self._turn.add(output):
                 for event in self._events(change):
                     yield event | {"index": change.part.index}
-        yield {"type": "message_delta", "delta": self._ending(), "usage": self._message(job)["usage"]}
+        message = self._message(job)
+        # A pause may have changed the version since the message began.
+        late = {name: message[name] for name in ("usage", "weight_version", "weight_versions") if name in message}
+        yield {"type": "message_delta", "delta": self._ending()} | late
         yield {"type": "message_stop"}
 
     def _events(self, change: Change) -> Iterator[Json]:
@@ -111,8 +115,8 @@ class _MessageFormat:
             "id": self._received.reply_id,
             "type": "message",
             "role": "assistant",
-            "model": self._received.service.model_name,
-            "system_fingerprint": self._received.service.system_fingerprint,
+            **origin_of_reply(self._received, job),
+            **origin_of_choice(self._received, job, 0),
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

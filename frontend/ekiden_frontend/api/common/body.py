@@ -114,6 +114,7 @@ class GenerationBody(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
     request_id: RequestId | None = None
     priority: int = 0
     cache_salt: CacheSalt | None = None

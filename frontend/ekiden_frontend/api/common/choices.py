@@ -10,6 +10,7 @@ from starlette.responses import Response
 from ekiden_frontend.api.common.body import StreamOptions
 from ekiden_frontend.api.common.large_json import json_blocks
 from ekiden_frontend.api.common.mlc_metrics import engine_totals, request_timings
+from ekiden_frontend.api.common.origin import origin_of_choice, origin_of_chunk, origin_of_reply
 from ekiden_frontend.api.common.received import ReceivedRequest
 from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.generation.collected import CollectedChoice
@@ -42,14 +43,13 @@ class ChoicesFormat(ABC):
     def chunk_fields(self, output: Output, is_first: bool) -> list[Json]:
         """The `choices` and own fields of each chunk that an output becomes. `is_first` is for its choice."""
 
-    def envelope(self, is_chunk: bool) -> Json:
-        """The fields that every reply and every chunk has."""
+    def envelope(self, is_chunk: bool, origin: Json) -> Json:
+        """The fields that every reply and every chunk has. `origin` has those that say what made it."""
         return {
             "id": self.received.reply_id,
             "object": self.chunk_object if is_chunk else self.reply_object,
             "created": int(self.received.arrived_s),
-            "model": self.received.service.model_name,
-            "system_fingerprint": self.received.service.system_fingerprint,
+            **origin,
         }
 
     async def respond(self, request: Request) -> Response:
@@ -59,16 +59,26 @@ class ChoicesFormat(ABC):
         return await run_and_respond(request, self.received, self.prepared, self)
 
     def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
-        return self.envelope(is_chunk=False) | self.reply_fields(choices) | {"usage": self._usage(job.usage)}
+        envelope = self.envelope(is_chunk=False, origin=origin_of_reply(self.received, job))
+        fields = self.reply_fields(choices)
+        fields["choices"] = (each | origin_of_choice(self.received, job, each["index"]) for each in fields["choices"])
+        return envelope | fields | {"usage": self._usage(job.usage)}
 
     async def chunks(self, job: Job) -> AsyncIterator[Json | orjson.Fragment]:
-        envelope = self.envelope(is_chunk=True)
+        envelope: Json = {}
+        version = None
         options = self.received.body.stream_options or StreamOptions()
         pacer = Pacer()
         async for output, is_first in job.outputs():
+            if job.version_of(output.index) is not version:
+                version = job.version_of(output.index)
+                envelope = self.envelope(is_chunk=True, origin=origin_of_chunk(self.received, job, version))
             if options.include_usage:
                 envelope["usage"] = self._usage(job.usage) if options.continuous_usage_stats else None
-            for fields in self.chunk_fields(output, is_first):
+            chunks = self.chunk_fields(output, is_first)
+            if output.finish_reason is not None:
+                chunks[-1]["choices"][0] |= origin_of_choice(self.received, job, output.index)
+            for fields in chunks:
                 if output.logprobs is None:
                     yield envelope | fields
                 else:  # They can be many: a first chunk may have those of the whole prompt.
@@ -94,7 +104,8 @@ class ChoicesFormat(ABC):
         is_streamed = self.received.body.stream
         counts = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
         usage = counts | {"extra": await engine_totals(self.received.service)}
-        reply = self.envelope(is_streamed) | {"choices": [], "usage": usage}
+        origin = {"model": self.received.model_name, "system_fingerprint": self.received.service.system_fingerprint}
+        reply = self.envelope(is_streamed, origin) | {"choices": [], "usage": usage}
         if not is_streamed:
             return JsonResponse(reply)
 

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
+from ekiden_frontend.fleet.limits import differs_only_in_weights
 from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Ticket
 from ekiden_frontend.http.parsing import read_object
@@ -59,7 +60,7 @@ def with_kv_transfer(
     """The requests, each marked to export its KV or given the ticket to it, as `params` asks."""
     if params is None or not (params.do_remote_decode or params.do_remote_prefill):
         return requests
-    keys = service.handoff_keys(_FIELD)
+    service.handoff_keys(_FIELD)
     if params.do_remote_decode and (params.do_remote_prefill or is_streamed):
         raise InvalidRequestError(f"{_FIELD}.do_remote_decode cannot go with do_remote_prefill or stream", _FIELD)
     if params.do_remote_decode:
@@ -70,9 +71,17 @@ def with_kv_transfer(
         raise InvalidRequestError(
             f"{_FIELD} must be the whole object that an Ekiden server gave for this prompt", _FIELD
         )
-    for request, text in zip(requests, params.ekiden_tickets, strict=True):
-        check_ticket(open_ticket(text, "lease", keys)[0], request, service.info.fingerprint)
-    return [replace(each, kv_ticket=text) for each, text in zip(requests, params.ekiden_tickets, strict=True)]
+    return [_with_ticket(service, each, text) for each, text in zip(requests, params.ekiden_tickets, strict=True)]
+
+
+def _with_ticket(service: Service, request: Submit, text: str) -> Submit:
+    ticket, _ = open_ticket(text, "lease", service.handoff_keys(_FIELD))
+    fingerprint = service.fleet.version_for_request().fingerprint
+    if service.takes_updates and differs_only_in_weights(fingerprint, ticket.fingerprint):
+        service.fleet.members.release_kv(text)  # One of the two servers was updated first, so this one computes it all.
+        return request
+    check_ticket(ticket, request, fingerprint)
+    return replace(request, kv_ticket=text)
 
 
 def describe_exports(streams: list[RoutedStream], request: Request, reply_id: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ekiden_frontend.http.request_ids import choose_id
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.tokenizer import Truncation
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.protocol.messages import SamplingParams
+from ekiden_transport.protocol.messages import SamplingParams, Submit
 
 
 @dataclass(eq=False, kw_only=True)
@@ -25,6 +25,18 @@ class ReceivedRequest(Arrival):
     body: GenerationBody
     options: Options  # Those of the body and the headers.
     engine_id: int | None  # The engine that the caller asks for, if any.
+
+    @property
+    def model_name(self) -> str:
+        """What its reply calls the model: an adapter's name, or else the first of the model's own."""
+        name = self.body.model
+        return name if name and name not in self.service.model_names else self.service.model_name
+
+    def with_adapter(self, requests: list[Submit]) -> list[Submit]:
+        """The requests, with the adapter that `model` names now. Start them at once, or it may be unloaded first."""
+        self.service.check_model(self.body.model)
+        adapter = self.service.adapters.get(self.model_name)
+        return [replace(each, adapter=adapter.digest) for each in requests] if adapter else requests
 
     async def tokenize(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
         """A prompt's tokens, cut as the body asks."""

@@ -35,7 +35,7 @@ async def run_and_respond(
     service, body = received.service, received.body
     if not body.stream:
         check_reply_fits(prepared, service.info.max_sequence_len)
-    submits = with_kv_transfer(service, body.kv_transfer_params, prepared.submits, body.stream)
+    submits = with_kv_transfer(service, body.kv_transfer_params, received.with_adapter(prepared.submits), body.stream)
     routing = None if received.engine_id is None else service.fleet.routing_to(received.engine_id)
     return await respond(request, received, prepared, format, start_streams(service.fleet, received, submits, routing))
 

@@ -16,7 +16,12 @@ def _has_no_penalty(_: Any, values: dict[str, Any]) -> bool:
     return all(values.get(name) in (None, idle) for name, idle in _PENALTIES.items())
 
 
-ADAPTERS = refusals("merge the adapter into the model", lora=([],), lora_path=("", [], [None]), lora_request=())
+ADAPTERS = refusals(
+    "load the adapter with --lora-modules, and give its name as model",
+    lora=([],),
+    lora_path=("", [], [None]),
+    lora_request=(),
+)
 
 _VLLM = refusals(
     best_of=(1,),

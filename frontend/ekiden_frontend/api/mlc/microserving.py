@@ -141,11 +141,12 @@ class HandoffRoutes:
 async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, ReceivedRequest, PreparedRequest]:
     service.handoff_keys()
     body = await paced(read_completion, await read_object(request), kind, takes_suffix=True)
-    # These routes always speak MLC's dialect, and take any name for the model.
-    body = replace(body, debug_config=body.debug_config or DebugConfig(), model=None)
+    # These routes always speak MLC's dialect, and take any name but an adapter's for the model itself.
+    model = body.model if body.model in service.adapters else None
+    body = replace(body, debug_config=body.debug_config or DebugConfig(), model=model)
     user = check_id(body.user or f"cmpl-{secrets.token_hex(16)}", "user")
     received = receive(service, request, body, id_prefix="", id=user)
     prepared = await prepare_completion(received, body)
     if len(prepared.submits) != 1:
         raise InvalidRequestError("prompt must be one prompt on the microserving routes", "prompt")
-    return body, received, prepared
+    return body, received, dataclasses.replace(prepared, submits=received.with_adapter(prepared.submits))

@@ -33,7 +33,7 @@ from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.reply_parser import ReplyLayout
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
-from ekiden_transport.protocol.validation import MAX_LOGPROBS, check_range
+from ekiden_transport.protocol.validation import check_range
 
 _UNSUPPORTED = (
     UNSUPPORTED
@@ -227,7 +227,7 @@ def _read_call(call: PastCall, place: str) -> ToolCall:
 async def prepare_chat(service: Service, request: Request, chat: Chat, id_prefix: str) -> PreparedChat:
     """Render and tokenize a conversation, work out what its reply may hold, and build its request."""
     body, toolbox = chat.body, chat.history.toolbox
-    _check(body)
+    _check(body, service.info.max_logprobs)
     received, conversation = receive(service, request, body, id_prefix), chat.conversation()
     tools, choice = toolbox.choose(body.tool_choice)
     is_serial = not isinstance(body.tool_choice, str) and body.tool_choice.disable_parallel_tool_use
@@ -254,8 +254,8 @@ async def prepare_chat(service: Service, request: Request, chat: Chat, id_prefix
     return PreparedChat(received, prepared, reply.layout, toolbox)
 
 
-def _check(body: ChatOptions) -> None:
-    check_range("top_logprobs", body.top_logprobs, 0, MAX_LOGPROBS)
+def _check(body: ChatOptions, max_logprobs: int) -> None:
+    check_range("top_logprobs", body.top_logprobs, 0, max_logprobs)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     for name in ("max_completion_tokens", "max_tokens"):

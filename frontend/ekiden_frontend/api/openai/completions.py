@@ -26,7 +26,7 @@ from ekiden_frontend.text.detokenizer import DecodedText, decode_all
 from ekiden_frontend.text.tokenizer import Tokenizer
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import TokenLogprobs
-from ekiden_transport.protocol.validation import MAX_LOGPROBS, MAX_PROMPT_TOKENS, check_range
+from ekiden_transport.protocol.validation import MAX_PROMPT_TOKENS, check_range
 
 MAX_REPEATED_TOKENS = 8 << 20  # Of the prompts, where each choice of the reply repeats its own.
 _DEFAULT_MAX_TOKENS = 16
@@ -50,7 +50,6 @@ class CompletionBody(GenerationBody, kw_only=True):
         options["logprobs"] = self.logprobs
         # An echo has logprobs too, but not for MLC's router, which fails on the null that a first token has.
         if self.echo and self.logprobs is not None and not self.speaks_mlc:
-            check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS)
             options["prompt_logprobs"] = max(self.logprobs, options.get("prompt_logprobs") or 0)
         return options
 
@@ -77,6 +76,8 @@ def read_completion(values: Json, kind: type[B], takes_suffix: bool = False) -> 
 
 async def prepare_completion(received: ReceivedRequest, body: CompletionBody) -> PreparedRequest:
     service = received.service
+    if body.logprobs is not None:
+        check_range("logprobs", body.logprobs, 0, service.info.max_logprobs)
     pacer = Pacer()
     given = [] if body.debug.special_request else split_prompts(body.prompt)
     most = min(MAX_CHOICES // max(1, received.options.get("n", 1)), service.info.max_num_queued_reqs)

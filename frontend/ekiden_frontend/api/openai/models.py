@@ -10,7 +10,7 @@ from ekiden_frontend.service import Service
 
 
 async def list_models(service: Service, request: Request) -> Response:
-    """The models that this server has."""
+    """The models and adapters that this server has."""
     return JsonResponse({"object": "list", "data": _cards(service)})
 
 
@@ -26,11 +26,11 @@ async def retrieve_model(service: Service, request: Request) -> Response:
 
 
 def _cards(service: Service) -> list[dict[str, Any]]:
-    """An entry for each model. The one that generates comes first, since some clients take the first."""
+    """An entry for each model and adapter. The one that generates comes first, since some clients take the first."""
     infos = dict.fromkeys(service.model_names, service.info)
     if service.embedder is not None:
         infos.setdefault(service.embedder.name, service.embedder.fleet.info)
-    return [
+    cards = [
         {
             "id": name,
             "object": "model",
@@ -42,4 +42,8 @@ def _cards(service: Service) -> list[dict[str, Any]]:
             "ekiden_fingerprint": info.fingerprint,
         }
         for name, info in infos.items()
+    ]
+    return cards + [
+        cards[0] | {"id": name, "created": adapter.created, "root": adapter.path, "parent": service.model_name}
+        for name, adapter in service.adapters.items()
     ]

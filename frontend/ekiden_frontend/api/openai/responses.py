@@ -14,6 +14,7 @@ from ekiden_frontend.api.common.chat.toolbox import AnyToolChoice, ToolReference
 from ekiden_frontend.api.common.kv_transfer import read_object_with_tickets
 from ekiden_frontend.api.common.large_json import json_blocks
 from ekiden_frontend.api.common.logprobs import chat_logprobs
+from ekiden_frontend.api.common.origin import origin_of_choice, origin_of_reply
 from ekiden_frontend.api.common.respond import run_and_respond
 from ekiden_frontend.api.openai.chat_input import PreparedChat, prepare_chat
 from ekiden_frontend.api.openai.responses_calls import call_fields
@@ -196,8 +197,8 @@ class _ResponseFormat:
             "id": self._received.reply_id,
             "object": "response",
             "created_at": int(self._received.arrived_s),
-            "model": self._received.service.model_name,
-            "system_fingerprint": self._received.service.system_fingerprint,
+            **origin_of_reply(self._received, job),
+            **origin_of_choice(self._received, job, 0),
             "status": _STATUSES.get(reason, "completed"),
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,

@@ -139,7 +139,7 @@ def _rendered(received: ReceivedRequest, request: Submit, text: TextOptions, req
     }
     fields = {
         "request_id": request_id,
-        "model": received.service.model_name,
+        "model": received.model_name,
         "token_ids": request.prompt_token_ids,
         "sampling_params": params,
         "stream": body.stream,

@@ -65,6 +65,7 @@ class TokensBody(Struct, kw_only=True):
     cache_salt: CacheSalt | None = None
     kv_transfer_params: KvTransferParams | None = None
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     output_mode: Literal["tokens", "text"] = "tokens"
 
 
@@ -111,16 +112,11 @@ class _TokensFormat(ChoicesFormat):
         self._mode = mode
         self._owes_prompt = received.body.return_token_ids
 
-    def envelope(self, is_chunk: bool) -> Json:
+    def envelope(self, is_chunk: bool, origin: Json) -> Json:
         head = {"request_id": self.received.reply_id, "output_mode": self._mode, "usage": None}
         if is_chunk:
-            return head
-        return head | {
-            "model": self.received.service.model_name,
-            "created": int(self.received.arrived_s),
-            "system_fingerprint": self.received.service.system_fingerprint,
-            "kv_transfer_params": None,
-        }
+            return head | {name: value for name, value in origin.items() if name == "weight_version"}
+        return head | origin | {"created": int(self.received.arrived_s), "kv_transfer_params": None}
 
     def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         count, scored = self.prepared.sampling.prompt_logprobs, choices[0].prompt_logprobs

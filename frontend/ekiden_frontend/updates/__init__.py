@@ -1,0 +1,1 @@
+"""What changes while the server runs: the weights, from a folder or a trainer, and the adapters."""
