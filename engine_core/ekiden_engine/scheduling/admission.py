@@ -101,7 +101,11 @@ class Admission:
         The caller may admit each before it takes the next. An idle engine has the time to look at the whole queue.
         """
         num_free_slots = self._info.max_num_seqs - count_choices(self._running)
-        if num_free_slots == 0 or self.is_kept_out_by_less_urgent(blocked):
+        if num_free_slots == 0:
+            return
+        # Once its turn has come, it may be passed only while it awaits an adapter's slot, by those that need none.
+        is_due = self.is_kept_out_by_less_urgent(blocked)
+        if is_due and self._has_adapter_slot(blocked, self._running):
             return
         start = bisect.bisect(self._waiting, blocked)
         if not is_idle:
@@ -114,7 +118,7 @@ class Admission:
                 self._next_to_look_at = sequence.urgency
                 return
             num_looks += 1
-            if len(sequence.forks) >= num_free_slots or not self._has_adapter_slot(sequence, self._running):
+            if len(sequence.forks) >= num_free_slots or (is_due and sequence.request.adapter is not None):
                 continue
             cached = self._cache.match(sequence)
             num_looks += cached.num_in_main_table // _CACHED_BLOCKS_PER_LOOK
