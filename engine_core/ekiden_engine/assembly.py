@@ -96,7 +96,9 @@ def load_engine(
         with timed_phase("Compiled or loaded the kernels"):
             device_bytes = _test_and_measure(models, ops, info, group)
             layout = models.placement.layout
-            num_blocks, kv_tokens = size_pool(config, info, layout, models.block_bytes, device_bytes, engines_on_host)
+            num_blocks, kv_tokens = size_pool(
+                config, info, layout, models.block_bytes, device_bytes, engines_on_host, models.live.slot_bytes
+            )
             info = replace(info, kv_tokens=kv_tokens, kv_blocks=num_blocks, tail_size=layout.tail_size)
             kv = ops.allocate_kv(models.placement, num_blocks)
             if group is not None:

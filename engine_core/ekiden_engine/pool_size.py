@@ -26,15 +26,17 @@ def size_pool(
     block_bytes: int,
     device_bytes: int | None,
     engines_on_host: int,
+    adapter_bytes: int = 0,
 ) -> PoolSize:
     """The size that `--kv-tokens` asks for, or else the default. `device_bytes` is what a GPU has left.
 
     The default on a GPU is all of that. On the host it is 4 GiB or one context, within half of a rank's share.
+    `adapter_bytes` is a rank's slots. A GPU has paid for them already, but the host does only once they are filled.
     """
     chunk = info.max_num_batched_tokens
     if device_bytes is None:
         num_processes = engines_on_host * config.tensor_parallel_size
-        available = memory_for_pools_bytes(num_processes) // num_processes // block_bytes
+        available = max(0, memory_for_pools_bytes(num_processes) // num_processes - adapter_bytes) // block_bytes
     else:
         available = device_bytes // block_bytes
     if config.kv_tokens is not None:

@@ -45,6 +45,7 @@ from ekiden_transport.protocol.messages import (
     TokenOutput,
     UnloadAdapter,
     UpdateWeights,
+    UploadSnapshot,
     opened_request,
     renamed,
 )
@@ -149,7 +150,7 @@ class EngineServer:
                 self._send(client, Reply(call_id, self._engine.reset_prefix_cache(force)))
             case Debug(call_id, name):
                 self._send(client, Reply(call_id, self._debug(client, name)))
-            case CheckWeights() | UpdateWeights() | LoadAdapter() | UnloadAdapter():
+            case CheckWeights() | UpdateWeights() | LoadAdapter() | UnloadAdapter() | UploadSnapshot():
                 self._note_client(client)
                 self._engine.updates.add(message, client, functools.partial(self._send, client))
             case _:

@@ -53,13 +53,19 @@ def as_snapshot(folder, digest="0"):
     return Snapshot(digest, str(folder))
 
 
+def wait_for_job(engine):
+    """Let the engine's other thread finish, so that the number of steps does not depend on its speed."""
+    if engine.updates._job is not None:
+        engine.updates._job.exception()
+
+
 def call(engine, message, client=""):
     """Step the engine until it has answered, and return the reply's value or raise its error."""
     replies = []
     engine.updates.add(message, client, replies.append)
     while not replies:
-        if not engine.step() and engine.updates._job is not None:
-            engine.updates._job.exception()  # Waits for the other thread, which would otherwise fight for the GIL.
+        wait_for_job(engine)
+        engine.step()
     if replies[0].failure is not None:
         raise replies[0].failure.to_error()
     return replies[0].value

@@ -12,7 +12,7 @@ import stat
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,7 +55,7 @@ class SnapshotStore:
     def take_weights(self, path: str | Path) -> Snapshot:
         """A model's safetensors files, with its config.json if it has one."""
         folder = _find_folder(path)
-        return self._take(folder, [*weight_file_names(folder), *_present(folder, _BESIDE_WEIGHTS)])
+        return self._take(folder, [*_weight_file_names(folder), *_present(folder, _BESIDE_WEIGHTS)])
 
     def take_adapter(self, path: str | Path) -> Snapshot:
         """A LoRA adapter as PEFT saves it."""
@@ -131,7 +131,20 @@ class SnapshotStore:
         return Snapshot(digest, str(self._folder / digest))
 
 
-def weight_file_names(folder: Path) -> list[str]:
+def read_in_parts(snapshot: Snapshot, part_bytes: int) -> Iterator[tuple[str, bytes, bool]]:
+    """Each file's name and bytes, a part at a time, and whether that part is the snapshot's last."""
+    try:
+        paths = sorted(Path(snapshot.folder).iterdir())
+        for path in paths:
+            starts = range(0, max(1, path.stat().st_size), part_bytes)
+            with path.open("rb") as file:
+                for start in starts:
+                    yield path.name, file.read(part_bytes), (path, start) == (paths[-1], starts[-1])
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read the snapshot {snapshot.folder}: {error.strerror}") from None
+
+
+def _weight_file_names(folder: Path) -> list[str]:
     """The safetensors files of a model's folder, and their index if they have one."""
     if _present(folder, [SINGLE_FILE]):
         return [SINGLE_FILE]

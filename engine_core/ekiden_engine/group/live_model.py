@@ -22,6 +22,10 @@ class LiveRanks:
         self._adapters = adapters
         self._group = group
 
+    @property
+    def slot_bytes(self) -> int:
+        return self._adapters.slot_bytes if self._adapters else 0
+
     def check_weights(self, folder: Path) -> str:
         """Rank 0 checks alone, so that the others can go on with their steps. It reads every tensor that they do."""
         return self._weights.check(folder)

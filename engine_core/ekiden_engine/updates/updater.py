@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from ekiden_engine.scheduling.requests import RequestTable
+from ekiden_engine.updates.uploads import Uploads
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, InvalidRequestError
 from ekiden_transport.protocol.messages import (
     CheckWeights,
@@ -24,9 +25,8 @@ from ekiden_transport.protocol.messages import (
     UnloadAdapter,
     UpdateCall,
     UpdateWeights,
+    UploadSnapshot,
 )
-from ekiden_transport.protocol.validation import check_digest, check_size
-from ekiden_transport.snapshots import MAX_PATH_CHARS
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,14 @@ class _QueuedCall(NamedTuple):
     reply: Callable[[Reply], None]
 
 
+class _Checked(NamedTuple):
+    """A snapshot that has passed the check, where it was found, and the version of its weights."""
+
+    digest: str
+    folder: Path
+    weights: str
+
+
 class Updater:
     """The engine's queue of such calls, and its account of which clients hold which adapters.
 
@@ -82,10 +90,12 @@ class Updater:
         self._requests = requests
         self._adopt = adopt
         self._thread = ThreadPoolExecutor(1, "ekiden-updates")
+        self._uploads = Uploads()
+        self._gone: set[str] = set()  # Clients whose uploads go once no call can be reading them.
         self._queue: deque[_QueuedCall] = deque()
         self._steps: _Steps | None = None  # Of the first in the queue, once it has begun.
         self._job: Future[Any] | None = None
-        self._checked: tuple[Snapshot, EngineInfo] | None = None
+        self._checked: _Checked | None = None
         self._holders: dict[str, set[str]] = {}  # The clients that hold each loaded adapter.
         self._unheld: set[str] = set()  # The adapters that stay only for open requests.
 
@@ -103,7 +113,9 @@ class Updater:
             reply(_refusal(message, EngineUnavailableError(f"{MAX_QUEUED_CALLS} calls are waiting; retry later")))
 
     def forget_client(self, client: str) -> None:
-        """Let go of the adapters of a client that has gone."""
+        """Let go of the adapters and the upload of a client that has gone."""
+        if self._info.takes_updates or self._info.max_loras:
+            self._gone.add(client)
         for digest in self._holders:
             self._let_go(digest, client)
 
@@ -115,6 +127,8 @@ class Updater:
                 self._queue.popleft()
                 self._steps = self._job = None
                 call.reply(reply)
+        while self._gone and not self._queue:
+            self._thread.submit(self._uploads.drop, self._gone.pop())
         if self._unheld and not self.is_refilling:
             self._drop_unused_adapters()
 
@@ -140,42 +154,47 @@ class Updater:
         return None
 
     def _carry_out(self, call: _QueuedCall) -> _Steps:
-        message, model = call.message, self._model
-        if isinstance(message, CheckWeights | UpdateWeights):
-            if model is None or not self._info.takes_updates:
-                raise InvalidRequestError("the engine was not started with --enable-weight-updates")
-        elif model is None or not self._info.max_loras:
-            raise InvalidRequestError("the engine was not started with --enable-lora")
+        message, client, model = call.message, call.client, self._model
+        takes_weights, takes_adapters = self._info.takes_updates, self._info.max_loras > 0
         match message:
-            case CheckWeights(_, snapshot):
-                return (yield from self._check_weights(model, snapshot))
-            case UpdateWeights(_, snapshot):
-                return (yield from self._update_weights(model, snapshot))
-            case LoadAdapter(_, snapshot):
-                yield from self._load_adapter(model, snapshot, call.client)
-            case UnloadAdapter(_, digest):
-                self._let_go(digest, call.client)
+            case CheckWeights(_, snapshot) if model and takes_weights:
+                return (yield from self._check_weights(model, snapshot, client))
+            case UpdateWeights(_, snapshot) if model and takes_weights:
+                return (yield from self._update_weights(model, snapshot, client))
+            case LoadAdapter(_, snapshot) if model and takes_adapters:
+                yield from self._load_adapter(model, snapshot, client)
+            case UnloadAdapter(_, digest) if takes_adapters:
+                self._let_go(digest, client)
+            case UploadSnapshot() if takes_weights or takes_adapters:
+                yield lambda: self._uploads.add(message, client)
+            case _:
+                flag = (
+                    "--enable-lora" if isinstance(message, LoadAdapter | UnloadAdapter) else "--enable-weight-updates"
+                )
+                raise InvalidRequestError(f"the engine was not started with {flag}")
         return None
 
-    def _check_weights(self, model: LiveModel, snapshot: Snapshot) -> _Steps:
-        folder = _find(snapshot)
-        if self._checked is None or self._checked[0] != snapshot:
+    def _check_weights(self, model: LiveModel, snapshot: Snapshot, client: str) -> _Steps:
+        folder = yield lambda: self._uploads.find(snapshot, client)
+        if self._checked is None or self._checked[:2] != (snapshot.digest, folder):
             weights = yield lambda: model.check_weights(folder)
-            self._checked = snapshot, replace(self._info, fingerprint=self._info.fingerprint | {"weights": weights})
-        return self._checked[1]
+            self._checked = _Checked(snapshot.digest, folder, weights)
+        return replace(self._info, fingerprint=self._info.fingerprint | {"weights": self._checked.weights})
 
-    def _update_weights(self, model: LiveModel, snapshot: Snapshot) -> _Steps:
-        info = yield from self._check_weights(model, snapshot)
+    def _update_weights(self, model: LiveModel, snapshot: Snapshot, client: str) -> _Steps:
+        info, checked = (yield from self._check_weights(model, snapshot, client)), self._checked
         assert info is not None
+        assert checked is not None
         if info.weights != self._info.weights:
             # From here on it can only succeed or end, so it takes requests for the new weights, and lets them wait.
             self.is_refilling = True
             self._info = info
             self._adopt(info)
-            if (yield lambda: model.refill(Path(snapshot.folder))) != info.weights:
-                raise InvalidRequestError(f"{snapshot.folder} has changed since it was checked")
+            if (yield lambda: model.refill(checked.folder)) != info.weights:
+                raise InvalidRequestError(f"{checked.folder} has changed since it was checked")
             self.is_refilling = False
             logger.info("Now serving the weights %s", info.weights)
+        yield lambda: self._uploads.drop(client, snapshot.digest)
         return info
 
     def _load_adapter(self, model: LiveModel, snapshot: Snapshot, client: str) -> _Steps:
@@ -184,11 +203,12 @@ class Updater:
             self._drop_unused_adapters()
             if len(self._holders) >= MAX_ADAPTERS:
                 raise InvalidRequestError(f"the engine holds {MAX_ADAPTERS} adapters, which is its limit; unload one")
-            folder = _find(snapshot)
+            folder = yield lambda: self._uploads.find(snapshot, client)
             yield lambda: model.read_adapter(digest, folder)
             model.share_adapter(digest, folder)
         self._holders.setdefault(digest, set()).add(client)
         self._unheld.discard(digest)
+        yield lambda: self._uploads.drop(client, digest)
         return None
 
     def _let_go(self, digest: str, client: str) -> None:
@@ -203,20 +223,6 @@ class Updater:
             self._unheld.remove(digest)
             del self._holders[digest]
             self._model.drop_adapter(digest)
-
-
-def _find(snapshot: Snapshot) -> Path:
-    check_digest("a snapshot's digest", snapshot.digest)
-    check_size("a snapshot's folder", snapshot.folder, MAX_PATH_CHARS)
-    try:
-        if Path(snapshot.folder).is_dir():
-            return Path(snapshot.folder)
-    except OSError:
-        pass
-    raise InvalidRequestError(
-        f"the engine cannot see {snapshot.folder!r}; for an engine on another host or of another user, "
-        "set the server's $TMPDIR to a shared file system, and run both as one user"
-    )
 
 
 def _refusal(message: UpdateCall, error: Exception) -> Reply:

@@ -18,7 +18,7 @@ from tests.support.engines import Collector, make_engine, request, run
 from tests.support.families import FAMILIES, save_family
 from tests.support.models import edit_json, save_random_model
 from tests.support.quantized_files import awq, fp8, gptq, quantize_folder
-from tests.support.updates import as_snapshot, call, save_edited, save_version, update
+from tests.support.updates import as_snapshot, call, save_edited, save_version, update, wait_for_job
 
 LLAMA = CASES["llama"].files
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -153,7 +153,7 @@ def test_another_config_a_damaged_file_and_a_missing_folder_are_refused(tmp_path
     with pytest.raises(InvalidRequestError, match=r"cannot read model\.safetensors"):
         update(engine, folder)
     for missing in (tmp_path / "gone", "\0", "x" * 4000):
-        with pytest.raises(InvalidRequestError, match=r"cannot see .* shared file system"):
+        with pytest.raises(InvalidRequestError, match="cannot see"):
             update(engine, missing)
 
 
@@ -195,10 +195,12 @@ def test_open_requests_fail_and_those_that_come_during_the_refill_wait_for_it(ve
     monkeypatch.setattr(LiveWeights, "refill", lambda *arguments: may_refill.wait() and refill(*arguments))
     call(engine, CheckWeights(0, as_snapshot(versions[1])))
     engine.on_outputs = outputs.append
-    engine.handle(request("open", [5, 6], ignore_eos=True, max_tokens=100))
+    engine.handle(request("open", [5, 6], ignore_eos=True))
     engine.step()
     engine.updates.add(UpdateWeights(0, as_snapshot(versions[1])), "", replies.append)
-    assert not engine.step()
+    while not engine.updates.is_refilling:
+        wait_for_job(engine)
+        engine.step()
     engine.handle(replace(GREEDY, request_id="stale", weights=old))
     engine.handle(replace(GREEDY, weights=fresh.info.weights))
     assert (engine.step(), engine.metrics().waiting, replies) == (False, 1, [])

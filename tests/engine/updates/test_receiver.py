@@ -153,8 +153,7 @@ def test_a_trainer_on_plain_torch_distributed_that_dies_in_its_second_update(ver
         await link.start(base)
         await link.receive(announce({NORM: ones}))
         first = await link.finish()
-        (shard,) = Path(first.folder).glob("*.safetensors")
-        assert torch.equal(load_file(shard)[NORM], 2 * ones)
+        assert torch.equal(load_file(f"{first.folder}/model-000000.safetensors")[NORM], 2 * ones)
 
         await link.start(first)
         with pytest.raises(InvalidRequestError, match=r"cannot receive the trainer's tensors: .* no weights have"):

@@ -1,6 +1,8 @@
 """An asyncio connection to one engine over ZeroMQ, in tokens. The frontend and the client library add text to it."""
 
 import asyncio
+import contextlib
+import functools
 import time
 from collections.abc import Callable
 from typing import Self
@@ -10,7 +12,7 @@ import zmq.asyncio
 
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.client.watchdog import wait_until_stalled
-from ekiden_transport.errors import EngineLostError, EngineUnavailableError, InvalidRequestError
+from ekiden_transport.errors import EngineLostError, EngineUnavailableError, InvalidRequestError, NotFoundError
 from ekiden_transport.net.keys import Key
 from ekiden_transport.net.sockets import authenticate
 from ekiden_transport.protocol import codec
@@ -35,11 +37,14 @@ from ekiden_transport.protocol.messages import (
     TokenizerFiles,
     UnloadAdapter,
     UpdateWeights,
+    UploadSnapshot,
     opened_request,
 )
+from ekiden_transport.snapshots import read_in_parts
 
 _BEHIND_FOR_S = 0.1
 _BACKLOG_AT_ONCE = 64
+_UPLOAD_PART_BYTES = 16 << 20
 
 
 class EngineConnection(EngineClient):
@@ -52,6 +57,7 @@ class EngineConnection(EngineClient):
         super().__init__()
         self._address = address
         self._calls: dict[int, asyncio.Future[Reply]] = {}
+        self._uploading = asyncio.Lock()  # The engine keeps one upload for each client.
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
         self._socket.sndhwm = 0
         self._socket.ipv6 = "[" in address
@@ -101,20 +107,20 @@ class EngineConnection(EngineClient):
 
     async def check_weights(self, snapshot: Snapshot) -> EngineInfo:
         self._check_takes_updates()
-        info = await self._call(lambda call_id: CheckWeights(call_id, snapshot))
+        info = await self._call_with(CheckWeights, snapshot)
         assert isinstance(info, EngineInfo)
         return info
 
     async def update_weights(self, snapshot: Snapshot) -> EngineInfo:
         self._check_takes_updates()
-        info = await self._call(lambda call_id: UpdateWeights(call_id, snapshot))
+        info = await self._call_with(UpdateWeights, snapshot)
         assert isinstance(info, EngineInfo)
         return info
 
     async def load_adapter(self, snapshot: Snapshot) -> None:
         if not self.info.max_loras:
             raise InvalidRequestError(f"the engine at {self._address} was not started with --enable-lora")
-        await self._call(lambda call_id: LoadAdapter(call_id, snapshot))
+        await self._call_with(LoadAdapter, snapshot)
 
     async def unload_adapter(self, digest: str) -> None:
         if self.info.max_loras:
@@ -169,6 +175,20 @@ class EngineConnection(EngineClient):
         if answer.failure is not None:
             raise answer.failure.to_error()
         return answer.value
+
+    async def _call_with(self, kind: Callable[[int, Snapshot], Call], snapshot: Snapshot) -> object:
+        """Make a call that names a snapshot, and send its files if the engine cannot see them."""
+        with contextlib.suppress(NotFoundError):
+            return await self._call(lambda call_id: kind(call_id, snapshot))
+        async with self._uploading:
+            parts, is_first = read_in_parts(snapshot, _UPLOAD_PART_BYTES), True
+            while part := await asyncio.to_thread(next, parts, None):
+                name, data, is_last = part
+                await self._call(
+                    functools.partial(UploadSnapshot, name=name, data=data, is_first=is_first, is_last=is_last)
+                )
+                is_first = False
+            return await self._call(lambda call_id: kind(call_id, snapshot))
 
     async def _receive(self) -> None:
         """Deliver messages as they come, and give the streams' readers a turn after each.

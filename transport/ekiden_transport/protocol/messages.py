@@ -224,6 +224,19 @@ class UnloadAdapter(_Message, frozen=True):
     digest: str
 
 
+class UploadSnapshot(_Message, frozen=True):
+    """The next bytes of one file of a snapshot, for an engine that has answered `not_found` to a call with it.
+
+    The engine keeps a client's latest upload until it has loaded it.
+    """
+
+    call_id: int
+    name: str
+    data: bytes
+    is_first: bool = False  # Of the whole snapshot, as is `is_last`.
+    is_last: bool = False
+
+
 class TokenOutput(_Value, frozen=True, gc=False):
     """What one step added to one choice."""
 
@@ -455,7 +468,7 @@ class Reply(_Message, frozen=True):
     failure: Failure | None = None  # Only an `UpdateCall` can fail.
 
 
-UpdateCall = CheckWeights | UpdateWeights | LoadAdapter | UnloadAdapter
+UpdateCall = CheckWeights | UpdateWeights | LoadAdapter | UnloadAdapter | UploadSnapshot
 Call = GetInfo | GetMetrics | GetTokenizer | Reset | ResetPrefixCache | Debug | UpdateCall
 Opening = Submit | PrepRecv | RemoteSend
 RequestMessage = Opening | StartGenerate | Abort | Migrate | ReleaseKv  # These are answered by `Outputs`, if at all.
