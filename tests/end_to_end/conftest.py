@@ -1,10 +1,13 @@
 import json
+import os
+import shutil
 import subprocess
 
 import openai
 import pytest
 
-from tests.support.models import MINILM, SMOLLM
+from tests.support.live import update
+from tests.support.models import MINILM, SMOLLM, copy_tokenizer, load_in_float32, save_random_model
 from tests.support.processes import EKIDEN, serve
 
 
@@ -50,3 +53,55 @@ def debug_fleet(tiny_chat_folder, tmp_path_factory):
     with serve(tiny_chat_folder, *flags, "--kv-events-config", json.dumps(events)) as running:
         running.events_folder = folder
         yield running
+
+
+@pytest.fixture(scope="session")
+def new_folder(tiny_chat_folder, tmp_path_factory):
+    """The tiny chat model, with other weights."""
+    folder = tmp_path_factory.mktemp("new-weights")
+    save_random_model(folder, seed=1, vocab_size=49152, max_position_embeddings=32768)
+    return copy_tokenizer(tiny_chat_folder, folder)
+
+
+@pytest.fixture(scope="session")
+def adapter_folders(tiny_chat_folder, tmp_path_factory):
+    from tests.support.adapters import save_adapter
+
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("red", "blue", "green")}
+    for seed, folder in enumerate(folders.values()):
+        save_adapter(load_in_float32(tiny_chat_folder), folder, seed)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def fresh(new_folder, adapter_folders):
+    """A server that was started on the new weights, and takes no updates."""
+    with serve(
+        new_folder, "--threads", 1, "--enable-lora", "--lora-modules", f"red={adapter_folders['red']}"
+    ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def live_fleet(tiny_chat_folder, adapter_folders, tmp_path_factory):
+    """A prefill and a decode engine that take updates. Their folder is gone, as a trainer's may be."""
+    scratch = tmp_path_factory.mktemp("live")
+    model = shutil.copytree(tiny_chat_folder, scratch / "model")
+    modules = f"red={adapter_folders['red']}", json.dumps({"name": "blue", "path": str(adapter_folders["blue"])})
+    flags = "--prefill", 1, "--decode", 1, "--threads", 1, "--served-model-name", "base", "--enable-weight-updates"
+    flags += "--enable-lora", "--max-loras", 2, "--lora-modules", *modules
+    with serve(model, *flags, env=os.environ | {"TMPDIR": str(scratch)}) as running:
+        running.ok("/health")
+        shutil.rmtree(model)
+        running.snapshots = lambda: list(scratch.glob("ekiden-snapshots-*/*"))
+        yield running
+    assert not running.snapshots()
+
+
+@pytest.fixture
+def live(live_fleet, tiny_chat_folder):
+    """That fleet, on the first weights and not paused."""
+    live_fleet.ok("/pause", {})
+    update(live_fleet, tiny_chat_folder, weight_version="old")
+    live_fleet.ok("/resume", {})
+    return live_fleet
