@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from msgspec.structs import replace
 from safetensors import safe_open
 
 from ekiden_engine.backends.ops import Ops
@@ -75,9 +76,11 @@ class LiveWeights:
 
     def _reload(self, folder: Path, fills: bool) -> Checkpoint:
         source = self._source._replace(checkpoint=open_snapshot(folder, self._source.quantization))
-        checkpoint, reloading = source.checkpoint, ReloadingOps(self._ops, self._record, fills)
+        skips_rounding = self._config.quantization is not None and not fills  # It is slow, and uses the device.
+        config = replace(self._config, quantization=None) if skips_rounding else self._config
+        checkpoint, reloading = source.checkpoint, ReloadingOps(self._ops, self._record, fills, skips_rounding)
         try:
-            load_served(self._config, source, reloading.as_ops(), self._ranks)
+            load_served(config, source, reloading.as_ops(), self._ranks)
             reloading.finish()
         except MismatchError as error:
             raise StartupError(self._head_problem(checkpoint) or f"tensor {checkpoint.last_read} {error}") from None

@@ -11,13 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.backends.parts import Linear
 from ekiden_engine.weight import Weight
+
+_QUANTIZED = "quantized"
 
 
 class MismatchError(Exception):
@@ -30,11 +31,12 @@ class _Matrix(NamedTuple):
     shape: tuple[int, ...]
     form: tuple[object, ...]
     type_name: str
+    is_int8_by_row: bool
 
     @classmethod
     def of(cls, weight: Weight) -> "_Matrix":
-        type_name = str(weight.codes.dtype).removeprefix("torch.") if weight.is_dense else "quantized"
-        return cls(tuple(weight.codes.shape), weight.form, type_name)
+        type_name = str(weight.codes.dtype).removeprefix("torch.") if weight.is_dense else _QUANTIZED
+        return cls(tuple(weight.codes.shape), weight.form, type_name, weight.is_int8_by_row)
 
 
 class Loaded(NamedTuple):
@@ -97,11 +99,14 @@ class RecordingOps(_LoadingOps):
 
 
 class ReloadingOps(_LoadingOps):
-    """Holds a load to the record, and raises `MismatchError` where it departs. It changes nothing unless it `fills`."""
+    """Holds a load to the record, and raises `MismatchError` where it departs. It changes nothing unless it `fills`.
 
-    def __init__(self, ops: Ops, record: list[Loaded], fills: bool) -> None:
+    `skips_rounding` says that the load leaves dense the weights which `--quantization int8` would round.
+    """
+
+    def __init__(self, ops: Ops, record: list[Loaded], fills: bool, skips_rounding: bool) -> None:
         super().__init__(ops)
-        self.device = ops.device if fills else torch.device("meta")  # What a loader computes there takes no time.
+        self._skips_rounding = skips_rounding
         self._rest = iter(record)
         self._fills = fills
 
@@ -131,6 +136,8 @@ class ReloadingOps(_LoadingOps):
         if loaded is None or [each.shape for each in matrices] != [each.shape for each in loaded.matrices]:
             raise MismatchError("has no place in the served model")
         for new, served in zip(matrices, loaded.matrices, strict=True):
+            if self._skips_rounding and served.is_int8_by_row and new.type_name != _QUANTIZED:
+                continue
             if new.type_name != served.type_name:
                 raise MismatchError(
                     f"is in a layer of {new.type_name} weights, and the served ones are {served.type_name}"

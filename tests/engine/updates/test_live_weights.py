@@ -16,6 +16,7 @@ from tests.engine.golden.cases import CASES, GREEDY
 from tests.engine.handoff.test_handoff import SUBJECT, Pair
 from tests.support.engines import Collector, make_engine, request, run
 from tests.support.families import FAMILIES, save_family
+from tests.support.gguf_converter import convert
 from tests.support.models import edit_json, save_random_model
 from tests.support.quantized_files import awq, fp8, gptq, quantize_folder
 from tests.support.updates import as_snapshot, call, save_edited, save_version, update, wait_for_job
@@ -95,6 +96,19 @@ def test_a_snapshot_with_no_config_has_the_served_quantization_and_another_forma
     (second / "config.json").unlink()
     assert update(engine, second).fingerprint == expected
     assert make_engine(first, weights_snapshot=str(second)).info.fingerprint == expected
+
+
+def test_an_engine_that_rounds_to_int8_takes_any_float_type(tmp_path, versions):
+    def widen(tensors):
+        tensors.update({name: each.float() for name, each in tensors.items()})
+
+    assert_follows_updates(versions[0], save_edited(versions[1], tmp_path / "wide", widen), quantization="int8")
+
+
+def test_a_gguf_model_cannot_be_updated(tmp_path, tiny_folder):
+    engine = live_engine(convert(tiny_folder).write(tmp_path / "model.gguf"))
+    with pytest.raises(InvalidRequestError, match="GGUF"):
+        update(engine, tiny_folder)
 
 
 def test_a_draft_model_keeps_its_own_weights(tmp_path, tiny_chat_folder):
