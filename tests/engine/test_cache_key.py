@@ -38,6 +38,11 @@ def with_another_salt(rng, subject):
     return replace(subject, cache_salt=rng.choice([each for each in (None, "a", "ab") if each != subject.cache_salt]))
 
 
+def with_an_adapter(rng, subject):
+    """Or with the salt's text as its digest, in place of the salt."""
+    return replace(subject, adapter=subject.cache_salt or "a", cache_salt=rng.choice([None, subject.cache_salt]))
+
+
 def with_another_first_block(rng, subject):
     return replace(subject, prompt_token_ids=[rng.randrange(1, 40), *subject.prompt_token_ids])
 
@@ -49,7 +54,7 @@ def with_all_else_changed(rng, subject):
 
 # By the field of the key that they change.
 CHANGES = {
-    "labels": [with_another_salt],
+    "labels": [with_another_salt, with_an_adapter],
     "image_digests": [with_another_image, lambda rng, subject: replace(subject, images=subject.images[::-1])],
     "tokens": [with_another_first_block],
     "nothing": [with_all_else_changed],
@@ -58,7 +63,8 @@ CHANGES = {
 
 def who_shares(first, second):
     """Whether the prefix cache, a ticket and the router's index each let the second request use the first's KV."""
-    engine, _ = fake_engine(image_format=FORMAT)
+    engine, _ = fake_engine(image_format=FORMAT, max_loras=1)
+    engine._intake._has_adapter = lambda digest: True  # The fake model has none to load.
     engine.on_outputs = collector = Collector()
     engine.add(replace(first, export_kv=True))
     while engine.step():

@@ -30,5 +30,10 @@ def test_a_difference_is_named_with_its_field_and_its_part(ours):
             assert difference == f"they differ in {name} ({part}: {ours[name]} and other)"
 
 
+def test_processed_logprobs_are_a_difference_and_the_other_options_for_trainers_are_none(ours, tiny_folder):
+    options = {"enable_weight_updates": True, "max_logprobs": 100, "logprobs_mode": "processed_logprobs"}
+    assert make_engine(tiny_folder, **options).info.fingerprint == ours | {"logprobs_mode": "processed_logprobs"}
+
+
 def test_a_field_that_only_another_version_has_is_a_difference(ours):
     assert describe_difference(ours, ours | {"adapter": "a"}) == "they differ in adapter (unknown part: None and a)"

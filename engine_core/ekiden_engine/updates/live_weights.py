@@ -26,7 +26,8 @@ from ekiden_transport.errors import InvalidRequestError, StartupError
 
 T = TypeVar("T")
 
-_NOT_OF_THE_WEIGHTS = ("pooling", "eos_token_ids", "generation_defaults")  # An update leaves these as they are.
+# An update leaves these as they are. Whether a head is tied is seen from the tensors, since configs often misstate it.
+_NOT_COMPARED = ("pooling", "eos_token_ids", "generation_defaults", "tied_embeddings")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _CONSTANT = ".layer_scalar"  # Its value is an argument of the kernels, which captured steps hold.
 
@@ -108,7 +109,7 @@ class LiveWeights:
                 config = read_architecture(Path(scratch))
             except StartupError as error:
                 raise StartupError(str(error).replace(f"{scratch}/", "")) from None
-        names = (each.name for each in fields(ModelConfig) if each.name not in _NOT_OF_THE_WEIGHTS)
+        names = (each.name for each in fields(ModelConfig) if each.name not in _NOT_COMPARED)
         if differing := [name for name in names if getattr(config, name) != getattr(self._source.config, name)]:
             raise StartupError(f"their config.json differs in {', '.join(differing)}")
 

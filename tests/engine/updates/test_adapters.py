@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from ekiden_engine import pool_size
+from ekiden_engine.config import EngineConfig
 from ekiden_engine.updates import updater
 from ekiden_transport.errors import InvalidRequestError, NotFoundError, StartupError
 from ekiden_transport.protocol.messages import UnloadAdapter
@@ -70,6 +71,15 @@ def test_what_cannot_be_loaded_or_named_is_refused(tmp_path, tiny_folder, adapte
         load_adapter(engine, adapter, "b")
     with pytest.raises(StartupError, match="is an encoder"):
         lora_engine(save_version(tmp_path / "bert", CASES["bert"].files, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("max_loras", 0), ("max_lora_rank", 513), ("max_logprobs", -1), ("logprobs_mode", "raw_logits")],
+)
+def test_an_option_out_of_range_is_named_as_its_flag(name, value):
+    with pytest.raises(StartupError, match=f"--{name.replace('_', '-')} must be"):
+        EngineConfig(model="", **{name: value})
 
 
 def test_a_handoff_carries_the_adapters_kv_and_no_other(tiny_folder, adapter):

@@ -49,7 +49,12 @@ def untouched(versions):
     return engine, run(engine, GREEDY)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.files])
+KINDS = ("llama-int8-inputs", "qwen3.5-moe", "nemotron-h", "gemma4", "gpt-oss", "deepseek-v3", "bert", "idefics3")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in KINDS else pytest.mark.slow) for name in CASES if CASES[name].files]
+)
 def test_each_kind_of_model_answers_as_a_fresh_engine_does(tmp_path, name):
     case = CASES[name]
     first, second = (save_version(tmp_path / str(seed), case.files, seed) for seed in range(2))
