@@ -35,8 +35,8 @@ async def _tokens_per_s(url: str, names: list[str], streams: int, prompt_len: in
     async with session(url) as http:
 
         async def complete(index: int) -> None:
-            body = {"model": names[index % len(names)], "prompt": random.choices(range(100, 10_000), k=prompt_len)}
-            body |= {"max_tokens": output_len, "temperature": 0, "ignore_eos": True}
+            name, prompt = names[index % len(names)], random.choices(range(100, 10_000), k=prompt_len)
+            body = {"model": name, "prompt": prompt, "max_tokens": output_len, "temperature": 0, "ignore_eos": True}
             async with http.post("/v1/completions", json=body, raise_for_status=True) as response:
                 assert (await response.json())["usage"]["completion_tokens"] == output_len
 

@@ -40,7 +40,7 @@ PLANES = 4 if INSTRUCTION_SET == "avx512" else 2
 _UNROLL = 2
 _ROWS_PER_CURSOR = 3  # An x86 address can add a stride, or twice that, for nothing.
 _TWIN_LEAD_BYTES = 512
-_ADAPTER_LEAD_BYTES = 1024
+_ADAPTER_LEAD_BYTES = 2048
 # Every tile starts with: number of rows, x, its stride, y, its stride, and the length of the sums.
 _OPERANDS = (types.int64, None, types.int64, None, types.int64, types.int64)
 
