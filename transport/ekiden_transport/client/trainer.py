@@ -72,7 +72,10 @@ class TrainerLink:
         """
         async with self._turn:
             self._drop_update()
-            self._folder = self._store.new_folder()
+            try:
+                self._folder = self._store.new_folder()
+            except OSError as error:
+                raise InvalidRequestError(f"cannot store the tensors in $TMPDIR: {error.strerror}") from None
             self._base = base and self._store.retain(base)
             await self._ask(Start(str(self._folder), base.folder if base else None))
 
