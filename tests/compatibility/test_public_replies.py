@@ -7,15 +7,19 @@ import contextlib
 import json
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from ekiden_frontend.generation.options import SamplingOptions
 from tests.compatibility.fields import body_lines, value_paths
 from tests.compatibility.surface import assert_promises_kept, promised_lines, promises_in
-from tests.support.models import copy_tokenizer
-from tests.support.processes import EKIDEN, launch, serve
+from tests.support.adapters import save_adapter
+from tests.support.models import copy_tokenizer, load_in_float32
+from tests.support.processes import EKIDEN, free_port, launch, serve
+from tests.support.trainer import GlooEndpoint
 
 # It opens a thought if the request asks for one, and otherwise closes an empty one.
 THINKING_TEMPLATE = "{{ messages[-1].content }}<think>{% if not enable_thinking %}</think>{% endif %}"
@@ -47,6 +51,7 @@ def processes(tiny_chat_folder, tiny_embedding_folder, tmp_path_factory):
     (chat / "chat_template.jinja").write_text(THINKING_TEMPLATE)
     embedding = copy_tokenizer(chat, shutil.copytree(tiny_embedding_folder, models / "embedding"))
     engine_flags = "--threads", 1, "--kv-tokens", 32768, "--enable-debug", "--speculative", "ngram"
+    engine_flags += "--enable-weight-updates", "--enable-lora"
     with (
         launch("engine", chat, *engine_flags) as engine,
         serve(chat, *engine_flags, "--served-model-name", "tiny", "--embedding-model", embedding) as server,
@@ -187,6 +192,37 @@ def call_operations(recorder):
     recorder.call("POST /reset_prefix_cache", {})
 
 
+def call_updates(recorder, model, scratch):
+    for path in ("/is_paused", "/weight_info", "/server_info", "/get_world_size", "/liveness"):
+        recorder.call(f"GET {path}")
+    for path in ("/pause", "/reset_encoder_cache", "/resume"):
+        recorder.call(f"POST {path}", {})
+    recorder.call("POST /update_weights", {"weight_dir": str(model)})
+
+    port, listed = free_port(), {"names": ["model.norm.weight"], "dtype_names": ["float32"], "shapes": [[72]]}
+    with ThreadPoolExecutor() as pool:
+        endpoint = pool.submit(GlooEndpoint, "127.0.0.1", port)
+        group = {"master_address": "127.0.0.1", "master_port": port}
+        recorder.call("POST /init_weight_transfer_engine", {"init_info": group})
+        recorder.call("POST /start_weight_update", {})
+        pool.submit(endpoint.result().broadcast, torch.ones(72))
+        recorder.call("POST /update_weights", {"update_info": listed})
+        recorder.call("POST /finish_weight_update", {})
+
+    save_adapter(load_in_float32(model), scratch)
+    for path in ("/v1/load_lora_adapter", "/load_lora_adapter", "/v1/unload_lora_adapter"):
+        recorder.call(f"POST {path}", {"lora_name": "policy", "lora_path": str(scratch)})
+
+    for path, body in [
+        ("/v1/completions", COMPLETION),
+        ("/v1/chat/completions", CHAT),
+        ("/v1/responses", RESPONSE),
+        ("/v1/messages", CHAT),
+        ("/inference/v1/generate", TOKENS),
+    ]:
+        recorder.call_and_stream(path, body | {"return_weight_versions": True})
+
+
 def call_debug_routes(recorder):
     for name in ("dump_engine_metrics", "dump_event_trace", "reset_engine"):
         recorder.call(f"POST /debug/{name}", {})
@@ -203,7 +239,7 @@ def call_with_mistakes(recorder):
 
 
 @pytest.fixture(scope="module")
-def recorded(processes):
+def recorded(processes, tiny_chat_folder, tmp_path_factory):
     """The lines for every route's replies and events."""
     server, engine = processes
     recorder = Recorder(server)
@@ -217,6 +253,7 @@ def recorded(processes):
     call_model_routes(recorder)
     call_handoffs(recorder)
     call_operations(recorder)
+    call_updates(recorder, tiny_chat_folder, tmp_path_factory.mktemp("adapter"))
     call_debug_routes(recorder)
     call_with_mistakes(recorder)
     attached = f"/admin/engines/{attached_id}"

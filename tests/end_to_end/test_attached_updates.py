@@ -2,11 +2,22 @@
 
 import contextlib
 
+import psutil
 import pytest
 
 from ekiden import Client, NotFoundError
-from tests.support.live import BODIES, PROMPT, EndlessStream, answers, bits_of, greedy_tokens, reply_to, update
-from tests.support.processes import failure_of, launch, wait_until
+from tests.support.live import (
+    BODIES,
+    PROMPT,
+    EndlessStream,
+    answers,
+    bits_of,
+    greedy_tokens,
+    reply_to,
+    update,
+    wait_for_replacements,
+)
+from tests.support.processes import failure_of, launch, serve, wait_until
 
 LIVE = "--enable-weight-updates", "--enable-lora"
 
@@ -79,3 +90,19 @@ def test_a_router_refuses_updates_and_leaves_out_an_endpoint_that_has_had_one(
         assert answers(router) == answers(single)
         stream.abort()
         assert stream.tokens == greedy_tokens(single, len(stream.tokens))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--cluster", "ray"), ("--tensor-parallel-size", 2)], ids=["ray", "group"])
+def test_a_replacement_catches_up_on_ray_and_as_a_group(tiny_chat_folder, new_folder, adapter_folders, flags):
+    flags = *flags, *LIVE, "--lora-modules", f"red={adapter_folders['red']}"
+    with serve(new_folder, *flags) as server:
+        expected = answers(server), answers(server, model="red")
+    with serve(tiny_chat_folder, *flags) as server:
+        update(server, new_folder)
+        assert (answers(server), answers(server, model="red")) == expected
+        pid = server.engines("rank_pids")[0][-1]
+        killed = server.engines("pid")
+        psutil.Process(pid).kill()
+        wait_for_replacements(server, killed)
+        assert (answers(server), answers(server, model="red")) == expected

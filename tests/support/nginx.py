@@ -4,13 +4,12 @@ import contextlib
 import copy
 import shlex
 import shutil
-import socket
 import subprocess
 
 import pytest
 
 from tests.support.manual import examples
-from tests.support.processes import wait_until
+from tests.support.processes import free_port, wait_until
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 needs_nginx = pytest.mark.skipif(NGINX is None, reason="needs nginx")
@@ -30,8 +29,7 @@ http {
 @contextlib.contextmanager
 def nginx_before(backend, folder, location):
     """The server as it is seen through nginx. Its `command` is the one that reaches this nginx."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     (folder / "nginx.conf").write_text(_CONFIG % (port, location))
     command = [NGINX, "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
     proxy = copy.copy(backend)

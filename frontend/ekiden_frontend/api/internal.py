@@ -101,7 +101,7 @@ class EngineRoutes:
         arrived_s = time.time()
         body = wire.decode_body(await read_msgpack(request), OpenBody)
         submit = await _check(service, body)
-        if service.fleet.pause_mode is not None:
+        if service.fleet.pause.mode is not None:
             raise EngineUnavailableError("the server is paused")
         fingerprint = service.fleet.version_for_request().fingerprint
         if request.headers.get("if-match") not in (None, wire.fingerprint_tag(fingerprint)):

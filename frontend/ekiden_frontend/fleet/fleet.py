@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -15,6 +15,7 @@ from ekiden_frontend.fleet import limits
 from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.members import Members
+from ekiden_frontend.fleet.pause import Pause
 from ekiden_frontend.fleet.remote.endpoint import Endpoint
 from ekiden_frontend.fleet.rollout import Rollout
 from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
@@ -31,7 +32,6 @@ from ekiden_transport.protocol.validation import check_queue_room
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-PauseMode = Literal["abort", "wait", "keep"]
 
 _METRICS_TIMEOUT_S = 5
 _CALL_TIMEOUT_S = 30
@@ -62,7 +62,7 @@ class Fleet:
         self.members = Members()
         self.closed = asyncio.Event()
         self.rollout = Rollout(Version(0, "0", self.info.fingerprint))
-        self.pause_mode: PauseMode | None = None
+        self.pause = Pause(self.members, self.rollout, self.open_streams)
         self.engine_wait_timeout_s = engine_wait_timeout_s
         # Gives an engine that is about to join the current weights and adapters, on a server where those can change.
         self.catch_up: Callable[[EngineClient], Awaitable[None]] | None = None
@@ -132,7 +132,7 @@ class Fleet:
         )
 
     def version_for_request(self) -> Version:
-        if self.rollout.previous is None or self.pause_mode == "keep":
+        if self.rollout.previous is None or self.pause.mode == "keep":
             return self.version
         return self.rollout.version_for_request(list(self.members))
 
@@ -143,36 +143,7 @@ class Fleet:
         """Make a version current, for new requests and for any that a pause keeps."""
         self.rollout.begin(version)
         self.info = replace(self.info, fingerprint=version.fingerprint)
-        if self.pause_mode == "keep":
-            for stream in self.open_streams():
-                stream.cross_to(version)
-
-    # Its pauses.
-
-    def pause(self, mode: PauseMode) -> None:
-        """Start no more requests. `abort` and `wait` refuse new ones, and `keep` holds them with the open ones."""
-        self.pause_mode = mode
-        for stream in list(self.open_streams()):
-            if mode == "abort":
-                stream.abort()
-            elif mode == "keep":
-                stream.keep()
-                stream.cross_to(self.version)
-            else:
-                stream.resume()
-        self.members.note_change()
-
-    async def wait_until_paused(self) -> bool:
-        """Return once no request is generating, or else False once the pause has ended."""
-        while self.pause_mode == "wait" and any(self.open_streams()):
-            await self.members.next_change()
-        return self.pause_mode is not None
-
-    def resume(self) -> None:
-        self.pause_mode = None
-        for stream in list(self.open_streams()):
-            stream.resume()
-        self.members.note_change()
+        self.pause.note_version()
 
     # Its requests.
 
@@ -188,8 +159,7 @@ class Fleet:
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
         self.check_ready()
-        if self.pause_mode in ("abort", "wait"):
-            raise EngineUnavailableError("the server is paused; retry once it has been resumed")
+        self.pause.check_admits()
         check_queue_room(len(self._streams), num_requests, self.info.max_num_queued_reqs)
 
     def least_busy(self, role: Role) -> Member:
@@ -206,7 +176,7 @@ class Fleet:
         version = self.version_for_request()
         stream = RoutedStream(self._dispatcher, unique, version, routing or self._routing, names, self._forget)
         self._streams.add(stream)
-        if self.pause_mode == "keep":
+        if self.pause.mode == "keep":
             stream.keep()
         return stream
 
@@ -285,7 +255,7 @@ class Fleet:
     async def stop_admitting(self, timeout_s: float) -> None:
         """Refuse new requests, and return once the open ones have ended, or the time is up."""
         self._refusal = _SHUTTING_DOWN
-        self.resume()
+        self.pause.end()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self._streams:

@@ -10,7 +10,7 @@ from ekiden_frontend.updates.live import LiveModel
 
 
 def collect_updates(model_name: str, fleet: Fleet, live: LiveModel | None) -> Iterator[Metric]:
-    """Each series is there from the start, and whatever the flags."""
+    """The series of the model's own fleet. An embedding model beside it never changes."""
     versions = GaugeMetricFamily(
         "ekiden:weight_version", "The number of the update whose weights it has.", labels=("model_name", "engine")
     )
@@ -21,7 +21,7 @@ def collect_updates(model_name: str, fleet: Fleet, live: LiveModel | None) -> It
     adapters = live.adapters.by_name if live else {}
     for kind, name, description, value in (
         (CounterMetricFamily, "ekiden:weight_updates", "Updates that the engines accepted.", fleet.version.number),
-        (GaugeMetricFamily, "ekiden:paused", "1 between /pause and /resume.", fleet.pause_mode is not None),
+        (GaugeMetricFamily, "ekiden:paused", "1 between /pause and /resume.", fleet.pause.mode is not None),
         (GaugeMetricFamily, "ekiden:lora_adapters", "Adapters that have a name.", len(adapters)),
     ):
         family = kind(name, description, labels=("model_name",))

@@ -93,7 +93,7 @@ class WeightUpdates:
         fleet, rollout = self._fleet, self._fleet.rollout
         async with asyncio.TaskGroup() as refills:
             while not rollout.finish_if_done(list(fleet.members), fleet.is_previous_in_use):
-                plan = rollout.plan(list(fleet.members), fleet.is_previous_in_use, fleet.pause_mode is not None)
+                plan = rollout.plan(list(fleet.members), fleet.is_previous_in_use, fleet.pause.mode is not None)
                 for member in plan.to_refill:
                     member.set_refilling(True)
                     refills.create_task(_refill(member, member.client, version))

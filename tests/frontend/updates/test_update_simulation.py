@@ -105,11 +105,11 @@ def test_kept_requests_go_on_with_each_version_in_turn(seed):
     async def train(simulation):
         for weights in ("40", "30", "20"):
             await asyncio.sleep(0.2 + rng.random() / 2)
-            simulation.fleet.pause("keep")
+            simulation.fleet.pause.begin("keep")
             num_steps = len(simulation.steps)
             await update(simulation, weights)
             assert len(simulation.steps) <= num_steps + 2 * len(simulation.engines)
-            simulation.fleet.resume()
+            simulation.fleet.pause.end()
 
     simulation = simulate(seed, train)
     requests, arrivals_s = steady_requests(rng, 20)

@@ -8,6 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from ekiden._cli import app
+from ekiden_frontend.config import FrontendConfig
 
 
 @pytest.fixture
@@ -37,6 +38,38 @@ def test_negations_arrays_and_tables(serve_with):
     given = serve_with('no-enable-prefix-caching = true\ndevice-ids = [0, 1]\n[kv-events-config]\ntopic = "kv"')
     expected = {"enable_prefix_caching": False, "device_ids": "0,1", "kv_events_config": '{"topic": "kv"}'}
     assert expected.items() <= given.items()
+
+
+@pytest.mark.parametrize(
+    ("content", "flags"),
+    [
+        ("", ["model", "--lora-modules", "a=/x", '{"name": "b", "path": "/y=z,", "base_model_name": "model"}']),
+        ("", ["--lora-modules", '[{"name": "a", "path": "/x"}]', "--lora-modules", "b=/y=z,"]),
+        ('lora-modules = ["a=/x", "b=/y=z,"]', []),
+        ('[[lora-modules]]\r\nname = "a"\r\npath = "/x"\r\n[[lora-modules]]\r\nname = "b"\r\npath = "/y=z,"', []),
+    ],
+)
+def test_adapters_are_named_in_each_of_vllms_forms(serve_with, content, flags):
+    config = FrontendConfig(lora_modules=serve_with(content, *flags)["lora_modules"])
+    assert [(each.name, each.path) for each in config.adapters] == [("a", "/x"), ("b", "/y=z,")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lora-modules", "a=."], "needs --enable-lora"),
+        (["--enable-lora", "--lora-modules", "a"], "it has no path"),
+        (["--enable-lora", "--lora-modules", "=."], "printable characters"),
+        (["--enable-lora", "--lora-modules", '{"name": "a", "folder": "."}'], "unknown field `folder`"),
+        (["--enable-lora", "--lora-modules", "a=.", "a=.."], "the name 'a' twice"),
+        (["--enable-lora", "--lora-modules", "a=no/such/folder"], "must be a folder"),
+        (["--max-logprobs", "-1"], "from 0 to 1000"),
+    ],
+)
+def test_a_mistake_in_the_flags_for_training_is_found_before_any_model_is_read(monkeypatch, flags, message):
+    monkeypatch.setattr("ekiden._cli.flags.configure_logging", lambda *_: None)
+    monkeypatch.setattr("ekiden._launch.serve.configure_logging", lambda *_: None)
+    assert message in CliRunner().invoke(app, ["serve", "no/such/model", *flags]).stderr
 
 
 @pytest.mark.parametrize(

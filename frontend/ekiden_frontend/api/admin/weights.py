@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ekiden_frontend.fleet.fleet import PauseMode
+from ekiden_frontend.fleet.pause import PauseMode
 from ekiden_frontend.generation.bounds import FilePath, totals
 from ekiden_frontend.http.parsing import check_supported, read_body, read_object, refusals
 from ekiden_frontend.http.replies import JsonResponse, unless_disconnected
@@ -45,21 +45,21 @@ async def pause(service: Service, request: Request) -> Response:
     if mode not in get_args(PauseMode):
         raise InvalidRequestError(f"mode must be abort, wait or keep, not {mode[:200]!r}", "mode")
     check_supported(await read_object(request), refusals("put it in the query, as in /pause?mode=wait", mode=(mode,)))
-    service.fleet.pause(cast(PauseMode, mode))
-    if not await unless_disconnected(request, service.fleet.wait_until_paused()):
+    service.fleet.pause.begin(cast(PauseMode, mode))
+    if not await unless_disconnected(request, service.fleet.pause.wait_until_quiet()):
         raise HTTPException(409, "the server was resumed before the open requests had ended")
     return JsonResponse({"status": "paused"})
 
 
 async def resume(service: Service, request: Request) -> Response:
     """End any pause."""
-    service.fleet.resume()
+    service.fleet.pause.end()
     return JsonResponse({"status": "resumed"})
 
 
 async def is_paused(service: Service, request: Request) -> Response:
     """Whether the server is paused."""
-    return JsonResponse({"is_paused": service.fleet.pause_mode is not None})
+    return JsonResponse({"is_paused": service.fleet.pause.mode is not None})
 
 
 async def update_weights(service: Service, request: Request) -> Response:
