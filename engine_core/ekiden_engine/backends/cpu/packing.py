@@ -99,7 +99,8 @@ def _pack_dense(values: Tensor, arithmetic: Arithmetic, arena: WeightArena) -> d
     panels = arena.take((PLANES, num_panels, depth, PANEL), values.dtype)
     source = values.view(num_panels, 2, LANES, depth, PLANES)
     if values.dtype == torch.bfloat16:
-        panels.view(PLANES, num_panels, depth, LANES, 2).copy_(source.permute(4, 0, 3, 2, 1))
+        for half in range(2):  # One copy of both would have an innermost loop of two, and be far slower.
+            panels.view(PLANES, num_panels, depth, LANES, 2)[..., half].copy_(source[:, half].permute(3, 0, 2, 1))
     else:
         panels.view(PLANES, num_panels, depth, 2, LANES).copy_(source.permute(4, 0, 3, 1, 2))
     return {
