@@ -9,11 +9,15 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import msgspec
+import torch
+from safetensors.torch import save_file
 
 from ekiden_engine.backends.cpu import target
+from ekiden_engine.checkpoint.dummy import DummyCheckpoint
 from ekiden_engine.checkpoint.files import locate_model
 from ekiden_transport.protocol.messages import Image, SamplingParams, Submit
 from tests.support.engines import make_engine, run
+from tests.support.updates import load_adapter
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -67,6 +71,7 @@ class Case:
     requests: list
     files: dict | None = None  # The model's JSON files, by name. None is SmolLM2.
     options: dict = field(default_factory=dict)
+    adapted: dict | None = None  # The outputs, rank and inputs of each module that the requests' adapter changes.
 
 
 def config(architecture, **settings):
@@ -98,6 +103,8 @@ GEMMA4 |= {"global_head_dim": 40, "num_kv_shared_layers": 2, "final_logit_softca
 GEMMA4 |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": 301}
 DEEPSEEK = EXPERTS | {"first_k_dense_replace": 1, "n_group": 3, "topk_group": 2, "q_lora_rank": 22, "kv_lora_rank": 38}
 DEEPSEEK |= {"qk_nope_head_dim": 10, "qk_rope_head_dim": 6, "v_head_dim": 14}
+ADAPTED = {"0.self_attn.k_proj": (24, 5, 72), "0.self_attn.o_proj": (72, 16, 72), "1.mlp.up_proj": (106, 37, 72)}
+FOR_TRAINERS = {"enable_lora": True, "max_lora_rank": 40, "logprobs_mode": "processed_logprobs"}
 
 CASES = {
     "smollm": Case([GREEDY, SEEDED, PENALIZED]),
@@ -119,6 +126,7 @@ CASES = {
     "bert": Case([EMBEDDED], config("BertModel", num_key_value_heads=6)),
     "qwen3-embedding": Case([EMBEDDED], config("Qwen3Model")),
     "idefics3": Case([PICTURED], IDEFICS),
+    "llama-adapter": Case([SEEDED, PENALIZED], config("LlamaForCausalLM"), FOR_TRAINERS, ADAPTED),
 }
 
 
@@ -131,8 +139,19 @@ def compute_answers(case, folder):
         for name, contents in case.files.items():
             (folder / name).write_text(json.dumps(contents))
         engine = make_engine(folder, load_format="dummy", **case.options)
-    answers = run(engine, *case.requests)
+    adapter = load_adapter(engine, save_dummy_adapter(folder, case.adapted), "a") if case.adapted else None
+    answers = run(engine, *(msgspec.structs.replace(each, adapter=adapter) for each in case.requests))
     return {f"{name}/{choice}": summarize(answer) for (name, choice), answer in sorted(answers.items())}
+
+
+def save_dummy_adapter(folder, adapted):
+    dummy, tensors = DummyCheckpoint(torch.float32), {}
+    for module, (num_outputs, rank, num_inputs) in adapted.items():
+        a, b = (f"base_model.model.model.layers.{module}.lora_{matrix}.weight" for matrix in "AB")
+        tensors |= {a: dummy.read(a, rank, num_inputs), b: dummy.read(b, num_outputs, rank)}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": 7}))
+    return folder
 
 
 def summarize(answer):
