@@ -13,7 +13,7 @@ from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.backends.cuda.self_test.trial import CheckFailedError, Trial
 from ekiden_engine.backends.cuda.self_test.tuning import gives_plain_sums
 
-from . import engines, links
+from . import adapters, engines, links
 from .forms import check_form
 from .models import random_engine, weight_type
 from .plan import Plan
@@ -37,7 +37,7 @@ def run(report: Report, plan: Plan) -> None:
         report.isolate(link, 60, check_link, plan, link)
     jobs: list[Job] = [(f"a small model, {dtype}", check_small_model, plan, dtype) for dtype in ("bfloat16", "float16")]
     jobs += [("a small quantized model", check_quantized_model, plan)]
-    jobs += [("fallbacks", check_fallbacks, plan)]
+    jobs += [("fallbacks", check_fallbacks, plan), ("adapters", check_adapters, plan)]
     jobs += [(f"kernels: {name}", check_kernels, plan, name) for name in plan.variants]
     forms = plan.forms or tuple(FORMS)
     shares = (forms[start : start + _FORMS_PER_JOB] for start in range(0, len(forms), _FORMS_PER_JOB))
@@ -76,7 +76,7 @@ def check_kernels(report: Report, plan: Plan, name: str) -> None:
 
     def check() -> str:
         ops = _ReportingOps(plan.open_gpu(0), variant, plan.num_runs, partial(report.fail, f"kernels: {name}"))
-        options = plan.options | {"kv_tokens": 16384 if is_served else 1024, "quantization": variant.quantization}
+        options = plan.options | variant.options | {"kv_tokens": 16384 if is_served else 1024}
         engine = random_engine(variant.shape, ops, None, variant.forms, **options)
         assert not report.has_failed, "a kernel failed"
         assert not ops.fallbacks, "a graph differs from eager launches"
@@ -107,6 +107,12 @@ def check_quantized_model(report: Report, plan: Plan) -> None:
         "a small model against the reference, Q4_K_M", engines.check_accuracy, gpu, shape, plan.prompt_len, Q4_K_M
     )
     report.check("the same answer in Q4_K_M", check_same_answer)
+
+
+def check_adapters(report: Report, plan: Plan) -> None:
+    report.check(
+        "adapters against the reference, and in a mixed batch", adapters.check_adapters, plan.open_gpu(0), plan
+    )
 
 
 def check_forms(report: Report, plan: Plan, forms: tuple[str, ...]) -> None:

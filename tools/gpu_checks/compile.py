@@ -40,7 +40,7 @@ from .report import Report
 from .shapes import VARIANTS, Variant
 
 _ATTENTIONS = "attention", "attend_segments"
-_MULTIPLYING = "matmul", *_ATTENTIONS
+_MULTIPLYING = "matmul", "shrink", *_ATTENTIONS
 _HOT = (*_MULTIPLYING, "merge_segments", "add_norm", "rotate_and_cache", "recur")
 _KV_TOKENS = 1 << 26  # So many that a head's stride needs 64 bits, which the self-test's small cache does not.
 
@@ -89,7 +89,7 @@ def check_compiles(sm: int, variant: Variant, fallbacks: Fallbacks = frozenset()
     ops = _BlindOps(MetaGpu(sm), variant.reproducible, fallbacks=fallbacks, dtype=dtype)
     with compiling_for(sm) as kernels, mock.patch.object(attention_loader, "rope_table", _blank_rope_table):
         ops.on_tested = lambda: tested.update(kernels)
-        options = {"kv_tokens": _KV_TOKENS, "quantization": variant.quantization}
+        options = variant.options | {"kv_tokens": _KV_TOKENS}
         _serve_steps_of_every_size(random_engine(variant.shape, ops, MetaCheckpoint(dtype), variant.forms, **options))
     assert ops.fallbacks == fallbacks, f"it needs the fallbacks {sorted(ops.fallbacks)}"
     late = [kernel.name for hash, kernel in kernels.items() if hash not in tested]

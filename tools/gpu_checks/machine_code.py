@@ -77,11 +77,13 @@ def check_sum_orders(attentions: list[Kernel]) -> None:
 def check_input_orders(matmuls: list[Kernel]) -> None:
     """Triton may deal a tile's inputs out to `mma.sync` instructions in runs of `kWidth`, which changes the sums.
 
-    It chooses that from the codes' width, and must choose alike for every tile of a form.
+    It chooses that from the codes' width, and must choose alike for every tile of a form. The product that adds an
+    adapter has the least width, whatever the form.
     """
-    widths: defaultdict[object, set[tuple[str, ...]]] = defaultdict(set)
+    widths: defaultdict[object, set[int]] = defaultdict(set)
     for kernel in matmuls:
-        widths[constant(kernel, "form")].add(tuple(sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))))
+        found = re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])
+        widths[constant(kernel, "form")].add(max(map(int, found), default=0))
     assert all(len(each) == 1 for each in widths.values()), f"the matmul's tiles sum in different orders: {widths}"
 
 

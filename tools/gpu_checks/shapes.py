@@ -59,6 +59,13 @@ class Variant(NamedTuple):
     reproducible: bool = True
     quantization: str | None = None
     forms: tuple[str, ...] = ()  # For a `QuantizedCheckpoint`.
+    is_for_training: bool = False  # Whether it takes adapters, and reports processed logprobs.
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Its fields of `EngineConfig`."""
+        training = {"enable_lora": True, "logprobs_mode": "processed_logprobs"} if self.is_for_training else {}
+        return {"quantization": self.quantization} | training
 
 
 def _layer(family: str, *sizes: int, **options: Any) -> Shape:
@@ -167,4 +174,6 @@ VARIANTS = {
     ),
     "an encoder": Variant(_layer("BertModel", 384, 1536, 12, 12, max_position_embeddings=512, dtype="float16")),
     **FAMILY_VARIANTS,
+    "adapters, Q4_K_M": Variant(_layer("LlamaForCausalLM", 2048, 8192, 32, 8), forms=Q4_K_M, is_for_training=True),
+    "adapters, latent heads": FAMILY_VARIANTS["GLM-4.7-Flash"]._replace(is_for_training=True),
 }

@@ -2,11 +2,12 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ekiden_engine.backends.cuda.gpu import Gpu
@@ -52,12 +53,20 @@ def measure_ceilings(gpu: Gpu, sizes: Sizes) -> Ceilings:
     return Ceilings(read, copy, rate(2 * sizes.ceiling_width**3, lambda: left @ right.T))
 
 
-def decode_step_s(engine: Engine, num_streams: int, sizes: Sizes, arriving: int = 0, **sampling: Any) -> float:
+def decode_step_s(
+    engine: Engine,
+    num_streams: int,
+    sizes: Sizes,
+    arriving: int = 0,
+    adapters: Sequence[str | None] = (None,),
+    **sampling: Any,
+) -> float:
     """Through the engine's whole loop, sampling included. A prompt of `arriving` tokens joins each step."""
     engine.reset()
     engine.on_outputs, vocab_size = lambda outputs: None, engine.info.vocab_size
     for index in range(num_streams):
-        engine.add(request(f"stream {index}", sizes.context, vocab_size, **{"temperature": 0} | sampling))
+        stream = request(f"stream {index}", sizes.context, vocab_size, **{"temperature": 0} | sampling)
+        engine.add(replace(stream, adapter=adapters[index % len(adapters)]))
     while engine.metrics().prefill_tokens < num_streams * sizes.context:
         assert engine.step(), "the prompts do not fit"
     engine.step()

@@ -10,7 +10,7 @@ from ekiden_engine.backends.cuda.gpu import Gpu
 from ekiden_engine.backends.cuda.self_test.ops import SelfTestingOps
 from ekiden_engine.engine import Engine
 
-from . import links, speed
+from . import adapters, links, speed
 from .floors import Floors, TallyingOps
 from .forms import time_form
 from .models import timed_engine
@@ -22,6 +22,7 @@ from .shapes import Q4_K_M, Shape
 _DECODE_AIM, _PREFILL_AIM, _HANDOFF_AIM, _REPRODUCIBILITY_AIM = 0.85, 0.70, 0.80, 0.10
 _MOST_STREAMS_WITH_AN_AIM = 64
 _NUM_DRAFTS = 4
+_NUM_ADAPTERS, _ADAPTED_STREAMS, _ADAPTERS_AIM = 4, 16, 0.85
 
 
 class _Workload(NamedTuple):
@@ -43,6 +44,7 @@ def run(report: Report, plan: Plan) -> None:
     report.isolate("experts", 120, time_model, plan, "experts, ", plan.expert_shape)
     report.isolate("hybrid", 120, time_model, plan, "hybrid, ", plan.hybrid_shape)
     report.isolate("speculation", 90, time_speculation, plan)
+    report.isolate("adapters", 120, time_adapters, plan)
     report.isolate("forms", 120, time_forms, plan)
     report.isolate("transformers", 120, time_transformers, plan)
 
@@ -124,6 +126,18 @@ def time_speculation(report: Report, plan: Plan) -> None:
     engine = _start(report, plan, plan.shape, ops, speculative="ngram", num_speculative_tokens=_NUM_DRAFTS)
     step_s = speed.decode_step_s(engine, 1, plan.sizes, allowed_token_ids=(0,))
     report.measure(f"a step that verifies {_NUM_DRAFTS} drafts", f"{1e3 * step_s:.2f} ms")
+
+
+def time_adapters(report: Report, plan: Plan) -> None:
+    gpu, count = plan.open_gpu(0), min(_ADAPTED_STREAMS, plan.sizes.streams[-1])
+    base_s = speed.decode_step_s(_start(report, plan, plan.shape, SelfTestingOps(gpu)), count, plan.sizes)
+    gc.collect()  # An engine has cycles, and the next one needs its memory.
+    engine = _start(report, plan, plan.shape, SelfTestingOps(gpu), enable_lora=True, max_loras=_NUM_ADAPTERS)
+    digests = adapters.load_adapters(engine, plan.shape, _NUM_ADAPTERS)
+    step_s = speed.decode_step_s(engine, count, plan.sizes, adapters=digests)
+    name = f"{_decode_name(count, plan.sizes)}, over {_NUM_ADAPTERS} adapters of rank {adapters.RANK}"
+    share = base_s / step_s
+    report.measure(name, f"{_rate(count, step_s)}, {share:.0%} of the base's speed", share >= _ADAPTERS_AIM)
 
 
 def time_transformers(report: Report, plan: Plan) -> None:

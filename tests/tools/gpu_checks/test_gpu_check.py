@@ -145,6 +145,7 @@ def test_the_guard_refuses_host_tensors_and_syncs():
                 "handoff, nccl",
                 "experts, pre",
                 "verifies",
+                "over 4 adapters",
                 "transformers",
                 "Q4_K_M, pre",
                 "matmul, AWQ",

@@ -48,8 +48,8 @@ def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_se
         assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
 
 
-@pytest.mark.parametrize(("sm", "name"), [(89, "GLM-4.7-Flash"), (90, "Qwen3.5 27B")])
-def test_latent_heads_fit_the_least_shared_memory_and_a_state_fits_the_registers(compiling, sm, name):
+@pytest.mark.parametrize(("sm", "name"), [(89, "adapters, latent heads"), (90, "Qwen3.5 27B")])
+def test_adapted_latent_heads_fit_the_least_shared_memory_and_a_state_fits_the_registers(compiling, sm, name):
     assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
 
 

@@ -104,8 +104,8 @@ def shrink(
     xs = x + (rows[:, None].to(tl.int64) * num_heads + head) * num_inputs
     weights = a + ((slot.to(tl.int64) * num_heads + head) * rank + ranks[:, None]) * num_inputs
     sums = tl.zeros((_BLOCK, _BLOCK), tl.float32)
-    for start in range(segment * _SEGMENT, tl.minimum((segment + 1) * _SEGMENT, num_inputs), _BLOCK):
-        inputs = tl.multiple_of(start, _BLOCK) + tl.arange(0, _BLOCK)[None, :]
+    for start in range(0, _SEGMENT, _BLOCK):
+        inputs = segment * _SEGMENT + start + tl.arange(0, _BLOCK)[None, :]
         values = tl.load(xs + inputs, is_own[:, None] & (inputs < num_inputs), 0.0)
         factors = tl.load(weights + inputs, (ranks[:, None] < rank) & (inputs < num_inputs), 0.0)
         sums = dot(values, tl.trans(factors), sums)

@@ -62,7 +62,7 @@ def pack(weight: Weight, bias: Tensor | None, gated: bool, activation: Activatio
         if form.fields:
             groups = torch.cat([_pack_groups(each, weight.num_inputs) for each in grouped.groups])
     if bias is not None:
-        bias = _pad_outputs(bias.to(stored.device, torch.float32)[..., None]).flatten()
+        bias = _pad_outputs(bias.to(stored.device, torch.float32, copy=True)[..., None]).flatten()
     sizes = weight.num_inputs, weight.num_outputs // 2 if gated else weight.num_outputs
     num_experts = weight.codes.shape[:-2].numel()
     kind = repr((*sizes, num_experts, gated, form))
@@ -143,10 +143,15 @@ def _view_as(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _pad_outputs(matrix: Tensor) -> Tensor:
     """Add rows of zeros to each expert's matrix, and put the experts one after another."""
-    return functional.pad(matrix, (0, 0, 0, -matrix.shape[-2] % _OUTPUT_MULTIPLE)).flatten(0, -2)
+    return _pad(matrix, (0, 0, 0, -matrix.shape[-2] % _OUTPUT_MULTIPLE)).flatten(0, -2)
 
 
 def _by_tile(matrix: Tensor) -> Tensor:
     """[columns, inputs] becomes [tiles of inputs, columns, DEPTH], padded with zeros."""
-    padded = functional.pad(matrix, (0, -matrix.shape[1] % DEPTH))
-    return torch.unflatten(padded, 1, (-1, DEPTH)).transpose(0, 1).contiguous()
+    padded = _pad(matrix, (0, -matrix.shape[1] % DEPTH))
+    return torch.unflatten(padded, 1, (-1, DEPTH)).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+
+
+def _pad(matrix: Tensor, padding: tuple[int, ...]) -> Tensor:
+    """torch would copy a matrix that needs no padding, and a weight update has little room beside the KV pool."""
+    return functional.pad(matrix, padding) if any(padding) else matrix

@@ -17,7 +17,7 @@ def check_shrink(trial: Trial, like: Tensor, like_a: Tensor, _slots: Tensor) -> 
     x = trial.random(_DISTINCT_ROWS, like.shape[1], dtype=like.dtype)
     a = trial.random(_NUM_SLOTS, *like_a.shape[1:], dtype=like.dtype, spread=like_a.shape[-1] ** -0.5)
     slots = _some_slots(_DISTINCT_ROWS).clamp(min=0)
-    by_head = x.float().unflatten(1, (a.shape[1], -1))
+    by_head = torch.unflatten(x.float(), 1, (a.shape[1], -1))
     expected = torch.stack(
         [torch.einsum("hk,hrk->hr", row, a[slot].float()) for row, slot in zip(by_head, slots, strict=True)]
     )
