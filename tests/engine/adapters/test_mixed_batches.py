@@ -7,10 +7,16 @@ import torch
 import transformers
 from msgspec.structs import replace
 
+from ekiden_engine.backends.batch import StepSize
 from ekiden_engine.backends.cpu.ops import CpuOps
+from ekiden_engine.cache.layout import CacheLayout
+from ekiden_engine.runner.inputs import BatchInputs
+from ekiden_engine.scheduling.held_request import hold
+from ekiden_engine.scheduling.plan import next_prefill_row
+from ekiden_engine.scheduling.sequence import Sequence
 from tests.engine.models.test_accuracy import is_within_bounds
 from tests.support.adapters import save_adapter
-from tests.support.engines import make_engine, random_tokens, request, run
+from tests.support.engines import make_engine, make_info, random_tokens, request, run
 from tests.support.families import load_reference, save_family
 from tests.support.models import PROSE, load_in_float32, next_token_logprobs, save_random_model
 from tests.support.updates import load_adapter
@@ -79,6 +85,16 @@ def test_in_steps_that_are_padded_to_a_captured_size(served):
     ops = CpuOps(2, "auto")
     ops.decode_sizes = lambda max_rows: [max_rows]
     assert run(served.engine(ops, max_num_seqs=6), *REQUESTS) == served.alone
+
+
+def test_the_padding_of_a_step_with_a_prefill_has_no_adapter():
+    info, size = make_info(max_loras=2), StepSize(3, 6, 10)
+    inputs = BatchInputs(info, CacheLayout(block_size=info.block_size), CpuOps(1))
+    sequences = [Sequence(hold(request("r", [5] * length), info), 0, 0, info) for length in (1, 3, 2)]
+    inputs.fill([next_prefill_row(each, 10) for each in sequences], size, num_decodes=1, slots=[1, 0, 1])
+    batch = inputs.buffer.batch(size)
+    assert batch.positions.tolist() == [0, -1, -1, 0, 1, 2, 0, 1, -1, -1]
+    assert batch.adapter_slots.tolist() == [1, -1, -1, 0, 0, 0, 1, 1, -1, -1]
 
 
 def test_across_preemption(served):
