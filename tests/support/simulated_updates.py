@@ -47,7 +47,7 @@ class UpdatableClient(LocalClient):
 
     def __init__(self, simulation, **options):
         self.adapters = set()
-        self.is_refilling = False
+        self.is_checking = self.is_refilling = False
         super().__init__(simulation, **options)
 
     def start_engine(self, weights=FIRST_WEIGHTS, **options):
@@ -56,7 +56,9 @@ class UpdatableClient(LocalClient):
         self.runner.info = with_weights(self.info, weights)
 
     async def check_weights(self, snapshot):
+        self.is_checking = True
         await self._work_on(snapshot)
+        self.is_checking = False
         return replace(self.info, fingerprint={"weights": snapshot.digest})
 
     async def update_weights(self, snapshot):

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from ekiden_frontend.config import MAX_ADAPTERS, LoraModule, check_adapter_name
 from ekiden_frontend.fleet.fleet import Fleet
-from ekiden_frontend.updates.every_engine import ask_each
+from ekiden_frontend.updates.every_engine import ask_at_least_one, ask_living
 from ekiden_frontend.updates.turns import Turns
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.errors import EkidenError, InvalidRequestError, NotFoundError
@@ -104,7 +104,7 @@ class Adapters:
         members = self._fleet.members
         try:
             while True:  # An engine may join while the others load.
-                await ask_each(members, lambda client: self._give_to(client, snapshot))
+                await ask_at_least_one(self._fleet, lambda client: self._give_to(client, snapshot))
                 if all(snapshot.digest in self._loaded_on(each.client) for each in members if each.client.is_reachable):
                     return
         except EkidenError:
@@ -113,7 +113,7 @@ class Adapters:
 
     async def _take_from_all(self, snapshot: Snapshot) -> None:
         with contextlib.suppress(EkidenError):
-            await ask_each(self._fleet.members, lambda client: self._take_from(client, snapshot.digest))
+            await ask_living(self._fleet, lambda client: self._take_from(client, snapshot.digest))
         self._store.release(snapshot)
 
     def _retire_soon(self, digest: str) -> None:

@@ -5,14 +5,13 @@ moment each engine either takes them, or is replaced by one that does.
 """
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
 from ekiden_frontend.fleet.fleet import Fleet
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.versions import Version
-from ekiden_frontend.updates.every_engine import ask_each
+from ekiden_frontend.updates.every_engine import ask_at_least_one, wait_for_an_engine
 from ekiden_frontend.updates.turns import Turns
 from ekiden_transport.client.streams import EngineClient
 from ekiden_transport.errors import EkidenError, EngineUnavailableError, InvalidRequestError
@@ -75,7 +74,7 @@ class WeightUpdates:
         finally:
             if unwanted is not None:
                 await asyncio.to_thread(self._store.release, unwanted)
-        await self._wait_for_an_engine()
+        await wait_for_an_engine(self._fleet)  # If all have died, the caller's next request would be refused.
         logger.info(
             "Updated the weights to version %r in %.2f s", version.label, asyncio.get_running_loop().time() - start_s
         )
@@ -83,7 +82,7 @@ class WeightUpdates:
 
     async def _check(self, snapshot: Snapshot) -> dict[str, str]:
         """The fingerprint that the engines would have."""
-        first, *others = await ask_each(self._fleet.members, lambda client: client.check_weights(snapshot))
+        first, *others = await ask_at_least_one(self._fleet, lambda client: client.check_weights(snapshot))
         for info in others:
             if difference := describe_difference(first.fingerprint, info.fingerprint):
                 raise InvalidRequestError(f"with these weights the engines could not pair: {difference}")
@@ -102,13 +101,6 @@ class WeightUpdates:
                 await fleet.members.next_change()
         for member in fleet.members:
             member.set_withdrawn(False)
-
-    async def _wait_for_an_engine(self) -> None:
-        """If all have died, wait for a replacement, since the caller's next request would otherwise be refused."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._fleet.engine_wait_timeout_s):
-                while not any(member.client.is_reachable for member in self._fleet.members):
-                    await self._fleet.members.next_change()
 
 
 async def _refill(member: Member, client: EngineClient, version: Version) -> None:

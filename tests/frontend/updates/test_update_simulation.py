@@ -158,6 +158,22 @@ def test_what_one_engine_refuses_is_left_on_none():
     assert_one_version_is_left(simulation, FIRST_WEIGHTS)
 
 
+@pytest.mark.parametrize(("num_deaths", "weights"), [(1, "40"), (2, FIRST_WEIGHTS)])
+def test_an_update_outlives_a_lone_engine_but_does_not_kill_one_after_another(num_deaths, weights):
+    async def update_once(simulation):
+        updating = asyncio.create_task(simulation.live.weights.update_from_folder("40", None))
+        while simulation.num_deaths < num_deaths:
+            await asyncio.sleep(0)
+            if (client := simulation.fleet.members[0].client).is_checking:
+                client.close("killed")
+        with contextlib.suppress(EngineUnavailableError):
+            await updating
+
+    simulation = simulate(0, update_once, ["both"])
+    simulation.run([long_request("a")], arrivals_s=[0.001])
+    assert_one_version_is_left(simulation, weights)
+
+
 def test_callers_take_turns_and_one_that_hangs_up_matters_only_if_it_still_waits():
     async def call_together(simulation):
         calls = [asyncio.create_task(update(simulation, weights)) for weights in ("40", "30", "20", "10")]
