@@ -3,6 +3,7 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -40,7 +41,7 @@ def load_adapters(engine: Engine, shape: Shape, count: int) -> list[str]:
 def check_adapters(gpu: Gpu, plan: Plan) -> str:
     """Three adapters and the base share two slots."""
     shape, vocab_size = plan.small_shape, plan.small_shape["vocab_size"]
-    options = plan.options | {"kv_tokens": 16384}
+    options: dict[str, Any] = plan.options | {"kv_tokens": 16384}
     engine, reference = (
         random_engine(shape, ops, enable_lora=True, max_loras=2, **options)
         for ops in (SelfTestingOps(gpu), ReferenceOps())

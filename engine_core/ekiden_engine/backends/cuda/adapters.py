@@ -130,8 +130,10 @@ def add_delta(
     """
     num_blocks = tl.cdiv(rank, _BLOCK)
     lowest, highest = tl.min(tl.where(row_slots < 0, _NO_SLOT, row_slots)), tl.max(row_slots)
-    lowest = tl.minimum(lowest, highest + 1)
-    for index in tl.range(lowest * num_blocks, (highest + 1) * num_blocks, num_stages=2):
+    first = tl.minimum(lowest, tl.maximum(highest, 0)) * num_blocks
+    # With a loop that might not run at all, the assembler would wait after every matrix instruction of the matmul.
+    for turn in tl.range(tl.maximum((highest + 1) * num_blocks - first, 1), num_stages=2):
+        index = first + turn
         slot, ranks = index // num_blocks, index % num_blocks * _BLOCK + tl.arange(0, _BLOCK)[None, :]
         is_own = row_slots == slot
         is_used = tl.max(is_own.to(tl.int32)) > 0
