@@ -16,7 +16,9 @@ from tools.experiments.request_fields import filler
 
 @pytest.fixture(scope="module")
 def small_pool(tiny_chat_folder):
-    with serve(tiny_chat_folder, "--threads", 1, "--kv-tokens", 256, "--enable-debug") as running:
+    with serve(
+        tiny_chat_folder, "--threads", 1, "--kv-tokens", 256, "--enable-debug", "--enable-weight-updates"
+    ) as running:
         yield running
 
 

@@ -3,6 +3,7 @@
 TRL takes its group and its packing from vLLM, where both need CUDA. `tests/support/trainer.py` has them over Gloo.
 """
 
+import functools
 import re
 
 import pytest
@@ -16,10 +17,12 @@ from tests.support.models import all_logprobs, load_in_float32
 from tests.support.processes import free_port, launch, serve
 
 
-def test_the_manuals_example_trains_smollm_and_raises_its_reward(capsys):
+def test_the_manuals_example_trains_smollm_and_raises_its_reward(capsys, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # More would spin while they wait for the core that other tests are on.
     command, *_ = commands("docs/training.md", "ekiden")
     example, *_ = examples("docs/training.md", "python")
-    with launch(*command, "--port", 0, "--kv-tokens", 2048) as server:
+    with launch(*command, "--port", 0, "--threads", 1, "--kv-tokens", 2048) as server:
         exec(example.replace("http://127.0.0.1:8000", server.address), {})
         assert version_of(server) == "4"
     versions, rewards = zip(*re.findall(r"version (\d): reward (\S+)", capsys.readouterr().out), strict=True)

@@ -38,12 +38,13 @@ OPTIONS = {
     "priority": -3,
     "cache_salt": "salt",
     "request_id": "mine",
+    "adapter": "0123abcd",
 }
 NEED_A_TOKENIZER = {"stop": "x", "bad_words": ["x"], "structured_outputs": {"regex": "x"}}
 
 
 def build(options, prompt=(1, 2, 3), **spec):
-    builder = RequestBuilder(make_info(), None, "there is none")
+    builder = RequestBuilder(make_info(max_loras=1), None, "there is none")
     return asyncio.run(builder.build(RequestSpec(prompts=[TokenPrompt(list(prompt))], options=options, **spec)))
 
 
