@@ -16,6 +16,7 @@ from ekiden_frontend.api.openai.responses_input import read_responses
 from ekiden_frontend.generation.outputs import Output
 from ekiden_transport.protocol.messages import SamplingParams
 from tests.support.chat_model import QUESTION, ChatModel
+from tests.support.replies import job_with, received_request
 from tests.support.templates import TEMPLATES
 
 PARAMETERS = {"type": "object", "properties": {"a": {"enum": ["駅", [1]]}}, "required": ["a"]}
@@ -23,12 +24,10 @@ TOOLS = [
     {"type": "function", "name": "f", "parameters": PARAMETERS | {"additionalProperties": False}},
     {"type": "custom", "name": "patch"},
 ]
-USAGE = SimpleNamespace(num_prompt_tokens=0, num_cached_tokens=0, num_output_tokens=0, num_total_tokens=0)
 SERVICE = SimpleNamespace(
     info=SimpleNamespace(image_format=None),
     builder=SimpleNamespace(tokenizer=None),
-    model_name="m",
-    system_fingerprint=None,
+    takes_updates=False,
 )
 
 
@@ -44,12 +43,12 @@ async def read(dialect, turns):
 async def reply_and_results(dialect, layout, text, finish_reason):
     """The turns that a client makes of a reply with this text, and those with the results of its calls."""
     body, chat = await read(dialect, [QUESTION])
-    received = SimpleNamespace(service=SERVICE, body=chat.body, base_id="1", reply_id="1", arrived_s=0)
+    received = received_request(SERVICE, chat.body)
     prepared = PreparedChat(received, SimpleNamespace(sampling=SamplingParams()), layout, chat.history.toolbox)
     fields = {"text": text, "finish_reason": finish_reason, "index": 0, "token_ids": [], "text_offsets": []}
     output = Output(**dict.fromkeys(Output.__struct_fields__) | fields)
     choices = [SimpleNamespace(whole=lambda: output, logprobs=[], prompt_logprobs=None)]
-    job = SimpleNamespace(usage=USAGE)
+    job = job_with()
     if dialect == "responses":
         items = _ResponseFormat(prepared, body, None).whole(job, choices)["output"]
         calls = [each for each in items if "call_id" in each]

@@ -17,9 +17,9 @@ from ekiden_frontend.generation.outputs import Output
 from ekiden_frontend.text.markup import HERMES
 from ekiden_frontend.text.reply_parser import ReplyLayout
 from ekiden_transport.protocol.messages import SamplingParams
+from tests.support.replies import job_with, received_request
 
-SERVICE = SimpleNamespace(info=SimpleNamespace(image_format=None), model_name="m", system_fingerprint=None)
-USAGE = SimpleNamespace(num_prompt_tokens=0, num_cached_tokens=0, num_output_tokens=0, num_total_tokens=0)
+SERVICE = SimpleNamespace(info=SimpleNamespace(image_format=None), takes_updates=False)
 TOOLS = [{"type": "function", "name": "f"}, {"type": "shell"}]
 CALL = '<tool_call>\n{"name": "%s", "arguments": {"commands": ["ls"]}}\n</tool_call>'
 
@@ -27,7 +27,7 @@ CALL = '<tool_call>\n{"name": "%s", "arguments": {"commands": ["ls"]}}\n</tool_c
 async def stream(text, logprobs):
     """The events of a reply that stalls before each of its characters, and those that are keep-alives."""
     body, chat = await read_responses(SERVICE, {"input": "a", "tools": TOOLS})
-    received = SimpleNamespace(service=SERVICE, base_id="1", reply_id="1", arrived_s=0)
+    received = received_request(SERVICE, chat.body)
     layout = ReplyLayout(tool_format=HERMES, tools={"f": {}, "shell": {}})
     prepared = SimpleNamespace(sampling=SamplingParams(logprobs=logprobs))
     account = SimpleNamespace(overdraw=lambda num_bytes: None)
@@ -41,7 +41,7 @@ async def stream(text, logprobs):
             fields = {"text": piece, "finish_reason": reason, "token_ids": [], "text_offsets": []}
             yield Output(**dict.fromkeys(Output.__struct_fields__) | fields), False
 
-    async for block in format.chunks(SimpleNamespace(usage=USAGE, outputs=outputs)):
+    async for block in format.chunks(job_with(outputs)):
         sent.append(block)
     return read_events(sent), read_events(idle)
 
