@@ -55,11 +55,15 @@ def engines(tiny_chat_folder):
 
 
 def test_the_client_librarys_examples(engines, capsys):
-    first, _, handoff = examples("docs/client-library.md", "python")
+    first, several, _, handoff = examples("docs/client-library.md", "python")
     exec(first.replace("ipc:///tmp/my-engine", engines[0].address), {})
     lines = capsys.readouterr().out.splitlines()
     assert (lines[0][0], lines[-1].split()[-1]) == ("[", "length")
+    several = several.replace("ipc:///tmp/my-engine", engines[0].address)
+    exec(several.replace("ipc:///tmp/my-other-engine", engines[1].address), {})
+    assert capsys.readouterr().out
     with Client(engines[0].address) as prefill, Client(engines[1].address) as decode:
+        decode.reset()
         exec(handoff, {"prefill": prefill, "decode": decode, "prompt": "Pass the sash. " * 20})
         assert capsys.readouterr().out
         assert (decode.metrics().handoffs, decode.metrics().prefill_tokens) == (1, 1)

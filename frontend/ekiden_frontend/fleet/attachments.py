@@ -17,6 +17,7 @@ from ekiden_transport.net.sockets import is_within_host
 logger = logging.getLogger(__name__)
 
 _CONNECT_TIMEOUT_S = 5
+_RETRY_S = 1
 
 
 def check_address(address: str, key: Key | None) -> None:
@@ -48,6 +49,7 @@ class Attachments:
         self._stall_timeout_s = stall_timeout_s
         self._keepers: dict[Member, tuple[str, asyncio.Task[None]]] = {}
         self._leaving: set[Member] = set()
+        self._awaited: list[asyncio.Task[None]] = []
 
     def keep(self, member: Member, address: str) -> None:
         """Whenever the engine is lost, wait for one at the same address."""
@@ -71,6 +73,22 @@ class Attachments:
         logger.info("Engine %d has joined, at %s", member.id, address)
         return member
 
+    def join_when_up(self, address: str) -> None:
+        """Keep asking for an engine at this address, until one joins."""
+
+        async def keep_asking() -> None:
+            logged_problem = ""
+            while not self._is_attached(address):
+                try:
+                    await self.join(address, "both")
+                except InvalidRequestError as error:
+                    if str(error) != logged_problem:
+                        logged_problem = str(error)
+                        logger.warning("Waiting for the engine at %s: %s", address, logged_problem)
+                    await asyncio.sleep(_RETRY_S)
+
+        self._awaited.append(asyncio.create_task(keep_asking()))
+
     async def leave(self, member: Member) -> None:
         """Drain an attached engine, and take it out of the fleet. Any request that could not move is computed again."""
         if member not in self._keepers or set(self._fleet.members) - self._leaving == {member}:
@@ -86,6 +104,8 @@ class Attachments:
 
     def close(self) -> None:
         for _, task in self._keepers.values():
+            task.cancel()
+        for task in self._awaited:
             task.cancel()
 
     def _is_attached(self, address: str) -> bool:

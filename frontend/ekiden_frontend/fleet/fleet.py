@@ -1,4 +1,4 @@
-"""The engines behind one frontend, their router, and the requests that are open on them."""
+"""The engines behind one frontend or client, their router, and the requests that are open on them."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,6 @@ from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.member import Member
 from ekiden_frontend.fleet.members import Members
 from ekiden_frontend.fleet.pause import Pause
-from ekiden_frontend.fleet.remote.endpoint import Endpoint
 from ekiden_frontend.fleet.rollout import Rollout
 from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
 from ekiden_frontend.fleet.timeline import Timeline
@@ -151,10 +150,16 @@ class Fleet:
         """The requests that may yet get more outputs."""
         return (stream for stream in self._streams if not stream.ended.done())
 
+    def check_open(self) -> None:
+        """Raise `EngineUnavailableError` if the fleet is closed, or is about to be."""
+        if self._refusal:
+            raise EngineUnavailableError(self._refusal)
+
     def check_ready(self) -> None:
         """Raise `EngineUnavailableError` unless the fleet is open and has a healthy engine."""
-        if self._refusal or not any(member.health == "ready" for member in self.members):
-            raise EngineUnavailableError(self._refusal or "no engine is ready")
+        self.check_open()
+        if not any(member.health == "ready" for member in self.members):
+            raise EngineUnavailableError("no engine is ready")
 
     def check_available(self, num_requests: int) -> None:
         """Raise `EngineUnavailableError` unless that many more requests can be started now."""
@@ -220,7 +225,7 @@ class Fleet:
         async def refresh(member: Member) -> None:
             with contextlib.suppress(TimeoutError, EkidenError):
                 member.metrics = await asyncio.wait_for(member.client.metrics(), _METRICS_TIMEOUT_S)
-            if isinstance(member.client, Endpoint):
+            if member.client.engine_pid is not None:
                 member.incidents.add(member.client.take_incidents())
                 member.pid = member.client.engine_pid
             if not member.client.is_reachable:

@@ -1,1 +1,1 @@
-"""The client library, which talks to one engine over ZeroMQ."""
+"""The client library, which talks to engines over ZeroMQ."""

@@ -28,7 +28,7 @@ class Client:
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         *,
         timeout_s: float | None = CONNECT_TIMEOUT_S,
         cluster_key: str | os.PathLike[str] | None = None,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Self
 
@@ -219,6 +219,7 @@ class EngineClient(ABC):
     """The caller's end of one engine. It opens requests there, and sorts what comes back into their streams."""
 
     info: EngineInfo
+    engine_pid: int | None = None  # Only for another server: that of its first engine, as of the last `metrics`.
 
     def __init__(self) -> None:
         self.closed = asyncio.Event()
@@ -280,6 +281,10 @@ class EngineClient(ABC):
         An engine answers even between the layers of a long prefill.
         """
         return (await self.metrics()).device_wait_seconds
+
+    def take_incidents(self) -> Counter[str]:
+        """What `metrics` has found to have befallen another server's own engines since the last call."""
+        return Counter()
 
     async def check_weights(self, snapshot: Snapshot) -> EngineInfo:
         """The `info` that these weights would give, or an `InvalidRequestError` that says why they do not fit."""

@@ -14,6 +14,7 @@ import msgspec
 import orjson
 
 from ekiden_frontend.fleet.remote import wire
+from ekiden_frontend.fleet.totals import total_metrics
 from ekiden_transport.client.streams import EngineClient, TokenStream
 from ekiden_transport.errors import (
     EkidenError,
@@ -156,13 +157,9 @@ class Endpoint(EngineClient):
             self._new_incidents += incidents - self._incidents
         self._incidents = incidents
         self.engine_pid = engines[0]["pid"] if engines else 0
-        total: Json = {}
-        for engine in engines:
-            total = _summed(total, {name: engine[name] for name in EngineMetrics.__struct_fields__ if name in engine})
-        return msgspec.convert(total, EngineMetrics, str_keys=True)
+        return total_metrics(msgspec.convert(each, EngineMetrics, str_keys=True) for each in engines)
 
     def take_incidents(self) -> Counter[str]:
-        """What `metrics` has found to have befallen the server's own engines since the last call."""
         taken, self._new_incidents = self._new_incidents, Counter()
         return taken
 
@@ -254,16 +251,3 @@ class Endpoint(EngineClient):
             async with self._session.get(f"{self.url}/health", timeout=QUICK) as response:
                 return response.status != 503
         return False
-
-
-def _summed(total: Any, more: Any) -> Any:
-    """The sum of two numbers, or of two lists or dicts of them. None is nothing."""
-    if total is None:
-        return more
-    if more is None:
-        return total
-    if isinstance(total, dict):
-        return {key: _summed(total.get(key), more.get(key)) for key in total | more}
-    if isinstance(total, list):
-        return list(map(_summed, total, more))
-    return total + more
