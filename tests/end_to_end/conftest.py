@@ -93,9 +93,9 @@ def live_fleet(tiny_chat_folder, adapter_folders, tmp_path_factory):
     with serve(model, *flags, env=os.environ | {"TMPDIR": str(scratch)}) as running:
         running.ok("/health")
         shutil.rmtree(model)
-        running.snapshots = lambda: list(scratch.glob("ekiden-snapshots-*/*"))
+        running.snapshots = lambda: [each for each in scratch.glob("ekiden-snapshots-*/*") if each.name != "spare"]
         yield running
-    assert not running.snapshots()
+    assert not list(scratch.glob("ekiden-snapshots-*"))
 
 
 @pytest.fixture

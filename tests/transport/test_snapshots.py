@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import random
 import tempfile
 from pathlib import Path
 
@@ -49,7 +50,26 @@ def test_a_snapshot_is_named_by_its_contents_and_outlives_its_source_until_the_l
     for _ in range(3):
         assert contents(first) == files
         store.release(first)
-    assert left_in_stores(tmp_path) == [other.digest]
+    assert set(left_in_stores(tmp_path)) == {other.digest, "spare"}
+
+
+def test_weights_are_copied_over_the_last_released_files_and_keep_nothing_of_them(tmp_path, store):
+    shuffler, held, descriptors = random.Random(0), [], set()
+    for step in range(30):
+        shards = shuffler.sample(["a.safetensors", "b.safetensors"], shuffler.randint(1, 2))
+        files = {name: shuffler.randbytes(shuffler.choice([0, 9, 5000])) for name in [*shards, "config.json"]}
+        files[SHARD_INDEX] = index_of(*shards)
+        held.append((store.take_weights(write(tmp_path / str(step), files)), files))
+        descriptors.add(os.open(f"{held[-1][0].folder}/{SHARD_INDEX}", os.O_RDONLY))  # So no inode comes twice.
+        assert all(contents(snapshot) == expected for snapshot, expected in held)
+        if len(held) == 2:
+            store.release(held.pop(0)[0])
+    assert len({os.fstat(each).st_ino for each in descriptors}) == 2
+    for each in descriptors:
+        os.close(each)
+    assert set(left_in_stores(tmp_path)) == {held[0][0].digest, "spare"}
+    written = store.new_folder()  # A trainer's tensors take the spare files' room.
+    assert set(left_in_stores(tmp_path)) == {held[0][0].digest, written.name}
 
 
 def test_shards_adapters_and_settings_take_only_their_own_files(tmp_path, store):

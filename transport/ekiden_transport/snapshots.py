@@ -2,6 +2,9 @@
 
 A trainer overwrites and deletes its folders, while every engine, and any that later replaces one, must read the same
 bytes. So engines load only from a snapshot: a copy that the server owns, named by a digest of its contents.
+
+Weights are copied over the files of the last ones that were released. In a virtual machine, finding new pages for a
+file can take longer than all the rest of an update.
 """
 
 import contextlib
@@ -51,11 +54,16 @@ class SnapshotStore:
         self._in_use = _lock_folder(self._folder)
         self._lock = threading.Lock()
         self._counts = Counter[str]()
+        self._of_weights: set[str] = set()  # The digests that `take_weights` has given.
+        self._spare = self._folder / "spare"  # The files of the last of those to be released, if they are still there.
 
     def take_weights(self, path: str | Path) -> Snapshot:
         """A model's safetensors files, with its config.json if it has one."""
         folder = _find_folder(path)
-        return self._take(folder, [*_weight_file_names(folder), *_present(folder, _BESIDE_WEIGHTS)])
+        names = [*_weight_file_names(folder), *_present(folder, _BESIDE_WEIGHTS)]
+        snapshot = self._take(folder, names, self._reused_folder)
+        self._of_weights.add(snapshot.digest)
+        return snapshot
 
     def take_adapter(self, path: str | Path) -> Snapshot:
         """A LoRA adapter as PEFT saves it."""
@@ -63,18 +71,20 @@ class SnapshotStore:
         for name in ADAPTER_FILES:
             if not _present(folder, [name]):
                 raise InvalidRequestError(f"{folder} has no {name}; an adapter must be saved by PEFT, as safetensors")
-        return self._take(folder, ADAPTER_FILES)
+        return self._take(folder, ADAPTER_FILES, self._empty_folder)
 
     def take_settings(self, path: str | Path) -> Snapshot:
         """All of a model but its weights. An engine can start from it, with `EngineConfig.weights_snapshot`."""
         folder = _find_folder(path)
         files = [each for pattern in ("*", "*/*") for each in folder.glob(pattern) if each.suffix in _SETTINGS_SUFFIXES]
         names = [str(each.relative_to(folder)) for each in files if not each.parent.name.startswith("checkpoint-")]
-        return self._take(folder, _present(folder, names))
+        return self._take(folder, _present(folder, names), self._empty_folder)
 
     def new_folder(self) -> Path:
         """An empty folder in which to write a snapshot, for `adopt`."""
-        return Path(tempfile.mkdtemp(prefix="new-", dir=self._folder))
+        with self._lock:
+            shutil.rmtree(self._spare, ignore_errors=True)  # It needs their room.
+        return self._empty_folder()
 
     def adopt(self, folder: Path) -> Snapshot:
         """Make a snapshot of a folder from `new_folder`, which is moved."""
@@ -96,6 +106,10 @@ class SnapshotStore:
             self._counts[snapshot.digest] -= 1
             if self._counts[snapshot.digest] <= 0:
                 del self._counts[snapshot.digest]
+                if snapshot.digest in self._of_weights:
+                    self._of_weights.remove(snapshot.digest)
+                    with contextlib.suppress(OSError):  # It fails if there are spare files already.
+                        (self._folder / snapshot.digest).rename(self._spare)
                 shutil.rmtree(self._folder / snapshot.digest, ignore_errors=True)
 
     def close(self) -> None:
@@ -103,13 +117,25 @@ class SnapshotStore:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._in_use.close()
 
-    def _take(self, source: Path, names: Iterable[str]) -> Snapshot:
+    def _empty_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="new-", dir=self._folder))
+
+    def _reused_folder(self) -> Path:
+        """A new folder, which has any spare files."""
+        folder = self._empty_folder()
+        with self._lock, contextlib.suppress(FileNotFoundError):
+            self._spare.replace(folder)
+        return folder
+
+    def _take(self, source: Path, names: Iterable[str], make_folder: Callable[[], Path]) -> Snapshot:
         paths = {name: source / name for name in names}
         with contextlib.ExitStack() as on_failure:
             try:
                 before = [_version(path) for path in paths.values()]
-                folder = self.new_folder()
+                folder = make_folder()
                 on_failure.callback(shutil.rmtree, folder, ignore_errors=True)
+                for name in {each.name for each in folder.iterdir()} - paths.keys():
+                    (folder / name).unlink()
                 hashes = {name: _copy(path, folder / name) for name, path in paths.items()}
                 if before != [_version(path) for path in paths.values()]:
                     raise InvalidRequestError(f"{source} changed while it was being read; finish saving it first")
@@ -198,10 +224,12 @@ def _open(path: Path) -> Any:
 
 
 def _copy(source: Path, target: Path) -> bytes:
-    """Return the hash of what was written."""
+    """Write over any file that is there, which keeps its pages, and return the hash of what was written."""
     target.parent.mkdir(exist_ok=True)
-    with _open(source) as reader, target.open("wb") as writer:
-        return _read_through(reader, writer.write)
+    with _open(source) as reader, target.open("r+b" if target.exists() else "wb") as writer:
+        digest = _read_through(reader, writer.write)
+        writer.truncate()
+    return digest
 
 
 def _read_through(file: Any, take: Callable[[memoryview], object]) -> bytes:
