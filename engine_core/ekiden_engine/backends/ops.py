@@ -238,6 +238,10 @@ class Ops(ABC):
         """The result of `prepare`, which is about to be copied into `layer`. It may be packed in `layer`'s memory."""
         return prepare()
 
+    def takes_shortcut(self, weight: Weight) -> bool:
+        """Whether a weight's values, beyond its form, earn it other kernels. An update cannot change that."""
+        return False
+
     def place(self, specs: Sequence[CacheSpec], target: CacheLayout | None = None) -> Placement:
         """Lay out a model's caches for this backend, or raise `StartupError` if its kernels cannot take them."""
         return place_caches(specs, self.head_bytes, target)
@@ -299,6 +303,10 @@ class Ops(ABC):
     def upload(self, values: Tensor, target: Tensor | None = None) -> Tensor:
         """Bring a host tensor to the operations, without waiting. `target` is part of an earlier result."""
         return values if target is None else target.copy_(values)
+
+    def upload_constant(self, make: Callable[[], Tensor]) -> Tensor:
+        """Upload a table that follows from the model's config alone, so that an update need not make it again."""
+        return self.upload(make())
 
     def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Completion]:
         """Start copying tensors to the host. The copies hold the values once the completion says so."""

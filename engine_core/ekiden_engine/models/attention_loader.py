@@ -119,12 +119,13 @@ class AttentionLoader:
 
     def _rotation(self, rope: RopeConfig | None, dim: int) -> Rotation:
         if (rope, dim) not in self._rotations:
-            upload = self._reader.ops.upload
-            rotation = Rotation(upload(torch.empty(self._max_len, 0)), gap=0)
+            ops = self._reader.ops
+            rotation = Rotation(ops.upload(torch.empty(self._max_len, 0)), gap=0)
             if rope is not None:
-                rotation = Rotation(upload(rope_table(rope, dim, self._max_len)), gap=rope.num_rotated(dim) // 2)
+                table = ops.upload_constant(lambda: rope_table(rope, dim, self._max_len))
+                rotation = Rotation(table, gap=rope.num_rotated(dim) // 2)
                 if (scales := query_scales(rope, self._max_len)) is not None:
-                    rotation = replace(rotation, query_scales=upload(scales))
+                    rotation = replace(rotation, query_scales=ops.upload(scales))
             self._rotations[rope, dim] = rotation
         return self._rotations[rope, dim]
 

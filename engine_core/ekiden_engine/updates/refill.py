@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from ekiden_engine.activations import Activation
@@ -26,17 +27,18 @@ class MismatchError(Exception):
 
 
 class _Matrix(NamedTuple):
-    """All of a `Weight` but its values."""
+    """All of a `Weight` that decides how it is packed."""
 
     shape: tuple[int, ...]
     form: tuple[object, ...]
     type_name: str
     is_int8_by_row: bool
+    takes_shortcut: bool
 
     @classmethod
-    def of(cls, weight: Weight) -> "_Matrix":
+    def of(cls, weight: Weight, ops: Ops) -> "_Matrix":
         type_name = str(weight.codes.dtype).removeprefix("torch.") if weight.is_dense else _QUANTIZED
-        return cls(tuple(weight.codes.shape), weight.form, type_name, weight.is_int8_by_row)
+        return cls(tuple(weight.codes.shape), weight.form, type_name, weight.is_int8_by_row, ops.takes_shortcut(weight))
 
 
 class Loaded(NamedTuple):
@@ -69,6 +71,9 @@ class _LoadingOps(ABC):
     def prepare_joined_linear(self, parts: Sequence[Weight], bias: Tensor | None = None) -> Linear:
         return self._prepare(parts, lambda: self._ops.prepare_joined_linear(parts, bias))
 
+    def _describe(self, weights: Sequence[Weight]) -> tuple[_Matrix, ...]:
+        return tuple(_Matrix.of(weight, self._ops) for weight in weights)
+
     @abstractmethod
     def _prepare(self, weights: Sequence[Weight], prepare: Callable[[], Linear]) -> Linear: ...
 
@@ -94,7 +99,7 @@ class RecordingOps(_LoadingOps):
     def _prepare(self, weights: Sequence[Weight], prepare: Callable[[], Linear]) -> Linear:
         assert self._record is not None
         layer = prepare()
-        self._record.append(Loaded(layer, tuple(map(_Matrix.of, weights))))
+        self._record.append(Loaded(layer, self._describe(weights)))
         return layer
 
 
@@ -117,6 +122,10 @@ class ReloadingOps(_LoadingOps):
             raise MismatchError("has another shape or type than the served one")
         return self._ops.upload(values, tensor) if self._fills else tensor
 
+    def upload_constant(self, _make: Callable[[], Tensor]) -> Tensor:
+        """The served model keeps its own, and the model that this load builds is never run."""
+        return torch.empty(0, 0)
+
     def allocate_kv(self, *_: object) -> None:
         """The vision tower asks for scratch space, but the tower that this load builds is never run."""
 
@@ -125,7 +134,7 @@ class ReloadingOps(_LoadingOps):
             raise MismatchError("is the last, and the served model has more")
 
     def _prepare(self, weights: Sequence[Weight], prepare: Callable[[], Linear]) -> Linear:
-        layer = self._next(tuple(map(_Matrix.of, weights)))
+        layer = self._next(self._describe(weights))
         assert isinstance(layer, Linear)
         if self._fills:
             _copy_layer(self._ops.prepare_again(layer, prepare), layer)
@@ -144,6 +153,12 @@ class ReloadingOps(_LoadingOps):
                 )
             if new.form != served.form:
                 raise MismatchError("is quantized in another way than the served one")
+            if new.takes_shortcut != served.takes_shortcut:
+                change = "are no longer" if served.takes_shortcut else "have become"
+                raise MismatchError(
+                    f"is in a layer whose float16 values {change} exact in bfloat16, which changes its kernels on "
+                    "this CPU; start the server on these weights, or with --dtype float32"
+                )
         return loaded.result
 
 

@@ -7,7 +7,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from ekiden_engine.backends.cpu import target
 from ekiden_engine.backends.cpu.memory import WeightArena
+from ekiden_engine.config import EngineConfig
+from ekiden_engine.loading import load_served, open_backend, open_served_source
+from ekiden_engine.models.ranks import Ranks
 from ekiden_engine.updates.live_weights import LiveWeights
 from ekiden_engine.updates.updater import BrokenWeightsError
 from ekiden_transport.errors import InvalidRequestError, OtherWeightsError
@@ -174,6 +178,35 @@ def test_another_config_a_damaged_file_and_a_missing_folder_are_refused(tmp_path
     for missing in (tmp_path / "gone", "\0", "x" * 4000):
         with pytest.raises(InvalidRequestError, match="cannot see"):
             update(engine, missing)
+
+
+def test_float16_values_that_would_need_other_kernels_are_refused_by_the_check(tmp_path, versions, monkeypatch):
+    """A load runs no kernel, so any CPU can make one as if it had bfloat16 dot products."""
+    monkeypatch.setattr(target, "HAS_BFLOAT16_DOT", True)
+
+    def in_float16(name, factor):
+        def edit(tensors):
+            tensors.update({name: (1 + each.abs()).half() for name, each in tensors.items()})
+            tensors[QUERY] *= factor
+
+        return save_edited(versions[0], tmp_path / name, edit)
+
+    def load(folder, dtype="auto"):
+        config = EngineConfig(model="", enable_weight_updates=True, threads=1, dtype=dtype)
+        source = open_served_source(config, folder)
+        weights = LiveWeights(config, source, open_backend(config), Ranks())
+        weights.load(lambda ops: load_served(config, source, ops, Ranks()))
+        return weights
+
+    exact, doubled, inexact = in_float16("exact", 1), in_float16("doubled", 2), in_float16("inexact", 1.01)
+    weights = load(exact)
+    with pytest.raises(InvalidRequestError, match=r"layers\.1\.self_attn.* no longer exact.*--dtype float32"):
+        weights.check(inexact)
+    assert weights.check(doubled) == weights.refill(doubled)
+    with pytest.raises(InvalidRequestError, match="have become exact"):
+        load(inexact).check(exact)
+    weights = load(exact, "float32")
+    assert weights.check(inexact) == weights.refill(inexact)
 
 
 def test_a_number_that_captured_steps_hold_cannot_change(tmp_path):

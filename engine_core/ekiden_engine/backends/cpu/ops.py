@@ -28,7 +28,15 @@ from ekiden_engine.backends.cpu.bfloat16 import BFLOAT16, RoundingArguments, rou
 from ekiden_engine.backends.cpu.compiler import Kernel
 from ekiden_engine.backends.cpu.experts import CombineArguments, RoutingArguments, combine, group, route
 from ekiden_engine.backends.cpu.memory import ActivationPool, WeightArena
-from ekiden_engine.backends.cpu.packing import Arithmetic, JoinedLinear, PackedLinear, interleave, pack, pad_rows
+from ekiden_engine.backends.cpu.packing import (
+    Arithmetic,
+    JoinedLinear,
+    PackedLinear,
+    interleave,
+    is_exact_in_bfloat16,
+    pack,
+    pad_rows,
+)
 from ekiden_engine.backends.cpu.quantized.inputs import CHUNK_RUNS, ROW_WORDS, round_to_int8
 from ekiden_engine.backends.cpu.quantized.layout import RUN
 from ekiden_engine.backends.cpu.recurrence import RecurrenceArguments, page_bytes, recur, rooms
@@ -103,6 +111,10 @@ class CpuOps(Ops):
         parts = layer.parts if isinstance(layer, JoinedLinear) else (layer,)
         with self._weights.reusing([part.weight for part in parts]):
             return prepare()
+
+    def takes_shortcut(self, weight: Weight) -> bool:
+        is_float16 = weight.codes.dtype == torch.float16
+        return is_float16 and self._arithmetic.bfloat16 and is_exact_in_bfloat16(weight.codes)
 
     def allocate_adapters(self, layer: Linear, widths: Sequence[int], num_slots: int, max_rank: int) -> AdapterSlots:
         return allocate_slots(layer, widths, num_slots, max_rank, self._adapters)

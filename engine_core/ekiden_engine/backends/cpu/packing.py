@@ -91,7 +91,7 @@ def interleave(pair: list[Tensor]) -> Tensor:
 def _pack_dense(values: Tensor, arithmetic: Arithmetic, arena: WeightArena) -> dict[str, Any]:
     """[panels * PANEL, depth * PLANES] becomes [PLANES, panels, depth, PANEL], as the register tiles read it."""
     input_type, element_type = torch.float32, _WIDENED_TYPES[values.dtype]
-    if arithmetic.bfloat16 and _is_exact_in_bfloat16(values):
+    if arithmetic.bfloat16 and is_exact_in_bfloat16(values):
         input_type, element_type = torch.bfloat16, BFLOAT16
         values = _pad_columns(values.bfloat16(), 2).view(torch.int32)
     values = _pad_columns(values, PLANES)
@@ -128,7 +128,7 @@ def _pack_quantized(weight: Weight, arithmetic: Arithmetic, arena: WeightArena) 
     }
 
 
-def _is_exact_in_bfloat16(values: Tensor) -> bool:
+def is_exact_in_bfloat16(values: Tensor) -> bool:
     """A float16 file made from a bfloat16 model is."""
     if values.dtype == torch.float16:
         return torch.equal(values.bfloat16().half(), values)
