@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.support import trainer
-from tests.support.live import PROMPT, EndlessStream, greedy_tokens, version_of
+from tests.support.live import PROMPT, EndlessStream, greedy_tokens, reply_to, version_of
 from tests.support.manual import commands, examples
 from tests.support.models import all_logprobs, load_in_float32
 from tests.support.processes import free_port, launch, serve
@@ -103,6 +103,17 @@ def test_trls_client_updates_the_weights_and_loads_an_adapter(trl, server, fresh
     with pytest.raises(Exception, match=r"400.*model\.norm\.weight"):
         client.update_named_param("model.norm.weight", torch.full([72], torch.nan))
     assert version_of(server) == version
+
+    # A part is received, and then the body of the next call is refused. The finish that follows must commit nothing.
+    good, bad = ({"names": ["model.norm.weight"], "dtype_names": ["float32"], "shapes": [[n]]} for n in (72, -1))
+    server.ok("/start_weight_update", {})
+    assert server.call("/update_weights", {"weight_dir": ""})[0] == 400  # Another caller's mistake does no harm.
+    receiving = server.send("/update_weights", {"update_info": good})
+    client.communicator.broadcast(torch.ones(72).view(torch.uint8))
+    assert reply_to(receiving)[0] == 200
+    assert server.call("/update_weights", {"update_info": bad})[0] == 400
+    status, reply = server.call("/finish_weight_update", {})
+    assert (status, "the last one failed" in reply["error"]["message"], version_of(server)) == (400, True, version)
     client.close_communicator()
 
     client.load_lora_adapter("trl-policy-v1", str(adapter_folders["red"]))

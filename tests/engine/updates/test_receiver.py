@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from ekiden_transport.client.trainer import TrainerLink
 from ekiden_transport.errors import InvalidRequestError
+from ekiden_transport.protocol.messages import Snapshot
 from ekiden_transport.protocol.trainer_messages import InitInfo, UpdateInfo
 from ekiden_transport.snapshots import SnapshotStore
 from tests.engine.golden.cases import CASES, GREEDY
@@ -111,24 +112,28 @@ def test_updates_and_refusals_in_one_group_and_then_a_trainer_that_hangs(tmp_pat
             with pytest.raises(InvalidRequestError, match="no weight update is under way"):
                 await send(link, trainer, {NORM: new[NORM]})
             with pytest.raises(InvalidRequestError, match="no weight update is under way"):
-                await link.finish()
+                await link.finish(base)
         await link.start(base)
         with pytest.raises(InvalidRequestError, match="no tensor was sent"):
-            await link.finish()
+            await link.finish(base)
+        await link.start(base)
+        await send(link, trainer, {NORM: new[NORM]})
+        with pytest.raises(InvalidRequestError, match="another update has changed the weights"):
+            await link.finish(Snapshot("other", "other"))  # The tensors that were not sent would go back.
         assert kept(base) == {base.digest}
 
         await link.start(base)  # In float32, in several calls, and with one tensor twice.
         await send(link, trainer, {NORM: torch.zeros(72)})
         await send(link, trainer, {NORM: torch.ones(72)}, UpdateInfo())
         await send(link, trainer, {name: each.float() for name, each in new.items()})
-        whole = await link.finish()
+        whole = await link.finish(base)
         assert update(engine, whole.folder).fingerprint == fresh.info.fingerprint
         assert run(engine, GREEDY) == run(fresh, GREEDY)
 
         await link.start(whole)
         await send(link, trainer, {NORM: -new[NORM]})
         expected = make_engine(save_edited(versions[1], tmp_path / "one", lambda tensors: tensors[NORM].neg_()))
-        assert update(engine, (partial := await link.finish()).folder).fingerprint == expected.info.fingerprint
+        assert update(engine, (partial := await link.finish(whole)).folder).fingerprint == expected.info.fingerprint
 
         receiver = psutil.Process(link._process.pid)
         await link.start(partial)
@@ -152,14 +157,14 @@ def test_a_trainer_on_plain_torch_distributed_that_dies_in_its_second_update(ver
         await link.join(InitInfo("127.0.0.1", port), None)
         await link.start(base)
         await link.receive(announce({NORM: ones}))
-        first = await link.finish()
+        first = await link.finish(base)
         assert torch.equal(load_file(f"{first.folder}/model-000000.safetensors")[NORM], 2 * ones)
 
         await link.start(first)
         with pytest.raises(InvalidRequestError, match=r"cannot receive the trainer's tensors: .* no weights have"):
             await link.receive(announce({NORM: ones, "model.layers.0.input_layernorm.weight": ones}))
         with pytest.raises(InvalidRequestError, match="the last one failed"):
-            await link.finish()
+            await link.finish(first)
         assert kept(base) == {base.digest, first.digest}
         await trainer.wait()
 
@@ -181,7 +186,7 @@ def test_a_new_trainer_does_not_wait_for_one_that_hangs(versions, store):
             await waiting
         await link.start(base)
         await send(link, trainer, tensors)
-        assert await link.finish() != base
+        assert await link.finish(base) != base
         await link.close()
         del silent
 

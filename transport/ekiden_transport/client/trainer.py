@@ -84,12 +84,22 @@ class TrainerLink:
         async with self._turn:
             await self._ask(Receive(info))  # Even if none was started, or the trainer's broadcast would be left over.
 
-    async def finish(self) -> Snapshot:
-        """The new weights, which the caller must release."""
+    def abandon(self) -> None:
+        """Drop any update under way, and leave its group: the trainer may be broadcasting what nobody receives."""
+        if self._folder is not None:
+            self._kill()
+            if not self._turn.locked():  # Otherwise the call that has the turn drops it.
+                self._drop_update()
+
+    async def finish(self, current: Snapshot | None) -> Snapshot:
+        """The new weights, which the caller must release. `current` must still be the `base` of `start`."""
         async with self._turn:
             folder = self._folder
             if folder is None:
                 raise InvalidRequestError("no weight update is under way: none was started, or the last one failed")
+            if self._base != current:
+                self._drop_update()
+                raise InvalidRequestError("another update has changed the weights since this one began; start it again")
             await self._ask(Finish())
             try:
                 return await asyncio.to_thread(self._store.adopt, folder)

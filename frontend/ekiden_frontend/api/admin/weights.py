@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from ekiden_frontend.fleet.pause import PauseMode
 from ekiden_frontend.generation.bounds import FilePath, totals
-from ekiden_frontend.http.parsing import check_supported, read_body, read_object, refusals
+from ekiden_frontend.http.parsing import check_supported, convert_body, read_body, read_object, refusals
 from ekiden_frontend.http.replies import JsonResponse, unless_disconnected
 from ekiden_frontend.service import Service
 from ekiden_transport.errors import InvalidRequestError
@@ -64,25 +64,31 @@ async def is_paused(service: Service, request: Request) -> Response:
 
 async def update_weights(service: Service, request: Request) -> Response:
     """Give every engine the weights in a folder, or receive some of a trainer's tensors."""
-    body, live = await read_body(request, UpdateBody), service.live_model()
-    if body.weight_dir is not None and body.update_info is None:
-        updating = live.weights.update_from_folder(body.weight_dir, body.weight_version)
-        return JsonResponse({"status": "ok", "weight_version": (await unless_disconnected(request, updating)).label})
-    if body.update_info is None or body.weight_dir is not None:
-        raise InvalidRequestError("give either weight_dir or update_info", "weight_dir")
-    if body.weight_version is not None:
-        raise InvalidRequestError("with update_info, give weight_version to /finish_weight_update", "weight_version")
-    await unless_disconnected(request, live.trainer.receive(body.update_info))
-    return JsonResponse({"message": "Weights updated"})
+    live = service.live_model()
+    is_for_folder = False
+    try:
+        values = await read_object(request)
+        is_for_folder = "weight_dir" in values and values.get("update_info") is None
+        body = convert_body(values, UpdateBody, {})
+        _check_source(body)
+    except BaseException:
+        if not is_for_folder:  # A trainer finishes its update even after an error, which would commit a part of it.
+            live.trainer.abandon()
+        raise
+    if body.update_info is not None:
+        await unless_disconnected(request, live.trainer.receive(body.update_info))
+        return JsonResponse({"message": "Weights updated"})
+    assert body.weight_dir is not None
+    updating = live.weights.update_from_folder(body.weight_dir, body.weight_version)
+    return JsonResponse({"status": "ok", "weight_version": (await unless_disconnected(request, updating)).label})
 
 
 async def init_weight_transfer(service: Service, request: Request) -> Response:
     """Join a trainer's torch.distributed group, in place of any earlier one."""
     info, live = (await read_body(request, InitBody)).init_info, service.live_model()
     if info.backend is None and service.info.backend.startswith("cuda"):
-        info = replace(
-            info, backend="nccl"
-        )  # If the GPUs are on other hosts this fails at once, where Gloo would hang.
+        # If the GPUs are on other hosts this fails at once, where Gloo would hang.
+        info = replace(info, backend="nccl")
     await unless_disconnected(request, live.trainer.join(info, live.setup.gpu_index))
     return JsonResponse({"message": "Weight transfer initialized"})
 
@@ -98,7 +104,8 @@ async def start_weight_update(service: Service, request: Request) -> Response:
 async def finish_weight_update(service: Service, request: Request) -> Response:
     """Give every engine the tensors that have been received."""
     body, live = await read_body(request, FinishBody, refusals(baseline=())), service.live_model()
-    version = await unless_disconnected(request, live.weights.update(live.trainer.finish, body.weight_version))
+    updating = live.weights.update(lambda: live.trainer.finish(service.fleet.version.snapshot), body.weight_version)
+    version = await unless_disconnected(request, updating)
     return JsonResponse({"message": "Weight update finished", "weight_version": version.label})
 
 
@@ -106,3 +113,10 @@ async def weight_info(service: Service, request: Request) -> Response:
     """The current version of the weights, and whether an update is under way."""
     is_updating = service.live_model().weights.is_updating
     return JsonResponse({"weight_version": service.fleet.version.label, "is_updating": is_updating})
+
+
+def _check_source(body: UpdateBody) -> None:
+    if (body.weight_dir is None) == (body.update_info is None):
+        raise InvalidRequestError("give either weight_dir or update_info", "weight_dir")
+    if body.update_info is not None and body.weight_version is not None:
+        raise InvalidRequestError("with update_info, give weight_version to /finish_weight_update", "weight_version")
