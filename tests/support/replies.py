@@ -6,7 +6,8 @@ from ekiden_frontend.fleet.versions import Version
 
 
 def received_request(service, body):
-    return SimpleNamespace(service=service, body=body, model_name="m", base_id="1", reply_id="1", arrived_s=0)
+    names = {"model_name": "m", "base_id": "1", "reply_id": "1"}
+    return SimpleNamespace(service=service, body=body, created_s=0, call_seed=lambda choice: None, **names)
 
 
 def job_with(outputs=None):

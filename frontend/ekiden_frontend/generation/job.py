@@ -11,7 +11,7 @@ from ekiden_frontend.fleet.routed_stream import RoutedStream, Routing
 from ekiden_frontend.fleet.versions import Span, Version
 from ekiden_frontend.generation.arrivals import Arrival
 from ekiden_frontend.generation.collected import CollectedChoice, charge_for_tokens
-from ekiden_frontend.generation.outputs import Output, TextStream
+from ekiden_frontend.generation.outputs import Output, TextStream, TokenSource
 from ekiden_frontend.generation.request import PreparedRequest
 from ekiden_frontend.monitoring.meter import RequestMeter
 from ekiden_frontend.monitoring.monitor import Monitor
@@ -53,14 +53,13 @@ class Job:
         on_decoded = None
         if monitor.is_debugging:
             on_decoded = functools.partial(monitor.record_span, arrival.reply_id, "detokenization")
-        self._texts = [TextStream(stream, tokenizer, prepared.text, on_decoded) for stream in streams]
+        self._texts = [TextStream(self._source(each), tokenizer, prepared.text, on_decoded) for each in streams]
         self._pumps: list[asyncio.Task[None]] = []
 
     async def outputs(self) -> AsyncIterator[tuple[Output, bool]]:
         """Each piece, with whether it is the first of its choice."""
-        pieces = self._texts[0] if len(self._texts) == 1 else self._merged()
         try:
-            async for output in pieces:
+            async for output in self._pieces():
                 is_first = output.index not in self.usage.choices
                 self._meter.count(output.index, output)
                 yield output, is_first
@@ -107,6 +106,12 @@ class Job:
         for pump in self._pumps:
             pump.cancel()
         self._meter.close()
+
+    def _source(self, stream: RoutedStream) -> TokenSource:
+        return stream
+
+    def _pieces(self) -> AsyncIterator[Output]:
+        return self._texts[0] if len(self._texts) == 1 else self._merged()
 
     def _num_tokens(self, index: int) -> int:
         return self.usage.choices[index].num_tokens if index in self.usage.choices else 0

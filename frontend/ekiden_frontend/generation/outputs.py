@@ -3,7 +3,7 @@
 import bisect
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,6 @@ from ekiden_frontend.text.detokenizer import Detokenizer
 from ekiden_frontend.text.parsing.thoughts import AnswerFinder, ExpectedThought
 from ekiden_frontend.text.stops import StopMatcher
 from ekiden_frontend.text.tokenizer import Tokenizer
-from ekiden_transport.client.streams import OutputQueue
 from ekiden_transport.protocol.messages import FinishReason, Submit, TokenLogprobs, TokenOutput
 
 
@@ -69,12 +68,24 @@ def join_outputs(pieces: Iterable[Output]) -> list[Output]:
     ]
 
 
+class TokenSource(Protocol):
+    """One request's tokens, as an `OutputQueue` gives them."""
+
+    request: Submit
+
+    async def __anext__(self) -> TokenOutput: ...
+
+    def drop_choice(self, choice: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class TextStream:
     """Yields one request's outputs, with text. The caller must close it, which aborts whatever is unfinished."""
 
     def __init__(
         self,
-        tokens: OutputQueue,
+        tokens: TokenSource,
         tokenizer: Tokenizer | None,
         options: TextOptions,
         on_decoded: Callable[[float], None] | None = None,

@@ -1,6 +1,6 @@
 """A chat request's tools: checked, and turned into what the reply's parser and grammar need."""
 
-import secrets
+import hashlib
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -92,6 +92,6 @@ def with_calls(constraint: Constraint | None, calls: Calls | None) -> Constraint
     return constraint  # A pattern or a grammar covers the whole reply, any calls included.
 
 
-def new_call_id(format: ToolFormat) -> str:
-    id = f"call_{secrets.token_hex(12)}"
+def new_call_id(format: ToolFormat, seed: bytes) -> str:
+    id = f"call_{hashlib.sha256(seed).hexdigest()[:24]}"
     return short_id(id) if format.ids == "short" else id

@@ -1,6 +1,7 @@
 """One choice of a chat reply, as parts of reasoning, content and tool calls. Each API has its own names for them."""
 
 import bisect
+import secrets
 from array import array
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -35,14 +36,15 @@ class Change(NamedTuple):
 
 
 class Turn:
-    """Sorts the text of one choice into parts as it arrives."""
+    """Sorts the text of one choice into parts as it arrives. Its calls' ids are random, or come from `seed`."""
 
-    def __init__(self, layout: ReplyLayout) -> None:
+    def __init__(self, layout: ReplyLayout, seed: bytes | None = None) -> None:
         self.parts: list[ReplyPart] = []
         self.calls: list[ReplyPart] = []
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self._layout = layout
+        self._seed = seed
         self._parser = ReplyParser(layout)
         self._offsets = array("q")
 
@@ -60,7 +62,8 @@ class Turn:
         for kind, text in join_parts(self._parser.push(output.text, is_last=output.finish_reason is not None)):
             if kind == "call":
                 assert self._layout.tool_format is not None
-                self.calls.append(ReplyPart(kind, len(self.parts), text, new_call_id(self._layout.tool_format)))
+                seed = secrets.token_bytes() if self._seed is None else b"%b/%d" % (self._seed, len(self.calls))
+                self.calls.append(ReplyPart(kind, len(self.parts), text, new_call_id(self._layout.tool_format, seed)))
                 changes += self._open(self.calls[-1])
                 continue
             if kind != "arguments" and (not self.parts or self.parts[-1].kind != kind):

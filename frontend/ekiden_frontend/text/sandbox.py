@@ -41,6 +41,17 @@ class _Render:
 
 _current: ContextVar[_Render] = ContextVar("render")
 _deadline_s: ContextVar[float] = ContextVar("deadline_s")
+_now: ContextVar[datetime | None] = ContextVar("now", default=None)
+
+
+@contextlib.contextmanager
+def clock_at(now: datetime | None) -> Iterator[None]:
+    """Have the renders within a block take this for the time. None leaves them the real one."""
+    token = _now.set(now)
+    try:
+        yield
+    finally:
+        _now.reset(token)
 
 
 @contextlib.contextmanager
@@ -63,7 +74,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
         self.filters["tojson"] = _to_json  # Jinja's own filter escapes HTML and sorts keys.
         self.globals["raise_exception"] = _raise_exception
-        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        self.globals["strftime_now"] = lambda pattern: (_now.get() or datetime.now()).strftime(pattern)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if render := _current.get(None):  # Jinja also looks into constants as it compiles.

@@ -60,7 +60,7 @@ class _MessageFormat:
     def __init__(self, chat: PreparedChat, body: ChatOptions) -> None:
         self._shows_thoughts = not (isinstance(body.thinking, Thinking) and body.thinking.display == "omitted")
         self._received = chat.received
-        self._turn = Turn(chat.layout)
+        self._turn = Turn(chat.layout, chat.received.call_seed(0))
 
     def whole(self, job: Job, choices: list[CollectedChoice]) -> Json:
         self._turn.add(choices[0].whole())

@@ -48,7 +48,7 @@ class ChoicesFormat(ABC):
         return {
             "id": self.received.reply_id,
             "object": self.chunk_object if is_chunk else self.reply_object,
-            "created": int(self.received.arrived_s),
+            "created": self.received.created_s,
             **origin,
         }
 
@@ -95,7 +95,7 @@ class ChoicesFormat(ABC):
             "total_tokens": usage.num_total_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.num_cached_tokens},
         }
-        if self.received.service.monitor.is_debugging:
+        if self.received.service.monitor.is_debugging and not self.received.resumption:  # No two runs time alike.
             counts["extra"] = request_timings(usage)
         return counts
 

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 from starlette.requests import Request
 
+from ekiden_frontend.api.common.resuming.resumption import read_resumption
 from ekiden_frontend.fleet.limits import differs_only_in_weights
 from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.generation.bounds import MAX_CHOICES, Ticket
@@ -31,12 +32,16 @@ class KvTransferParams(Struct):
 
 @contextlib.asynccontextmanager
 async def read_object_with_tickets(service: Service, request: Request) -> AsyncIterator[dict[str, Any]]:
-    """Read a body. If the request is then refused, the KV that waits for it elsewhere is released."""
+    """Read a generating route's body. If the request is then refused, the KV that waits for it elsewhere is released.
+
+    What the request says of resuming is left for `receive`, since it covers the body before any route has changed it.
+    """
     values = await read_object(request)
     match values:  # Older proxies put the object among the extra arguments.
         case {"sampling_params": {"extra_args": dict(extra)}} | {"vllm_xargs": dict(extra)} if not values.get(_FIELD):
             values[_FIELD] = extra.get(_FIELD)
     try:
+        request.state.resumption = await read_resumption(service, request, values)
         yield values
     except Exception:
         match values:

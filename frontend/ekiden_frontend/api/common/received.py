@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 
 from ekiden_frontend.api.common.body import GenerationBody
+from ekiden_frontend.api.common.resuming.resumption import Resumption
 from ekiden_frontend.generation.arrivals import Arrival
 from ekiden_frontend.generation.options import Options
 from ekiden_frontend.generation.request import RequestSpec, TokenPrompt
@@ -25,6 +26,16 @@ class ReceivedRequest(Arrival):
     body: GenerationBody
     options: Options  # Those of the body and the headers.
     engine_id: int | None  # The engine that the caller asks for, if any.
+    resumption: Resumption | None = None  # For a stream whose events have ids.
+
+    @property
+    def created_s(self) -> int:
+        """When its reply began, which for one that is resumed is before this request."""
+        return self.resumption.created_s if self.resumption else int(self.arrived_s)
+
+    def call_seed(self, choice: int) -> bytes | None:
+        """What the ids of a choice's tool calls come from, if they must be the same each time."""
+        return b"%b/%d" % (self.resumption.seed, choice) if self.resumption else None
 
     @property
     def model_name(self) -> str:
@@ -85,6 +96,9 @@ def receive(
     service: Service, request: Request, body: GenerationBody, id_prefix: str, id: str | None = None
 ) -> ReceivedRequest:
     """Give a request its ids, and refuse at once what this server cannot do. `id` overrides the usual choice."""
+    resumption: Resumption | None = getattr(request.state, "resumption", None) if body.stream else None
+    if resumption and resumption.after:
+        id = resumption.after.base_id
     base_id = id or choose_id(request, body.request_id)
     options = body.options()
     options["request_id"] = id_prefix + base_id
@@ -98,6 +112,7 @@ def receive(
         body=body,
         options=options,
         engine_id=_read_header(request, "x-data-parallel-rank"),
+        resumption=resumption,
     )
     _check(received)
     service.arrivals.add(received)

@@ -9,9 +9,12 @@ from starlette.responses import Response
 from ekiden_frontend.api.common.kv_transfer import describe_exports, with_kv_transfer
 from ekiden_frontend.api.common.large_json import json_reply
 from ekiden_frontend.api.common.received import ReceivedRequest
+from ekiden_frontend.api.common.resuming.event_id import EventId
+from ekiden_frontend.api.common.resuming.events import ResumableEvents
 from ekiden_frontend.fleet.routed_stream import RoutedStream
 from ekiden_frontend.generation.collected import CollectedChoice, check_reply_fits
 from ekiden_frontend.generation.job import Job, start_streams
+from ekiden_frontend.generation.lockstep import LockstepJob
 from ekiden_frontend.generation.request import PreparedRequest
 from ekiden_frontend.http.replies import EventStream, Framing, Json, unless_disconnected
 
@@ -37,7 +40,16 @@ async def run_and_respond(
         check_reply_fits(prepared, service.info.max_sequence_len)
     submits = with_kv_transfer(service, body.kv_transfer_params, received.with_adapter(prepared.submits), body.stream)
     routing = None if received.engine_id is None else service.fleet.routing_to(received.engine_id)
-    return await respond(request, received, prepared, format, start_streams(service.fleet, received, submits, routing))
+    first_id = None
+    if received.resumption:
+        if prepared.sampling.seed in (None, -1):
+            submits = received.resumption.with_seeds(submits)
+        first_id = received.resumption.first_id(service, submits, received.model_name, received.base_id)
+    streams = start_streams(service.fleet, received, submits, routing)
+    if first_id is None:
+        return await respond(request, received, prepared, format, streams)
+    request.state.logs_own_end = True
+    return _resumable_stream(received, prepared, format, streams, first_id)
 
 
 async def respond(
@@ -60,3 +72,19 @@ async def respond(
         job.close()
     exports = describe_exports(streams, request, received.reply_id)
     return await json_reply(format.whole(job, choices) | exports, headers)
+
+
+def _resumable_stream(
+    received: ReceivedRequest,
+    prepared: PreparedRequest,
+    format: ReplyFormat,
+    streams: list[RoutedStream],
+    first_id: EventId,
+) -> Response:
+    assert received.resumption is not None
+    service = received.service
+    num_cached_tokens = None if first_id.num_cached_tokens < 0 else first_id.num_cached_tokens
+    job = LockstepJob(received, prepared, streams, service.builder.tokenizer, service.monitor, num_cached_tokens)
+    events = ResumableEvents(job, format.framing, first_id, received.resumption.after)
+    headers, keep_alive_s = {"x-request-id": received.base_id}, service.config.sse_keep_alive_interval
+    return EventStream(events.blocks(format.chunks(job)), events.framing, headers, job.close, keep_alive_s)

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from ekiden_frontend.api.common.body import DebugConfig, RequestId
 from ekiden_frontend.api.common.received import ReceivedRequest, receive
 from ekiden_frontend.api.common.respond import respond
+from ekiden_frontend.api.common.resuming.resumption import asks_to_resume
 from ekiden_frontend.api.openai.completions import CompletionBody, CompletionFormat, prepare_completion, read_completion
 from ekiden_frontend.budget import Account
 from ekiden_frontend.fleet.verbs import ReservedRequest, send_kv
@@ -140,6 +141,8 @@ class HandoffRoutes:
 
 async def _read(service: Service, request: Request, kind: type[B]) -> tuple[B, ReceivedRequest, PreparedRequest]:
     service.handoff_keys()
+    if asks_to_resume(request):
+        raise InvalidRequestError("the microserving routes have no resumable streams; use /v1/completions")
     body = await paced(read_completion, await read_object(request), kind, takes_suffix=True)
     # These routes always speak MLC's dialect, and take any name but an adapter's for the model itself.
     model = body.model if body.model in service.adapters else None

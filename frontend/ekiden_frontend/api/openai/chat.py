@@ -36,7 +36,7 @@ class _ChatFormat(ChoicesFormat):
         self._toolbox = chat.toolbox
         self._inputs: dict[int, CustomInput] = {}  # By the choice, for a custom tool's call that is under way.
         self._is_plain = chat.layout == ReplyLayout()  # With no thought or call to look for, nothing is parsed.
-        self._turns = [Turn(chat.layout) for _ in range(chat.prepared.sampling.n)]
+        self._turns = [Turn(chat.layout, chat.received.call_seed(index)) for index in range(chat.prepared.sampling.n)]
 
     def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         outputs = (choice.whole() for choice in choices)

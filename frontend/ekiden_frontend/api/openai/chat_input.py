@@ -32,6 +32,7 @@ from ekiden_frontend.http.parsing import Unsupported, convert_body, refusals
 from ekiden_frontend.http.replies import Json
 from ekiden_frontend.service import Service
 from ekiden_frontend.text.reply_parser import ReplyLayout
+from ekiden_frontend.text.sandbox import clock_at
 from ekiden_transport.errors import InvalidRequestError, with_field_renamed
 from ekiden_transport.protocol.validation import check_range
 
@@ -232,7 +233,8 @@ async def prepare_chat(service: Service, request: Request, chat: Chat, id_prefix
     tools, choice = toolbox.choose(body.tool_choice)
     is_serial = not isinstance(body.tool_choice, str) and body.tool_choice.disable_parallel_tool_use
     calls = plan_calls(tools, choice, body.parallel_tool_calls and not is_serial, service.chat.prompter.tool_format)
-    rendered = await service.chat.render(conversation)
+    with clock_at(received.resumption.local_time if received.resumption else None):
+        rendered = await service.chat.render(conversation)
     try:
         token_ids = await received.tokenize(rendered.text, body.add_special_tokens)
     except InvalidRequestError as error:

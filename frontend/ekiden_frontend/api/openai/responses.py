@@ -62,7 +62,7 @@ class _ResponseFormat:
         self._toolbox = chat.toolbox
         self._custom_input = CustomInput()  # That of the call under way.
         self._account = account
-        self._turn = Turn(chat.layout)
+        self._turn = Turn(chat.layout, chat.received.call_seed(0))
         self._logprobs = PackedLogprobs()
         self._num_logprobs_sent = 0
         self._serials = itertools.count()
@@ -196,7 +196,7 @@ class _ResponseFormat:
         return {
             "id": self._received.reply_id,
             "object": "response",
-            "created_at": int(self._received.arrived_s),
+            "created_at": self._received.created_s,
             **origin_of_reply(self._received, job),
             **origin_of_choice(self._received, job, 0),
             "status": _STATUSES.get(reason, "completed"),

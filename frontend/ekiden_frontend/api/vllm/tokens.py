@@ -116,7 +116,7 @@ class _TokensFormat(ChoicesFormat):
         head = {"request_id": self.received.reply_id, "output_mode": self._mode, "usage": None}
         if is_chunk:
             return head | {name: value for name, value in origin.items() if name == "weight_version"}
-        return head | origin | {"created": int(self.received.arrived_s), "kv_transfer_params": None}
+        return head | origin | {"created": self.received.created_s, "kv_transfer_params": None}
 
     def reply_fields(self, choices: list[CollectedChoice]) -> Json:
         count, scored = self.prepared.sampling.prompt_logprobs, choices[0].prompt_logprobs
