@@ -1,16 +1,19 @@
 """The console in real Chromium, against a fleet with a key."""
 
+import contextlib
 import itertools
 import json
 import re
 import shutil
+import subprocess
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from ekiden._cli.http import printable
 from tests.support.bodies import CHAT
-from tests.support.processes import failure_of, launch, wait_until
+from tests.support.processes import EKIDEN, failure_of, free_port, frozen, is_gone, launch, wait_until
 
 KEY = {"x-api-key": "sesame"}
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -172,3 +175,70 @@ def test_a_reply_survives_a_drain_and_a_killed_engine_until_it_is_stopped(page, 
     first.get_by_role("button", name="Both").press("Space")
     expect(first.get_by_role("button", pressed=True)).to_have_text("Both")
     assert engines(fleet)[0]["role"] == "both"
+
+
+def test_the_console_and_the_terminal_finish_their_replies_after_the_whole_server_is_killed(
+    tab, tiny_chat_folder, tmp_path
+):
+    command, max_tokens = ("serve", tiny_chat_folder, "--port", free_port(), "--threads", 1), 800
+    chatting = [*EKIDEN, "chat", "Run", "--temperature", "0", "--max-tokens", str(max_tokens), "--url"]
+    with contextlib.ExitStack() as stack:
+        doomed = stack.enter_context(launch(*command))
+        tab.goto(doomed.address)
+        engine = psutil.Process(doomed.engines("pid")[0])
+        with frozen(engine.pid):  # So that the two replies start together.
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            chat = stack.enter_context(subprocess.Popen([*chatting, doomed.address], bufsize=0, **pipes))
+            stack.callback(chat.kill)
+            ask(tab, "Run", max_tokens=max_tokens)
+            wait_until(lambda: doomed.ok("/load")["server_load"] == 2)
+        processes = [psutil.Process(doomed.process.pid), *doomed.children]
+        printed = chat.stdout.read(20)
+        engine.suspend()
+        stack.callback(lambda: is_gone(engine) or engine.kill())
+        expect(tab.locator(".answer")).not_to_be_empty()
+        for process in processes:
+            process.kill()
+        expect(tab.locator(".resuming")).to_contain_text("Lost the server")
+        tab.screenshot(path=tmp_path / "lost.png")
+
+        restarted = stack.enter_context(launch(*command))
+        expect(tab.locator(".ending")).to_have_text("Reached the token limit")
+        expect(tab.locator(".figures")).to_contain_text(f"{max_tokens} tokens")
+        expect(tab.locator(".takeover.resumed")).to_have_count(1)
+        expect(tab.locator(".resuming")).to_be_hidden()
+        tab.locator(".takeover.resumed").scroll_into_view_if_needed()
+        tab.screenshot(path=tmp_path / "resumed.png")
+        expected = answer_to(restarted, "Run", max_tokens)
+        assert tab.text_content(".answer") == expected
+        rest, remarks = chat.communicate()
+        assert (printed + rest).decode() == f"{printable(expected)}\n"
+        assert re.search(rb"lost the server.*resumed", remarks, re.DOTALL)
+        tab.goto("about:blank")
+
+
+def test_the_wait_for_a_lost_server_ends_with_stop_with_a_refusal_or_in_time(page):
+    chunk = {"choices": [{"delta": {"content": "Half"}}], "usage": {"completion_tokens": 1}}
+    statuses = [503]
+
+    def answer(route):
+        if route.request.headers.get("last-event-id") == "one":
+            return route.fulfill(status=statuses[-1], json={"error": {"message": "Not now."}})
+        return route.fulfill(body=f'data: {json.dumps(chunk)}\nid: one\n\ndata: {{"cut": "off"}}\nid: two\n')
+
+    def lose_the_server():
+        page.reload()
+        ask(page, "Hello")
+        expect(page.locator(".resuming")).to_contain_text("Lost the server")
+
+    page.route(f"**{CHAT}", answer)
+    lose_the_server()
+    page.keyboard.press("Escape")
+    expect(page.locator(".ending")).to_have_text("Stopped")
+    lose_the_server()
+    page.evaluate("() => { Date.now = () => Infinity }")
+    expect(page.locator(".reply .error")).to_have_text("The reply could not be resumed within 120 s. Not now.")
+    lose_the_server()
+    statuses.append(409)
+    expect(page.locator(".reply .error")).to_have_text("Not now.")
+    expect(page.locator(".answer")).to_have_text("Half")

@@ -28,6 +28,7 @@ export function setKey(value) {
 
 async function call(path, options) {
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+  Object.assign(headers, options.headers);
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError("Cannot reach the server. Is it still running?", 0);
   });
@@ -39,24 +40,5 @@ async function call(path, options) {
 const get = (path) => call(path, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
 export const getJson = async (path) => (await get(path)).json();
 export const getText = async (path) => (await get(path)).text();
-export const post = (path, body, signal) => call(path, { method: "POST", body: JSON.stringify(body ?? {}), signal });
-
-/** The chunks of an event stream. It throws unless the stream ends properly. */
-export async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new ApiError("The connection closed before the reply was complete.", 0);
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      if (!line) continue; // The end of an event, or a keep-alive.
-      const data = line.slice("data: ".length);
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message, chunk.error.code);
-      yield chunk;
-    }
-  }
-}
+export const post = (path, body, signal, headers) =>
+  call(path, { method: "POST", body: JSON.stringify(body ?? {}), signal, headers });

@@ -1,8 +1,8 @@
 // The conversation and its composer.
 
-import { chunksOf, post } from "./api.js";
 import { byId, element } from "./dom.js";
 import { Reply } from "./reply.js";
+import { stream } from "./stream.js";
 
 const [composer, prompt, scroller] = ["composer", "prompt", "scroller"].map(byId);
 const NEAR_BOTTOM_PX = 40;
@@ -48,9 +48,12 @@ async function ask(content) {
   isFollowing = true;
   setStreaming(new AbortController());
   try {
-    const response = await post("v1/chat/completions", requestBody([...conversation, question]), stopper.signal);
-    reply.watch(response.headers.get("x-request-id"));
-    for await (const chunk of chunksOf(response)) reply.add(chunk);
+    const chunks = stream("v1/chat/completions", requestBody([...conversation, question]), {
+      signal: stopper.signal,
+      onOpen: (response) => reply.open(response.headers.get("x-request-id")),
+      onLost: () => reply.noteLoss(),
+    });
+    for await (const chunk of chunks) reply.add(chunk);
     reply.finish();
   } catch (error) {
     if (stopper.signal.aborted) {

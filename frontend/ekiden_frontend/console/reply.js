@@ -1,7 +1,8 @@
 // One reply: its text as it streams, its speed, and its timeline.
 
 import { getJson } from "./api.js";
-import { duration, element, inEngineColor } from "./dom.js";
+import { duration, element, inEngineColor, setText } from "./dom.js";
+import { RESUME_TIMEOUT_S } from "./stream.js";
 import { drawTimeline, takeovers } from "./timeline.js";
 
 const POLL_MS = 400;
@@ -14,7 +15,9 @@ export class Reply {
   #figures = element("p", { class: "figures" });
   #timeline = element("div", { class: "timeline", hidden: "" });
   #report = element("div", { class: "report", hidden: "" }, this.#figures, this.#timeline);
-  node = element("article", { class: "reply", "aria-busy": true }, this.#reasoning, this.#answer, this.#report);
+  #status = element("p", { class: "resuming", role: "status" });
+  #parts = [this.#reasoning, this.#answer, this.#status, this.#report];
+  node = element("article", { class: "reply", "aria-busy": true }, ...this.#parts);
   #pieces = []; // Each chunk's text node, with the number of tokens before it.
   #numMarked = 0;
   #numTokens = 0;
@@ -22,8 +25,25 @@ export class Reply {
   #firstMs = null;
   #lastMs = null;
   #ending = "";
+  #isLost = false;
+
+  /** The server has taken the request, for the first time or again. */
+  open(id) {
+    if (!this.#isLost) return void this.#watch(id);
+    setText(this.#status, "The server is back, and is catching up with the reply…");
+  }
+
+  noteLoss() {
+    this.#isLost = true;
+    setText(this.#status, `Lost the server. Waiting up to ${RESUME_TIMEOUT_S} s to resume the reply…`);
+  }
 
   add({ choices: [choice], usage }) {
+    if (this.#isLost) {
+      this.#isLost = false;
+      setText(this.#status, "");
+      this.#answer.append(element("span", { class: "takeover resumed", "data-label": "resumed" }));
+    }
     if (!choice || choice.delta.role) return;
     this.#lastMs = performance.now();
     this.#firstMs ??= this.#lastMs;
@@ -38,6 +58,7 @@ export class Reply {
 
   finish(ending = this.#ending) {
     this.#ending = ending;
+    setText(this.#status, "");
     this.node.setAttribute("aria-busy", false);
     this.#showFigures();
   }
@@ -48,7 +69,7 @@ export class Reply {
   }
 
   /** Follows the server's record of the request until both it and the stream have ended. */
-  async watch(id) {
+  async #watch(id) {
     while (this.node.isConnected) {
       const isOver = this.node.getAttribute("aria-busy") === "false";
       const timeline = await getJson(`admin/timelines/${encodeURIComponent(id)}`).catch(() => null);

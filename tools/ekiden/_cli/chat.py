@@ -6,7 +6,7 @@ import time
 
 import typer
 
-from ekiden._cli.http import Json, Remote, printable
+from ekiden._cli.http import RESUME_TIMEOUT_S, Json, Remote, printable
 from ekiden_transport.errors import EkidenError
 from ekiden_transport.support.nulls import without_nulls
 
@@ -58,7 +58,7 @@ class Chat:
         body = self._fields | {"messages": [*self._opening, *self._turns, question]}
         reply = _Reply()
         try:
-            with contextlib.closing(self._remote.stream("/v1/chat/completions", body)) as chunks:
+            with contextlib.closing(self._remote.stream("/v1/chat/completions", body, reply.note_loss)) as chunks:
                 for chunk in chunks:
                     reply.show(chunk)
         except KeyboardInterrupt:
@@ -90,9 +90,15 @@ class _Reply:
     def __init__(self) -> None:
         self.text = self.ending = ""
         self.num_tokens = 0
+        self._is_lost = self._was_resumed = False
         self._start_s = self._first_s = self._last_s = time.monotonic()
 
+    def note_loss(self) -> None:
+        self._is_lost = True
+        _print_note(f"\n[lost the server; waiting up to {RESUME_TIMEOUT_S} s to resume the reply, or until Ctrl-C]")
+
     def show(self, chunk: Json) -> None:
+        self._was_resumed = self._is_lost
         for choice in chunk["choices"]:
             self._last_s = time.monotonic()
             if not self.num_tokens:
@@ -111,6 +117,8 @@ class _Reply:
             parts.append(f"first in {(self._first_s - self._start_s) * 1000:.0f} ms")
         if self.num_tokens > 1 and self._last_s > self._first_s:
             parts.append(f"{(self.num_tokens - 1) / (self._last_s - self._first_s):.1f} tokens/s")
+        if self._was_resumed:
+            parts.append("resumed")
         if self.ending:
             parts.append(self.ending)
         return f"[{', '.join(parts)}]"

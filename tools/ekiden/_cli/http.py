@@ -4,7 +4,8 @@ import contextlib
 import http.client
 import json
 import re
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -12,13 +13,21 @@ from ekiden_transport.errors import EkidenError
 
 Json = dict[str, Any]
 
+RESUME_TIMEOUT_S = 120
+_RETRY_S = 0.5
 _TIMEOUT_S = 15
+_UNAVAILABLE = 502, 503, 504
 _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
 }
 _CREDENTIALS = re.compile(r"^(\w+://)?[^/]*@")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_ID = re.compile(rb"[!-~]+")
+
+
+class _UnavailableError(EkidenError):
+    """The server is away or has no room, so a later try may succeed."""
 
 
 def printable(text: object) -> str:
@@ -55,50 +64,88 @@ class Remote:
         with self._open("/v1/models") as response:
             return printable(json.load(response)["data"][0]["id"])
 
-    def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
+    def stream(self, path: str, body: Json, on_lost: Callable[[], None] = lambda: None) -> Generator[Json, None, None]:
         """POST a streamed request, and yield its chunks.
 
+        If the server is lost in mid-reply, this calls `on_lost`, and tries for `RESUME_TIMEOUT_S` to go on from there.
         Closing the generator closes the connection, which stops the request.
         """
-        with self._open(path, body | {"stream": True}) as response:
-            for line in response:
-                if not line.startswith(b"data:"):
-                    continue
-                data = line.removeprefix(b"data:").strip()  # The space after the colon is optional.
-                if data == b"[DONE]":
-                    return
-                chunk = json.loads(data)
-                if "error" in chunk:
-                    raise EkidenError(printable(chunk["error"]["message"]))
-                yield chunk
-            raise ConnectionResetError
+        headers = {"ekiden-resumable": "1"}
+        deadline_s = None  # Set from a loss until the next chunk.
+        while True:
+            try:
+                with self._open(path, body | {"stream": True}, headers) as response:
+                    for id, data in _read_events(response):
+                        if data == b"[DONE]":
+                            return
+                        chunk = json.loads(data)
+                        if "error" in chunk:
+                            raise _failure(chunk["error"].get("code"), chunk["error"]["message"])
+                        headers["last-event-id"], deadline_s = id, None
+                        yield chunk
+                    raise ConnectionResetError
+            except _UnavailableError as error:
+                if not headers.get("last-event-id"):
+                    raise
+                if deadline_s is None:
+                    deadline_s = time.monotonic() + RESUME_TIMEOUT_S
+                    on_lost()
+                if time.monotonic() >= deadline_s:
+                    raise EkidenError(f"the reply could not be resumed within {RESUME_TIMEOUT_S} s: {error}") from None
+                time.sleep(_RETRY_S)
 
     @contextlib.contextmanager
-    def _open(self, path: str, body: Json | None = None) -> Iterator[http.client.HTTPResponse]:
+    def _open(
+        self, path: str, body: Json | None = None, headers: dict[str, str] | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
         connection = self._connection
         is_connected = False
         try:
             connection.connect()
             is_connected = True
-            if body is not None:
-                connection.sock.settimeout(None)  # A reply may wait in a queue, or for an engine's replacement.
+            socket, headers = connection.sock, headers or {}
+            if body is not None and "last-event-id" not in headers:
+                socket.settimeout(None)  # A reply may wait in a queue, or for an engine's replacement.
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-            connection.request(method, self._prefix + path, data, self._headers)
+            connection.request(method, self._prefix + path, data, self._headers | headers)
             with connection.getresponse() as response:
                 if response.status == http.client.UNAUTHORIZED:
                     problem = "refused that API key" if "authorization" in self._headers else "needs its API key"
                     raise EkidenError(f"{self.url} {problem}; give --api-key, or set EKIDEN_API_KEY")
+                if response.status in _UNAVAILABLE and "json" not in response.getheader("content-type", ""):
+                    raise _UnavailableError(f"{self.url} answered {response.status}")  # As a proxy does.
                 if response.status != http.client.OK:
-                    raise EkidenError(printable(json.load(response)["error"]["message"]))
+                    raise _failure(response.status, json.load(response)["error"]["message"])
+                if body is not None:
+                    socket.settimeout(None)  # One that is resumed has a limit only until it is accepted.
                 yield response
         except (OSError, http.client.IncompleteRead) as error:
             if not is_connected:
                 problem = f"nothing answers at {self.url} ({getattr(error, 'strerror', None) or error})"
-                raise EkidenError(f"{problem}; start `ekiden serve`, or give its address as --url") from None
+                raise _UnavailableError(f"{problem}; start `ekiden serve`, or give its address as --url") from None
+            problem = "closed the connection; see whether the server is still running"
             if isinstance(error, TimeoutError):
-                raise EkidenError(f"{self.url} is not answering; if it is still loading, try again soon") from None
-            raise EkidenError(f"{self.url} closed the connection; see whether the server is still running") from None
-        except (ValueError, LookupError, TypeError, http.client.HTTPException):
+                problem = "is not answering; if it is still loading, try again soon"
+            raise _UnavailableError(f"{self.url} {problem}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, http.client.HTTPException):
             raise EkidenError(f"{self.url} does not answer as Ekiden does; check --url") from None
         finally:
             connection.close()
+
+
+def _failure(status: int | None, message: object) -> EkidenError:
+    return (_UnavailableError if status in _UNAVAILABLE else EkidenError)(printable(message))
+
+
+def _read_events(lines: Iterable[bytes]) -> Iterator[tuple[str, bytes]]:
+    """The id and the data of each event that has arrived whole. An id that no header could carry is left out."""
+    id, data = "", b""
+    for line in lines:
+        name, _, value = line.partition(b":")
+        if name == b"data":
+            data = value.strip()  # The space after the colon is optional.
+        elif name == b"id" and _ID.fullmatch(value.strip()):
+            id = value.strip().decode()
+        elif line in (b"\n", b"\r\n") and data:
+            yield id, data
+            id, data = "", b""
