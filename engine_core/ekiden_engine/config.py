@@ -19,6 +19,9 @@ LoadFormat = Literal["auto", "dummy"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 KvLinkName = Literal["auto", "shm", "tcp", "cuda-ipc", "nccl"]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GIB = 2**30
+DEFAULT_KV_CACHE_DIR_SIZE = 10.0
+_LEAST_TIER_GIB, _MOST_TIER_GIB = 0.0001, 1_000_000
 _MOST_RANKS = 256
 _MOST_LORAS = 256
 _MOST_LORA_RANK = 512
@@ -60,6 +63,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_host: str | None = None
     kv_port: int = 0
     kv_events_config: str | None = None
+    kv_offloading_size: float | None = None  # In GiB, as is the next size. Each is for all who share the tier.
+    kv_cache_dir: str | None = None
+    kv_cache_dir_size: float | None = None
     tokens_only: bool = False
     enable_debug: bool = False
     enable_lora: bool = False
@@ -70,6 +76,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     engine_id: int = 0  # Its place in its fleet.
     weights_snapshot: str | None = None  # The folder of a snapshot, whose tensors take the place of the model's.
+    kv_offloading_id: str | None = None  # Names the memory tier that it shares. `hold_memory_tier` sets it.
 
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_num_queued_reqs"):
@@ -97,6 +104,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError("--num-speculative-tokens needs --speculative, and must be from 1 to 32")
         KvEventsConfig.parse(self.kv_events_config)
         parse_fallbacks(self.gpu_fallbacks)
+        self._check_tiers()
         if self.kv_port > 65535:
             raise StartupError(f"--kv-port must be at most 65535, not {self.kv_port}")
         if not 0.1 <= self.kv_lease_timeout <= 86400:
@@ -109,6 +117,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             raise StartupError(
                 f"--gpu-memory-utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}"
             )
+
+    def _check_tiers(self) -> None:
+        sizes = {"--kv-offloading-size": self.kv_offloading_size, "--kv-cache-dir-size": self.kv_cache_dir_size}
+        for flag, size in sizes.items():
+            if size is not None and not (isinstance(size, int | float) and _LEAST_TIER_GIB <= size <= _MOST_TIER_GIB):
+                raise StartupError(f"{flag} must be from {_LEAST_TIER_GIB} to {_MOST_TIER_GIB} GiB, not {size!r}")
+        if self.kv_cache_dir is not None and (not self.kv_cache_dir or "\0" in self.kv_cache_dir):
+            raise StartupError(f"--kv-cache-dir needs the path of a folder, not {self.kv_cache_dir!r}")
+        if self.kv_cache_dir_size and not self.kv_cache_dir:
+            raise StartupError("--kv-cache-dir-size needs --kv-cache-dir")
+        if (self.kv_offloading_size or self.kv_cache_dir) and not self.enable_prefix_caching:
+            raise StartupError("--kv-offloading-size and --kv-cache-dir extend the prefix cache, so it must be enabled")
 
     @property
     def reads_weights(self) -> bool:

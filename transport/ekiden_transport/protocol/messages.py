@@ -328,6 +328,14 @@ class TailSize(_Value, frozen=True):
     num_state_blocks: int = 0
 
 
+class KvTier(_Value, frozen=True):
+    """A place beyond an engine's pool in which it keeps KV, and finds that of the engines that share the place."""
+
+    name: str  # `memory` or `disk`.
+    id: str  # Equal for all that share it.
+    num_tokens: int  # How many it has room for, if it holds nothing but this model's main tables.
+
+
 class EngineInfo(_Message, frozen=True):
     """An engine's configuration with every inferred value filled in."""
 
@@ -362,6 +370,7 @@ class EngineInfo(_Message, frozen=True):
     max_lora_rank: int = 0
     logprobs_mode: LogprobsMode = "raw_logprobs"
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
+    kv_tiers: tuple[KvTier, ...] = ()  # Fastest first.
 
     @property
     def weights(self) -> str:
@@ -438,6 +447,11 @@ class EngineMetrics(_Message, frozen=True):
     prefill_seconds: float = 0.0  # Steps that compute any prompt tokens.
     decode_tokens: int = 0
     decode_steps: dict[int, tuple[int, float]] = {}  # The other steps: their count and seconds, by batch size.
+    kv_tier_queries: int = 0  # Tokens that the pool lacked, and that were looked for in the tiers.
+    # These have an entry for each of the engine's tiers, by its name.
+    kv_tier_hits: dict[str, int] = {}  # Tokens that were read, and so not computed. They are no `prefix_cache_hits`.
+    kv_tier_written_bytes: dict[str, int] = {}
+    kv_tier_errors: dict[str, int] = {}  # Damaged files, and reads and writes that failed or took too long.
 
     @property
     def kv_usage(self) -> float:
