@@ -247,14 +247,14 @@ class Fleet:
         for stream in self._streams | self._exported:
             stream.abort()
         for member, _ in await self.ask_all(lambda client: client.reset()):
-            member.prefixes.clear()
+            member.forget_prefixes()
 
     async def reset_prefix_caches(self, force: bool) -> bool:
         """Return whether every engine emptied its cache. Unless forced, one with open requests declines."""
         answers = await self.ask_all(lambda client: client.reset_prefix_cache(force))
         for member, is_reset in answers:
             if is_reset:
-                member.prefixes.clear()
+                member.forget_prefixes()
         return all(is_reset for _, is_reset in answers)
 
     async def stop_admitting(self, timeout_s: float) -> None:

@@ -60,6 +60,9 @@ class MemberHandle(EngineHandle):
     def cached_tokens(self, request: Submit) -> int:
         return self._member.cached_tokens(request)
 
+    def tier_tokens(self, request: Submit) -> int:
+        return self._member.tier_tokens(request)
+
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         return (self._member.trial_engine_of(request) or self._member).generate(request)
 

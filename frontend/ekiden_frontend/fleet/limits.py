@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ekiden_transport.errors import StartupError
 from ekiden_transport.protocol.fingerprint import describe_difference
-from ekiden_transport.protocol.messages import EngineInfo, Submit
+from ekiden_transport.protocol.messages import EngineInfo, KvTier, Submit
 
 _LEAST_OF = ("max_model_len", "max_num_seqs", "kv_tokens", "max_logprobs", "max_loras", "max_lora_rank")
 
@@ -22,8 +22,13 @@ def common_info(infos: Sequence[EngineInfo]) -> EngineInfo:
         kv_blocks=min(info.kv_blocks for info in infos),
         max_num_queued_reqs=sum(info.max_num_queued_reqs for info in infos),
         takes_updates=all(info.takes_updates for info in infos),
+        kv_tiers=tuple(tier for tier in infos[0].kv_tiers if all(_has_tier(info, tier) for info in infos)),
         has_tokenizer=any(info.has_tokenizer for info in infos),
     )
+
+
+def _has_tier(info: EngineInfo, tier: KvTier) -> bool:
+    return any(each.id == tier.id for each in info.kv_tiers)
 
 
 def check_can_join(fleet: EngineInfo, engine: EngineInfo) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ekiden_frontend.fleet.failover import EngineFullError
 from ekiden_frontend.fleet.health import Health
-from ekiden_frontend.fleet.prefixes import PrefixIndex
+from ekiden_frontend.fleet.prefixes import PrefixIndex, TierIndexes
 from ekiden_frontend.fleet.timeline import Stage
 from ekiden_frontend.router.handle import Role, State
 from ekiden_transport.client.streams import EngineClient, TokenStream
@@ -49,6 +49,7 @@ class RunningAttempt(Protocol):
 
     trial_engine: "Member | None"  # Where it has to run, while it is a suspect.
     weights: str  # It runs only on engines that have these.
+    earlier_tiers: frozenset[PrefixIndex]  # Those of the engine that made its request's output so far.
 
     def note_opened(self, member: "Member") -> None: ...
 
@@ -73,6 +74,7 @@ class Member:
         role: Role,
         client: EngineClient,
         attempts: Mapping[str, RunningAttempt],
+        tier_indexes: TierIndexes,
         on_change: Callable[[], None],
     ) -> None:
         self.id = id
@@ -84,6 +86,7 @@ class Member:
         self.is_refilling = False  # With new weights, now.
         self._is_isolated = False
         self._attempts = attempts
+        self._tier_indexes = tier_indexes
         self._on_change = on_change
         # The prompt tokens still to compute, by request: for those that await a first output, and for sends of KV.
         self._prefills: dict[str, int] = {}
@@ -163,10 +166,12 @@ class Member:
         self.client = client
         self.pid = client.info.pid  # While a replacement is starting, that of its process.
         self.prefixes = PrefixIndex(client.info)
+        self.tiers = self._tier_indexes.of(client.info)
         self.metrics = EngineMetrics()  # As of the fleet's last refresh.
         client.on_change = self._note_client_change
 
     def _note_client_change(self) -> None:
+        self.tiers = self._tier_indexes.of(self.client.info)  # Its weights may have changed.
         if self.client.closed.is_set():
             self.status.on_lost(asyncio.get_running_loop().time(), self._is_isolated)
         self._on_change()
@@ -193,6 +198,31 @@ class Member:
     def cached_tokens(self, request: Submit) -> int:
         return self.prefixes.match(request.prompt_token_ids[:-1], CacheKey.of(request))
 
+    def tier_tokens(self, request: Submit) -> int:
+        if not self.tiers:
+            return 0
+        attempt = self._attempts.get(request.request_id)
+        if request.output_token_ids and attempt is not None and self.tiers & attempt.earlier_tiers:
+            return len(request.token_ids) - 1
+        return max(tier.match(request.prompt_token_ids[:-1], CacheKey.of(request)) for tier in self.tiers)
+
+    def note_computed(self, token_ids: list[int], key: CacheKey) -> None:
+        """Note that the engine has the KV of these tokens, and so has written it to its tiers."""
+        for index in (self.prefixes, *self.tiers):
+            index.add(token_ids, key)
+
+    def forget_prefixes(self) -> None:
+        for index in (self.prefixes, *self.tiers):
+            index.clear()
+
+    def _spared_tokens(self, request: Submit) -> int:
+        return max(self.cached_tokens(request), self.tier_tokens(request))
+
+    def _add_to_tiers(self, token_ids: list[int], request: Submit) -> None:
+        """Only once they are computed. Until then, a request that shares them does best to wait on the same engine."""
+        for tier in self.tiers:
+            tier.add(token_ids, CacheKey.of(request))
+
     # Its requests.
 
     def trial_engine_of(self, request: Submit) -> "Member | None":
@@ -209,7 +239,7 @@ class Member:
 
     @contextlib.contextmanager
     def expecting_send(self, request: Submit, end: int) -> Iterator[None]:
-        self._sends[request.request_id] = max(0, resolve_position("end", end, request) - self.cached_tokens(request))
+        self._sends[request.request_id] = max(0, resolve_position("end", end, request) - self._spared_tokens(request))
         try:
             yield
         finally:
@@ -225,6 +255,7 @@ class Member:
             self.prefixes.add(request.prompt_token_ids[:end], CacheKey.of(request))
             attempt.note_stage("prefill", self)
             await stream.sent()
+            self._add_to_tiers(request.prompt_token_ids[:end], request)
             attempt.note_stage("handoff", self)
 
     def start_generate(self, request: Submit, begin: int) -> None:
@@ -244,7 +275,9 @@ class Member:
             yield output
 
     def note_output(self, request_id: str) -> None:
-        self._prefills.pop(request_id, None)
+        if self._prefills.pop(request_id, None) is not None:
+            request = self.generating[request_id].request
+            self._add_to_tiers(request.prompt_token_ids, request)
 
     def release(self, request_id: str) -> None:
         """Forget a request, and abort whatever the engine still has of it. An unknown one is ignored."""
@@ -263,7 +296,7 @@ class Member:
         request = opened_request(message)
         self.release(request.request_id)  # A router's retry replaces its try before.
         stream = self.generating[request.request_id] = self._open(message)
-        num_spared = max(num_received, self.cached_tokens(request))
+        num_spared = max(num_received, self._spared_tokens(request))
         self._prefills[request.request_id] = len(request.token_ids) - num_spared
         self.prefixes.add(request.prompt_token_ids, CacheKey.of(request))
         self._on_change()  # A drain has to hear of a request that a slow router has brought.

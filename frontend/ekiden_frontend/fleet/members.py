@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from ekiden_frontend.fleet.handle import MemberHandle
 from ekiden_frontend.fleet.member import Member, RunningAttempt
+from ekiden_frontend.fleet.prefixes import TierIndexes
 from ekiden_frontend.router.handle import EngineHandle, Role
 from ekiden_transport.client.streams import EngineClient
 
@@ -18,6 +19,7 @@ class Members:
         self.running_attempts: dict[str, RunningAttempt] = {}
         self.on_change: Callable[[], None] = lambda: None
         self._by_id: dict[int, Member] = {}
+        self._tier_indexes = TierIndexes()
         self._changed = asyncio.Event()
 
     def __iter__(self) -> Iterator[Member]:
@@ -34,7 +36,7 @@ class Members:
         return any(each.state == "ready" and each.weights == member.weights for each in self)
 
     def add(self, id: int, role: Role, client: EngineClient) -> Member:
-        member = self._by_id[id] = Member(id, role, client, self.running_attempts, self.note_change)
+        member = self._by_id[id] = Member(id, role, client, self.running_attempts, self._tier_indexes, self.note_change)
         self.handles.append(MemberHandle(member))
         self.note_change()
         return member

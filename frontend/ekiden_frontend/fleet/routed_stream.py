@@ -13,6 +13,7 @@ from ekiden_frontend.fleet.dispatcher import Dispatcher
 from ekiden_frontend.fleet.failover import Action, Attempt, Fail, Failover, ReleaseTicket, Start, Stop
 from ekiden_frontend.fleet.handle import current_attempt
 from ekiden_frontend.fleet.member import Member
+from ekiden_frontend.fleet.prefixes import PrefixIndex
 from ekiden_frontend.fleet.timeline import Stage, Timeline
 from ekiden_frontend.fleet.versions import History, Version
 from ekiden_transport.client.streams import OutputQueue, TokenStream
@@ -52,6 +53,7 @@ class RoutedStream(OutputQueue):
         self.history = History(version)
         self.may_cross = True  # Whether its caller can be told of a change of version.
         self.member: Member | None = None  # The engine of its latest output.
+        self.tiers = frozenset[PrefixIndex]()  # That engine's, as they were then.
         self.kv_ticket: str | None = None
         self.ended: asyncio.Future[None] = self._loop.create_future()  # Done when no more outputs will be added.
         self._dispatcher = dispatcher
@@ -150,7 +152,7 @@ class RoutedStream(OutputQueue):
     def _take_output(self, run: "_Run", output: TokenOutput) -> None:
         attempt, member = run.attempt, run.member
         if attempt.first_token_s is None and member is not None:
-            self.member = member
+            self.member, self.tiers = member, member.tiers
             member.note_output(attempt.request.request_id)
             if output.token_ids:
                 run.note_stage("decode", member)
@@ -171,7 +173,7 @@ class RoutedStream(OutputQueue):
     def _note_prefix(self, member: Member, last: TokenOutput) -> None:
         """Note that the engine has the KV of the whole reply, for the next turn of a chat."""
         token_ids = self.request.prompt_token_ids + self._failover.journal.get(0, []) + last.token_ids
-        member.prefixes.add(token_ids[:-1], CacheKey.of(self.request))
+        member.note_computed(token_ids[:-1], CacheKey.of(self.request))
 
     def _take_loss(self, attempt: Attempt, member: Member, error: EngineLostError) -> None:
         self._perform(self._failover.on_engine_lost(attempt, error, member.is_isolated, self._loop.time()))
@@ -192,6 +194,7 @@ class _Run:
         self.attempt = attempt
         self.trial_engine = trial_engine
         self.weights = owner.weights
+        self.earlier_tiers = owner.tiers
         self.member: Member | None = None  # The engine that its outputs come from, and their stream there.
         self.stream: TokenStream | None = None
         self._owner = owner

@@ -16,6 +16,7 @@ from ekiden_transport.protocol.messages import FinishReason, Histogram, Submit
 
 _LABELS = ("model_name", "engine")
 _LINKS = ("shm", "tcp", "cuda-ipc", "nccl")
+_TIERS = ("memory", "disk")
 
 _REQUEST_COUNTERS = {
     "prompt_tokens": "Prompt tokens processed, cached ones included.",
@@ -68,6 +69,12 @@ _ENGINE_COUNTERS = {
     "ekiden:handoffs": ("handoffs", "Handoffs received in full."),
     "ekiden:handoff_fallbacks": ("handoff_fallbacks", "Handoffs that left their receiver to compute the prompt."),
     "ekiden:handoff_seconds": ("handoff_seconds", "Time spent moving KV bytes here."),
+    "ekiden:kv_tier_queries": ("kv_tier_queries", "Tokens that the pool lacked, and that were looked for in tiers."),
+}
+_TIER_COUNTERS = {
+    "kv_tier_hits": "Tokens read from this tier, and so not computed.",
+    "kv_tier_written_bytes": "KV bytes written to this tier.",
+    "kv_tier_errors": "Damaged blocks, and reads and writes that failed or took too long.",
 }
 
 
@@ -131,6 +138,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._about_requests()
         yield from self._about_engines()
+        yield from self._about_tiers()
         yield from self.refusals.collect()
         yield from self._collect_more()
 
@@ -185,6 +193,14 @@ class Metrics:
                 moved.add_metric((*labels, link), num_bytes)
             config.add_metric((*labels, str(member.client.info.block_size), str(member.metrics.total_blocks)), 1)
         yield from (moved, config)
+
+    def _about_tiers(self) -> Iterator[Metric]:
+        for name, description in _TIER_COUNTERS.items():
+            family = CounterMetricFamily(f"ekiden:{name}", description, labels=(*_LABELS, "tier"))
+            for member, labels in self._members.items():
+                for tier, count in (dict.fromkeys(_TIERS, 0) | getattr(member.metrics, name)).items():
+                    family.add_metric((*labels, tier), count)
+            yield family
 
 
 def _histograms(descriptions: dict[str, str], seen: dict[tuple[str, str], dict[str, Histogram]]) -> Iterator[Metric]:

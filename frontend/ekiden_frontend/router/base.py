@@ -42,7 +42,14 @@ class Router:
     async def hand_off(
         self, request: Submit, prefill: EngineHandle, decode: EngineHandle, end: int
     ) -> AsyncIterator[TokenOutput]:
-        """Compute the KV before `end` on one engine, and generate on another, which does it all if the send fails."""
+        """Compute the KV before `end` on one engine, and generate on another, which does it all if the send fails.
+
+        A request that has been resumed needs no handoff if `decode` can read its KV from a tier.
+        """
+        if request.output_token_ids and decode.tier_tokens(request) >= len(request.prompt_token_ids):
+            async for output in decode.generate(request):
+                yield output
+            return
         with prefill.expecting_send(request, end):
             reservation = await decode.prep_recv(request, end)
         num_wanted = end % len(request.prompt_token_ids)  # A negative `end` counts from the end of the prompt.

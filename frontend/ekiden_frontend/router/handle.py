@@ -56,6 +56,13 @@ class EngineHandle(ABC):
     def cached_tokens(self, request: Submit) -> int:
         """An estimate of how much of the prompt is in the engine's prefix cache."""
 
+    def tier_tokens(self, request: Submit) -> int:
+        """An estimate of how much of the prompt, and of any output so far, it could read from memory or a disk.
+
+        That counts what was computed by the engines with which it shares those tiers.
+        """
+        return 0
+
     @abstractmethod
     def generate(self, request: Submit) -> AsyncIterator[TokenOutput]:
         """Run the whole request here."""

@@ -55,25 +55,37 @@ class AutoRouter(DisaggRouter):
     def choose_end(self, request: Submit, prefill: EngineHandle, decode: EngineHandle) -> int:
         if prefill.role == "both" and prefill.num_decoding > decode.num_decoding:
             return 0  # The prefill would hold up more streams there than here.
-        cached = decode.cached_tokens(request)
+        cached = _spared_tokens(decode, request)
         # The sender has to compute its queue first, and any part of the prefix that only the receiver has.
-        backlog = prefill.queued_tokens + max(0, cached - prefill.cached_tokens(request))
+        backlog = prefill.queued_tokens + max(0, cached - _spared_tokens(prefill, request))
         weight = 1 + decode.num_decoding  # A token computed on the decode engine also delays each stream there.
         tail = max(0, (backlog - weight * decode.queued_tokens) // (1 + weight))
         end = len(request.prompt_token_ids) - tail
         return end if end - cached >= _LEAST_TOKENS_WORTH_A_HANDOFF else 0
 
 
+def _spared_tokens(engine: EngineHandle, request: Submit) -> int:
+    """How many tokens the engine would not have to compute."""
+    return max(engine.cached_tokens(request), engine.tier_tokens(request))
+
+
 def _cheapest(engines: list[EngineHandle], request: Submit) -> EngineHandle:
-    """The engine with the least work. Among near equals, new prefixes are spread out, so that the caches add up."""
+    """The engine with the least work.
+
+    Among near equals that are as busy, it is one that need not read a tier. After that, new prefixes are spread out, so
+    that the caches add up.
+    """
     if len(engines) == 1:
         return engines[0]
-    costs = {
-        each: each.queued_tokens + _TOKENS_PER_REQUEST_IN_FLIGHT * each.num_in_flight - each.cached_tokens(request)
-        for each in engines
-    }
-    limit = min(costs.values()) + _NEGLIGIBLE_SHARE * len(request.prompt_token_ids)
-    return min((each for each in engines if costs[each] <= limit), key=lambda e: (e.num_in_flight, e.cache_intake))
+    negligible = _NEGLIGIBLE_SHARE * len(request.prompt_token_ids)
+    costs, ranks = {}, {}
+    for engine in engines:
+        cached, in_tiers = engine.cached_tokens(request), engine.tier_tokens(request)
+        load = engine.queued_tokens + _TOKENS_PER_REQUEST_IN_FLIGHT * engine.num_in_flight
+        costs[engine] = load - max(cached, in_tiers)
+        ranks[engine] = engine.num_in_flight, in_tiers - cached > negligible, engine.cache_intake
+    limit = min(costs.values()) + negligible
+    return min((each for each in engines if costs[each] <= limit), key=ranks.__getitem__)
 
 
 MODES = {"auto": AutoRouter, "disagg": DisaggRouter, "round-robin": Router, "cache-aware": CacheAwareRouter}

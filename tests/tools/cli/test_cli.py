@@ -34,6 +34,11 @@ def test_the_file_sets_flags_and_the_command_line_wins(serve_with):
     assert expected.items() <= serve_with(content, "c/d", "--port", "8000", "--no-enable-debug").items()
 
 
+def test_the_file_sets_the_tiers(serve_with):
+    given = serve_with('kv-offloading-size = 2\r\nkv-cache-dir = "~/my kv"\r\nkv-cache-dir-size = 0.5\r\n')
+    assert {"kv_offloading_size": 2.0, "kv_cache_dir": "~/my kv", "kv_cache_dir_size": 0.5}.items() <= given.items()
+
+
 def test_negations_arrays_and_tables(serve_with):
     given = serve_with('no-enable-prefix-caching = true\ndevice-ids = [0, 1]\n[kv-events-config]\ntopic = "kv"')
     expected = {"enable_prefix_caching": False, "device_ids": "0,1", "kv_events_config": '{"topic": "kv"}'}
@@ -64,9 +69,13 @@ def test_adapters_are_named_in_each_of_vllms_forms(serve_with, content, flags):
         (["--enable-lora", "--lora-modules", "a=.", "a=.."], "the name 'a' twice"),
         (["--enable-lora", "--lora-modules", "a=no/such/folder"], "must be a folder"),
         (["--max-logprobs", "-1"], "from 0 to 1000"),
+        (["--kv-offloading-size", "nan"], "--kv-offloading-size must be from"),
+        (["--kv-offloading-size", "999999", "--port", "0"], "GiB of /dev/shm"),
+        (["--kv-cache-dir-size", "1"], "needs --kv-cache-dir"),
+        (["--kv-cache-dir", "kv", "--attach", "ipc:///none"], "give it to `ekiden engine`"),
     ],
 )
-def test_a_mistake_in_the_flags_for_training_is_found_before_any_model_is_read(monkeypatch, flags, message):
+def test_a_mistake_in_the_flags_is_found_before_any_model_is_read(monkeypatch, flags, message):
     monkeypatch.setattr("ekiden._cli.flags.configure_logging", lambda *_: None)
     monkeypatch.setattr("ekiden._launch.serve.configure_logging", lambda *_: None)
     assert message in CliRunner().invoke(app, ["serve", "no/such/model", *flags]).stderr

@@ -11,7 +11,7 @@ from typer import Option
 
 from ekiden._cli.config_file import read_flags
 from ekiden._process import configure_logging, one_line_errors
-from ekiden_engine.config import EngineConfig
+from ekiden_engine.config import DEFAULT_KV_CACHE_DIR_SIZE, EngineConfig
 from ekiden_frontend.config import FrontendConfig
 
 # The help for each field of `EngineConfig` that is a flag.
@@ -35,6 +35,9 @@ ENGINE_FLAGS = {
     "max_num_queued_reqs": "The most requests that may be open at once; more are refused.",
     "kv_tokens": "How many tokens each engine's KV pool holds. By default, 4 GiB on CPUs, and what is free on a GPU.",
     "enable_prefix_caching": "Reuse the KV of prompts that start alike.",
+    "kv_offloading_size": "Also keep KV in this much host memory, in GiB. All the engines of a host share that.",
+    "kv_cache_dir": "Also keep KV in this folder. It outlives the server, and several servers may share it.",
+    "kv_cache_dir_size": f"The most that the folder holds, in GiB. By default, {DEFAULT_KV_CACHE_DIR_SIZE:g}.",
     "quantization": "Round the weights to 8 bits as they load.",
     "speculative": "ngram, or a small model with the same vocabulary, to guess tokens for the model to check.",
     "num_speculative_tokens": "Fix the length of those guesses. By default, it adapts.",

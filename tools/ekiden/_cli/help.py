@@ -13,7 +13,7 @@ _SECTIONS = {
     "Adapters and training": "*lora* enable_weight_updates *logprobs*",
     "Fleet": "engines prefill decode router_mode pd_balance_factor stall_timeout endpoint_* attach cluster ray_*",
     "Hardware": "device* gpu_* threads reproducible *tensor_parallel*",
-    "Batching and cache": "max_num_* kv_tokens enable_prefix_cach* kv_events_config",
+    "Batching and cache": "max_num_* kv_tokens enable_prefix_cach* kv_offloading_size kv_cache_dir* kv_events_config",
     "KV handoff": "kv_* cluster_key",
     "Log": "log_*",
 }

@@ -20,6 +20,7 @@ from ekiden_engine.config import EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_engine.inspection import obtain_model
 from ekiden_engine.served_files import read_served_config, read_served_tokenizer
+from ekiden_engine.tiers.memory import hold_memory_tier
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.remote.endpoint import Endpoint, open_session
 from ekiden_frontend.fleet.supervisor import EngineSource, supervise
@@ -64,14 +65,15 @@ def route(
     own: FrontendConfig, config: EngineConfig, host: str, port: int, addresses: list[Address], topology: Topology
 ) -> None:
     """Serve over the endpoints until SIGINT or SIGTERM."""
-    with contextlib.suppress(KeyboardInterrupt), bind(host, port, "--router-port") as listener:
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        listener = stack.enter_context(bind(host, port, "--router-port"))
         if listener.getsockname()[:2] in [each[:2] for each in addresses]:
             raise StartupError("--router-port is also one of --endpoint-ports; choose another")
         missing = [index for index, address in enumerate(addresses) if not _is_listening(address)]
         for address in (addresses[index] for index in missing):
             _check_can_launch(address)
         if missing:  # Before the download, which may be long.
-            config = choose_device(config)
+            config = stack.enter_context(hold_memory_tier(choose_device(config)))
         if len({each.num_gpus for each in addresses}) > 1 and not config.allow_mixed_tensor_parallel:
             raise StartupError("endpoints of different --endpoint-num-gpus need --allow-mixed-tensor-parallel")
         sizes = [addresses[index].num_gpus for index in missing]

@@ -29,6 +29,7 @@ from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
 from ekiden_engine.devices import assign_devices, choose_device
 from ekiden_engine.inspection import find_embedding_model, obtain_model, pin_tokenizer
 from ekiden_engine.served_files import override_tokenizer, read_served_tokenizer
+from ekiden_engine.tiers.memory import hold_memory_tier
 from ekiden_frontend.config import FrontendConfig
 from ekiden_frontend.fleet.attachments import check_address
 from ekiden_frontend.fleet.fleet import Fleet
@@ -118,6 +119,7 @@ def serve(
         else:
             if not cluster:  # Before the download, which may be long.
                 config = choose_device(config)
+            config = stack.enter_context(hold_memory_tier(config))
             config, folder = obtain_model(config, [] if cluster else assign_devices(config, count))
             plan = dataclasses.replace(plan, config=config)
             if cluster:
