@@ -101,9 +101,27 @@ def test_a_folder_with_no_usable_weights_is_refused(tmp_path, store, files, prob
     assert not left_in_stores(tmp_path)
 
 
+def test_a_tilde_that_no_shell_has_expanded_is_the_home_folder(tmp_path, store, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"b"}
+    write(tmp_path / "sql", files)
+    assert contents(store.take_adapter("~/sql")) == files
+
+
 def test_what_is_no_folder_or_no_plain_file_is_refused(tmp_path, store):
     os.mkfifo(tmp_path / SINGLE_FILE)
-    for path in (tmp_path, tmp_path / "gone", "", "\0", "\ud800", "x" * 300, "x" * 5000):
+    for path in (
+        tmp_path,
+        tmp_path / "gone",
+        "",
+        "\0",
+        "~\0",
+        "~\ud800",
+        "~nobody-here",
+        "\ud800",
+        "x" * 300,
+        "x" * 5000,
+    ):
         with pytest.raises(InvalidRequestError):
             store.take_weights(path)
     with pytest.raises(InvalidRequestError, match=r"no adapter_model\.safetensors"):

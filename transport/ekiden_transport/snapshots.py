@@ -193,6 +193,8 @@ def _weight_file_names(folder: Path) -> list[str]:
 def _find_folder(path: str | Path) -> Path:
     if len(str(path)) > MAX_PATH_CHARS:
         raise InvalidRequestError(f"the path has more than {MAX_PATH_CHARS} characters")
+    with contextlib.suppress(ValueError):  # A name that no user can have.
+        path = os.path.expanduser(path)  # noqa: PTH111 (it leaves an unknown user's as it is)
     if not os.path.isdir(path):  # noqa: PTH112 (never raises)
         raise InvalidRequestError(f"there is no folder {str(path)!r} on the server's host")
     return Path(path)
