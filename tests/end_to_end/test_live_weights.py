@@ -114,6 +114,7 @@ def test_a_bad_update_changes_nothing(live, single, new_folder, tmp_path):
 def test_a_pause_aborts_by_default_and_refuses_new_requests(live):
     stream = EndlessStream(live)
     assert live.call("/pause?mode=later", {})[0] == live.call("/pause", {"mode": "wait"})[0] == 400
+    assert live.call("/pause?wait_for_inflight_requests=true", {})[0] == 400
     live.ok("/pause", {})
     assert stream.read_to_end()["finish_reason"] == "abort"
     assert (live.call("/v1/completions", BODIES[0])[0], live.call("/health")[0]) == (503, 200)

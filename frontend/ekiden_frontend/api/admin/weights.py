@@ -44,6 +44,9 @@ async def pause(service: Service, request: Request) -> Response:
     mode = request.query_params.get("mode", "abort")
     if mode not in get_args(PauseMode):
         raise InvalidRequestError(f"mode must be abort, wait or keep, not {mode[:200]!r}", "mode")
+    if request.query_params.get("wait_for_inflight_requests", "false").lower() not in ("false", "0") and mode != "wait":
+        # vLLM's older way to say it. To pass over it would abort the very requests that it is meant to spare.
+        raise InvalidRequestError("wait_for_inflight_requests is not supported; use /pause?mode=wait", "mode")
     check_supported(await read_object(request), refusals("put it in the query, as in /pause?mode=wait", mode=(mode,)))
     service.fleet.pause.begin(cast(PauseMode, mode))
     if not await unless_disconnected(request, service.fleet.pause.wait_until_quiet()):
