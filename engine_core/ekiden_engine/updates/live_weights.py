@@ -1,6 +1,7 @@
 """One rank's weights, which a snapshot can be checked against and then replace."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import fields
@@ -29,6 +30,7 @@ T = TypeVar("T")
 # An update leaves these as they are. Whether a head is tied is seen from the tensors, since configs often misstate it.
 _NOT_COMPARED = ("pooling", "eos_token_ids", "generation_defaults", "tied_embeddings")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_ADVICE_TO_DOWNLOAD = re.compile(r"; (fix it, or )?download [\w ]+ again")
 _CONSTANT = ".layer_scalar"  # Its value is an argument of the kernels, which captured steps hold.
 
 
@@ -62,9 +64,9 @@ class LiveWeights:
             self._check_config(folder)
             checkpoint = self._reload(folder, fills=False)
         except StartupError as error:
-            problem = str(error).replace(f"{folder}/", "").partition("; download")[0]
+            problem = _ADVICE_TO_DOWNLOAD.sub("", str(error).replace(f"{folder}/", ""))
             raise InvalidRequestError(f"the weights do not fit the served model: {problem}") from None
-        _check_values(folder)
+        _check_values(folder, checkpoint)
         return digest(checkpoint.contents())
 
     def refill(self, folder: Path) -> str:
@@ -118,15 +120,17 @@ def _constants(checkpoint: Checkpoint) -> list[bytes]:
     return [contents for name, contents in checkpoint.contents() if name.endswith(_CONSTANT)]
 
 
-def _check_values(folder: Path) -> None:
-    """Refuse the weights of a run that has diverged. Some vectors are infinite on purpose, such as a clamp's bounds."""
+def _check_values(folder: Path, checkpoint: Checkpoint) -> None:
+    """Refuse the weights of a run that has diverged. An unused vector may be infinite, as a clamp's bounds are."""
+    used_modules = {name.rpartition(".")[0] for name, _ in checkpoint.contents()}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (it is no mapping)
                 tensor = file.get_tensor(name)
                 if tensor.dtype in DENSE_TYPES and tensor.numel():
                     extremes = torch.stack(tensor.aminmax())
-                    if extremes.isnan().any() or (tensor.dim() > 1 and extremes.isinf().any()):
+                    must_be_finite = tensor.dim() > 1 or name.rpartition(".")[0] in used_modules
+                    if extremes.isnan().any() or (must_be_finite and extremes.isinf().any()):
                         raise InvalidRequestError(f"tensor {name} has a value that is not finite")
 
 

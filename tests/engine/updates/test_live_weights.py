@@ -154,6 +154,7 @@ def test_a_tied_head_may_be_stored_but_must_stay_tied(tmp_path):
         (lambda tensors: tensors.update({QUERY: tensors[QUERY].long()}), f"{QUERY} has the unsupported type"),
         (lambda tensors: tensors[QUERY][3, 3].fill_(torch.inf), f"{QUERY} has a value that is not finite"),
         (lambda tensors: tensors["model.norm.weight"][70].fill_(torch.nan), "norm.weight has a value that is not"),
+        (lambda tensors: tensors["model.norm.weight"][70].fill_(torch.inf), "norm.weight has a value that is not"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused_by_name_and_change_nothing(tmp_path, versions, untouched, edit, problem):
@@ -173,7 +174,7 @@ def test_another_config_a_damaged_file_and_a_missing_folder_are_refused(tmp_path
         update(engine, folder)
     (folder / "config.json").unlink()
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1])
-    with pytest.raises(InvalidRequestError, match=r"cannot read model\.safetensors"):
+    with pytest.raises(InvalidRequestError, match=r"cannot read model\.safetensors \(.*not fully covered"):
         update(engine, folder)
     for missing in (tmp_path / "gone", "\0", "x" * 4000):
         with pytest.raises(InvalidRequestError, match="cannot see"):
