@@ -14,12 +14,13 @@ from ekiden_engine.checkpoint.files import weight_files
 from ekiden_engine.checkpoint.folder import SHARD_INDEX
 from ekiden_engine.checkpoint.settings import read_optional
 from ekiden_engine.checkpoint.weights import DENSE_TYPES
-from ekiden_engine.updates.broadcasts import Announced
 from ekiden_transport.errors import InvalidRequestError
 
 _SHARD_BYTES = 256 << 20
 _HEAD = "lm_head.weight"
 _EMBEDDINGS = ("embed_tokens.weight", "backbone.embeddings.weight")
+# In memory, transformers has one tensor for all of a layer's experts. Most files have a matrix for each.
+_PARTS_OF_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class NewWeights:
@@ -37,25 +38,18 @@ class NewWeights:
         self._unwritten: dict[str, Tensor] = {}
         self._num_unwritten_bytes = self._num_shards = 0
 
-    def check(self, tensor: Announced) -> None:
-        """Raise `InvalidRequestError` unless the model has a place for the tensor. An engine would pass over it."""
-        if self._base is None:
-            return
-        current = self._counterpart(tensor.name)
-        if current is None:
-            raise InvalidRequestError(f"the served model's files have no tensor {tensor.name!r}")
-        if tensor.shape != current.shape:
-            raise InvalidRequestError(f"tensor {tensor.name} has shape {tensor.shape}, not {tuple(current.shape)}")
-        if tensor.dtype != current.dtype and not (tensor.dtype in DENSE_TYPES and current.dtype in DENSE_TYPES):
-            raise InvalidRequestError(f"tensor {tensor.name} is {tensor.dtype}, and the served one {current.dtype}")
-
     def add(self, name: str, tensor: Tensor) -> None:
-        """Take a tensor that `check` has passed. A trainer's float32 copy is rounded to the type that is served."""
-        current = self._counterpart(name)
-        self._unwritten[name] = tensor if current is None else tensor.to(current.dtype)
-        self._num_unwritten_bytes += tensor.nbytes
-        if self._num_unwritten_bytes >= _SHARD_BYTES:
-            self._write_shard()
+        """Take a tensor, or raise `InvalidRequestError` if the model has no place for it."""
+        experts, _, module = name.rpartition(".")
+        parts = _PARTS_OF_STACKED.get(module, ())
+        if not (parts and tensor.dim() == 3 and f"{experts}.0.{parts[0]}.weight" in self._current):
+            self._add_one(name, tensor)
+            return
+        if f"{experts}.{len(tensor)}.{parts[0]}.weight" in self._current:
+            raise InvalidRequestError(f"tensor {name} has {len(tensor)} experts, and the served model has more")
+        for index in range(len(tensor)):
+            for part, rows in zip(parts, tensor[index].tensor_split(len(parts)), strict=True):
+                self._add_one(f"{experts}.{index}.{part}.weight", rows.clone())
 
     def finish(self, note_progress: Callable[[], None]) -> None:
         sent = {*self._shard_of, *self._unwritten}
@@ -63,12 +57,28 @@ class NewWeights:
             raise InvalidRequestError("no tensor was sent since the update was started")
         for name, tensor in self._current.items():
             if name not in sent and not self._is_tied_copy(name):
-                self.add(name, tensor.clone())
+                self._add_one(name, tensor.clone())
                 note_progress()
         self._write_shard()
         (self._folder / SHARD_INDEX).write_bytes(msgspec.json.encode({"weight_map": self._shard_of}))
         for path in self._base.glob("*config.json") if self._base else ():
             shutil.copy(path, self._folder)
+
+    def _add_one(self, name: str, tensor: Tensor) -> None:
+        """A trainer's float32 copy is rounded to the type that is served."""
+        if self._base is not None:
+            current = self._counterpart(name)
+            if current is None:  # An engine would pass over it.
+                raise InvalidRequestError(f"the served model's files have no tensor {name!r}")
+            if tensor.shape != current.shape:
+                raise InvalidRequestError(f"tensor {name} has shape {tuple(tensor.shape)}, not {tuple(current.shape)}")
+            if tensor.dtype != current.dtype and not (tensor.dtype in DENSE_TYPES and current.dtype in DENSE_TYPES):
+                raise InvalidRequestError(f"tensor {name} is {tensor.dtype}, and the served one {current.dtype}")
+            tensor = tensor.to(current.dtype)
+        self._unwritten[name] = tensor
+        self._num_unwritten_bytes += tensor.nbytes
+        if self._num_unwritten_bytes >= _SHARD_BYTES:
+            self._write_shard()
 
     def _counterpart(self, name: str) -> Tensor | None:
         """The current tensor whose shape and type it must have. A tied head is often sent, but seldom stored."""

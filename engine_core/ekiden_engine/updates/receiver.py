@@ -65,7 +65,6 @@ class Receiver:
         for announced, tensor in zip(tensors, received, strict=True):
             try:
                 if self._update is not None:
-                    self._update.check(announced)
                     self._update.add(announced.name, tensor)
             except Exception as error:
                 refusal, self._update = first_line(error), None

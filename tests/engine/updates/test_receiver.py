@@ -8,8 +8,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
+from ekiden_engine.updates.new_weights import NewWeights
 from ekiden_transport.client.trainer import TrainerLink
 from ekiden_transport.errors import InvalidRequestError
 from ekiden_transport.protocol.messages import Snapshot
@@ -17,6 +19,7 @@ from ekiden_transport.protocol.trainer_messages import InitInfo, UpdateInfo
 from ekiden_transport.snapshots import SnapshotStore
 from tests.engine.golden.cases import CASES, GREEDY
 from tests.support.engines import make_engine, run
+from tests.support.families import save_family
 from tests.support.trainer import GlooEndpoint, packed_buffers
 from tests.support.updates import save_edited, save_version, update
 
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.heavy
 
 EMBEDDINGS, NORM = "model.embed_tokens.weight", "model.norm.weight"
 BUFFER_BYTES = 5000
+STACKING = "qwen3-next", "deepseek-v3", "glm4-moe-lite"
 PLAIN_TRAINER = """
 import os, sys, torch
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -169,6 +173,26 @@ def test_a_trainer_on_plain_torch_distributed_that_dies_in_its_second_update(ver
         await trainer.wait()
 
     asyncio.run(train())
+
+
+@pytest.mark.parametrize("family", ["glm4-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in STACKING)])
+def test_experts_that_transformers_stacks_in_memory_give_what_it_would_save(tmp_path, family):
+    first = save_family(family, tmp_path / "first")
+    model = transformers.AutoModelForCausalLM.from_pretrained(first).requires_grad_(False)
+    (received := tmp_path / "received").mkdir()
+    new = NewWeights(received, first)
+    for name, tensor in model.named_parameters():
+        tensor *= 1 + 0.1 * torch.randn(tensor.shape)
+        if name.endswith("experts.gate_up_proj"):
+            with pytest.raises(InvalidRequestError, match="experts, and the served model has more"):
+                new.add(name, tensor[1:])
+        new.add(name, tensor.clone())
+    new.finish(lambda: None)
+    model.save_pretrained(tmp_path / "saved")
+    expected = load_file(tmp_path / "saved" / "model.safetensors")
+    assert any(".experts.1.up_proj." in name for name in expected)
+    written = load_file(received / "model-000000.safetensors")
+    torch.testing.assert_close(written, expected, rtol=0, atol=0, check_dtype=False)  # It widens a router's bias.
 
 
 @pytest.mark.slow
