@@ -189,10 +189,11 @@ def test_experts_that_transformers_stacks_in_memory_give_what_it_would_save(tmp_
         new.add(name, tensor.clone())
     new.finish(lambda: None)
     model.save_pretrained(tmp_path / "saved")
-    expected = load_file(tmp_path / "saved" / "model.safetensors")
+    saved = load_file(tmp_path / "saved" / "model.safetensors")
+    expected = {name: each.bfloat16() for name, each in saved.items()}  # It keeps some routers in float32.
     assert any(".experts.1.up_proj." in name for name in expected)
     written = load_file(received / "model-000000.safetensors")
-    torch.testing.assert_close(written, expected, rtol=0, atol=0, check_dtype=False)  # It widens a router's bias.
+    torch.testing.assert_close(written, expected, rtol=0, atol=0)
 
 
 @pytest.mark.slow
