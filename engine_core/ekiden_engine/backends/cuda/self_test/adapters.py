@@ -1,4 +1,7 @@
-"""The check of an adapter's Ax, and the random adapters that the matmul's checks add to its sums."""
+"""The checks of adapters, and the random ones that the matmul's own checks add to its sums."""
+
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -28,6 +31,23 @@ def check_shrink(trial: Trial, like: Tensor, like_a: Tensor, _slots: Tensor) -> 
         moved = repeat_rows(x, _LARGER_STEP), a.flip(0), repeat_rows(_NUM_SLOTS - 1 - slots, _LARGER_STEP)
         in_larger_step = trial.ops.shrink(*map(trial.to_gpu, moved))
         trial.expect_invariant(in_larger_step, repeat_rows(shrunk, _LARGER_STEP), "in a larger step")
+
+
+def check_rows_apart(trial: Trial, multiply: Callable[[Delta | None], Tensor], delta: Delta | None) -> None:
+    """Check that a row has the same sums without the other slots' rows, and a base row those of the plain matmul."""
+    if delta is None:
+        return
+
+    def bits(given: Delta | None) -> Tensor:
+        launch = functools.partial(multiply, given)
+        return trial.to_host(trial.float32_bits(launch(), launch))
+
+    slots, together, plain = _some_slots(len(delta.slots)), bits(delta), bits(None)
+    trial.expect_invariant(together[slots < 0], plain[slots < 0], "for a row with no adapter")
+    for slot in (-1, _NUM_SLOTS - 1):
+        is_own = slots == slot
+        alone = bits(delta._replace(slots=trial.to_gpu(torch.where(is_own, slots, -1))))
+        trial.expect_invariant(alone, torch.where(is_own[:, None], together, plain), "without the other adapters")
 
 
 def random_delta(trial: Trial, like: Delta | None, num_rows: int) -> Delta | None:

@@ -11,7 +11,7 @@ from ekiden_engine.backends.cuda import tiles
 from ekiden_engine.backends.cuda.adapters import Delta
 from ekiden_engine.backends.cuda.fallbacks import no_tile
 from ekiden_engine.backends.cuda.packing import PackedLinear, unpack
-from ekiden_engine.backends.cuda.self_test.adapters import random_delta, reference_delta, repeat_delta
+from ekiden_engine.backends.cuda.self_test.adapters import check_rows_apart, random_delta, reference_delta, repeat_delta
 from ekiden_engine.backends.cuda.self_test.batches import batch_of
 from ekiden_engine.backends.cuda.self_test.trial import Trial, ints, repeat_rows
 from ekiden_engine.backends.parts import Experts, Linear, Routing
@@ -55,6 +55,8 @@ def check_matmul(trial: Trial, x: Tensor, layer: Linear, dtype: torch.dtype, del
     for tile, bits in sums.items():
         with trial.trying(f"matmul ({shape}, tile {tile.name})", no_tile(tile)):
             trial.expect_invariant(bits, usual, "than with other tiles")
+    with trial.trying(f"matmul ({shape})"):
+        check_rows_apart(trial, functools.partial(ops.multiply, rows, layer, dtype, next(iter(sums))), delta)
 
 
 def check_linear_by_head(trial: Trial, x: Tensor, layer: Linear, delta: Delta | None = None) -> None:
@@ -75,6 +77,7 @@ def check_linear_by_head(trial: Trial, x: Tensor, layer: Linear, delta: Delta | 
         trial.expect_close(trial.to_host(y[:_DISTINCT_ROWS]), expected)
         bits = trial.float32_bits(y, multiply)
         trial.expect_invariant(bits, repeat_rows(bits[:_DISTINCT_ROWS], num_rows), "in other places of a step")
+        check_rows_apart(trial, functools.partial(ops.linear_by_head, rows, layer), delta)
 
 
 def check_route(trial: Trial, like: Tensor, given: Routing) -> None:
