@@ -93,6 +93,7 @@ class Checkpoint:
     """The tensors in a model's safetensors files. Each is hashed as it is read, for the engine's fingerprint."""
 
     def __init__(self, paths: list[Path]) -> None:
+        self.rounds_to: dict[str, torch.dtype] = {}  # By name: the types to read dense tensors in, if not their own.
         self._hashes: dict[str, bytes] = {}
         self._stored: dict[str, StoredTensor] = {}
         for path in paths:
@@ -158,6 +159,11 @@ class Checkpoint:
         """A hash of every tensor that has been read, whichever shard it was in."""
         return sorted(self._hashes.items())
 
+    def dense_types(self) -> dict[str, torch.dtype]:
+        """The type of each tensor that is stored as plain floating-point numbers."""
+        types = {name: stored.dtype for name, stored in self._stored.items()}
+        return {name: each for name, each in types.items() if isinstance(each, torch.dtype) and each in DENSE_TYPES}
+
     def _load(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._stored:
             raise StartupError(f"the checkpoint has no tensor {name}, which config.json calls for; download it again")
@@ -171,4 +177,5 @@ class Checkpoint:
             raise StartupError(
                 f"tensor {name} has shape {stored.shape}, but config.json implies {shape}; download both again"
             )
-        return stored.map()
+        tensor = stored.map()
+        return tensor.to(self.rounds_to.get(name, tensor.dtype))
