@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +36,7 @@ from ekiden_engine.runner.runner import Runner
 from ekiden_engine.runner.warm_up import capture_graphs, exercise, rehearse, warm_up
 from ekiden_engine.speculation.drafters import ModelDrafter, NgramDrafter
 from ekiden_engine.speculation.speculator import Speculator
+from ekiden_engine.tiers.tier import Tier
 from ekiden_engine.updates.live_weights import LiveWeights
 from ekiden_transport.errors import StartupError
 from ekiden_transport.kv.peers import Peers
@@ -71,6 +72,7 @@ def load_engine(
     grammars: Grammars | None = None,
     group: Group | None = None,
     has_tokenizer: bool = False,
+    tiers: Sequence[Tier] = (),
 ) -> Engine:
     """An engine that is ready to serve. `sources` are the model, and any draft model."""
     source = sources[0]
@@ -113,7 +115,9 @@ def load_engine(
 
     weights = source.checkpoint.contents()
     fingerprint = take_fingerprint(config, source.config, weights, ops.numerics, ops.fallbacks, str(kv.dtype))
-    info = replace(info, fingerprint=fingerprint.flatten())
+    tiers = tiers if info.enable_prefix_caching else ()
+    kv_tiers = tuple(each.describe(kv.pool.block_bytes, info.block_size) for each in tiers)
+    info = replace(info, fingerprint=fingerprint.flatten(), kv_tiers=kv_tiers)
     logger.info(
         "Engine: %s, %d threads, context of %d tokens, KV pool of %d tokens (up to %.2f GiB)",
         ops.name,
@@ -138,6 +142,7 @@ def load_engine(
         speculator=speculator,
         traces=config.enable_debug,
         model=models.live,
+        tiers=tiers,
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +17,8 @@ from ekiden_engine.scheduling.plan import Pause, StepPlan, StepRunner, no_pause
 from ekiden_engine.scheduling.requests import RequestTable
 from ekiden_engine.scheduling.scheduler import Scheduler
 from ekiden_engine.speculation.speculator import Speculator
+from ekiden_engine.tiers.tier import Tier
+from ekiden_engine.tiers.tiers import Tiers
 from ekiden_engine.updates.updater import LiveModel, Updater
 from ekiden_transport.errors import InvalidRequestError, OtherWeightsError
 from ekiden_transport.kv.events import KvEvent
@@ -68,6 +70,7 @@ class Engine:
         speculator: Speculator | None = None,
         traces: bool = False,
         model: LiveModel | None = None,
+        tiers: Sequence[Tier] = (),
     ) -> None:
         self.info = info
         self.on_outputs: Callable[[Outputs], None] = lambda outputs: None
@@ -77,6 +80,7 @@ class Engine:
         self._requests = RequestTable(self._scheduler, self._report, recorder.request_queued, recorder.request_ended)
         self._context = Context(info, self._scheduler, self._requests, peers, links, runner.pool, clock, recorder.trace)
         self.handoffs = Handoffs(self._context)
+        self.tiers = Tiers(info, tiers, self._scheduler, self._requests, runner.pool, clock, recorder)
         self.updates = Updater(info, model, self._requests, self._adopt_weights)
         self._intake = Intake(info, self._requests, self.handoffs, grammars, self.updates.has_adapter)
         self._committer = Committer(self._scheduler, self._requests)
@@ -90,7 +94,9 @@ class Engine:
     def tick_interval_s(self) -> float:
         """How long it may be left alone after `step` has found nothing to do."""
         awaits_thread = self._intake.num_waiting or any(each.grammar for each in self._scheduler.running)
-        return _THREAD_TICK_S if awaits_thread or self.updates.is_busy else self.handoffs.tick_interval_s
+        if awaits_thread or self.updates.is_busy or self.tiers.is_busy:
+            return _THREAD_TICK_S
+        return self.handoffs.tick_interval_s
 
     @property
     def clients(self) -> Collection[str]:
@@ -141,6 +147,7 @@ class Engine:
         if self.updates.is_refilling:
             return False
         self._intake.start_ready()
+        self.tiers.advance()
         had_step = self._in_flight is not None
         if had_step and not self._can_run_ahead():
             self._commit()
@@ -174,21 +181,25 @@ class Engine:
         """Whether the request has an output still to come."""
         return request_id in self._requests
 
-    def reset(self) -> None:
-        """Abort everything, and clear the prefix cache and the counters."""
+    def reset(self, keeps_tiers: bool = False) -> None:
+        """Abort everything, and clear the prefix cache, the tiers and the counters."""
         self.abort_all()
         self._scheduler.reset()
+        if not keeps_tiers:
+            self.tiers.clear()
+        self.tiers.reset_counters()
         self.handoffs.reset_counters()
         self.recorder.reset()
 
     def reset_prefix_cache(self, force: bool) -> bool:
-        """Empty the prefix cache if the engine is idle or `force` is set, and return whether it did.
+        """Empty the prefix cache and the tiers if the engine is idle or `force` is set, and return whether it did.
 
         Running requests keep their own blocks.
         """
         if not (force or self._requests.is_empty()):
             return False
         self._scheduler.pool.clear_cache()
+        self.tiers.clear()
         return True
 
     def watch_cache(self) -> list[KvEvent]:
@@ -198,7 +209,8 @@ class Engine:
         return events
 
     def metrics(self) -> EngineMetrics:
-        metrics = replace(self._scheduler.metrics(), **self.handoffs.metrics(), **self.recorder.metrics())
+        others = self.handoffs.metrics() | self.tiers.metrics() | self.recorder.metrics()
+        metrics = replace(self._scheduler.metrics(), **others)
         wait_s = 0.0 if self._collecting_since_s is None else time.monotonic() - self._collecting_since_s
         return replace(metrics, waiting=metrics.waiting + self._intake.num_waiting, device_wait_seconds=wait_s)
 
@@ -210,6 +222,7 @@ class Engine:
             self._requests.fail(opened, error)
         self._requests.abort_all()  # The leases that outlive their requests.
         self._scheduler.pool.clear_cache()
+        self.tiers.adopt_fingerprint(info.fingerprint)
         self.info = self._intake.info = self._context.info = info
         self._report(Outputs(info=info))
 
@@ -251,6 +264,8 @@ class Engine:
 
     def _clear_the_way(self) -> bool:
         """Give up the pins or one handoff, if they keep the queue from moving. Return whether any was given up."""
+        if self.tiers.is_reading:  # That ends soon, and may be all that the queue is waiting for.
+            return False
         return self._scheduler.unpin_if_stuck() or self.handoffs.break_deadlock()
 
     def _commit(self) -> None:

@@ -13,6 +13,8 @@ from ekiden_transport.protocol.histograms import Histograms
 from ekiden_transport.protocol.messages import Span
 
 _TRACE_SPANS = 100_000
+_FADE = 0.9
+_GUESS_S = 0.01
 
 
 @dataclass(slots=True)
@@ -31,6 +33,7 @@ class Recorder:
         self._spans: deque[Span] = deque(maxlen=_TRACE_SPANS if traces else 0)
         self._timelines: dict[str, _Timeline] = {}
         self._last_end_s = 0.0
+        self._recent_prefill_s = self._recent_prefill_tokens = 0.0  # Sums in which each step fades.
         self.reset()
 
     def reset(self) -> None:
@@ -49,6 +52,10 @@ class Recorder:
             "decode_tokens": self._decode_tokens,
             "decode_steps": self._decode_steps.copy(),
         }
+
+    def seconds_per_token(self) -> float:
+        """How long a prompt's token has taken of late. Until one has been computed, it is a slow guess."""
+        return self._recent_prefill_s / self._recent_prefill_tokens if self._recent_prefill_tokens else _GUESS_S
 
     def read_trace(self) -> list[Span]:
         """The latest spans, in seconds since the epoch."""
@@ -89,6 +96,8 @@ class Recorder:
         self._histograms.observe("iteration_tokens_total", num_decoded + num_prefilled)
         if prefills:
             self._prefill_s += seconds
+            self._recent_prefill_s = _FADE * self._recent_prefill_s + seconds
+            self._recent_prefill_tokens = _FADE * self._recent_prefill_tokens + num_decoded + num_prefilled
         else:
             count, total_s = self._decode_steps.get(num_decoded, (0, 0.0))
             self._decode_steps[num_decoded] = count + 1, total_s + seconds

@@ -113,6 +113,7 @@ class EngineServer:
             self._publisher.answer_replay()
         for peer, message in self._peers.receive(readable):
             self._engine.handoffs.handle(peer, message)
+        self._engine.tiers.advance()
         is_heartbeat_due = self._engine.handoffs.tick()
         self._flush(to_all=is_heartbeat_due)
 
@@ -142,8 +143,8 @@ class EngineServer:
                 self._send(client, Reply(call_id, replace(self._engine.metrics(), malformed_messages=num_malformed)))
             case GetTokenizer(call_id):
                 self._send(client, Reply(call_id, self._tokenizer_files))
-            case Reset(call_id):
-                self._engine.reset()
+            case Reset(call_id, keeps_tiers):
+                self._engine.reset(keeps_tiers)
                 self._num_malformed = self._peers.num_malformed = 0
                 self._send(client, Reply(call_id))
             case ResetPrefixCache(call_id, force):

@@ -15,6 +15,7 @@ from ekiden_engine.inspection import check_host_memory
 from ekiden_engine.phases import timed_phase
 from ekiden_engine.served_files import read_served_config, read_served_tokenizer
 from ekiden_engine.speculation.draft_model import locate_draft_model
+from ekiden_engine.tiers.tier import open_tiers
 from ekiden_transport.kv.peers import Peers
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def create_engine(
         check_host_memory(config, found, engines_on_host)
     config.check_ranks(model_config)
 
+    tiers = open_tiers(config)
     group = Group(config, folder) if config.tensor_parallel_size > 1 else None
     with timed_phase("Imported the compute libraries"):
         from ekiden_engine.assembly import load_engine
@@ -54,7 +56,7 @@ def create_engine(
     if not config.reads_weights and config.weights_snapshot is None:
         logger.warning("The weights are random, so the answers mean nothing")
     sources = [open_served_source(config, folder, model_config), *(open_source(config, each) for each in folders[1:])]
-    return load_engine(config, sources, peers, ops, engines_on_host, grammars, group, has_tokenizer)
+    return load_engine(config, sources, peers, ops, engines_on_host, grammars, group, has_tokenizer, tiers)
 
 
 def _open_grammars(model: ModelConfig, tokenizer_files: dict[str, bytes]) -> Grammars | None:

@@ -197,19 +197,27 @@ def fake_engine(
     runs_ahead=False,
     grammars=None,
     layout="plain",
+    tiers=(),
+    wrap_pool=None,
     **options,
 ):
     """An engine and its runner. `options` are fields of `EngineInfo`; with `max_draft_len`, the engine speculates."""
     network, info = network or Network(), make_info(**options)
+    info = replace(info, kv_tiers=tuple(each.describe(1, info.block_size) for each in tiers))
     runner = FakeRunner(info, runs_ahead, layout)
     peers = network.peers(name)
     kv_link = ShmLink(runner.pool) if link == "shm" else TcpLink(runner.pool, peers.send)
     kv_link.max_pull_bytes = blocks_per_pull * runner.pool.block_bytes
+    if wrap_pool:  # For all but the link.
+        runner.pool = wrap_pool(runner.pool)
     speculator = None
     if info.max_draft_len:
         speculator = Speculator(FakeDrafter(info), info, is_fixed=False)
         speculator._policy = SeededLengths(info.max_draft_len)
-    engine = network.engines[name] = Engine(info, runner, peers, [kv_link], lambda: network.now_s, grammars, speculator)
+    engine = network.engines[name] = Engine(
+        info, runner, peers, [kv_link], lambda: network.now_s, grammars, speculator, tiers=tiers
+    )
+    engine.tiers._loader.answer_wait_s = 0
     return engine, runner
 
 

@@ -3,12 +3,25 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
+from ekiden_engine.cache.layout import CacheLayout
 from ekiden_transport.kv.events import AllBlocksCleared, BlockRemoved, KvEvent
 from ekiden_transport.protocol.cache_key import BlockHash
 
 # What a block is cached under. One of a tail has the hash of a block in the main table, and a number of its own.
 CacheName = BlockHash | tuple[BlockHash, int]
+# What can be cached for a block of tokens: its block of the main table or of each window table, or the state after it.
+Kind = Literal["main", "window", "state"]
+
+
+def block_names(block_hash: BlockHash, kind: Kind, layout: CacheLayout) -> Iterable[CacheName]:
+    """The names of all the blocks of one kind that go with a hash."""
+    if kind == "window":
+        return ((block_hash, table) for table in range(layout.num_window_tables))
+    if kind == "state":
+        return ((block_hash, -1 - index) for index in range(layout.num_state_blocks))
+    return [block_hash]
 
 
 def short_hash(block_hash: BlockHash) -> int:
@@ -27,6 +40,7 @@ class BlockPool:
         self.events: list[KvEvent] | None = None  # Changes to the prefix cache, if anyone is watching.
         self.pinned: set[int] = set()  # The pin is one of their holders.
         self._holders = [0] * num_blocks
+        self._editions = [0] * num_blocks
         self._blank = list(reversed(range(num_blocks)))  # A stack, so that memory already touched is reused first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_by_hash: dict[CacheName, int] = {}
@@ -44,6 +58,10 @@ class BlockPool:
 
     def num_holders(self, block_id: int) -> int:
         return self._holders[block_id]
+
+    def editions(self, block_ids: Iterable[int]) -> list[int]:
+        """How often each block has left the prefix cache. Until it next does, a published block keeps its bytes."""
+        return [self._editions[block_id] for block_id in block_ids]
 
     def allocate(self) -> int:
         """Take a free block, with one holder. A cached one is evicted only if none is blank."""
@@ -139,11 +157,14 @@ class BlockPool:
             self.events.append(AllBlocksCleared())
         self._blank.extend(self._evictable)
         self._evictable.clear()
+        for block_id in self._hash_by_block:
+            self._editions[block_id] += 1
         self._block_by_hash.clear()
         self._hash_by_block.clear()
 
     def _unpublish(self, block_id: int) -> None:
         name = self._hash_by_block.pop(block_id)
         del self._block_by_hash[name]
+        self._editions[block_id] += 1
         if self.events is not None and not isinstance(name, tuple):
             self.events.append(BlockRemoved([short_hash(name)]))

@@ -96,7 +96,7 @@ class Handoffs:
         tickets = {}
         for choice, sequence in opened.sequences.items():
             end = min(sequence.num_computed, sequence.num_tokens - 1)
-            if end > 0:
+            if end > 0 and not sequence.is_parked:  # One that is being read from a tier may have a blank tail.
                 lease = Lease(self._context, opened, sequence, range(end), self._forget)
                 self._leases[lease.id] = lease
                 tickets[choice] = lease.hold()

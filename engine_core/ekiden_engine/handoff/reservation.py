@@ -183,8 +183,7 @@ class Reservation:
             context.counters.handoff_tokens += num_computed - sequence.num_computed
             context.scheduler.cache.advance(sequence, num_computed)
         if self._adopted == self._transfer_end:
-            if (tails := context.scheduler.cache.tails) is not None:
-                tails.adopt(sequence, offer.earliest_state)
+            context.scheduler.cache.adopt_tail(sequence, offer.earliest_state)
             context.counters.handoffs += 1
             self.fire(Event.COMPLETE)
         elif self._adopted == self._copied < offer.ready:

@@ -1,7 +1,7 @@
 """Gives sequences their blocks, and finds their prefixes in the cache. It never decides who runs."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ekiden_engine.cache.layout import CacheLayout
@@ -31,6 +31,8 @@ class CacheManager:
         self.pool = BlockPool(num_blocks)
         self.layout = layout
         self.tails = Tails(info, layout, self.pool) if layout.has_tail else None
+        # Told of the places at which a sequence has come to have full blocks, by computing them or in any other way.
+        self.on_cached: Callable[[Sequence, range], None] = lambda sequence, places: None
         self._info = info
         self._size = info.block_size
 
@@ -73,14 +75,24 @@ class CacheManager:
                 return True
         return False
 
-    def admit(self, sequence: Sequence, match: Match) -> None:
-        """Start the sequence from its match, with a main table for all of its tokens."""
+    def admit(self, sequence: Sequence, match: Match, branch: int = 0) -> None:
+        """Start the sequence from its match, with a main table for all of its tokens.
+
+        `branch` is where it leaves the earlier prompts that are known beyond the pool.
+        """
         self.pool.share(match.block_ids)
         sequence.num_computed = sequence.num_planned = len(match.block_ids) * self._size
         if self.tails is not None:
-            self.tails.admit(sequence, match.tail, branch=match.num_in_main_table * self._size)
+            self.tails.admit(sequence, match.tail, max(branch, match.num_in_main_table * self._size))
         sequence.block_ids = array("i", match.block_ids)
         sequence.block_ids += self.pool.allocate_many(ceil_div(sequence.num_tokens, self._size) - len(match.block_ids))
+        self.on_cached(sequence, range(len(match.block_ids)))
+
+    def adopt_tail(self, sequence: Sequence, earliest_state: int) -> None:
+        """Take up the tail that a parked sequence has been sent, if the model has one."""
+        if self.tails is not None:
+            self.tails.adopt(sequence, earliest_state)
+            self.on_cached(sequence, range(sequence.num_computed // self._size))
 
     def fork(self, leader: Sequence, forks: list[Sequence]) -> None:
         """Start each fork from the leader's blocks, which they share until they write to them."""
@@ -128,6 +140,8 @@ class CacheManager:
         sequence.num_computed = end
         if sequence.num_planned < end:
             sequence.num_planned = end
+        if start // size < end // size:
+            self.on_cached(sequence, range(start // size, end // size))
 
     def take_blocks(self, sequence: Sequence) -> "array[int]":
         """Leave the sequence with no blocks, and return those that it had, which the caller must release."""

@@ -24,6 +24,7 @@ from ekiden_engine.scheduling.counters import Counters
 from ekiden_engine.scheduling.held_request import HeldRequest
 from ekiden_engine.scheduling.plan import Row, StepPlan, next_decode_row, next_prefill_row
 from ekiden_engine.scheduling.sequence import Sequence
+from ekiden_engine.scheduling.source import BlockSource, NoSource, Stored
 from ekiden_transport.protocol.messages import EngineInfo, EngineMetrics
 
 _WAITING_COMPARED = 16  # How many of the queue are searched for a prefix that a prefill could leave for them.
@@ -38,6 +39,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Those that hold blocks. Both lists have the most urgent first.
         self.waiting: list[Sequence] = []
         self.counters = Counters()
+        self.source: BlockSource = NoSource()
         self._info = info
         self._arrivals = itertools.count()
         self._in_flight: deque[StepPlan] = deque()
@@ -82,7 +84,7 @@ class Scheduler:
 
     def admit_parked(self) -> None:
         """Give blocks to the parked sequences at the head of the queue. They need no step, so any time will do."""
-        while self.waiting and self.waiting[0].is_parked and self._can_park():
+        while self.waiting and self.waiting[0].is_parked and self.can_park():
             cached = self.cache.match(self.waiting[0])
             if not self.admission.has_room(self.waiting[0], cached):
                 return
@@ -199,8 +201,8 @@ class Scheduler:
         for block_ids in plan.released:
             self.pool.release(block_ids)
 
-    def _can_park(self) -> bool:
-        """A block that is still to be copied may be free already, and a link could overwrite it."""
+    def can_park(self) -> bool:
+        """Whether KV may land in blocks that are given out now. One that is still to be copied may be free already."""
         return not any(plan.block_copies for plan in self._in_flight)
 
     def _preempt_for_first_in_queue(self) -> None:
@@ -264,32 +266,41 @@ class Scheduler:
             while prefilling and prefilling[0] < sequence:
                 add_chunk(prefilling.popleft())
             if sequence.is_parked:
-                return self._can_park() and not plan.block_copies
+                return self.can_park() and not plan.block_copies
             return fits(sequence)
 
-        def start(sequence: Sequence, cached: Match) -> None:
-            self._admit(sequence, cached)
+        def awaits_prefix(sequence: Sequence, cached: Match) -> bool:
+            return self.cache.awaits_prefix(sequence, cached, chunks) or self.source.is_bringing(sequence, cached)
+
+        def start(sequence: Sequence, cached: Match) -> bool:
+            """Return False if the source has yet to say what it has. Nobody may take the sequence's room meanwhile."""
+            stored = self.source.find(sequence, cached)
+            if stored is None:
+                return False
+            self._admit_with_source(sequence, cached, stored)
             admitted.append(sequence)
             if not sequence.is_parked:
                 add_chunk(sequence)
+            return True
 
         admitted: list[Sequence] = []
         blocked = None
         queue = self.waiting if can_admit else []
         for sequence in itertools.takewhile(can_start, queue):
             cached = self.cache.match(sequence)
-            if self.cache.awaits_prefix(sequence, cached, chunks):
+            if awaits_prefix(sequence, cached):
                 continue
             if not self.admission.has_room(sequence, cached):
                 blocked = sequence
                 break
-            start(sequence, cached)
+            if not start(sequence, cached):
+                break
         if blocked is not None:
             for sequence, cached in self.admission.overtakers(blocked, is_idle=not (plan.rows or prefilling)):
                 if not can_start(sequence):
                     break
-                if not self.cache.awaits_prefix(sequence, cached, chunks):
-                    start(sequence, cached)
+                if not awaits_prefix(sequence, cached) and not start(sequence, cached):
+                    break
         for sequence in prefilling:
             add_chunk(sequence)
         for sequence in admitted:
@@ -302,9 +313,21 @@ class Scheduler:
             budget = min(budget, tails.longest_chunk(sequence))
         return next_prefill_row(sequence, budget)
 
-    def _admit(self, sequence: Sequence, cached: Match) -> None:
+    def _admit_with_source(self, sequence: Sequence, cached: Match, stored: Stored) -> None:
+        """Admit a sequence that has room. If the source has KV for it, park it, and have the source fill it."""
+        if stored.end:
+            sequence.is_parked, sequence.handoff_end = True, stored.end
+            as_parked = self.cache.match(sequence)  # It will not share the tail that it has matched.
+            if self.admission.has_room(sequence, as_parked):
+                self._admit(sequence, as_parked, stored.branch)
+                self.source.fill(sequence)
+                return
+            sequence.is_parked = False
+        self._admit(sequence, cached, stored.branch)
+
+    def _admit(self, sequence: Sequence, cached: Match, branch: int = 0) -> None:
         """Give the sequence its blocks, and enter it among the running ones."""
-        self.cache.admit(sequence, cached)
+        self.cache.admit(sequence, cached, branch)
         bisect.insort(self.running, sequence)
         self._without_row.add(sequence)
         sequence.num_steps_kept_out = 0
@@ -321,6 +344,7 @@ class Scheduler:
         return sequence
 
     def _release_blocks(self, sequence: Sequence) -> None:
+        self.source.forget(sequence)
         block_ids = self.cache.take_blocks(sequence)
         if self._in_flight:
             self._in_flight[-1].released.append(block_ids)

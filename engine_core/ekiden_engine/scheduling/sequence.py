@@ -29,7 +29,7 @@ class Sequence:
         "grammar", "handoff_end", "image_tiles", "is_finished", "is_parked", "is_silent", "kv_ticket",
         "max_len", "num_cached_tokens", "num_computed", "num_planned", "num_scored", "num_spoiled_states",
         "num_steps_kept_out", "num_tokens", "output_token_ids", "penalty_state", "prompt_len",
-        "prompt_logprobs", "request", "stop_token_ids", "tail", "urgency", "watcher",
+        "prompt_logprobs", "request", "stop_token_ids", "tail", "tier_state", "urgency", "watcher",
     )  # fmt: skip
 
     def __init__(self, request: HeldRequest, choice: int, arrival: int, info: EngineInfo) -> None:
@@ -57,6 +57,7 @@ class Sequence:
         self.image_tiles = request.prompt.image_tiles
         self.draft_state: Any = None  # The drafter's own. It is dropped with the blocks.
         self.penalty_state: Any = None  # The sampler's own.
+        self.tier_state: Any = None  # The tiers' own.
 
         self.num_computed = 0  # How many positions have KV.
         self.num_planned = 0  # The same, with the steps in flight. Drafts do not count.
@@ -66,7 +67,7 @@ class Sequence:
         self.forks: list[Sequence] = []
         self.is_finished = False
         self.num_steps_kept_out = 0  # At the head of the queue, by sequences that are less urgent.
-        # For handoffs. A parked sequence takes its turn for blocks, and then waits for their KV instead of running.
+        # A parked sequence takes its turn for blocks, and then waits for their KV, from a handoff or from a tier.
         self.is_parked = False
         self.handoff_end = 0  # The position that the awaited KV reaches.
         self.is_silent = False  # It computes for another engine, so its end is not an output.

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ekiden_engine.cache.layout import CacheLayout
-from ekiden_engine.cache.pool import BlockPool, CacheName
+from ekiden_engine.cache.pool import BlockPool, CacheName, block_names
 from ekiden_engine.cache.tail import Tail
 from ekiden_engine.rounding import ceil_div
 from ekiden_engine.scheduling.plan import Row, Snapshot, StepPlan
@@ -27,7 +27,8 @@ from ekiden_transport.protocol.messages import EngineInfo
 # A chat template may end a prompt with this many tokens that the next turn drops, such as an empty thought.
 _DROPPED_TOKENS = 4
 _LEAST_BLOCKS_SAVED = 4  # For a branch to be worth a resume point.
-_REPLY_BLOCKS_PER_RESUME_POINT = 16
+REPLY_BLOCKS_PER_RESUME_POINT = 16
+REPLY_BLOCKS_WITH_TIERS = 4  # After a failover, the next engine computes all that follows the last resume point.
 
 
 class Tails:
@@ -40,6 +41,7 @@ class Tails:
         self._chunk = info.max_num_batched_tokens
         self._is_caching = info.enable_prefix_caching
         self._num_tables = layout.num_window_tables
+        self._reply_stride = self._size * (REPLY_BLOCKS_WITH_TIERS if info.kv_tiers else REPLY_BLOCKS_PER_RESUME_POINT)
 
     def match(self, sequence: Sequence, num_blocks: int) -> tuple[int, Tail]:
         """The most of these leading blocks whose end has a cached tail, and that tail."""
@@ -187,7 +189,7 @@ class Tails:
     def _resume_points_within(self, row: Row) -> list[int]:
         """The resume points that the row passes, and that its state will still serve."""
         if row.is_decode:
-            position = row.end - row.end % (_REPLY_BLOCKS_PER_RESUME_POINT * self._size)
+            position = row.end - row.end % self._reply_stride
             return [position] if position > row.start else []
         return [each for each in row.tail.resume_points if row.start < each <= row.end <= each + self._size]
 
@@ -232,7 +234,7 @@ class Tails:
         self._pool.forget(self._pool.find_any(names))  # What an eviction has left of an earlier one.
         for block_id, name in zip(state_ids, names, strict=True):
             self._pool.publish(block_id, name)
-        earlier = position - _REPLY_BLOCKS_PER_RESUME_POINT * self._size
+        earlier = position - self._reply_stride
         if earlier > sequence.prompt_len:  # Only a reply's last resume point is likely to be used.
             self._pool.evict_first(self._find_state(sequence, earlier) or ())
         return True
@@ -245,11 +247,10 @@ class Tails:
         return array("i", block_ids) if len(block_ids) == self._layout.num_state_blocks else None
 
     def _state_names(self, sequence: Sequence, position: int) -> Iterable[CacheName]:
-        block_hash = sequence.block_hash(position // self._size - 1)
-        return ((block_hash, -1 - index) for index in range(self._layout.num_state_blocks))
+        return block_names(sequence.block_hash(position // self._size - 1), "state", self._layout)
 
-    def _window_names(self, sequence: Sequence, place: int) -> list[CacheName]:
-        return [(sequence.block_hash(place), table) for table in range(self._num_tables)]
+    def _window_names(self, sequence: Sequence, place: int) -> Iterable[CacheName]:
+        return block_names(sequence.block_hash(place), "window", self._layout)
 
 
 def _awaits_tail(sequence: Sequence, num_matched: int) -> bool:

@@ -116,7 +116,7 @@ def with_a_migration(rng, plan):
             plan.decode.engine.add(resumed)
 
 
-def simulate(seed, is_hostile):
+def simulate(seed, is_hostile, make_node=Node):
     rng = random.Random(seed)
     network = Network(seed, *((rng.choice([0, 0.1, 0.3]), 0.2, rng.choice([0.5, 8])) if is_hostile else ()))
     options = {
@@ -131,7 +131,7 @@ def simulate(seed, is_hostile):
         "max_draft_len": (0, 2, 6)[seed % 3],
         "layout": list(LAYOUTS)[seed % len(LAYOUTS)],
     }
-    nodes = [Node(network, name, **options) for name in "abc"]
+    nodes = [make_node(network, name, **options) for name in "abc"]
     for node in nodes:
         node.runner.is_put_off = lambda: rng.random() < 0.03
     unsent = [Plan(random_request(rng, str(i), nodes[0].engine.info), *rng.choices(nodes, k=2)) for i in range(20)]

@@ -170,13 +170,14 @@ class GetTokenizer(_Message, frozen=True):
 
 
 class Reset(_Message, frozen=True):
-    """Abort every client's requests, and clear the prefix cache and the counters."""
+    """Abort every client's requests, and clear the prefix cache, the KV tiers and the counters."""
 
     call_id: int
+    keeps_tiers: bool = False
 
 
 class ResetPrefixCache(_Message, frozen=True):
-    """Empty the prefix cache. Unless forced, that is refused while any request is open. The reply says which."""
+    """Empty the prefix cache and the tiers. Unless forced, that is refused while a request is open. The reply tells."""
 
     call_id: int
     force: bool = False
