@@ -22,6 +22,7 @@ from ekiden_engine.fingerprint import digest
 from ekiden_engine.host import return_freed_memory
 from ekiden_engine.loading import Source, load_served, open_snapshot, threads_of_rank
 from ekiden_engine.models.ranks import Ranks
+from ekiden_engine.updates.new_weights import EMBEDDINGS, HEAD
 from ekiden_engine.updates.refill import Loaded, MismatchError, RecordingOps, ReloadingOps
 from ekiden_transport.errors import InvalidRequestError, StartupError
 
@@ -79,6 +80,7 @@ class LiveWeights:
 
     def _reload(self, folder: Path, fills: bool) -> Checkpoint:
         source = self._source._replace(checkpoint=open_snapshot(folder, self._source.quantization))
+        source.checkpoint.rounds_to = self._served_types()
         skips_rounding = self._config.quantization is not None and not fills  # It is slow, and uses the device.
         config = replace(self._config, quantization=None) if skips_rounding else self._config
         checkpoint, reloading = source.checkpoint, ReloadingOps(self._ops, self._record, fills, skips_rounding)
@@ -91,10 +93,17 @@ class LiveWeights:
             raise StartupError(f"a tensor named {_CONSTANT[1:]} differs, and those cannot change while it serves")
         return checkpoint
 
+    def _served_types(self) -> dict[str, torch.dtype]:
+        """What new tensors are rounded to, by name. A trainer with mixed precision saves its own in float32."""
+        types = self._source.checkpoint.dense_types()
+        embeddings = next((each for name, each in types.items() if name.endswith(EMBEDDINGS)), None)
+        # A tied head may be stored only in the new files, and must stay equal to the embeddings.
+        return (dict.fromkeys((HEAD, f"language_model.{HEAD}"), embeddings) if embeddings else {}) | types
+
     def _head_problem(self, checkpoint: Checkpoint) -> str | None:
         """If a load has departed from the record only at its head, the reason."""
         names, served = ({name for name, _ in each.contents()} for each in (checkpoint, self._source.checkpoint))
-        has_head, had_head = (any(name.endswith("lm_head.weight") for name in each) for each in (names, served))
+        has_head, had_head = (any(name.endswith(HEAD) for name in each) for each in (names, served))
         if has_head and not had_head:
             return "lm_head.weight differs from the embeddings, and the served model ties the two"
         if had_head and not has_head and len(names) + 1 == len(served) and self._source.config.tied_embeddings:
@@ -128,7 +137,7 @@ def _check_values(folder: Path, checkpoint: Checkpoint) -> None:
             for name in file.keys():  # noqa: SIM118 (it is no mapping)
                 tensor = file.get_tensor(name)
                 if tensor.dtype in DENSE_TYPES and tensor.numel():
-                    extremes = torch.stack(tensor.aminmax())
+                    extremes = torch.stack(tensor.aminmax()).to(checkpoint.rounds_to.get(name, tensor.dtype))
                     must_be_finite = tensor.dim() > 1 or name.rpartition(".")[0] in used_modules
                     if extremes.isnan().any() or (must_be_finite and extremes.isinf().any()):
                         raise InvalidRequestError(f"tensor {name} has a value that is not finite")

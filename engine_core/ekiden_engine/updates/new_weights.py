@@ -17,8 +17,8 @@ from ekiden_engine.checkpoint.weights import DENSE_TYPES
 from ekiden_transport.errors import InvalidRequestError
 
 _SHARD_BYTES = 256 << 20
-_HEAD = "lm_head.weight"
-_EMBEDDINGS = ("embed_tokens.weight", "backbone.embeddings.weight")
+HEAD = "lm_head.weight"
+EMBEDDINGS = ("embed_tokens.weight", "backbone.embeddings.weight")
 # In memory, transformers has one tensor for all of a layer's experts. Most files have a matrix for each.
 _PARTS_OF_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -33,7 +33,7 @@ class NewWeights:
         for path in weight_files(base) if base else ():
             with safe_open(path, "pt") as file:
                 self._current |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (no mapping)
-        self._embeddings = next((name for name in self._current if name.endswith(_EMBEDDINGS)), None)
+        self._embeddings = next((name for name in self._current if name.endswith(EMBEDDINGS)), None)
         self._shard_of: dict[str, str] = {}
         self._unwritten: dict[str, Tensor] = {}
         self._num_unwritten_bytes = self._num_shards = 0
@@ -82,13 +82,13 @@ class NewWeights:
 
     def _counterpart(self, name: str) -> Tensor | None:
         """The current tensor whose shape and type it must have. A tied head is often sent, but seldom stored."""
-        if name not in self._current and name.endswith(_HEAD) and self._embeddings:
+        if name not in self._current and name.endswith(HEAD) and self._embeddings:
             return self._current[self._embeddings]
         return self._current.get(name)
 
     def _is_tied_copy(self, name: str) -> bool:
         """Whether it is a head that is stored although it is tied. Left as it is, it would part from the embeddings."""
-        if not (name.endswith(_HEAD) and self._embeddings and self._base):
+        if not (name.endswith(HEAD) and self._embeddings and self._base):
             return False
         may_be_tied = read_optional(self._base / "config.json").get("tie_word_embeddings", True)
         return bool(may_be_tied) and torch.equal(self._current[name], self._current[self._embeddings])

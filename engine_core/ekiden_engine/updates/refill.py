@@ -149,7 +149,8 @@ class ReloadingOps(_LoadingOps):
                 continue
             if new.type_name != served.type_name:
                 raise MismatchError(
-                    f"is in a layer of {new.type_name} weights, and the served ones are {served.type_name}"
+                    f"is in a layer of {new.type_name} weights, and the served ones are {served.type_name}; "
+                    "save it in the served model's format"
                 )
             if new.form != served.form:
                 raise MismatchError("is quantized in another way than the served one")

@@ -107,11 +107,20 @@ def test_a_snapshot_with_no_config_has_the_served_quantization_and_another_forma
     assert make_engine(first, weights_snapshot=str(second)).info.fingerprint == expected
 
 
-def test_an_engine_that_rounds_to_int8_takes_any_float_type(tmp_path, versions):
-    def widen(tensors):
-        tensors.update({name: each.float() for name, each in tensors.items()})
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_float32_folder_is_rounded_to_the_served_types(tmp_path, quantization):
+    files = {"config.json": LLAMA["config.json"] | {"tie_word_embeddings": True}}
+    first, second = (save_version(tmp_path / str(seed), files, seed) for seed in range(2))
 
-    assert_follows_updates(versions[0], save_edited(versions[1], tmp_path / "wide", widen), quantization="int8")
+    def widen(tensors):
+        tensors.update({name: each.float() * 1.0001 for name, each in tensors.items()})
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    wide = save_edited(second, tmp_path / "wide", widen)
+    edit_json(wide / "config.json", dtype="float32", torch_dtype="float32")
+    engine, fresh = live_engine(first, quantization=quantization), make_engine(second, quantization=quantization)
+    assert update(engine, wide).fingerprint == fresh.info.fingerprint
+    assert run(engine, GREEDY) == run(fresh, GREEDY)
 
 
 def test_a_gguf_model_cannot_be_updated(tmp_path, tiny_folder):
@@ -147,10 +156,7 @@ def test_a_tied_head_may_be_stored_but_must_stay_tied(tmp_path):
     [
         (lambda tensors: tensors.pop(QUERY), f"no tensor {QUERY}"),
         (lambda tensors: tensors.update({QUERY: tensors[QUERY][1:]}), rf"{QUERY} has shape \(71, 72\)"),
-        (
-            lambda tensors: tensors.update({QUERY: tensors[QUERY].float()}),
-            "float32 weights, and the served ones are bf",
-        ),
+        (lambda tensors: tensors.update({QUERY: torch.full((72, 72), 3.4e38)}), "not finite"),  # Once it is rounded.
         (lambda tensors: tensors.update({QUERY: tensors[QUERY].long()}), f"{QUERY} has the unsupported type"),
         (lambda tensors: tensors[QUERY][3, 3].fill_(torch.inf), f"{QUERY} has a value that is not finite"),
         (lambda tensors: tensors["model.norm.weight"][70].fill_(torch.nan), "norm.weight has a value that is not"),
