@@ -1,9 +1,11 @@
 """One rank's weights, which a snapshot can be checked against and then replace."""
 
 import contextlib
+import math
 import re
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +13,7 @@ from typing import TypeVar
 import torch
 from msgspec.structs import replace
 from safetensors import safe_open
+from torch import Tensor
 
 from ekiden_engine.backends.ops import Ops
 from ekiden_engine.checkpoint.config import ModelConfig, read_architecture
@@ -63,11 +66,13 @@ class LiveWeights:
             raise InvalidRequestError("a model that is served from a GGUF file cannot take new weights")
         try:
             self._check_config(folder)
-            checkpoint = self._reload(folder, fills=False)
+            with ThreadPoolExecutor(1) as beside:  # Each of the two reads every byte.
+                extremes = beside.submit(_read_extremes, folder)
+                checkpoint = self._reload(folder, fills=False)
         except StartupError as error:
             problem = _ADVICE_TO_DOWNLOAD.sub("", str(error).replace(f"{folder}/", ""))
             raise InvalidRequestError(f"the weights do not fit the served model: {problem}") from None
-        _check_values(folder, checkpoint)
+        _check_values(extremes.result(), checkpoint)
         return digest(checkpoint.contents())
 
     def refill(self, folder: Path) -> str:
@@ -129,18 +134,26 @@ def _constants(checkpoint: Checkpoint) -> list[bytes]:
     return [contents for name, contents in checkpoint.contents() if name.endswith(_CONSTANT)]
 
 
-def _check_values(folder: Path, checkpoint: Checkpoint) -> None:
-    """Refuse the weights of a run that has diverged. An unused vector may be infinite, as a clamp's bounds are."""
-    used_modules = {name.rpartition(".")[0] for name, _ in checkpoint.contents()}
+def _read_extremes(folder: Path) -> dict[str, Tensor]:
+    """The least and the greatest value of each floating-point tensor. Both are NaN if any value is."""
+    extremes = {}
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 (it is no mapping)
                 tensor = file.get_tensor(name)
                 if tensor.dtype in DENSE_TYPES and tensor.numel():
-                    extremes = torch.stack(tensor.aminmax()).to(checkpoint.rounds_to.get(name, tensor.dtype))
-                    must_be_finite = tensor.dim() > 1 or name.rpartition(".")[0] in used_modules
-                    if extremes.isnan().any() or (must_be_finite and extremes.isinf().any()):
-                        raise InvalidRequestError(f"tensor {name} has a value that is not finite")
+                    extremes[name] = torch.stack(tensor.aminmax())
+    return extremes
+
+
+def _check_values(extremes: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+    """Refuse the weights of a run that has diverged. An unused tensor may be infinite, as a clamp's bounds are."""
+    used_modules = {name.rpartition(".")[0] for name, _ in checkpoint.contents()}
+    for name, stored in extremes.items():  # Stacked experts are read under other names than these.
+        values = stored.to(checkpoint.rounds_to.get(name, stored.dtype)).tolist()
+        may_be_infinite = name.rpartition(".")[0] not in used_modules and ".experts." not in name
+        if any(math.isnan(each) or (math.isinf(each) and not may_be_infinite) for each in values):
+            raise InvalidRequestError(f"tensor {name} has a value that is not finite")
 
 
 @contextlib.contextmanager
