@@ -90,7 +90,7 @@ class AsyncClient:
         if isinstance(prompts, str):
             raise InvalidRequestError("prompts must be a list of prompts, not one string", "prompts")
         prepared = [await self._prepare(prompt, dict(options)) for prompt in prompts]
-        slots = asyncio.Semaphore(self.info.batch_window)
+        slots = asyncio.Semaphore(self._engines.batch_window)
 
         async def complete(request: Submit, text_options: TextOptions) -> list[Output]:
             async with slots:

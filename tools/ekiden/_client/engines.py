@@ -33,6 +33,10 @@ class Engines(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
+    @property
+    def batch_window(self) -> int:
+        """How many of a long batch's requests to keep open."""
+
     async def tokenizer_files(self) -> dict[str, bytes]: ...
 
     def open(self, request: Submit) -> OutputQueue:
@@ -72,6 +76,10 @@ class OneEngine(Engines):
     @property
     def info(self) -> EngineInfo:
         return self._connection.info
+
+    @property
+    def batch_window(self) -> int:
+        return self.info.batch_window
 
     async def tokenizer_files(self) -> dict[str, bytes]:
         return await self._connection.tokenizer_files()

@@ -72,6 +72,10 @@ class SeveralEngines(Engines):
     def info(self) -> EngineInfo:
         return self._fleet.info
 
+    @property
+    def batch_window(self) -> int:
+        return sum(member.client.info.batch_window for member in self._fleet.members)
+
     async def tokenizer_files(self) -> dict[str, bytes]:
         for member in list(self._fleet.members):
             assert isinstance(member.client, EngineConnection)
