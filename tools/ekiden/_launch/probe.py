@@ -30,7 +30,7 @@ async def _probe(sender: EngineConnection, receiver: EngineConnection) -> str | 
     """Hand a few blocks over, and return the name of the link that carried them, if any did."""
     infos = sender.info, receiver.info
     length = min(_BLOCKS * infos[0].block_size + 1, *(each.max_sequence_len - 1 for each in infos))
-    request = Submit("probe", [at % infos[0].vocab_size for at in range(length)])
+    request = Submit("probe", [at % infos[0].vocab_size for at in range(length)], cache_salt="probe")
     for _ in range(_ATTEMPTS):
         try:
             with contextlib.suppress(EkidenError), contextlib.closing(receiver.open(PrepRecv(request, -1))) as room:
@@ -39,6 +39,6 @@ async def _probe(sender: EngineConnection, receiver: EngineConnection) -> str | 
                     await send.sent()
                 return next(iter((await receiver.metrics()).handoff_bytes), None)
         finally:
-            await sender.reset()
-            await receiver.reset()
+            for engine in (sender, receiver):
+                await engine.reset(keeps_tiers=True)
     return None

@@ -95,8 +95,8 @@ class EngineConnection(EngineClient):
         assert isinstance(reply, TokenizerFiles)
         return reply.files
 
-    async def reset(self) -> None:
-        await self._call(Reset)
+    async def reset(self, keeps_tiers: bool = False) -> None:
+        await self._call(lambda call_id: Reset(call_id, keeps_tiers))
 
     async def reset_prefix_cache(self, force: bool) -> bool:
         return bool(await self._call(lambda call_id: ResetPrefixCache(call_id, force)))
