@@ -1,5 +1,6 @@
 """Tiers over real folders whose jobs run when a test says, a pool whose copies take time, and damage to files."""
 
+import contextlib
 from collections import deque
 from concurrent.futures import Future
 
@@ -82,8 +83,12 @@ def finish_writing(engine):
 
 def kv_files(folder, kind="*"):
     """In order of their stamps, the highest first."""
-    paths = [each for each in folder.rglob(f"*.{kind}") if is_own_name(each.name)]
-    return sorted(paths, key=lambda each: (-each.lstat().st_mtime_ns, each.name))
+    found = []
+    for path in folder.rglob(f"*.{kind}"):
+        with contextlib.suppress(FileNotFoundError):
+            if is_own_name(path.name):
+                found.append((-path.lstat().st_mtime_ns, path))
+    return [path for _, path in sorted(found)]
 
 
 def damage(path, rng):
@@ -97,4 +102,6 @@ def damage(path, rng):
             del data[at:]
         case 2:
             data.append(0)
-    path.write_bytes(data)
+    with path.open("r+b") as file:  # It must not bring back a file that has just been evicted.
+        file.write(data)
+        file.truncate()

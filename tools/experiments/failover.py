@@ -20,7 +20,7 @@ from .workloads import random_tokens
 app = typer.Typer()
 
 
-async def _pause_s(url: str, length: int, fault: str) -> tuple[float, float]:
+async def pause_s(url: str, length: int, fault: str) -> tuple[float, float]:
     """The longest gap in a stream of that length, and the time of its prefill."""
     async with session(url) as http:
         while any(each["state"] != "ready" for each in await engines_of(http)):  # noqa: ASYNC110
@@ -45,9 +45,9 @@ def pauses(rounds: int = 3) -> None:
     with running([*EKIDEN, "--engines", "2"]) as server:
         print("| Fault | Tokens | Pause (s) | Prefill (s) |")
         for fault, length in (("kill", 100), ("kill", 2000), ("drain", 2000)):
-            runs = [asyncio.run(_pause_s(server.url, length, fault)) for _ in range(rounds)]
-            pause_s, prefill_s = map(statistics.median, zip(*runs, strict=True))
-            print(f"| {fault} | {length} | {pause_s:.3f} | {prefill_s:.3f} |")
+            runs = [asyncio.run(pause_s(server.url, length, fault)) for _ in range(rounds)]
+            paused_s, prefill_s = map(statistics.median, zip(*runs, strict=True))
+            print(f"| {fault} | {length} | {paused_s:.3f} | {prefill_s:.3f} |")
 
 
 async def _steps_of_backlog(url: str, num_kills: int) -> int:

@@ -109,8 +109,8 @@ class Store:
         except FileNotFoundError:  # Another writer has evicted it already.
             return False
         except OSError:
-            self._has_scanned = False
-            unfinished.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self.remove(unfinished.name)
             raise
         return True
 
