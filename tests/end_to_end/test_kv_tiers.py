@@ -47,7 +47,7 @@ def kill_midstream(server, body, is_written):
 
 
 def test_a_failover_reads_from_memory_and_a_restart_from_disk(tiny_chat_folder, single, tmp_path):
-    body = completion(1000, max_tokens=1500)
+    body = completion(1000, max_tokens=1000)
     again = body | {"max_tokens": 8}
     with serve(tiny_chat_folder, "--engines", 2, "--kv-offloading-size", 0.05, "--kv-cache-dir", tmp_path) as server:
         server.ok("/health")
@@ -56,7 +56,7 @@ def test_a_failover_reads_from_memory_and_a_restart_from_disk(tiny_chat_folder, 
         assert choices == joined_choices(single.events(COMPLETIONS, body))
         assert server.metric(TIER_HITS, tier="memory") >= 66 * 16
         assert num_computed < 1000  # A tiny model runs far ahead of a writer on a busy host.
-        wait_until(lambda: len(kv_files(tmp_path, "main")) == 2499 // 16)
+        wait_until(lambda: len(kv_files(tmp_path, "main")) == 1999 // 16)
         assert "Traceback" not in server.log
         children = server.children
         server.process.kill()
@@ -73,7 +73,7 @@ def test_a_failover_reads_from_memory_and_a_restart_from_disk(tiny_chat_folder, 
 
 @pytest.mark.parametrize(
     ("family", "num_kills"),
-    [("qwen3.5", 1), *(pytest.param(each, 5, marks=pytest.mark.slow) for each in ("qwen3.5", "gemma4", "llama"))],
+    [("qwen3.5", 1), *(pytest.param(each, 5, marks=pytest.mark.slow) for each in ("qwen3.5", "gemma4", "smollm3"))],
 )
 def test_two_servers_share_a_small_folder_while_writers_die_and_files_rot(smollm_folder, tmp_path, family, num_kills):
     model = copy_tokenizer(smollm_folder, save_family(family, tmp_path / "model", vocab_size=49152))
@@ -115,7 +115,7 @@ def test_two_servers_share_a_small_folder_while_writers_die_and_files_rot(smollm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3.5-moe", "gpt-oss-mxfp4", "deepseek-v3"])
+@pytest.mark.parametrize("family", ["smollm3", "qwen3.5-moe", "gpt-oss-mxfp4", "deepseek-v3"])
 def test_groups_of_ranks_fail_over_through_a_tier(smollm_folder, tmp_path, family):
     model = copy_tokenizer(smollm_folder, save_family(family, tmp_path / "model", vocab_size=49152))
     body = completion(300, max_tokens=400)

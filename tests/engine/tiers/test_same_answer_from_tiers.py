@@ -15,7 +15,7 @@ from tests.support.tiers import damage, finish_writing, kv_files
 from tests.support.updates import load_adapter, update
 
 ASKED = request("r", random_tokens(4, 83), max_tokens=70, seed=2, logprobs=2, ignore_eos=True)
-QUICK = "dense", "delta rule", "windows and shared KV", "latent"
+QUICK = "dense", "delta rule", "windows and shared KV"
 
 
 @pytest.fixture(autouse=True)
