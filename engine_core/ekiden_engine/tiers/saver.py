@@ -165,13 +165,17 @@ class Saver:
 
 def _renew(tier: Tier, naming: Naming, offers: list[Offer]) -> list[Offer]:
     """On the tier's thread: raise the stamps of the files that it has, and return the other offers."""
-    return [each for each in offers if not tier.store.touch(naming.name(each.block_hash, each.kind), each.stamp_ns)]
+    missing = []
+    for offer in offers:
+        name = naming.name(offer.block_hash, offer.kind)
+        if not tier.store.touch(name, naming.payload_bytes(offer.kind), offer.stamp_ns):
+            missing.append(offer)
+    return missing
 
 
 def _write(tier: Tier, naming: Naming, offer: Offer, payload: list[memoryview]) -> tuple[bool, list[str]]:
     """On the tier's thread: see `_Write`."""
     store = tier.store
-    store.evicted = []
     is_written = store.write(naming.name(offer.block_hash, offer.kind), payload, offer.stamp_ns)
     if is_written and offer.supersedes is not None:
         store.remove(naming.name(offer.supersedes, offer.kind))

@@ -48,7 +48,7 @@ class Store:
         """Make the folder if need be. Raises `OSError` if it cannot be written, or is not private."""
         self.folder = folder
         self.max_bytes = max_bytes
-        self.evicted: list[str] = []  # The writing thread empties this.
+        self.evicted: list[str] = []  # The names of the files that the last `write` evicted.
         self._used_bytes = 0  # Known only under the lock.
         self._has_scanned = False
         self._victims: list[_Victim] = []  # The oldest last.
@@ -76,8 +76,8 @@ class Store:
                 path.unlink()
             raise
 
-    def touch(self, name: str, stamp_ns: int) -> bool:
-        """Raise a file's stamp to at least this. Return False if there is no such file."""
+    def touch(self, name: str, payload_bytes: int, stamp_ns: int) -> bool:
+        """Raise a file's stamp to at least this. Return False if it is missing, or cut short as by a power cut."""
         path = f"{self.folder}/{name}"
         try:
             status = os.lstat(path)
@@ -85,10 +85,11 @@ class Store:
                 os.utime(path, ns=(stamp_ns, stamp_ns))
         except FileNotFoundError:
             return False
-        return True
+        return status.st_size == HEADER_BYTES + payload_bytes or not _is_own_file(status)
 
     def write(self, name: str, payload: Sequence[Buffer], stamp_ns: int) -> bool:
         """Add a file, or raise `OSError`. Return False if only files with higher stamps could have made room for it."""
+        self.evicted = []
         parts = [make_header(name, payload), *payload]
         length = sum(map(len, parts))
         unfinished = self.folder / f"{name.partition('.')[0]}.{secrets.token_hex(8)}.tmp"
@@ -222,7 +223,7 @@ def _is_own_file(status: os.stat_result) -> bool:
 
 
 def _on_disk(length: int) -> int:
-    return ceil_div(length, _PAGE_BYTES) * _PAGE_BYTES
+    return max(1, ceil_div(length, _PAGE_BYTES)) * _PAGE_BYTES
 
 
 def _size_record(num_bytes: int) -> bytes:

@@ -138,7 +138,7 @@ def test_only_our_own_files_are_counted_read_evicted_or_cleared(tmp_path):
     assert all(fill(store, range(10)))
     assert {each.name for each in set(store.folder.iterdir()) - before} == {name_of(each) for each in range(6, 10)}
     for number in (100, 101, 102):
-        store.touch(name_of(number), time.time_ns())
+        store.touch(name_of(number), 5000, time.time_ns())
         with pytest.raises((OSError, DamagedFileError)):
             store.read(name_of(number), 5000)
     store.clear(NAMING.prefix)

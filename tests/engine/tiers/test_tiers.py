@@ -99,6 +99,15 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path, layout):
         assert ask(tiered(tmp_path, layout=layout)[0]) == 2
 
 
+def test_one_request_mends_all_the_files_that_a_power_cut_has_emptied(tmp_path):
+    ask(tiered(tmp_path)[0])
+    for path in kv_files(tmp_path):
+        path.write_bytes(b"")
+    engine, tier = tiered(tmp_path)
+    tier.store.read = lambda *arguments: 1 / 0  # Reading would remove each.
+    assert (ask(engine), ask(tiered(tmp_path)[0])) == (42, 2)
+
+
 def test_a_file_that_is_damaged_in_memory_is_read_from_disk(tmp_path):
     ask(tiered(tmp_path, "memory", "disk")[0])
     damage(kv_files(tmp_path / "memory")[3], random.Random(0))
