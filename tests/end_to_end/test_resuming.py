@@ -163,6 +163,16 @@ def test_an_id_of_something_else_is_refused(first, single):
     assert re.match("409 .* chat template", refusal(first, CASES["chat"][1], later.encode(), CHAT))
 
 
+def test_the_order_of_a_schemas_keys_counts_since_it_shapes_the_answer(first):
+    def asking_for(*names):
+        schema = {"type": "object", "properties": {name: {"const": 1} for name in names}, "required": ["a", "b"]}
+        return {"prompt": "a", "max_tokens": 2, "structured_outputs": {"json": schema}}
+
+    event, *rest = events_of(first, COMPLETIONS, asking_for("a", "b"))
+    assert events_of(first, COMPLETIONS, asking_for("a", "b"), id_of(event)) == rest
+    assert re.match("409 .* schema's keys", refusal(first, asking_for("b", "a"), id_of(event)))
+
+
 @pytest.mark.parametrize("change", [{"position": 1}, {"position": 99}, {"events_digest": bytes(8)}])
 def test_a_replay_that_differs_gives_an_error_and_nothing_else(first, change):
     id = EventId.parse(id_of(events_of(first, COMPLETIONS, SHORT)[2]))

@@ -76,7 +76,10 @@ class Resumption:
                 raise EngineUnavailableError("the weights that began this reply are still being loaded; try again")
             raise CannotResumeError("the reply began with another fingerprint, adapter, weight version or model name")
         if self.after and self.after.prompt_digest != first.prompt_digest:
-            raise CannotResumeError("a picture has changed, or this server has another chat template or other defaults")
+            raise CannotResumeError(
+                "a picture or the order of a schema's keys has changed, or this server has another chat template or "
+                "other defaults"
+            )
         return first
 
 
@@ -118,8 +121,8 @@ async def _digest_request(path: str, values: dict[str, Any]) -> bytes:
 
 
 def _digest_prompts(requests: list[Submit]) -> bytes:
-    # The length is left out, since it gives way to a server's memory. A grammar comes from the body.
-    sampling = replace(requests[0].sampling, max_tokens=None, grammar=None)
+    # The length is left out, since it gives way to a server's memory. The grammar has the order of a schema's keys.
+    sampling = replace(requests[0].sampling, max_tokens=None)
     return _digest([sampling, *(CacheKey.of(each).prefix_digest(each.prompt_token_ids) for each in requests)])
 
 
