@@ -47,7 +47,7 @@ def kill_midstream(server, body, is_written):
 
 
 def test_a_failover_reads_from_memory_and_a_restart_from_disk(tiny_chat_folder, single, tmp_path):
-    body = completion(1000, max_tokens=1500)
+    body = completion(1000, max_tokens=600)
     again = body | {"max_tokens": 8}
     with serve(tiny_chat_folder, "--engines", 2, "--kv-offloading-size", 0.05, "--kv-cache-dir", tmp_path) as server:
         server.ok("/health")
@@ -56,7 +56,7 @@ def test_a_failover_reads_from_memory_and_a_restart_from_disk(tiny_chat_folder, 
         assert choices == joined_choices(single.events(COMPLETIONS, body))
         assert server.metric(TIER_HITS, tier="memory") >= 63 * 16
         assert num_computed < 1000  # A tiny model runs far ahead of a writer on a busy host.
-        wait_until(lambda: len(kv_files(tmp_path, "main")) == 2499 // 16)
+        wait_until(lambda: len(kv_files(tmp_path, "main")) == 1599 // 16)
         assert "Traceback" not in server.log
         children = server.children
         server.process.kill()
