@@ -18,18 +18,26 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ekiden_engine.config import GIB, EngineConfig
+from ekiden_engine.host import available_memory_bytes
 from ekiden_transport.errors import StartupError
 
 SHARED_MEMORY = Path("/dev/shm")
 
-# It forks, so that it is nobody's child. A lock on a folder that has been removed says nothing about its successor.
+# It forks, so that it is nobody's child, and outlasts the SIGTERM that systemd sends to all of a service's processes.
+# If the folder has been deleted under the engines, they have made another, which it then waits for.
 _JANITOR = """
-import fcntl, os, shutil, sys
-folder = os.open(sys.argv[1], os.O_RDONLY)
+import fcntl, os, shutil, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+path, flags = sys.argv[1], os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+folder = os.open(path, flags)
 if os.fork() == 0:
-    fcntl.flock(folder, fcntl.LOCK_EX)
-    if os.fstat(folder).st_nlink:
-        shutil.rmtree(sys.argv[1])
+    while os.fstat(folder).st_uid == os.getuid():
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        if os.fstat(folder).st_nlink:
+            shutil.rmtree(path)
+            break
+        os.close(folder)
+        folder = os.open(path, flags)
 """
 
 
@@ -48,6 +56,7 @@ def hold_memory_tier(config: EngineConfig) -> Iterator[EngineConfig]:
         yield config
     finally:
         os.close(lock)
+        _remove_if_abandoned(memory_folder(config))  # A job's manager may kill the janitor as soon as this one ends.
 
 
 def memory_folder(config: EngineConfig) -> Path:
@@ -61,17 +70,23 @@ def join_memory_tier(config: EngineConfig) -> int:
     try:
         for each in SHARED_MEMORY.glob(f"{_prefix()}*"):
             _remove_if_abandoned(each)
-        room_gib = shutil.disk_usage(SHARED_MEMORY).total / GIB
-        if (config.kv_offloading_size or 0) > room_gib:
-            raise StartupError(
-                f"--kv-offloading-size {config.kv_offloading_size:g} is more than the {room_gib:.2f} GiB of "
-                f"{SHARED_MEMORY}; lower it, or enlarge that, as Docker's --shm-size does"
-            )
+        _check_room(config.kv_offloading_size or 0, is_new=not folder.exists())
         while (lock := _try_to_hold(folder)) is None:
             pass
     except (OSError, subprocess.CalledProcessError) as error:
         raise StartupError(f"--kv-offloading-size cannot use {folder}: {error}") from None
     return lock
+
+
+def _check_room(size_gib: float, is_new: bool) -> None:
+    """/dev/shm may be larger than a container's memory. A tier that is in use has taken some of what was free."""
+    if size_gib > (room_gib := shutil.disk_usage(SHARED_MEMORY).total / GIB):
+        raise StartupError(
+            f"--kv-offloading-size {size_gib:g} is more than the {room_gib:.2f} GiB of {SHARED_MEMORY}; lower it, or "
+            "enlarge that, as Docker's --shm-size does"
+        )
+    if is_new and size_gib > (free_gib := available_memory_bytes() / GIB):
+        raise StartupError(f"--kv-offloading-size {size_gib:g} is more than the {free_gib:.2f} GiB of free memory")
 
 
 def _prefix() -> str:

@@ -20,11 +20,11 @@ from hypothesis import strategies as st
 from ekiden_engine.cache.layout import CacheLayout
 from ekiden_engine.config import EngineConfig
 from ekiden_engine.tiers.files import DamagedFileError, Naming, is_own_name, make_header, parse_file
-from ekiden_engine.tiers.memory import hold_memory_tier, memory_folder
+from ekiden_engine.tiers.memory import hold_memory_tier, join_memory_tier, memory_folder
 from ekiden_engine.tiers.store import Store
 from ekiden_engine.tiers.tier import open_tiers
 from ekiden_transport.errors import StartupError
-from tests.support.processes import wait_until
+from tests.support.processes import is_gone, wait_until
 from tests.support.tiers import kv_files
 
 NAMING = Naming({"weights": "w"}, CacheLayout(), 5000)
@@ -249,3 +249,39 @@ sys.stdin.read()
             assert (second != config, abandoned.exists(), len(kv_files(folder))) == (True, False, 1)
         other.kill()
     wait_until(lambda: not folder.exists() and not memory_folder(second).exists())
+
+
+def janitor_of(folder):
+    """The one that this process has started, since the folder is its own."""
+    (found,) = (each for each in psutil.process_iter(["cmdline"]) if str(folder) in (each.info["cmdline"] or ()))
+    return found
+
+
+@pytest.mark.parametrize("mishap", ["deleted", "terminated"])
+def test_the_janitor_frees_a_tier_that_was_deleted_and_made_again_or_whose_service_is_stopped(mishap):
+    config = EngineConfig(model="m", kv_offloading_size=0.01, kv_offloading_id=f"test-{os.getpid()}-{mishap}")
+    lock, folder = join_memory_tier(config), memory_folder(config)
+    store = Store(folder, 1 << 20)
+    if mishap == "deleted":
+        shutil.rmtree(folder)
+    else:
+        janitor_of(folder).terminate()
+    assert fill(store, [0]) == [True]
+    os.close(lock)
+    wait_until(lambda: not folder.exists())
+
+
+def test_a_server_that_ends_frees_its_tier_even_with_no_janitor():
+    with hold_memory_tier(EngineConfig(model="m", kv_offloading_size=0.01)) as config:
+        janitor = janitor_of(memory_folder(config))
+        janitor.kill()
+        wait_until(lambda: is_gone(janitor))
+    assert not memory_folder(config).exists()
+
+
+def test_a_new_tier_must_fit_in_free_memory_and_one_in_use_can_still_be_joined(monkeypatch):
+    with hold_memory_tier(EngineConfig(model="m", kv_offloading_size=0.01)) as config:
+        monkeypatch.setattr("ekiden_engine.tiers.memory.available_memory_bytes", lambda: 1 << 20)
+        os.close(join_memory_tier(config))
+        with pytest.raises(StartupError, match=r"0\.01 is more than the 0\.00 GiB of free memory"):
+            join_memory_tier(EngineConfig(model="m", kv_offloading_size=0.01, kv_offloading_id="test-too-large"))
