@@ -71,11 +71,9 @@ def test_a_failover_reads_from_memory_and_a_restart_from_disk(tiny_chat_folder, 
         wait_until(lambda: len(kv_files(tmp_path, "main")) == 62)
 
 
-@pytest.mark.parametrize(
-    ("family", "num_kills"),
-    [("qwen3.5", 1), *(pytest.param(each, 5, marks=pytest.mark.slow) for each in ("qwen3.5", "gemma4", "smollm3"))],
-)
-def test_two_servers_share_a_small_folder_while_writers_die_and_files_rot(smollm_folder, tmp_path, family, num_kills):
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4", "smollm3"])
+def test_two_servers_share_a_small_folder_while_writers_die_and_files_rot(smollm_folder, tmp_path, family):
     model = copy_tokenizer(smollm_folder, save_family(family, tmp_path / "model", vocab_size=49152))
     rng, folder, size_gib = random.Random(0), tmp_path / "kv", 0.001
     flags = "--threads", 1, "--kv-tokens", 1024, "--kv-cache-dir", folder, "--kv-cache-dir-size", size_gib
@@ -94,7 +92,7 @@ def test_two_servers_share_a_small_folder_while_writers_die_and_files_rot(smollm
                 status, reply = server.call(COMPLETIONS, bodies[index])
                 assert status == 503 or essence(reply) == expected[index]
 
-        for _ in range(num_kills):
+        for _ in range(5):
             for index in range(len(bodies)):
                 ask_both(index)
             assert first.metric(TIER_HITS) + second.metric(TIER_HITS) > 0

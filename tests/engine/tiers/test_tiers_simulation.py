@@ -100,7 +100,7 @@ def simulate(folder, seed):
     return totals
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(5), pytest.param(range(5, 150), marks=pytest.mark.slow)], ids=str)
 def test_through_kills_aborts_resets_and_damage_every_answer_is_right_and_no_block_leaks(tmp_path, seeds):
     totals = Counter()
     for seed in seeds:
@@ -112,7 +112,7 @@ def test_through_kills_aborts_resets_and_damage_every_answer_is_right_and_no_blo
     assert min(totals[name] for name in ("memory", "disk", "errors", "preempted")) > 5, totals
 
 
-@pytest.mark.parametrize("seeds", [range(2, 8), pytest.param(range(8, 80), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(3, 6), pytest.param(range(6, 80), marks=pytest.mark.slow)], ids=str)
 def test_handoffs_and_migrations_go_on_beside_them(tmp_path, seeds):
     num_hits = 0
     for seed in seeds:
