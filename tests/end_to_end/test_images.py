@@ -132,7 +132,7 @@ def test_the_manuals_prompt_in_segments(tiny_vlm, tmp_path, monkeypatch, capsys)
     monkeypatch.chdir(tmp_path)
     picture("red").save("photo.jpg")
     with launch("engine", tiny_vlm, "--threads", 1) as engine, Client(engine.address) as client:
-        exec(examples("docs/client-library.md", "python")[1], {"client": client})
+        exec(examples("docs/client-library.md", "python")[2], {"client": client})
         assert capsys.readouterr().out
         assert client.metrics().prefill_tokens > 7 * 9  # Seven tiles.
 

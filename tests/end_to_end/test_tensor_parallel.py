@@ -45,6 +45,7 @@ def groups(experts_folder):
         yield pair, one
 
 
+@pytest.mark.slow
 def test_three_ranks_of_smollm_match_one_and_hold_their_shares(server):
     with serve(SMOLLM, "--tensor-parallel-size", 3) as group:
         assert_scores_like(server, group, PROSE[:600])

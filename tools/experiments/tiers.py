@@ -85,8 +85,9 @@ def _cost(serve: list[str], folder: str, rounds: int) -> None:
                 speeds[name].append(asyncio.run(tokens_per_s(urls[name], _LOAD)))
     print(f"No tier: {statistics.median(speeds['none']):.1f} tokens/s")
     for name in ("memory", "disk"):
-        costs = sorted(1 - own / plain for own, plain in zip(speeds[name], speeds["none"], strict=True))
-        print(f"Writing to {name} costs {statistics.median(costs):.1%} (rounds: {costs[0]:.1%} to {costs[-1]:.1%})")
+        costs = [1 - own / plain for own, plain in zip(speeds[name], speeds["none"], strict=True)]
+        error = statistics.stdev(costs) / len(costs) ** 0.5
+        print(f"Writing to {name} costs {statistics.median(costs):.1%}, with a standard error of {error:.1%}")
 
 
 def _beyond_the_pool(serve: list[str]) -> None:
@@ -94,7 +95,7 @@ def _beyond_the_pool(serve: list[str]) -> None:
         print(f"Prefixes of four times the pool: {asyncio.run(_share_of_hits(server.url)):.1%} of their tokens hit")
 
 
-def main(model: str = MODEL, kill_rounds: int = 2, cost_rounds: int = 7) -> None:
+def main(model: str = MODEL, kill_rounds: int = 2, cost_rounds: int = 35) -> None:
     """The disk tier goes under $TMPDIR."""
     serve = serve_command(model, "--device=cpu")
     with tempfile.TemporaryDirectory() as folder:

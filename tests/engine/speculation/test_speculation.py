@@ -78,6 +78,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_when_sampling(tiny_
     assert engine.metrics().accepted_tokens == engine.metrics().draft_tokens > 50
 
 
+@pytest.mark.slow
 def test_smollm_360m_accepts_half_of_the_135m_drafts(smollm_folder):
     target = locate_model("HuggingFaceTB/SmolLM2-360M-Instruct")
     engine = make_engine(target, speculative=str(smollm_folder), num_speculative_tokens=1)

@@ -38,14 +38,16 @@ def compiling():
                 each.kill()
 
 
-@pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
-def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_self_tested(compiling, sm):
+EVERY_TILE, SLICED_VALUES, EXPERTS = "8B", "cuBLAS, 256-wide heads, Gemma", "int8, experts, 64-wide heads, a window"
+# Each family of matrix instructions. sm_80 and sm_120 have those of sm_89, which has the least memory.
+QUICK = [(89, SLICED_VALUES), (89, EXPERTS), (90, EVERY_TILE), (90, SLICED_VALUES), (100, EVERY_TILE)]
+OTHERS = [(sm, name) for sm in (80, 89, 100, 120) for name in (EVERY_TILE, SLICED_VALUES) if (sm, name) not in QUICK]
+
+
+@pytest.mark.parametrize(("sm", "name"), [*QUICK, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS)])
+def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_self_tested(compiling, sm, name):
     """This also runs the decode step under the guard against host tensors."""
-    names = ["8B", "cuBLAS, 256-wide heads, Gemma"]  # Every tile, and attention with its values in slices.
-    if sm == 89:  # The least memory.
-        names.append("int8, experts, 64-wide heads, a window")
-    for name in names:
-        assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
+    assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
 
 
 @pytest.mark.parametrize(("sm", "name"), [(89, "adapters, latent heads"), (90, "Qwen3.5 27B")])
