@@ -91,6 +91,7 @@ def test_a_reservation_can_be_started_after_its_engine_has_died(fleet, single):
     )
 
 
+@pytest.mark.slow
 def test_chaos(fleet, single):
     tally = asyncio.run(chaos.run(fleet.address, single.address, num_requests=80, num_faults=6, seed=0))
     assert not any(name.isupper() for name in tally), tally
@@ -113,6 +114,7 @@ def test_the_only_engine_is_replaced_and_its_stream_goes_on(tiny_chat_folder, si
         assert "made no progress for 1 s" in server.log
 
 
+@pytest.mark.slow
 def test_after_two_kills_sixty_streams_go_on_as_a_batch(tiny_chat_folder):
     body = completion(1, prompt=[fresh_prompt(30) for _ in range(60)], max_tokens=150)
     with serve(tiny_chat_folder, "--threads", 1, "--max-num-seqs", 16, "--max-model-len", 512) as server:

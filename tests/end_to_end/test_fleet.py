@@ -77,6 +77,7 @@ def test_auto_keeps_short_and_cached_prompts_local_and_hands_a_long_one_off(sing
         assert fleet.total("handoff_fallbacks") == 0
 
 
+@pytest.mark.slow
 def test_cache_aware_at_least_doubles_round_robins_hits(single, tiny_chat_folder):
     opening = fresh_prompt(32)
     prefixes = [opening + fresh_prompt(480) for _ in range(8)]

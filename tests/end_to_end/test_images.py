@@ -105,6 +105,7 @@ def fleet(tiny_vlm):
         yield running
 
 
+@pytest.mark.slow
 def test_smolvlm_gives_transformers_greedy_answer_to_a_prompt_in_segments(tmp_path):
     folder = copy_settings(tmp_path)
     (folder / "model.safetensors").symlink_to(locate_model(SMOLVLM) / "model.safetensors")

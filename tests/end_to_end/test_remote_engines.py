@@ -24,6 +24,7 @@ def in_flight(server, single, body):
         assert essence(json.load(connection.getresponse())) == essence(single.ok(COMPLETIONS, body))
 
 
+@pytest.mark.slow
 def test_two_frontends_share_engines_that_join_and_leave(tiny_chat_folder, single):
     with contextlib.ExitStack() as stack:
         engine = "engine", tiny_chat_folder, "--threads", 1, "--kv-tokens"
@@ -43,6 +44,7 @@ def test_two_frontends_share_engines_that_join_and_leave(tiny_chat_folder, singl
             assert ours.call("/admin/engines", {"address": address})[1]["error"]["param"] == "address"
 
 
+@pytest.mark.slow
 def test_a_fleet_settles_its_limits_by_its_smallest_engine_and_its_queue_by_all(tiny_chat_folder):
     with contextlib.ExitStack() as stack:
         engine = "engine", tiny_chat_folder, "--threads", 1, "--max-num-queued-reqs", 2, "--kv-tokens"
@@ -92,6 +94,7 @@ def hosts():
         yield made
 
 
+@pytest.mark.slow
 def test_three_hosts_answer_as_one_engine_and_outlive_a_cut_link(hosts, tiny_chat_folder, single, cluster_key):
     with contextlib.ExitStack() as stack:
         key, flags = ("--cluster-key", cluster_key), ("--kv-link", "tcp", "--kv-lease-timeout", 2, "--threads", 1)
@@ -137,6 +140,7 @@ finally:
 """
 
 
+@pytest.mark.slow
 def test_a_fleet_on_two_ray_nodes_loses_one_and_finishes_its_streams(tiny_chat_folder, single):
     with launch("-c", TWO_NODES, command=[sys.executable], stdin=subprocess.PIPE) as nodes:
         flags = "--cluster", "ray", "--ray-address", nodes.address, "--prefill", 1, "--decode", 1

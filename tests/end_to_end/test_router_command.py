@@ -42,6 +42,7 @@ def test_it_attaches_to_running_endpoints_and_its_aborts_reach_them(single, seco
         assert growth["generation_tokens"][1] < 30000
 
 
+@pytest.mark.slow
 def test_it_launches_endpoints_with_mlcs_flags_and_they_go_with_it(single, tiny_chat_folder):
     endpoints = ("--endpoint-hosts", "127.0.0.1,127.0.0.1", "--endpoint-ports", 0, 0, "--endpoint-num-gpus", 1, 1)
     with router(tiny_chat_folder, *endpoints, "--pd-balance-factor", 0.5, "--model-lib", "unused.so") as front:

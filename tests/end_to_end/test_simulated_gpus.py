@@ -50,6 +50,7 @@ def test_a_fleet_restarts_past_an_illegal_access_hands_off_by_ipc_and_replaces_a
         assert "Traceback" not in fleet.log
 
 
+@pytest.mark.slow
 def test_ranks_take_the_fallback_and_the_pool_that_the_weakest_needs(config_folder, fake_driver):
     # The engine keeps 1,536 MiB spare, and a rank's token has 128 bytes of KV.
     env = with_simulated_gpus(fake_driver, CRASHING_GPU="1", CHECKS="multiply", FREE_MIB="8192,1537")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -57,6 +58,7 @@ def check_target(report: Report, sm: int) -> None:
     report.check(f"{prefix}, 8B with fallbacks", check_compiles, sm, VARIANTS["8B"], fallbacks)
     for form in FORMS:
         report.check(f"{prefix}, {form}", check_form_compiles, sm, form)
+        report.check(f"{prefix}, {form} with adapters", check_adapters_compile, sm, form)
     for tuned in (None, "Q4_K", "MXFP4", "FP8 by block"):
         for num_experts, what in ((1, "tiles"), (8, "experts' tiles")):
             name = f"{prefix}, {what} to tune, {tuned or 'bfloat16'}"
@@ -108,6 +110,17 @@ def check_form_compiles(sm: int, form: str, row_counts: Sequence[int] = (1, 128,
     for kernel in kernels.values():
         machine_code.check_keeps_subnormals(kernel)
         assert machine_code.loads_ahead(kernel), f"{kernel.name} waits for a load in its loop"
+    return check_machine_code(list(kernels.values()), ops.gpu.limits)
+
+
+def check_adapters_compile(sm: int, form: str) -> str:
+    """The kernels of one decode with adapters, on a quantized layer."""
+    ops = CudaOps(MetaGpu(sm))
+    layer = ops.prepare_linear(random_weight(form, 4096, 4096, has_values=False))
+    layer = replace(layer, adapters=ops.allocate_adapters(layer, [layer.num_outputs], 4, 16))
+    with compiling_for(sm) as kernels:
+        x, slots = ops.gpu.empty(16, layer.num_inputs, dtype=torch.bfloat16), ops.gpu.empty(16, dtype=torch.int32)
+        ops.adapted_linear(x, layer, slots)
     return check_machine_code(list(kernels.values()), ops.gpu.limits)
 
 

@@ -201,6 +201,7 @@ def test_a_capture_that_raises_asks_for_a_new_process_without_graphs():
         random_engine(SHAPE, ops, **SMALL)
 
 
+@pytest.mark.slow
 def test_an_engine_with_three_faults_serves_the_answers_of_a_sound_one():
     requests = engines.subjects(SHAPE["vocab_size"], 20, 3)
     sound = random_engine(SHAPE, CudaOps(open_gpu()), **SMALL)

@@ -16,8 +16,6 @@ KERNELS, QUANTIZED, BFLOAT16 = (
 )
 GOLDEN = "tests/engine/golden"
 EMULATED = "-p", "tests.support.emulated_avx512"
-# Compiling is what takes the time, so the usual run leaves out some types of weight.
-A_SAMPLE = "-k", "not (test_cpu_quantized or dtype1 or dtype2 or mistral or qwen2 or smollm-int8) or q4_k"
 
 COMPILE = """
 import sys
@@ -40,12 +38,12 @@ def assert_pass(environment, *arguments):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("choice", [A_SAMPLE, pytest.param((), marks=pytest.mark.slow)], ids=["a sample", "all"])
-def test_the_other_vector_width_passes_the_tests_and_gives_the_golden_answers(choice):
+@pytest.mark.slow
+def test_the_other_vector_width_passes_the_tests_and_gives_the_golden_answers():
     if HAS_AVX512:
-        assert_pass(AVX2, KERNELS, QUANTIZED, GOLDEN, *choice)
+        assert_pass(AVX2, KERNELS, QUANTIZED, GOLDEN)
     else:
-        assert_pass(AVX2, *EMULATED, KERNELS, QUANTIZED, GOLDEN, *choice)
+        assert_pass(AVX2, *EMULATED, KERNELS, QUANTIZED, GOLDEN)
 
 
 @pytest.mark.timeout(900)

@@ -31,6 +31,7 @@ def smollm(smollm_folder):
     return make_engine(smollm_folder), load_in_float32(smollm_folder), tokenizer
 
 
+@pytest.mark.slow
 def test_smollm_scores_a_long_prompt_as_transformers_does(smollm):
     engine, model, tokenizer = smollm
     prompt = tokenizer.encode(PROSE[:12000])[:2000]

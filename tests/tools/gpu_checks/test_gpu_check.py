@@ -41,6 +41,7 @@ def make_offline_host(venv):
     return venv / "bin/python"
 
 
+@pytest.mark.slow
 def test_the_kit_is_small_and_has_what_the_host_lacks_at_versions_that_meet_the_projects(kit):
     wheels = {path: parse_wheel_filename(path.name) for path in (kit / "wheels").iterdir()}
     assert sum(path.stat().st_size for path in wheels) < 40e6
@@ -52,6 +53,7 @@ def test_the_kit_is_small_and_has_what_the_host_lacks_at_versions_that_meet_the_
         assert fit or needed.name in host_packages(), f"Python 3.12 gets no {needed.name}"
 
 
+@pytest.mark.slow
 def test_the_serve_group_passes_with_only_the_hosts_packages_and_the_kits(kit, tmp_path):
     python = make_offline_host(tmp_path / "venv")
     assert subprocess.run([python, "-c", "import msgspec"], capture_output=True).returncode

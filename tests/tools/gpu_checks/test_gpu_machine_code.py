@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gpu_checks import machine_code
-from gpu_checks.compile import check_candidates_compile, check_compiles, check_form_compiles
+from gpu_checks.compile import check_adapters_compile, check_candidates_compile, check_compiles, check_form_compiles
 from gpu_checks.no_gpu import compiling_for
 from gpu_checks.shapes import VARIANTS
 from tests.support.manual import ROOT
@@ -39,9 +39,10 @@ def compiling():
 
 
 EVERY_TILE, SLICED_VALUES, EXPERTS = "8B", "cuBLAS, 256-wide heads, Gemma", "int8, experts, 64-wide heads, a window"
-# Each family of matrix instructions. sm_80 and sm_120 have those of sm_89, which has the least memory.
-QUICK = [(89, SLICED_VALUES), (89, EXPERTS), (90, EVERY_TILE), (90, SLICED_VALUES), (100, EVERY_TILE)]
+# Asynchronous matrix instructions and the older ones. sm_89 has the least memory.
+QUICK = [(89, SLICED_VALUES), (90, EVERY_TILE), (90, SLICED_VALUES)]
 OTHERS = [(sm, name) for sm in (80, 89, 100, 120) for name in (EVERY_TILE, SLICED_VALUES) if (sm, name) not in QUICK]
+OTHERS.append((89, EXPERTS))
 
 
 @pytest.mark.parametrize(("sm", "name"), [*QUICK, *(pytest.param(*each, marks=pytest.mark.slow) for each in OTHERS)])
@@ -51,6 +52,7 @@ def test_attention_has_its_own_multiply_adds_and_everything_fits_and_has_been_se
 
 
 @pytest.mark.parametrize(("sm", "name"), [(89, "adapters, latent heads"), (90, "Qwen3.5 27B")])
+@pytest.mark.slow
 def test_adapted_latent_heads_fit_the_least_shared_memory_and_a_state_fits_the_registers(compiling, sm, name):
     assert " variants, up to " in compiling(check_compiles, sm, VARIANTS[name])
 
@@ -60,6 +62,10 @@ def test_a_quantized_matmul_fits_and_loads_ahead_in_a_decode_and_a_prefill(compi
     notes = compiling(check_form_compiles, sm, form, (1, 4096))
     assert notes.startswith("3 variants")
     assert "spills" not in notes
+
+
+def test_adding_adapters_leaves_the_matmuls_instructions_overlapped(compiling):
+    assert compiling(check_adapters_compile, 90, "Q6_K").startswith("3 variants")
 
 
 def test_the_tiles_that_tuning_tries_fit_and_have_their_fences(compiling):
