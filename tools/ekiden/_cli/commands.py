@@ -2,14 +2,14 @@
 
 import importlib.metadata
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from ekiden._bench.command import bench
 from ekiden._cli.command_line import ServingCommand
-from ekiden._cli.flags import ENGINE_FLAGS, FRONTEND_FLAGS, LIVE_FLAGS, with_flags
+from ekiden._cli.flags import BALANCE_FACTOR, ENGINE_FLAGS, FRONTEND_FLAGS, LIVE_FLAGS, ROUTER_MODES, with_flags
 from ekiden._cli.run_batch import run_batch
 from ekiden._process import one_line_errors
 from ekiden_engine.config import DEFAULT_MODEL, EngineConfig
@@ -32,9 +32,6 @@ Url = Annotated[str, Option(help="The server's address.", envvar="EKIDEN_URL")]
 ApiKey = Annotated[str | None, Option(help="The server's key, if it has one.", envvar="EKIDEN_API_KEY")]
 _LOCAL_URL = "http://127.0.0.1:8000"
 
-_MODES = "auto, disagg, round-robin, cache-aware or package.module:Class."
-BalanceFactor = Annotated[float, Option(help="In disagg, the share of a prompt that the decode engine computes.")]
-
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
@@ -50,42 +47,17 @@ def _main(
 
 
 @app.command(cls=ServingCommand)
-@with_flags()
+@with_flags(has_fleet=True)
 def serve(
     model: Model = DEFAULT_MODEL,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free port.")] = 8000,
-    engines: Annotated[int | None, Option(help="How many engines, each for both prefill and decode.")] = None,
-    prefill: Annotated[int | None, Option(help="How many prefill engines.")] = None,
-    decode: Annotated[int | None, Option(help="How many decode engines.")] = None,
-    router_mode: Annotated[
-        str | None, Option(help=f"{_MODES} By default, disagg with --prefill, and otherwise cache-aware.")
-    ] = None,
-    pd_balance_factor: BalanceFactor = 0.0,
-    attach: Annotated[
-        list[str] | None, Option(help="Use running engines, each as ADDRESS, prefill=ADDRESS or decode=ADDRESS.")
-    ] = None,
-    cluster: Annotated[Literal["ray"] | None, Option(help="Place the engines on a Ray cluster.")] = None,
-    ray_address: Annotated[str | None, Option(help="By default, $RAY_ADDRESS, or else a local Ray.")] = None,
     **options: Any,
 ) -> None:
     """Serve a model over HTTP, with the OpenAI API."""
     from ekiden._launch import serve as launcher
 
-    launcher.serve(
-        model,
-        host=host,
-        port=port,
-        engines=engines,
-        prefill=prefill,
-        decode=decode,
-        router_mode=router_mode,
-        attach=attach or (),
-        cluster=cluster,
-        ray_address=ray_address,
-        pd_balance_factor=pd_balance_factor,
-        **options,
-    )
+    launcher.serve(model, host=host, port=port, **options)
 
 
 @app.command(cls=ServingCommand)
@@ -125,9 +97,9 @@ def router(
     endpoint_num_gpus: Annotated[list[int] | None, Option(help="Separated by spaces. By default, all 1.")] = None,
     enable_prefix_cache: Annotated[bool, Option(help="For the endpoints that the router starts.")] = False,
     model_lib: Annotated[str | None, Option(help="Ignored: there is no library to compile.")] = None,
-    router_mode: Annotated[str, Option(help=_MODES)] = "disagg",
+    router_mode: Annotated[str, Option(help=ROUTER_MODES)] = "disagg",
     prefill: Annotated[int, Option(help="How many of the first endpoints are for prefill.")] = 1,
-    pd_balance_factor: BalanceFactor = 0.0,
+    pd_balance_factor: Annotated[float, Option(help=BALANCE_FACTOR)] = 0.0,
     **options: Any,
 ) -> None:
     """Route over separate `ekiden serve` endpoints, with MLC's flags. Those that are not running are started."""

@@ -1,11 +1,11 @@
-"""The flags that `serve`, `engine` and `router` share. Their types and defaults are those of the configs' fields."""
+"""The flags that several commands share. Most have the type and the default of a config's field."""
 
 import functools
 import inspect
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -89,22 +89,36 @@ FRONTEND_FLAGS = {
 }
 REPEATED_FLAGS = "api_key", "served_model_name", "lora_modules"
 LIVE_FLAGS = "enable_lora", "lora_modules", "max_loras", "max_lora_rank", "enable_weight_updates"  # A router has none.
-_PROCESS_FLAGS = [
-    inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[str, Option(help=text)]
-    )
-    for name, default, text in [
-        ("log_level", "info", "debug, info, warning, error or critical."),
-        ("log_format", "text", "text, or json for one object on each line of standard error."),
-    ]
+ROUTER_MODES = "auto, disagg, round-robin, cache-aware or package.module:Class."
+BALANCE_FACTOR = "In disagg, the share of a prompt that the decode engine computes."
+
+
+def _flag(name: str, kind: Any, default: Any, help: str, **settings: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, Option(help=help, **settings)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+_FLEET_FLAGS = [
+    _flag("engines", int | None, None, "How many engines, each for both prefill and decode."),
+    _flag("prefill", int | None, None, "How many prefill engines."),
+    _flag("decode", int | None, None, "How many decode engines."),
+    _flag(
+        "router_mode", str | None, None, f"{ROUTER_MODES} By default, disagg with --prefill, and otherwise cache-aware."
+    ),
+    _flag("pd_balance_factor", float, 0.0, BALANCE_FACTOR),
+    _flag("attach", list[str] | None, None, "Use running engines, each as ADDRESS, prefill=ADDRESS or decode=ADDRESS."),
+    _flag("cluster", Literal["ray"] | None, None, "Place the engines on a Ray cluster."),
+    _flag("ray_address", str | None, None, "By default, $RAY_ADDRESS, or else a local Ray."),
 ]
-_CONFIG_HELP = "A TOML or YAML file whose keys are these flags' names. The command line wins."
-_PROCESS_FLAGS += [
-    inspect.Parameter(
+_PROCESS_FLAGS = [
+    _flag("log_level", str, "info", "debug, info, warning, error or critical."),
+    _flag("log_format", str, "text", "text, or json for one object on each line of standard error."),
+    _flag(
         "config",
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[Path | None, Option(help=_CONFIG_HELP, metavar="FILE")],
+        Path | None,
+        None,
+        "A TOML or YAML file whose keys are these flags' names. The command line wins.",
+        metavar="FILE",
     ),
     inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context),
 ]
@@ -112,11 +126,11 @@ _PROCESS_FLAGS += [
 Command = Callable[..., None]
 
 
-def with_flags(*left_out: str) -> Callable[[Command], Command]:
+def with_flags(*left_out: str, has_fleet: bool = False) -> Callable[[Command], Command]:
     """Gives a command `--config`, the log's flags, and the frontend's and engine's flags other than `left_out`.
 
-    The command receives those flags in its `**options`. It runs with logging set up, and its errors become one line.
-    Register it as a `ServingCommand`, which is what reads the file.
+    `has_fleet` adds those that say which engines there are. The command receives all these in its `**options`. It runs
+    with logging set up, and its errors become one line. Register it as a `ServingCommand`, which reads the file.
     """
 
     def decorate(command: Command) -> Command:
@@ -132,16 +146,11 @@ def with_flags(*left_out: str) -> Callable[[Command], Command]:
 
         *own, _ = inspect.signature(command).parameters.values()
         fields = {**inspect.signature(FrontendConfig).parameters, **inspect.signature(EngineConfig).parameters}
-        flags = [
-            fields[name].replace(
-                annotation=Annotated[
-                    list[str] | None if name in REPEATED_FLAGS else fields[name].annotation,
-                    Option(help=text),
-                ]
-            )
-            for name, text in (FRONTEND_FLAGS | ENGINE_FLAGS).items()
-            if name not in left_out
-        ]
+        flags = [*_FLEET_FLAGS] if has_fleet else []
+        for name, text in (FRONTEND_FLAGS | ENGINE_FLAGS).items():
+            if name not in left_out:
+                kind = list[str] | None if name in REPEATED_FLAGS else fields[name].annotation
+                flags.append(_flag(name, kind, fields[name].default, text))
         flags += _PROCESS_FLAGS
         run.__dict__["__signature__"] = inspect.Signature([*own, *flags])
         run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}

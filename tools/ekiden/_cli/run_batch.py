@@ -1,7 +1,7 @@
 """The flags of `ekiden run-batch`. What runs it is imported only then."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -12,7 +12,7 @@ from ekiden_engine.config import DEFAULT_MODEL
 from ekiden_transport.support.logs import log_options
 
 
-@with_flags(*SERVER_FLAGS)
+@with_flags(*SERVER_FLAGS, has_fleet=True)
 def run_batch(
     input_file: Annotated[Path, Option("--input-file", "-i", help="A JSON request on each line, as for OpenAI.")],
     output_file: Annotated[
@@ -20,14 +20,6 @@ def run_batch(
     ],
     model: Annotated[str, Argument(help="As for `ekiden serve`.")] = DEFAULT_MODEL,
     progress: Annotated[bool, Option(help="Show a progress bar, on a terminal.")] = True,
-    engines: Annotated[int | None, Option(help="How many engines, each for both prefill and decode.")] = None,
-    prefill: Annotated[int | None, Option(help="How many prefill engines.")] = None,
-    decode: Annotated[int | None, Option(help="How many decode engines.")] = None,
-    router_mode: Annotated[str | None, Option(help="How engines are chosen, as for `ekiden serve`.")] = None,
-    pd_balance_factor: Annotated[float, Option(help="The share of a prompt that a decode engine computes.")] = 0.0,
-    attach: Annotated[list[str] | None, Option(help="The address of a running engine to use.")] = None,
-    cluster: Annotated[Literal["ray"] | None, Option(help="Place the engines on a Ray cluster.")] = None,
-    ray_address: Annotated[str | None, Option(help="That cluster's address.")] = None,
     **options: Any,
 ) -> None:
     """Answer a file of requests, with no server. An interrupted run goes on where it stopped.
@@ -37,17 +29,6 @@ def run_batch(
     from ekiden._batch import run
     from ekiden._launch.serve import read_options
 
-    plan, frontend = read_options(
-        model,
-        engines=engines,
-        prefill=prefill,
-        decode=decode,
-        router_mode=router_mode,
-        pd_balance_factor=pd_balance_factor,
-        attach=attach or (),
-        cluster=cluster,
-        ray_address=ray_address,
-        **options,
-    )
+    plan, frontend = read_options(model, **options)
     shows_progress = progress and log_options().format == "text"
     raise typer.Exit(run.run_batch(plan, frontend, input_file, output_file, shows_progress))

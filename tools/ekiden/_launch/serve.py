@@ -143,7 +143,7 @@ def read_options(
     router_mode: str | None = None,
     router_type: type[Router] | None = None,
     pd_balance_factor: float = 0.0,
-    attach: str | Sequence[str] = (),
+    attach: str | Sequence[str] | None = None,
     cluster: Literal["ray"] | None = None,
     ray_address: str | None = None,
     **options: Any,
@@ -155,7 +155,7 @@ def read_options(
         raise StartupError("--cluster must be ray, and --ray-address needs it")
     frontend, config = split_options(os.fspath(model), options)
     check_adapters(frontend, config)
-    attached = list(map(_read_attachment, [attach] if isinstance(attach, str) else attach))
+    attached = list(map(_read_attachment, [attach] if isinstance(attach, str) else attach or ()))
     roles = [role for role, _ in attached]
     topology = Topology.from_flags(engines, prefill, decode, router_type or router_mode, pd_balance_factor, roles)
     count = len(topology.roles) - len(attached)
