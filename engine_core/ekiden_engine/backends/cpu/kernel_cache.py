@@ -14,6 +14,7 @@ from typing import Any
 import numba
 
 from ekiden_engine.backends.cpu.target import INSTRUCTION_SET, INT8_DOT
+from ekiden_engine.backends.seal import seal_of
 from ekiden_engine.host import cache_folder
 from ekiden_transport.errors import first_line
 
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _LOCK_TIMEOUT_S = 10
 _SEAL = "sha256"
+_NUMBA_FILES = "*.nb[ic]"  # Its index and its data.
 
 
 def load_or_compile(name: str, compile_kernel: Callable[[bool], Any]) -> Any:
@@ -51,21 +53,15 @@ def _through_cache(folder: Path, compile_kernel: Callable[[bool], Any]) -> Any:
     finally:
         numba.config.CACHE_DIR = original
     if not kernel.cache_hits:
-        (folder / _SEAL).write_bytes(_digest(folder))
+        (folder / _SEAL).write_bytes(seal_of(folder.rglob(_NUMBA_FILES)))
     return kernel
 
 
 def _is_sealed(folder: Path) -> bool:
     try:
-        return (folder / _SEAL).read_bytes() == _digest(folder)
+        return (folder / _SEAL).read_bytes() == seal_of(folder.rglob(_NUMBA_FILES))
     except OSError:
         return False
-
-
-def _digest(folder: Path) -> bytes:
-    """Of numba's index and data files."""
-    digests = [hashlib.sha256(path.read_bytes()).digest() for path in sorted(folder.rglob("*.nb[ic]"))]
-    return hashlib.sha256(b"".join(digests)).hexdigest().encode()
 
 
 @contextlib.contextmanager

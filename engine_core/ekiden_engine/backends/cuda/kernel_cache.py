@@ -1,6 +1,5 @@
 """Triton's cache of compiled kernels, set up so that neither damage nor a full disk stops a start."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from triton import knobs
 from triton.runtime.cache import FileCacheManager
 
+from ekiden_engine.backends.seal import seal_of
 from ekiden_engine.host import can_write_in
 from ekiden_transport.net.runtime_folder import runtime_folder
 
@@ -44,15 +44,10 @@ class SealedCache(FileCacheManager):
         return None if path and filename.endswith(".so") and not self._is_sealed(filename, [path]) else path
 
     def _seal(self, name: str, paths: Iterable[str]) -> None:
-        super().put(_digest(paths), f"{name}.sha256")
+        super().put(seal_of(paths), f"{name}.sha256")
 
     def _is_sealed(self, name: str, paths: Iterable[str]) -> bool:
         try:
-            return Path(self.cache_dir, f"{name}.sha256").read_bytes() == _digest(paths)
+            return Path(self.cache_dir, f"{name}.sha256").read_bytes() == seal_of(paths)
         except OSError:
             return False
-
-
-def _digest(paths: Iterable[str]) -> bytes:
-    digests = [hashlib.sha256(Path(path).read_bytes()).digest() for path in sorted(paths)]
-    return hashlib.sha256(b"".join(digests)).hexdigest().encode()
