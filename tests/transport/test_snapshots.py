@@ -60,6 +60,7 @@ def test_weights_are_copied_over_the_last_released_files_and_keep_nothing_of_the
         shards = shuffler.sample(["a.safetensors", "b.safetensors"], shuffler.randint(1, 2))
         files = {name: shuffler.randbytes(shuffler.choice([0, 9, 5000])) for name in [*shards, "config.json"]}
         files[SHARD_INDEX] = index_of(*shards)
+        files["config.json"] = b"{}" + b" " * len(files["config.json"])
         held.append((store.take_weights(write(tmp_path / str(step), files)), files))
         descriptors.add(os.open(f"{held[-1][0].folder}/{SHARD_INDEX}", os.O_RDONLY))  # So no inode comes twice.
         assert all(contents(snapshot) == expected for snapshot, expected in held)
@@ -83,6 +84,13 @@ def test_shards_adapters_and_settings_take_only_their_own_files(tmp_path, store)
     assert contents(store.take_settings(source)).keys() == {*settings, SHARD_INDEX, "adapter_config.json"}
 
 
+@pytest.mark.parametrize("name", ["a.safetensors", "other.safetensors.index.json"])
+def test_weights_are_where_the_config_says(tmp_path, store, name):
+    config = json.dumps({"transformers_weights": name, "time_step_limit": [0, float("inf")]}).encode()
+    files = {name: index_of("a.safetensors"), "a.safetensors": b"a", "config.json": config}
+    assert contents(store.take_weights(write(tmp_path / "model", files | {SINGLE_FILE: b"stale"}))) == files
+
+
 def test_a_model_that_is_itself_a_trainers_checkpoint_keeps_its_settings(tmp_path, store):
     settings = {"config.json": b"{}", "tokenizer.json": b"t", "1_Pooling/config.json": b"p"}
     assert contents(store.take_settings(write(tmp_path / "checkpoint-500", settings))) == settings
@@ -94,6 +102,9 @@ def test_a_model_that_is_itself_a_trainers_checkpoint_keeps_its_settings(tmp_pat
         ({"pytorch_model.bin": b""}, "must be safetensors"),
         ({SHARD_INDEX: b"\xff"}, "cannot read"),
         ({SHARD_INDEX: b"[]"}, "cannot read"),
+        ({SINGLE_FILE: b"", "config.json": b"{"}, "cannot read"),
+        ({SINGLE_FILE: b"", "config.json": b'{"transformers_weights": 1}'}, "names '1'"),
+        ({"../a.safetensors": b"", "config.json": b'{"transformers_weights": "../a.safetensors"}'}, "beside it"),
         ({SHARD_INDEX: index_of()}, "names no"),
         ({SHARD_INDEX: index_of("gone.safetensors")}, "gone.safetensors"),
         ({SHARD_INDEX: index_of("a.bin"), "a.bin": b""}, "a.bin"),

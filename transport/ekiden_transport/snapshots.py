@@ -9,6 +9,7 @@ file can take longer than all the rest of an update.
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import stat
@@ -17,7 +18,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import msgspec
 import xxhash
@@ -25,7 +26,7 @@ import xxhash
 from ekiden_transport.errors import EngineUnavailableError, InvalidRequestError
 from ekiden_transport.protocol.messages import Snapshot
 from ekiden_transport.support.abandoned import remove_if_abandoned
-from ekiden_transport.support.weight_files import SHARD_INDEX, SINGLE_FILE, ShardIndex
+from ekiden_transport.support.weight_files import INDEX_SUFFIX, NAMED_WEIGHTS, SHARD_INDEX, SINGLE_FILE, ShardIndex
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MAX_PATH_CHARS = 4096
@@ -36,6 +37,8 @@ _LOCK_FILE = "lock"  # $TMPDIR may be on a network, where only a file can be loc
 _SETTINGS_SUFFIXES = (".json", ".jinja")
 _BESIDE_WEIGHTS = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _BYTES_AT_ONCE = 1 << 20  # They are hashed and written while they are in the core's cache.
+
+T = TypeVar("T")
 
 
 class SnapshotStore:
@@ -171,22 +174,36 @@ def read_in_parts(snapshot: Snapshot, part_bytes: int) -> Iterator[tuple[str, by
 
 def _weight_file_names(folder: Path) -> list[str]:
     """The safetensors files of a model's folder, and their index if they have one."""
-    if _present(folder, [SINGLE_FILE]):
-        return [SINGLE_FILE]
-    if not _present(folder, [SHARD_INDEX]):
+    config = folder / "config.json"
+    named = _read_json(config, dict[str, Any]).get(NAMED_WEIGHTS) if _present(folder, [config.name]) else None
+    if named is not None:
+        _check_beside(config, str(named), ".safetensors", INDEX_SUFFIX)
+    name = named or next(iter(_present(folder, [SINGLE_FILE, SHARD_INDEX])), None)
+    if name is None:
         raise InvalidRequestError(f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}; weights must be safetensors")
-    with _open(folder / SHARD_INDEX) as file:
-        try:
-            index = msgspec.json.decode(file.read().decode("utf-8-sig"), type=ShardIndex)
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"cannot read {folder / SHARD_INDEX}: {error}") from None
-    shards = sorted(set(index.weight_map.values()))
+    if not name.endswith(INDEX_SUFFIX):
+        return [name]
+    shards = sorted(set(_read_json(folder / name, ShardIndex).weight_map.values()))
     if not shards:
-        raise InvalidRequestError(f"{folder / SHARD_INDEX} names no files")
-    for name in shards:
-        if Path(name).name != name or not name.endswith(".safetensors") or not _present(folder, [name]):
-            raise InvalidRequestError(f"{folder / SHARD_INDEX} names {name[:200]!r}, no safetensors file beside it")
-    return [*shards, SHARD_INDEX]
+        raise InvalidRequestError(f"{folder / name} names no files")
+    for shard in shards:
+        _check_beside(folder / name, shard, ".safetensors")
+    return [*shards, name]
+
+
+def _check_beside(source: Path, name: str, *suffixes: str) -> None:
+    """Raise unless the name that `source` gives is that of such a file in the same folder."""
+    if Path(name).name != name or not name.endswith(suffixes) or not _present(source.parent, [name]):
+        raise InvalidRequestError(f"{source} names {name[:200]!r}, no safetensors file beside it")
+
+
+def _read_json(path: Path, kind: type[T]) -> T:
+    with _open(path) as file:
+        try:
+            # Only Python's parser takes `Infinity`, which Mamba's configs have.
+            return msgspec.convert(json.loads(file.read().decode("utf-8-sig")), kind)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise InvalidRequestError(f"cannot read {path}: {error}") from None
 
 
 def _find_folder(path: str | Path) -> Path:

@@ -1,5 +1,6 @@
 """Writes the tensors that a trainer sends, and the current ones that it does not, as a model's safetensors files."""
 
+import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from ekiden_engine.checkpoint.files import weight_files
 from ekiden_engine.checkpoint.settings import read_optional
 from ekiden_engine.checkpoint.weights import DENSE_TYPES, map_tensors
 from ekiden_transport.errors import InvalidRequestError
-from ekiden_transport.support.weight_files import SHARD_INDEX, ShardIndex
+from ekiden_transport.support.weight_files import NAMED_WEIGHTS, SHARD_INDEX, ShardIndex
 
 _SHARD_BYTES = 256 << 20
 HEAD = "lm_head.weight"
@@ -59,6 +60,9 @@ class NewWeights:
         (self._folder / SHARD_INDEX).write_bytes(msgspec.json.encode(ShardIndex(self._shard_of)))
         for path in self._base.glob("*config.json") if self._base else ():
             shutil.copy(path, self._folder)
+        config = read_optional(self._folder / "config.json")
+        if config.pop(NAMED_WEIGHTS, None):  # That was a file of the base.
+            (self._folder / "config.json").write_text(json.dumps(config))
 
     def _add_one(self, name: str, tensor: Tensor) -> None:
         """Take one tensor under its name in the files. A trainer's float32 copy is rounded to the served type."""

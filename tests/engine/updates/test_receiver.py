@@ -1,6 +1,7 @@
 """A real receiver, in a Gloo group with this process or with a trainer's own."""
 
 import asyncio
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from ekiden_engine.checkpoint.files import weight_files
 from ekiden_engine.updates.new_weights import NewWeights
 from ekiden_transport.client.trainer import TrainerLink
 from ekiden_transport.errors import InvalidRequestError
@@ -20,6 +22,7 @@ from ekiden_transport.snapshots import SnapshotStore
 from tests.engine.golden.cases import CASES, GREEDY
 from tests.support.engines import make_engine, run
 from tests.support.families import save_family
+from tests.support.models import edit_json
 from tests.support.trainer import GlooEndpoint, packed_buffers
 from tests.support.updates import save_edited, save_version, update
 
@@ -194,6 +197,18 @@ def test_experts_that_transformers_stacks_in_memory_give_what_it_would_save(tmp_
     assert any(".experts.1.up_proj." in name for name in expected)
     written = load_file(received / "model-000000.safetensors")
     torch.testing.assert_close(written, expected, rtol=0, atol=0)
+
+
+def test_an_update_replaces_weights_whose_config_names_their_file(versions, store, tmp_path):
+    named = shutil.copytree(versions[1], tmp_path / "named")
+    (named / "model.safetensors").rename(named / "other.safetensors")
+    edit_json(named / "config.json", transformers_weights="other.safetensors")
+    new = NewWeights(received := store.new_folder(), Path(store.take_weights(named).folder))
+    new.add(NORM, torch.ones(72))
+    new.finish(lambda: None)
+    (written,) = weight_files(received)
+    expected = load_file(named / "other.safetensors") | {NORM: torch.ones(72, dtype=torch.bfloat16)}
+    torch.testing.assert_close(load_file(written), expected, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+INDEX_SUFFIX = ".safetensors.index.json"
+NAMED_WEIGHTS = "transformers_weights"  # The key by which config.json may name another file or index.
 
 
 class ShardIndex(Struct):
