@@ -45,3 +45,14 @@ def test_other_tasks_run_while_a_long_value_is_written():
         return b"".join([block async for block in json_blocks(items)])
 
     assert 0 < len(orjson.loads(asyncio.run(write_until_another_task_has_run()))) < 10**7
+
+
+def test_a_long_string_is_written_in_short_blocks():
+    text = "é" * 10**6
+
+    async def write():
+        return [block async for block in json_blocks([text, iter([text]), text])]
+
+    blocks = asyncio.run(write())
+    assert orjson.loads(b"".join(blocks)) == [text, [text], text]
+    assert max(map(len, blocks)) < 128 << 10

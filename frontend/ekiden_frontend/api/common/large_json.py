@@ -64,11 +64,19 @@ def _pieces(value: Any) -> Iterator[bytes]:
         return orjson.Fragment(_GAP)
 
     first, *rest = orjson.dumps(value, default=leave_gap).split(_GAP)
-    yield first
+    yield from _cut(first)
     for items, after in zip(postponed, rest, strict=True):
         yield b"["
         for index, item in enumerate(items):
             if index:
                 yield b","
             yield from _pieces(item)
-        yield b"]" + after
+        yield b"]"
+        yield from _cut(after)
+
+
+def _cut(text: bytes) -> Iterable[bytes]:
+    """Pieces of at most a block. A long string would otherwise be copied whole at each step to the socket."""
+    if len(text) <= _BLOCK_BYTES:
+        return (text,)
+    return (text[start : start + _BLOCK_BYTES] for start in range(0, len(text), _BLOCK_BYTES))
