@@ -19,6 +19,7 @@ import typer
 from ekiden import LLM
 
 from .servers import MODEL, running, serve_command, session
+from .tiny import save_tiny_model
 
 _OPTIONS = {"max_tokens": 32, "seed": 0, "ignore_eos": True}
 _TINY_CONFIG = {
@@ -35,7 +36,7 @@ _TINY_CONFIG = {
 Run = tuple[float, list[str]]  # The seconds from being ready to the last answer, and the answers.
 
 
-def _over_http(model: str, prompts: list[str]) -> Run:
+def _over_http(model: str, load_format: str, prompts: list[str]) -> Run:
     async def complete_all(url: str) -> Run:
         async with session(url) as http:
 
@@ -47,20 +48,21 @@ def _over_http(model: str, prompts: list[str]) -> Run:
             texts = await asyncio.gather(*map(complete, prompts))
             return time.perf_counter() - start_s, texts
 
-    with running(serve_command(model, "--device=cpu")) as server:
+    with running(serve_command(model, "--device=cpu", f"--load-format={load_format}")) as server:
         return asyncio.run(complete_all(server.url))
 
 
-def _in_a_script(model: str, prompts: list[str]) -> Run:
-    with LLM(model, device="cpu") as llm:
+def _in_a_script(model: str, load_format: str, prompts: list[str]) -> Run:
+    with LLM(model, device="cpu", load_format=load_format) as llm:
         start_s = time.perf_counter()
         outputs = llm.generate(prompts, _OPTIONS, progress=False)
         return time.perf_counter() - start_s, [output.text for output in outputs]
 
 
-def _as_a_batch(model: str, prompts: list[str]) -> Run:
+def _as_a_batch(model: str, load_format: str, prompts: list[str]) -> Run:
     with tempfile.TemporaryDirectory() as folder:
-        duration_s, _ = _run_batch(Path(folder), ({"prompt": prompt} | _OPTIONS for prompt in prompts), model)
+        bodies = ({"prompt": prompt} | _OPTIONS for prompt in prompts)
+        duration_s, _ = _run_batch(Path(folder), bodies, model, f"--load-format={load_format}")
         results = map(json.loads, Path(folder, "out.jsonl").read_bytes().splitlines())
         return duration_s, [each["response"]["body"]["choices"][0]["text"] for each in results]
 
@@ -85,7 +87,7 @@ def _run_batch(folder: Path, bodies: Iterable[dict[str, Any]], *arguments: str) 
     return float(finished[1]), peak_bytes
 
 
-def _compare_speeds(model: str, num_requests: int, rounds: int) -> None:
+def _compare_speeds(model: str, load_format: str, num_requests: int, rounds: int) -> None:
     """Each run starts its own engine, as a batch must, so that none has a warm cache."""
     prompts = [f"{index} runners met at the start of a relay race, and the first one" for index in range(num_requests)]
     contenders = {"HTTP server": _over_http, "LLM": _in_a_script, "run-batch": _as_a_batch}
@@ -94,7 +96,7 @@ def _compare_speeds(model: str, num_requests: int, rounds: int) -> None:
     for round in range(rounds):
         for place in range(len(names)):
             name = names[(round + place) % len(names)]
-            runs[name].append(contenders[name](model, prompts))
+            runs[name].append(contenders[name](model, load_format, prompts))
     server = runs[names[0]]
     print("| | Output tokens/s | Against the server | Each round | Same answers |")
     for name, own in runs.items():
@@ -115,10 +117,16 @@ def _compare_lengths(lengths: Iterable[int]) -> None:
         print(f"| {num_lines:,} | {peak_bytes / 2**20:.0f} | {num_lines / duration_s:.0f} |")
 
 
-def main(model: str = MODEL, requests: int = 64, rounds: int = 3, lines: int = 40_000) -> None:
-    """`--rounds 0` leaves out the speeds, and `--lines 0` the memory."""
-    if rounds:
-        _compare_speeds(model, requests, rounds)
+def main(
+    model: str = MODEL, requests: int = 64, tiny_requests: int = 1000, rounds: int = 3, lines: int = 40_000
+) -> None:
+    """A count of 0 leaves out its part."""
+    if rounds and requests:
+        _compare_speeds(model, "auto", requests, rounds)
+    if rounds and tiny_requests:
+        print("With a tiny model, so that the work around the engine counts:")
+        with tempfile.TemporaryDirectory() as folder:
+            _compare_speeds(str(save_tiny_model(model, Path(folder, "tiny"))), "dummy", tiny_requests, rounds)
     if lines:
         _compare_lengths([2000, lines])
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import logging
 import os
@@ -133,6 +134,7 @@ class _Batch:
 
     async def run(self, service: Service) -> None:
         start_s = time.monotonic()
+        gc.freeze()  # As in a server: full collections then skip all that the start has made.
         try:
             check_models(read_lines(self._file), [*service.model_names, *service.side_models, *service.adapters])
             self._results.begin(digest_model(service))
