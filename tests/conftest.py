@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -34,6 +35,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if is_heavy(item, kinds[item.module]):
             item.add_marker(pytest.mark.heavy)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all of torch and transformers.
 
 
 def pytest_xdist_make_scheduler(config, log):

@@ -10,9 +10,8 @@ from tests.support.fairness import audit_admission
 from tests.support.fake_model import LAYOUTS, audit_blocks, count_drafts, expected_answer, fake_engine, random_request
 
 
-@pytest.mark.parametrize(
-    ("layout", "seed"), [(layout, seed) for layout in LAYOUTS for seed in range(300 if layout == "plain" else 150)]
-)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", [*range(60), *(pytest.param(each, marks=pytest.mark.slow) for each in range(60, 300))])
 def test_simulation_keeps_blocks_counted_admission_fair_and_answers_right(seed, layout, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(admission, "GRACE_STEPS", (0, 2, 64, 5, 1)[seed % 5])
