@@ -183,7 +183,7 @@ class HttpWorker:
     async def _finish_open_requests(self, fleets: list[Fleet]) -> None:
         logger.info("Finishing the open requests, for up to %g s", self._config.shutdown_timeout)
         if task := asyncio.current_task():
-            task.uncancel()  # So that a second signal can cut this short.
+            task.uncancel()  # So that a second signal, or in Python 3.11.2 even the timeout, can cut this short.
         await asyncio.gather(*(fleet.stop_admitting(self._config.shutdown_timeout) for fleet in fleets))
 
     def _announce(self, url: str, can_chat: bool) -> None:

@@ -224,7 +224,8 @@ class Fleet:
 
         async def refresh(member: Member) -> None:
             with contextlib.suppress(TimeoutError, EkidenError):
-                member.metrics = await asyncio.wait_for(member.client.metrics(), _METRICS_TIMEOUT_S)
+                async with asyncio.timeout(_METRICS_TIMEOUT_S):
+                    member.metrics = await member.client.metrics()
             if member.client.engine_pid is not None:
                 member.incidents.add(member.client.take_incidents())
                 member.pid = member.client.engine_pid

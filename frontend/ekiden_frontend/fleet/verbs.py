@@ -75,7 +75,8 @@ class ReservedRequest:
 
     async def _wait_for_start(self) -> None:
         try:
-            await asyncio.wait_for(self._is_started.wait(), self._fleet.info.kv_lease_timeout_s)
+            async with asyncio.timeout(self._fleet.info.kv_lease_timeout_s):
+                await self._is_started.wait()
         except TimeoutError:
             raise NotFoundError("the reservation has expired") from None
 

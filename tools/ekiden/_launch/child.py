@@ -154,6 +154,7 @@ class Child:
         """Ask it to exit, kill it if it takes too long, and return its exit code."""
         assert self._process.stdin is not None
         self._process.stdin.close()
+        # This may run in a cancelled task, where the `asyncio.timeout` of Python 3.11.2 raises the wrong error.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), _STOP_TIMEOUT_S + 1)
         self.kill()

@@ -96,7 +96,8 @@ class OwnProcess(EngineSource):
         child = self._children[self._place] = await self._start()
         note_start(child.pid)
         try:
-            return await asyncio.wait_for(self._connect(child), self._start_timeout_s)
+            async with asyncio.timeout(self._start_timeout_s):
+                return await self._connect(child)
         except TimeoutError:
             raise EngineUnavailableError(f"it was not ready within {self._start_timeout_s:.0f} s") from None
 

@@ -73,7 +73,8 @@ class EngineConnection(EngineClient):
             if key is not None and address.startswith("tcp://"):
                 authenticate(connection._socket, key)
             connection._socket.connect(address)
-            info = await asyncio.wait_for(connection._call(GetInfo), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                info = await connection._call(GetInfo)
         except BaseException as error:
             connection.close()
             if isinstance(error, zmq.ZMQError):

@@ -135,10 +135,12 @@ class TrainerLink:
         if not process.stdin.is_closing():
             process.stdin.write(msgspec.json.encode(command) + b"\n")
         try:
-            while line := await asyncio.wait_for(process.stdout.readline(), self._timeout_s):
-                answer = msgspec.json.decode(line, type=Answer)
-                if answer.is_last:
-                    return answer
+            async with asyncio.timeout(self._timeout_s) as deadline:
+                while line := await process.stdout.readline():
+                    answer = msgspec.json.decode(line, type=Answer)
+                    if answer.is_last:
+                        return answer
+                    deadline.reschedule(asyncio.get_running_loop().time() + self._timeout_s)
         except TimeoutError:
             return Answer(error=f"nothing has come from the trainer for {self._timeout_s:g} s", has_left=True)
         return Answer(error="the receiver of the trainer's tensors has ended", has_left=True)

@@ -23,7 +23,8 @@ async def wait_until_stalled(
     try:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(client.closed.wait(), interval_s)
+                async with asyncio.timeout(interval_s):
+                    await client.closed.wait()
             if client.closed.is_set():
                 return False
             if asking is not None and not asking.done():
