@@ -84,10 +84,10 @@ def test_shards_adapters_and_settings_take_only_their_own_files(tmp_path, store)
     assert contents(store.take_settings(source)).keys() == {*settings, SHARD_INDEX, "adapter_config.json"}
 
 
-@pytest.mark.parametrize("name", ["a.safetensors", "other.safetensors.index.json"])
+@pytest.mark.parametrize("name", ["a.safetensors", "./a.safetensors", "other.safetensors.index.json"])
 def test_weights_are_where_the_config_says(tmp_path, store, name):
     config = json.dumps({"transformers_weights": name, "time_step_limit": [0, float("inf")]}).encode()
-    files = {name: index_of("a.safetensors"), "a.safetensors": b"a", "config.json": config}
+    files = {Path(name).name: index_of("a.safetensors"), "a.safetensors": b"a", "config.json": config}
     assert contents(store.take_weights(write(tmp_path / "model", files | {SINGLE_FILE: b"stale"}))) == files
 
 

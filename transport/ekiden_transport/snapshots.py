@@ -177,7 +177,8 @@ def _weight_file_names(folder: Path) -> list[str]:
     config = folder / "config.json"
     named = _read_json(config, dict[str, Any]).get(NAMED_WEIGHTS) if _present(folder, [config.name]) else None
     if named is not None:
-        _check_beside(config, str(named), ".safetensors", INDEX_SUFFIX)
+        named = str(named).removeprefix("./")
+        _check_beside(config, named, ".safetensors", INDEX_SUFFIX)
     name = named or next(iter(_present(folder, [SINGLE_FILE, SHARD_INDEX])), None)
     if name is None:
         raise InvalidRequestError(f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}; weights must be safetensors")

@@ -12,8 +12,8 @@ _OPENING = re.compile(rf'\s*\{{\s*"{CUSTOM_INPUT}"\s*:\s*"')
 _MAX_OPENING_CHARS = 256
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = rf'\\["\\/bfnrt]|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|\\u(?![dD][89a-fA-F]){_HEX}{{4}}'
-# The group is not possessive: in Debian 12's Python, such a group keeps the start of a repeat that fails.
-_CHARACTERS = re.compile(rf'(?:[^"\\]++|{_ESCAPE})*')
+# Without the atomic group, Debian 12's Python would keep the start of an escape that is cut short.
+_CHARACTERS = re.compile(rf'(?:(?>[^"\\]++|{_ESCAPE}))*+')
 _LONGEST_ESCAPE = len(r"\ud83c\udfbd")
 
 
