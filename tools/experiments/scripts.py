@@ -22,7 +22,7 @@ from .servers import MODEL, running, serve_command, session
 from .tiny import save_tiny_model
 
 _OPTIONS = {"max_tokens": 32, "seed": 0, "ignore_eos": True}
-_TINY_CONFIG = {
+_TOKENS_ONLY_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": 256,
@@ -111,7 +111,7 @@ def _compare_lengths(lengths: Iterable[int]) -> None:
     print("| Lines | Peak memory of run-batch, MiB | Lines/s |")
     for num_lines in lengths:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(_TINY_CONFIG))
+            Path(folder, "config.json").write_text(json.dumps(_TOKENS_ONLY_CONFIG))
             bodies = ({"prompt": [index % 256] * 8, "max_tokens": 1} for index in range(num_lines))
             duration_s, peak_bytes = _run_batch(Path(folder), bodies, folder, "--load-format=dummy", "--tokens-only")
         print(f"| {num_lines:,} | {peak_bytes / 2**20:.0f} | {num_lines / duration_s:.0f} |")
@@ -126,7 +126,7 @@ def main(
     if rounds and tiny_requests:
         print("With a tiny model, so that the work around the engine counts:")
         with tempfile.TemporaryDirectory() as folder:
-            _compare_speeds(str(save_tiny_model(model, Path(folder, "tiny"))), "dummy", tiny_requests, rounds)
+            _compare_speeds(save_tiny_model(model, Path(folder)), "dummy", tiny_requests, rounds)
     if lines:
         _compare_lengths([2000, lines])
 
