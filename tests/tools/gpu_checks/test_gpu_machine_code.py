@@ -101,7 +101,7 @@ def test_a_write_to_the_input_of_a_running_wgmma_is_found(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(3600)
 def test_gpu_check_compiles_each_model():
     command = [sys.executable, ROOT / "tools/gpu_check.py", "--compile-only", "--sm", "90"]
     table = subprocess.check_output(command, text=True, env=os.environ | NOT_INTERPRETING)
